@@ -1,0 +1,1 @@
+"""Tangents, the differentiating transforms, and finding what a loss did not use."""

@@ -1,0 +1,126 @@
+"""Reads, moves and freezes the parameters of a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq import paths
+from layerseq.autodiff.structure import FROZEN, Parameters, is_frozen, path_mismatch, shape_mismatch
+from layerseq.autodiff.tangent import STALE, Origin, Tangent
+from layerseq.errors import BadTypeError, StructureError
+from layerseq.graph.tracing import describe
+from layerseq.packing.rows import map_rows
+
+
+def parameters(model: nnx.Module, wrt: Any = nnx.Param) -> dict[str, jax.Array]:
+    """A dict from path to floating or complex array, in layer order. A tied parameter appears once.
+
+    >>> list(ls.parameters(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))))
+    ['0/bias', '0/kernel', '2/bias', '2/kernel']
+    """
+    found = Parameters(model, wrt)
+    return dict(zip(found.structure.paths, found.values(), strict=True))
+
+
+def zero_tangent(model: nnx.Module, wrt: Any = nnx.Param) -> Tangent:
+    """The zero of this model's tangents: zeros of every parameter's shape, all unused.
+
+    >>> ls.zero_tangent(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+    Tangent(2 parameters, 2 unused: {'bias': float32[3], 'kernel': float32[2, 3]})
+    """
+    found = Parameters(model, wrt)
+    zeros = map_rows(jnp.zeros_like, found.values())
+    return Tangent(found.structure, zeros, [False] * len(zeros), Origin.of(model, found))
+
+
+def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
+    """Adds a tangent to the model's parameters, in place. Frozen parameters stay as they are.
+
+    >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    >>> ls.move(model, along=-0.5 * ls.grad(lambda model: model(jnp.ones(2)).sum())(model))
+    >>> model.bias[...].tolist()
+    [-0.5]
+
+    `along` may be any mapping with the keys and shapes of `ls.parameters(model)`.
+    """
+    found = covered_by(along, model)
+    arrays, used = align(along, model, found)
+    values = found.values()
+    moved = map_rows(lambda value, step: (value + step).astype(value.dtype), values, arrays)
+    for variable, old, new, step, is_used in zip(found.variables, values, moved, arrays, used, strict=True):
+        if not is_frozen(variable):  # Adding 0.0 would turn an idle -0.0 into 0.0.
+            variable.set_raw_value(new if is_used is True else jnp.where(is_used | (step != 0), new, old))
+
+
+def freeze(module: Any) -> None:
+    """Makes the parameters of a module, a slice or one Variable count as unused.
+
+    >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
+    >>> ls.freeze(model[:2])
+    >>> sorted(ls.grad(lambda model: model(jnp.ones(2)).sum())(model).unused)
+    ['0/bias', '0/kernel']
+
+    Running statistics and random streams go on; `module.eval()` stops those.
+    """
+    for variable in _freezable(module):
+        variable.set_metadata(FROZEN, True)
+
+
+def unfreeze(module: Any) -> None:
+    """Undoes `freeze`. The optimizer takes up the parameters' moments where they stopped."""
+    for variable in _freezable(module):
+        if variable.has_metadata(FROZEN):
+            variable.del_metadata(FROZEN)
+
+
+def _freezable(module: Any) -> list[Any]:
+    if not (callable(module) or isinstance(module, nnx.Pytree | nnx.Variable | list | tuple)):
+        raise BadTypeError(f"expected a module, a slice of one or a Variable; got {describe(module)}.")
+    variables = (node for _, node in paths.walk(module) if isinstance(node, nnx.Variable))
+    return [variable for variable in variables if not isinstance(variable, nnx.RngState)]
+
+
+def covered_by(tangent: Any, model: Any) -> Parameters:
+    """The parameters that `tangent` speaks of: a Tangent's own, or a mapping's and every `nnx.Param`."""
+    keys = set(tangent) if isinstance(tangent, Mapping) else set()
+    own = Parameters(model, lambda parts, _: paths.join(parts) in keys)
+    if isinstance(tangent, Tangent) and own.structure.paths == tangent._structure.paths:
+        return own
+    return Parameters(model, lambda parts, node: isinstance(node, nnx.Param) or paths.join(parts) in keys)
+
+
+def align(tangent: Any, model: Any, found: Parameters) -> tuple[list[Any], list[Any]]:
+    """A tangent's array and used flag for each of `found`, or an error if it does not fit them."""
+    names, values = found.structure.paths, found.values()
+    if isinstance(tangent, Tangent):
+        tangent._require_match(found.structure, values, Origin.of(model, found), "the model")
+        return tangent._arrays, tangent._used
+    if isinstance(tangent, nnx.State):
+        tangent = _from_state(tangent, model, found)
+    elif type(tangent) is type(model):  # What jax.grad gives.
+        tangent = parameters(tangent, lambda parts, _: paths.join(parts) in found.structure.index)
+    elif not isinstance(tangent, Mapping):
+        raise BadTypeError(f"expected a Tangent or a mapping from path to array, got {describe(tangent)}.")
+    if mismatch := path_mismatch(list(tangent), names, "the tangent", "the model"):
+        raise StructureError(mismatch + STALE)
+    arrays = [jnp.asarray(tangent[path]) for path in names]
+    if mismatch := shape_mismatch(names, arrays, values, "the tangent", "the model"):
+        raise StructureError(mismatch + STALE)
+    for path, array, value in zip(names, arrays, values, strict=True):
+        if jnp.iscomplexobj(array) and not jnp.iscomplexobj(value):
+            raise BadTypeError(f"the tangent of '{path}' is complex, but the parameter is real.")
+    return arrays, [True] * len(arrays)
+
+
+def _from_state(state: nnx.State, model: Any, found: Parameters) -> dict[str, Any]:
+    """`nnx.grad`'s result under layerseq's paths."""
+    ours = dict(zip(map(id, found.variables), found.structure.paths, strict=True))
+    renamed = {parts: ours.get(id(node)) for parts, node in nnx.iter_graph(model, graph=True)}
+    arrays = {}
+    for parts, leaf in nnx.to_flat_state(state):
+        if path := renamed.get(parts, paths.join(parts)):
+            arrays[path] = leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+    return arrays

@@ -1,0 +1,121 @@
+"""A model's parameters by path, and the structure that tangents and optimizers are checked against."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.errors import BadTypeError, StructureError
+from layerseq.graph.encoder import is_array_type
+
+FROZEN = "frozen"
+
+
+class Structure:
+    """The parameter paths of a model, and the serial numbers of each container's slots."""
+
+    def __init__(self, names: Sequence[str], serials: dict[str, tuple[int, ...]]):
+        self.paths = tuple(names)
+        self.serials = serials
+        self.index = {path: number for number, path in enumerate(self.paths)}
+        self._hash = hash(self.paths)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and (self.paths, self.serials) == (other.paths, other.serials)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Structure({len(self.paths)} parameters)"
+
+    def mismatch(self, other: "Structure", ours: str, theirs: str) -> str | None:
+        """A sentence on how the two differ, calling them `ours` and `theirs`, or None."""
+        common = [(path, s, other.serials[path]) for path, s in self.serials.items() if path in other.serials]
+        for path, a, b in common:
+            if len(a) != len(b):
+                return f"{ours} has {len(a)} layers {_under(path)}, but {theirs} has {len(b)}."
+        if found := path_mismatch(self.paths, other.paths, ours, theirs):
+            return found
+        for path, a, b in common:
+            if a != b:
+                position = next(i for i in range(len(a)) if a[i] != b[i])
+                return f"{ours} and {theirs} have different layers at position {position} {_under(path)}."
+        return f"{ours} and {theirs} list their parameters in another order." if self.paths != other.paths else None
+
+
+def _under(path: str) -> str:
+    return f"under '{path}'" if path else "at the top level"
+
+
+def path_mismatch(a: Sequence[str], b: Sequence[str], ours: str, theirs: str) -> str | None:
+    """A sentence that names a path which only one side has, or None."""
+    for one, other, has, lacks in ((a, set(b), ours, theirs), (b, set(a), theirs, ours)):
+        for path in one:
+            if path not in other:
+                return f"{has} has '{path}', but {lacks} does not ({len(one)} parameters against {len(other)})."
+    return None
+
+
+def shape_mismatch(names: Sequence[str], a: Sequence[Any], b: Sequence[Any], ours: str, theirs: str) -> str | None:
+    """A sentence that names a path whose arrays differ in shape, or None."""
+    for path, x, y in zip(names, a, b, strict=True):
+        if np.shape(x) != np.shape(y):
+            return f"'{path}' has shape {np.shape(x)} in {ours}, but {np.shape(y)} in {theirs}."
+    return None
+
+
+def require_module(model: Any) -> None:
+    """Raises unless `model` is an NNX module."""
+    if not isinstance(model, nnx.Pytree):
+        raise BadTypeError(f"the model must be an NNX module, got {type(model).__name__}.")
+
+
+def is_frozen(variable: Any) -> bool:
+    """Whether `ls.freeze` has marked this Variable."""
+    return variable.get_metadata(FROZEN, False) is True
+
+
+class Parameters:
+    """The floating and complex Variables of a model that match a filter, in layer order."""
+
+    def __init__(self, model: Any, wrt: Any):
+        require_module(model)
+        matches = nnx.filterlib.to_predicate(wrt)
+        found: dict[str, Any] = {}
+        serials = {}
+        for parts, node in paths.walk(model):
+            if isinstance(node, paths.Container):
+                serials[paths.join(parts)] = node._serials
+            elif not isinstance(node, nnx.Pytree) and matches(parts, node):
+                path = paths.join(parts)
+                if _is_parameter(path, node.get_raw_value()) and found.setdefault(path, node) is not node:
+                    raise StructureError(f"two parameters have the path '{path}'. Rename a layer or a key.")
+        self.structure = Structure(list(found), serials)
+        self.variables = list(found.values())
+
+    def values(self) -> list[Any]:
+        """The present value of each, as a JAX array."""
+        raw = [variable.get_raw_value() for variable in self.variables]
+        return [v if isinstance(v, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(v) for v in raw]
+
+    def frozen(self) -> list[bool]:
+        """Whether each is frozen."""
+        return [is_frozen(variable) for variable in self.variables]
+
+
+def _is_parameter(path: str, value: Any) -> bool:
+    if is_array_type(type(value)):
+        return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
+    if any(is_array_type(type(leaf)) and _is_parameter(path, leaf) for leaf in jax.tree.leaves(value)):
+        raise BadTypeError(
+            f"the parameter '{path}' holds a {type(value).__name__}, not one array. "
+            "Convert it with jnp.asarray, or give each array its own nnx.Param."
+        )
+    if hasattr(value, "__jax_array__"):
+        value.__jax_array__()  # A value that `fit` has released explains itself.
+    return False

@@ -1,0 +1,179 @@
+"""`Tangent`: a direction in the parameter space of one model."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
+from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
+from layerseq.graph.tracing import describe, is_tracer, is_tracing
+from layerseq.packing.rows import Layout, map_rows
+
+STALE = " It was taken from another model, or before the model was edited: take a new gradient."
+
+
+class Origin(NamedTuple):
+    """The very Variables that a tangent was taken from. It is known only outside transforms."""
+
+    model: weakref.ref[Any]
+    ids: tuple[int, ...]
+
+    @classmethod
+    def of(cls, model: Any, found: Parameters) -> "Origin | None":
+        return None if is_tracing() else cls(weakref.ref(model), tuple(map(id, found.variables)))
+
+    def mismatch(self, other: "Origin | None", structure: Structure) -> str | None:
+        """A sentence on a parameter that was replaced in between, or None."""
+        if other is None or self.model() is None or self.model() is not other.model():
+            return None
+        moved = [path for path, a, b in zip(structure.paths, self.ids, other.ids, strict=True) if a != b]
+        return f"'{moved[0]}' is no longer the same parameter." if moved else None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Tangent(Mapping[str, jax.Array]):
+    """A read-only mapping from path to array, and a pytree, that knows what the loss did not use.
+
+    >>> model = ls.Parallel(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), nnx.Linear(2, 1, rngs=nnx.Rngs(1)))
+    >>> tangent = ls.grad(lambda model: model(jnp.ones(2))[0].sum())(model)
+    >>> sorted(tangent.unused)
+    ['1/bias', '1/kernel']
+    >>> (2 * tangent)["0/bias"].tolist()
+    [2.0]
+
+    Tangents come from `ls.grad`, `ls.vjp` and `ls.zero_tangent`. They have `+`, `-`, `*` and `/` by a
+    scalar, builtin `sum`, `dot` and `norm`. `==` is identity.
+    """
+
+    __array_ufunc__ = None  # Makes `np.float32(2) * tangent` reach __rmul__.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, structure: Structure, arrays: Sequence[Any], used: Sequence[Any], origin: Origin | None):
+        self._structure = structure
+        self._arrays = list(arrays)
+        # True, False, or a Boolean array where a Switch decides at run time.
+        self._used = list(used)
+        self._origin = origin
+
+    def __getitem__(self, path: str) -> jax.Array:
+        if path not in self._structure.index:
+            raise BadKeyError(f"the tangent has no path {path!r}. Its paths begin {self._structure.paths[:4]}.")
+        return self._arrays[self._structure.index[path]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._structure.paths)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    @property
+    def unused(self) -> frozenset[str]:
+        """The paths that the loss did not depend on. A gradient that merely equals zero is used."""
+        if any(map(is_tracer, self._used)):
+            raise UsageError(
+                "a Switch with a traced index decides at run time what is unused. "
+                "Return the tangent from the jitted function, and read `unused` outside."
+            )
+        flags = jax.device_get(self._used)
+        return frozenset(path for path, used in zip(self, flags, strict=True) if not np.any(used))
+
+    def dot(self, other: "Tangent") -> jax.Array:
+        """The real inner product with another tangent of the same model."""
+        self._require_like(other)
+        layout = Layout.of(self._arrays)
+        pairs = zip(layout.pack(self._arrays), layout.pack(other._arrays), strict=True)
+        terms = [jnp.sum(jnp.real(jnp.conj(_widen(a)) * _widen(b))) for a, b in pairs]
+        return functools.reduce(operator.add, terms) if terms else jnp.zeros(())
+
+    def norm(self) -> jax.Array:
+        """The Euclidean norm over all parameters."""
+        return jnp.sqrt(self.dot(self))
+
+    def __add__(self, other: Any) -> "Tangent":
+        if type(other) is int and other == 0:  # The start value of builtin sum.
+            return self
+        return self._combine(operator.add, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: "Tangent") -> "Tangent":
+        return self._combine(operator.sub, other)
+
+    def __neg__(self) -> "Tangent":
+        return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._used, self._origin)
+
+    def __mul__(self, scalar: Any) -> "Tangent":
+        return self._scale(operator.mul, scalar)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: Any) -> "Tangent":
+        return self._scale(operator.truediv, scalar)
+
+    def __repr__(self) -> str:
+        known = not any(map(is_tracer, self._used))
+        counts = f"{len(self)} parameters" + (f", {len(self.unused)} unused" if known else "")
+        shown = [f"'{path}': {describe(a)}" for path, a in zip(self, self._arrays[:3], strict=False)]
+        return f"Tangent({counts}: {{{', '.join(shown + ['...'] * (len(self) > 3))}}})"
+
+    def _require_like(self, other: Any) -> None:
+        if not isinstance(other, Tangent):
+            raise BadTypeError(f"a Tangent combines only with a Tangent, got {describe(other)}.")
+        self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
+
+    def _require_match(self, structure: Structure, arrays: list[Any], origin: Origin | None, theirs: str) -> None:
+        found = (
+            self._structure.mismatch(structure, "the tangent", theirs)
+            or shape_mismatch(structure.paths, self._arrays, arrays, "the tangent", theirs)
+            or (self._origin and self._origin.mismatch(origin, structure))
+        )
+        if found:
+            raise StructureError(found + STALE)
+
+    def _combine(self, operation: Callable[..., Any], other: "Tangent") -> "Tangent":
+        self._require_like(other)
+        used = [_either(a, b) for a, b in zip(self._used, other._used, strict=True)]
+        arrays = map_rows(operation, self._arrays, other._arrays)
+        return Tangent(self._structure, arrays, used, self._origin or other._origin)
+
+    def _scale(self, operation: Callable[..., Any], scalar: Any) -> "Tangent":
+        if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array) or np.ndim(scalar):
+            raise BadTypeError(f"a Tangent is scaled by a scalar, got {describe(scalar)}. See also dot().")
+        if jnp.iscomplexobj(scalar) and not all(map(jnp.iscomplexobj, self._arrays)):
+            raise BadTypeError("a complex scalar cannot scale the tangent of real parameters.")
+        scaled = map_rows(lambda array: operation(_widen(array), scalar).astype(array.dtype), self._arrays)
+        # The zeros of an unused parameter stay zeros, also when divided by a norm of zero.
+        triples = zip(self._used, self._arrays, scaled, strict=True)
+        arrays = [new if used is True else jnp.where(used | (old != 0), new, old) for used, old, new in triples]
+        return Tangent(self._structure, arrays, self._used, self._origin)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        key = jax.tree_util.DictKey
+        children = [(key(path), array) for path, array in zip(self, self._arrays, strict=True)]
+        static = tuple(used if isinstance(used, bool) else None for used in self._used)
+        flags = zip(self, self._used, static, strict=True)
+        children += [(key(f"{path} is used"), used) for path, used, known in flags if known is None]
+        return children, (self._structure, static)
+
+    @classmethod
+    def tree_unflatten(cls, label: Any, children: Sequence[Any]) -> "Tangent":
+        structure, static = label
+        flags = iter(children[len(static) :])
+        return cls(structure, children[: len(static)], [next(flags) if s is None else s for s in static], None)
+
+
+def _either(a: Any, b: Any) -> Any:
+    if isinstance(a, bool):
+        return a or b
+    return _either(b, a) if isinstance(b, bool) else jnp.logical_or(a, b)
+
+
+def _widen(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array

@@ -1,0 +1,161 @@
+"""Finds which gradients are structurally zero, from the jaxpr of the backward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from layerseq.autodiff import flags as fl
+from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
+from layerseq.containers.gate import gate_p
+from layerseq.graph.jaxprs import Body, bind, called_by, contains, scan_parts
+
+_PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
+
+
+def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | None]) -> list[Any]:
+    """Whether each of the first outputs of a pullback is used; for a pack of `rows[i]` rows, each row.
+
+    An answer is a bool or a NumPy array if it is known now, and a JAX array if a Switch decides it.
+    """
+
+    def shaped(flags: Sequence[Flag]) -> list[Flag]:
+        pairs = zip(flags, rows, strict=False)
+        return [fl.collapse(flag) if count is None else fl.per_row(flag, count) for flag, count in pairs]
+
+    live = [LIVE] * len(cotangents)
+    levels = shaped(_static(jaxpr, live))
+    answers = [level != ZERO for level in levels]
+    if contains(jaxpr, gate_p):
+        gated: set[int] = set()
+
+        def decide(constants: list[Any], cotangents: list[Any]) -> list[Any]:
+            body = Body.of(jaxpr)
+            body = body._replace(constants=dict(zip(body.constants, constants, strict=True)))
+            flags = shaped(_dynamic(body, live, cotangents)[0])
+            gated.update(index for index, flag in enumerate(flags) if isinstance(flag, jax.Array))
+            return [(a == OTHER) | ((a == LIVE) & (b == LIVE)) for a, b in zip(levels, flags, strict=True)]
+
+        decided = jax.jit(decide)(list(jaxpr.consts), list(cotangents))  # jit drops all but the indices.
+        for index in gated:
+            if np.any(answers[index]):
+                answers[index] = decided[index]
+    return answers
+
+
+def _static(jaxpr: Any, inputs: Sequence[Flag]) -> list[Flag]:
+    """The levels of a jaxpr's outputs, whatever branches are taken."""
+    body = Body.of(jaxpr)
+    known = dict(zip(body.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Flag:
+        if type(atom) is Literal:
+            return OTHER if np.any(np.asarray(atom.val)) else ZERO
+        return known.get(atom, OTHER)
+
+    for equation in body.eqns:
+        flags = [read(atom) for atom in equation.invars]
+        if (inner := called_by(equation)) is not None:
+            outputs = _static(inner, flags)
+        elif equation.primitive.name == "cond":
+            branches = [_static(branch, flags[1:]) for branch in equation.params["branches"]]
+            outputs = [fl.highest(column) for column in zip(*branches, strict=True)]
+        elif equation.primitive.name == "scan":
+            outputs = _static_scan(equation, flags)
+        else:
+            outputs = fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def _level(equation: Any, flags: list[Flag]) -> int:
+    levels = [fl.collapse(flag) for flag in flags]
+    if LIVE in levels:
+        return LIVE
+    # A custom rule may return a gradient that ignores the cotangent, so only a proven zero is unused.
+    name = equation.primitive.name
+    if (name in _PRODUCTS and ZERO in levels) or (name == "div" and levels[0] == ZERO):
+        return ZERO
+    dtypes = [getattr(atom.aval, "dtype", bool) for atom in equation.invars]
+    floats = [level for level, dtype in zip(levels, dtypes, strict=True) if jnp.issubdtype(dtype, jnp.inexact)]
+    return max(floats, default=OTHER)
+
+
+def _static_scan(equation: Any, flags: list[Flag]) -> list[Flag]:
+    """Follows the iterations one by one: the last layer of a run may be unused where the others are not."""
+    constants, carry, sequences = (flags[part] for part in scan_parts(equation))
+    carry = [fl.collapse(flag) for flag in carry]
+    order = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
+    seen: dict[tuple[int, ...], list[Flag]] = {}
+    emitted: list[Any] = [None] * len(order)
+    for position in order:
+        key = (*carry, *(fl.collapse(fl.row(flag, position)) for flag in sequences))
+        if key not in seen:
+            seen[key] = _static(equation.params["jaxpr"], [*constants, *key])
+        carry, emitted[position] = [fl.collapse(f) for f in seen[key][: len(carry)]], seen[key][len(carry) :]
+    return carry + [fl.stacked([row[i] for row in emitted]) for i in range(len(equation.outvars) - len(carry))]
+
+
+def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Any]) -> tuple[list[Flag], list[Any]]:
+    """Runs a jaxpr with a flag beside each value: LIVE if the cotangent reaches it past every gate."""
+    known = {variable: (ZERO, value) for variable, value in body.constants.items()}
+    known.update(zip(body.invars, zip(flags, values, strict=True), strict=True))
+
+    def read(atoms: Sequence[Any]) -> tuple[list[Flag], list[Any]]:
+        pairs = [(ZERO, atom.val) if type(atom) is Literal else known[atom] for atom in atoms]
+        return [flag for flag, _ in pairs], [value for _, value in pairs]
+
+    for equation in body.eqns:
+        if equation.outvars:  # The others are effects, which must not happen twice.
+            outputs = _dynamic_equation(equation, *read(equation.invars))
+            known.update(zip(equation.outvars, zip(*outputs, strict=True), strict=True))
+    return read(body.outvars)
+
+
+def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[list[Flag], list[Any]]:
+    if equation.primitive is gate_p:
+        return [_only_if(values[1], flags[0])], values[:1]
+    if (inner := called_by(equation)) is not None:
+        return _dynamic(Body.of(inner), flags, values)
+    if equation.primitive.name == "scan":
+        return _dynamic_scan(equation, flags, values)
+    if equation.primitive.name == "cond":
+        branches = equation.params["branches"]
+        results = [_dynamic(Body.of(branch), flags[1:], values[1:]) for branch in branches]
+        columns = [result[0] for result in results]
+        if any(contains(branch, gate_p) for branch in branches):
+            # Branches share their residuals, so a gate in one that was not taken reads another's flag.
+            columns = [[_only_if(values[0] == i, flag) for flag in column] for i, column in enumerate(columns)]
+        chosen = [jax.lax.select_n(values[0], *row) for row in zip(*(r[1] for r in results), strict=True)]
+        return [fl.highest(row) for row in zip(*columns, strict=True)], chosen
+    level = fl.highest([fl.collapse(flag) for flag in flags])
+    return fl.through_rows(equation, flags) or [level] * len(equation.outvars), bind(equation, values)
+
+
+def _only_if(condition: Any, flag: Flag) -> Flag:
+    return ZERO if type(flag) is int and flag == ZERO else jnp.where(condition, flag, ZERO)
+
+
+def _dynamic_scan(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[list[Flag], list[Any]]:
+    jaxpr, length = equation.params["jaxpr"], equation.params["length"]
+    if not (equation.effects or contains(jaxpr, gate_p) or any(isinstance(f, jax.Array) for f in flags)):
+        return [(level == LIVE) * LIVE for level in _static_scan(equation, flags)], bind(equation, values)
+    constants, carried, scanned = scan_parts(equation)
+    count = len(flags[carried])
+
+    def levels_of(flags: Sequence[Flag]) -> list[jax.Array]:
+        return [jnp.asarray(flag, jnp.int32) for flag in flags]
+
+    def step(carry: Any, row: Any) -> Any:
+        inputs = [[*outer[constants], *carry[i], *row[i]] for i, outer in enumerate((flags, values))]
+        out_flags, out = _dynamic(Body.of(jaxpr), *inputs)
+        kept = levels_of([fl.collapse(flag) for flag in out_flags[:count]])
+        return (kept, out[:count]), (levels_of(out_flags[count:]), out[count:])
+
+    start = levels_of([fl.collapse(flag) for flag in flags[carried]]), values[carried]
+    rows = levels_of([fl.per_row(flag, length) for flag in flags[scanned]]), values[scanned]
+    last, emitted = jax.lax.scan(step, start, rows, length, equation.params["reverse"])
+    return last[0] + emitted[0], last[1] + emitted[1]

@@ -1,0 +1,1 @@
+"""`Sequential`, the branching containers, keyword routing and `mlp`."""

@@ -1,0 +1,71 @@
+"""Calls one layer: in a named scope, and with its path on any exception."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from layerseq import paths
+from layerseq.containers.keywords import route
+from layerseq.graph.tracing import describe
+
+_ATTRIBUTE = "_layerseq_origin"
+
+
+class _Origin(NamedTuple):
+    """Where an exception came from, as far as it is known yet."""
+
+    container: Any
+    parts: paths.Parts  # from `container` to the layer
+    details: str
+    note: str
+
+
+def call_layer(container: Any, label: str | int, layer: Any, x: Any, kwargs: dict[str, Any]) -> Any:
+    """`layer(x)`, with those of the keywords that it takes."""
+    with inside_layer(container, label, layer, x):
+        return layer(x, **route(layer, kwargs))
+
+
+@contextlib.contextmanager
+def inside_layer(container: Any, label: str | int, layer: Any, x: Any) -> Iterator[None]:
+    """Names the block after a layer, in profiles and in errors."""
+    try:
+        with jax.named_scope(f"{label}_{paths.name_of(layer)}"):
+            yield
+    except Exception as error:
+        _annotate(error, container, label, layer, x)
+        raise
+
+
+def _annotate(error: Exception, container: Any, label: str | int, layer: Any, x: Any) -> None:
+    parts: paths.Parts = (label,)
+    details = f"({paths.name_of(layer)}), called with {describe(x)}"
+    if inner := vars(error).get(_ATTRIBUTE):
+        error.__notes__.remove(inner[0].note)
+        parts += (paths.locate(layer, inner[0].container) or ()) + inner[0].parts
+        details = inner[0].details
+    note = f"in layer '{paths.join(_prefix(container) + parts)}' {details}"
+    error.add_note(note)
+    vars(error)[_ATTRIBUTE] = _Transient([_Origin(container, parts, details, note)])
+
+
+class _Transient(list[_Origin]):
+    """Keeps a model, and any tracers in it, out of a pickled exception."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+def _prefix(container: Any) -> paths.Parts:
+    """The container's path in the outermost module that is being called. It does not know its parents."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_argcount]
+    for frame in reversed(frames):
+        first = frame.f_locals.get(frame.f_code.co_varnames[0])
+        if isinstance(first, nnx.Module) and (parts := paths.locate(first, container)) is not None:
+            return parts
+    return ()

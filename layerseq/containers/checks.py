@@ -1,0 +1,52 @@
+"""Checks on values that are known only at run time."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq.errors import LayerseqError
+from layerseq.graph.tracing import is_tracer
+
+# Not a context variable: JAX runs callbacks on threads of its own.
+_collectors: list[list[LayerseqError]] = []
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[LayerseqError]]:
+    """Makes failed checks in compiled code land in a list. Raising there would lose donated arrays."""
+    failures: list[LayerseqError] = []
+    _collectors.append(failures)
+    try:
+        yield failures
+    finally:
+        _collectors[:] = [other for other in _collectors if other is not failures]
+
+
+def checked(value: Any, failed: Any, error: type[LayerseqError], message: str, detail: Any) -> Any:
+    """`value`, but raises `error(message.format(detail))` if `failed`, now or when compiled code runs."""
+    if not is_tracer(failed):
+        if failed:
+            raise error(message.format(detail))
+        return value
+    report = functools.partial(_report, error, message)
+    # Under vmap a cond runs both sides, so the callback looks at the flag again.
+    jax.lax.cond(failed, lambda: jax.debug.callback(report, failed, detail), lambda: None)
+
+    def spoil(leaf: Any) -> Any:  # While failures are collected, NaN keeps the step from being applied.
+        inexact = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return jax.lax.select(failed, jax.lax.full_like(leaf, np.nan), leaf) if inexact else leaf
+
+    return jax.tree.map(spoil, value)
+
+
+def _report(error: type[LayerseqError], message: str, failed: Any, detail: Any) -> None:
+    if np.any(failed):
+        failure = error(message.format(np.asarray(detail)))
+        if not _collectors:
+            raise failure
+        _collectors[-1].append(failure)

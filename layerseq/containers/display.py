@@ -1,0 +1,46 @@
+"""The short repr of a container."""
+
+from typing import Any
+
+from flax import nnx
+
+from layerseq import paths
+from layerseq.packing.runs import find_runs
+
+_MOST_LINES = 16
+_MOST_INLINE = 4
+
+
+def list_repr(container: paths.Container) -> str:
+    """One line per layer, with repeats folded and the middle of a long list left out."""
+    texts = [_brief(layer, nested=False) for layer in paths.layers_of(container)]
+    labels = paths.labels_of(container)
+    runs = {run.start: run for run in find_runs(texts) if run.repeats > 2}
+    lines, position = [], 0
+    while position < len(texts):
+        if run := runs.get(position):
+            pattern = _inline(texts[position : position + run.period])
+            lines.append(f"{labels[position]}..{labels[run.stop - 1]}: {run.repeats} x ({pattern})")
+            position = run.stop
+        else:
+            lines.append(f"{labels[position]}: {texts[position]}")
+            position += 1
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
+    return paths.name_of(container) + "(" + "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines) + ")"
+
+
+def _inline(texts: list[str]) -> str:
+    return ", ".join(texts[:_MOST_INLINE] + ["..."] * (len(texts) > _MOST_INLINE))
+
+
+def _brief(layer: Any, nested: bool) -> str:
+    name = paths.name_of(layer)
+    if isinstance(layer, paths.Container):
+        inner = paths.layers_of(layer)
+        if nested or len(inner) > _MOST_INLINE:
+            return f"{name}({len(inner)} layers)"
+        return f"{name}({_inline([_brief(item, nested=True) for item in inner])})"
+    if isinstance(layer, nnx.Linear):
+        return f"{name}({layer.in_features} -> {layer.out_features})"
+    return name

@@ -1,0 +1,76 @@
+"""Decides which of a call's keywords go to which layer."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from layerseq.errors import BadTypeError
+from layerseq.paths import name_of
+
+# Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.
+_NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
+
+
+class Router(nnx.Module):
+    """A layer that hands keywords on to the layers in it."""
+
+    def _receivers(self) -> list[Any]:
+        raise NotImplementedError
+
+
+def accepted(layer: Any) -> frozenset[str]:
+    """The keywords that `layer`, or any layer in it, has a parameter for."""
+    if not isinstance(layer, nnx.Pytree):
+        inner = layer
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        if (getattr(inner, "__module__", None) or "").partition(".")[0] in ("jax", "jaxlib"):
+            return frozenset()
+        names = _parameters(layer, 1)[0]
+        return names - {"mask"} if isinstance(inner, _NORMS) else names
+    names, has_kwargs = _method_parameters(type(layer).__call__)
+    if isinstance(layer, Router) and has_kwargs:
+        return names.union(*map(accepted, layer._receivers()))
+    return names - {"mask"} if isinstance(layer, _NORMS) else names
+
+
+def route(layer: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of `kwargs` that `layer` takes."""
+    if not kwargs:
+        return {}
+    names = accepted(layer)
+    return {name: value for name, value in kwargs.items() if name in names}
+
+
+def require_takers(container: Router, kwargs: Mapping[str, Any]) -> None:
+    """Raises if there is a keyword that no layer of `container` takes."""
+    if not kwargs:
+        return
+    names: frozenset[str] = frozenset().union(*map(accepted, container._receivers()))
+    for name in sorted(kwargs.keys() - names):
+        close = difflib.get_close_matches(name, names, 1)
+        hint = f"Did you mean '{close[0]}'?" if close else f"Its layers take {sorted(names) or 'none'}."
+        raise BadTypeError(f"no layer of this {name_of(container)} takes the keyword '{name}'. {hint}")
+
+
+def _parameters(function: Any, positional: int) -> tuple[frozenset[str], bool]:
+    """The names that are still free after some positional arguments, and whether there is `**kwargs`."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return frozenset(), False
+    names = frozenset(
+        p.name
+        for index, p in enumerate(parameters)
+        if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and index >= positional)
+    )
+    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+@functools.lru_cache(maxsize=1024)
+def _method_parameters(method: Any) -> tuple[frozenset[str], bool]:
+    return _parameters(method, 2)

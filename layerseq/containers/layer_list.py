@@ -1,0 +1,227 @@
+"""The list behaviour that all containers share."""
+
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from typing import Any, Self, overload
+
+from flax import nnx
+from jax.extend.core import get_opaque_trace_state
+
+from layerseq import paths
+from layerseq.containers.display import list_repr
+from layerseq.containers.keywords import Router
+from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
+from layerseq.graph.tracing import is_tracing
+
+Layer = Callable[..., Any]
+
+# Containers built inside a transform, which may be edited there: nothing outside misses the edit.
+_BUILT_IN_TRACE: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def stored(layer: Any, place: str) -> Any:
+    """`layer` in the form in which a module can hold it, or an error that names `place`."""
+    if isinstance(layer, type):
+        raise BadTypeError(f"{place} is the class {layer.__name__}. Pass an instance: {layer.__name__}(...).")
+    if not callable(layer):
+        raise BadTypeError(
+            f"{place} is not callable: got {type(layer).__name__}. A layer is an NNX module or a function."
+        )
+    return layer if isinstance(layer, nnx.Pytree) or nnx.has_data(layer) else paths.Bare(layer)
+
+
+def unwrapped(layer: Any) -> Any:
+    """The layer that `stored` was given."""
+    return layer.function if type(layer) is paths.Bare else layer
+
+
+class LayerList(paths.Container, Router, MutableSequence[Any]):
+    """An editable list of layers, some of which may have names."""
+
+    def __init__(self, *layers: Any):
+        names, items = _parse(layers[0] if len(layers) == 1 and _is_collection(layers[0]) else layers)
+        _check_names(names)
+        self._layers = nnx.data([stored(layer, f"the layer at position {i}") for i, layer in enumerate(items)])
+        self._names = tuple(names)
+        self._serials = tuple(range(len(items)))
+        self._issued = len(items)
+        if is_tracing():
+            _BUILT_IN_TRACE[self] = get_opaque_trace_state()
+
+    def _empty(self) -> Any:
+        """An empty container with the same settings, for slices and sums."""
+        raise NotImplementedError
+
+    def _receivers(self) -> list[Any]:
+        return paths.layers_of(self)
+
+    @property
+    def names(self) -> tuple[str | None, ...]:
+        """Each slot's name, or None where it has none."""
+        return self._names
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(paths.layers_of(self))
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._names if isinstance(item, str) else item in paths.layers_of(self)
+
+    @overload
+    def __getitem__(self, key: int | str) -> Any: ...
+    @overload
+    def __getitem__(self, key: slice) -> Self: ...
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return self._like(self._names[key], paths.layers_of(self)[key])
+        return unwrapped(self._layers[self._position(key)])
+
+    def __setitem__(self, key: int | str | slice, value: Any) -> None:
+        if not isinstance(key, slice):
+            position = self._position(key)
+            return self._splice(slice(position, position + 1), [self._names[position]], [value])
+        if not isinstance(value, Iterable):
+            raise BadTypeError(f"a slice takes an iterable of layers, got {type(value).__name__}.")
+        names, layers = _parse(value)
+        kept = self._names[key]
+        if key.step not in (None, 1) and len(kept) != len(layers):
+            raise BadValueError(f"an extended slice of {len(kept)} layers cannot take {len(layers)}.")
+        if not isinstance(value, Mapping):  # A name belongs to its slot.
+            names = [*kept, *[None] * len(layers)][: len(layers)]
+        self._splice(key, names, layers)
+
+    def __delitem__(self, key: int | str | slice) -> None:
+        if not isinstance(key, slice):
+            position = self._position(key)
+            key = slice(position, position + 1)
+        columns = list(self._layers), list(self._names), list(self._serials)
+        for column in columns:
+            del column[key]
+        self._commit(*columns, self._issued)
+
+    def insert(self, index: int | str, value: Layer, *, name: str | None = None) -> None:
+        """Puts a layer before a position or a name."""
+        position = self._position(index) if isinstance(index, str) else _integer(index)
+        self._splice(slice(position, position), [name], [value])
+
+    def append(self, value: Layer, *, name: str | None = None) -> None:
+        """Puts a layer at the end."""
+        self.insert(len(self), value, name=name)
+
+    def extend(self, values: Iterable[Layer] | Mapping[str, Layer]) -> None:
+        """Puts layers at the end, with their names if they come in a dict or a container."""
+        self._splice(slice(len(self), None), *_parse(values))
+
+    def reverse(self) -> None:
+        """Reverses the layers. Names stay with their slots."""
+        self[:] = paths.layers_of(self)[::-1]
+
+    def clear(self) -> None:
+        """Removes every layer."""
+        del self[:]
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        """The first position of a layer, or the position with a name."""
+        items = self._names if isinstance(value, str) else paths.layers_of(self)
+        try:
+            return items.index(value, start, len(self) if stop is None else stop)
+        except ValueError:
+            shown = repr(value) if isinstance(value, str) else f"this {paths.name_of(value)}"
+            raise BadValueError(f"{shown} is not in the {paths.name_of(self)}.") from None
+
+    def __add__(self, other: Iterable[Layer]) -> Self:
+        if not isinstance(other, Iterable):
+            return NotImplemented
+        names, layers = _parse(other)
+        return self._like([*self._names, *names], [*self, *layers])
+
+    def __radd__(self, other: Iterable[Layer]) -> Self:
+        return self[:0] + other + self if isinstance(other, Iterable) else NotImplemented
+
+    def __repr__(self) -> str:
+        return list_repr(self)
+
+    __str__ = __repr__
+
+    def _like(self, names: Iterable[str | None], layers: list[Any]) -> Any:
+        made = self._empty()
+        made._splice(slice(None), list(names), layers)
+        return made
+
+    def _position(self, key: Any) -> int:
+        if isinstance(key, str):
+            if key not in self._names:
+                known = [name for name in self._names if name is not None]
+                raise BadKeyError(
+                    f"no layer is named '{key}'; the names are {known}. To add one, use append(layer, name=...)."
+                )
+            return self._names.index(key)
+        index = _integer(key)
+        if not -len(self) <= index < len(self):
+            raise BadIndexError(f"position {index} is out of range for {len(self)} layers.")
+        return index % len(self)
+
+    def _splice(self, where: slice, new_names: list[str | None], new: list[Any]) -> None:
+        start, _, step = where.indices(len(self))
+        wrapped = [stored(layer, f"the layer at position {start + i * step}") for i, layer in enumerate(new)]
+        layers, names, serials = list(self._layers), list(self._names), list(self._serials)
+        old, numbers, issued = layers[where], serials[where], self._issued
+        for i, layer in enumerate(new):
+            if i >= len(old) or unwrapped(old[i]) is not layer:
+                numbers[i : i + 1], issued = [issued], issued + 1
+        layers[where], names[where], serials[where] = wrapped, new_names, numbers[: len(new)]
+        if any(name is not None for name in new_names):
+            _check_names(names)
+        self._commit(layers, names, serials, issued)
+
+    def _commit(self, layers: list[Any], names: list[Any], serials: list[int], issued: int) -> None:
+        if is_tracing() and _BUILT_IN_TRACE.get(self) != get_opaque_trace_state():
+            raise UsageError(
+                f"a {paths.name_of(self)} cannot be edited inside jit, grad or another transform, "
+                "which may drop the edit. Edit it between calls, or edit a slice: model[:]."
+            )
+        # One update, past Flax's checks of every item, which would make n appends cost n squared.
+        vars(self).update(_layers=layers, _names=tuple(names), _serials=tuple(serials), _issued=issued)
+
+
+def _is_collection(value: Any) -> bool:
+    if isinstance(value, nnx.List | nnx.Dict):
+        return True
+    return isinstance(value, Iterable) and not callable(value) and not isinstance(value, str)
+
+
+def _parse(layers: Any) -> tuple[list[str | None], list[Any]]:
+    if isinstance(layers, LayerList):
+        return list(layers.names), list(layers)
+    if isinstance(layers, Mapping):
+        return list(layers), list(layers.values())
+    if isinstance(layers, set | frozenset):
+        raise BadTypeError("a set has no order. Pass the layers in a list.")
+    items = list(layers)
+    return [None] * len(items), items
+
+
+def _integer(key: Any) -> int:
+    try:
+        return operator.index(key)
+    except TypeError:
+        raise BadTypeError(
+            f"layers are indexed by int, name or slice, got {type(key).__name__}. "
+            "To choose a layer by a traced index, use ls.Switch."
+        ) from None
+
+
+def _check_names(names: list[Any]) -> None:
+    given = [name for name in names if name is not None]
+    for name in given:
+        if not isinstance(name, str):
+            raise BadTypeError(f"a layer's name must be a string, got {name!r}.")
+        if not name or "/" in name or name.isdecimal():
+            raise BadValueError(f"{name!r} cannot stand in a path: a name has no '/' and is not a number.")
+    for name, count in Counter(given).most_common(1):
+        if count > 1:
+            raise BadValueError(f"two layers would be named '{name}'. Names must be unique in a container.")

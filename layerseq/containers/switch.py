@@ -1,0 +1,105 @@
+"""`Switch`: runs one of its branches, chosen by an index that may be traced."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq import paths
+from layerseq.containers.calls import call_layer
+from layerseq.containers.checks import checked
+from layerseq.containers.gate import gate
+from layerseq.containers.keywords import require_takers
+from layerseq.containers.layer_list import LayerList
+from layerseq.errors import BadIndexError, BadTypeError, StructureError, UsageError
+from layerseq.graph.encoder import Mode
+from layerseq.graph.graph import Graph, write
+from layerseq.graph.specs import decode
+from layerseq.graph.tracing import describe, is_tracer
+
+
+class Switch(LayerList):
+    """Runs the branch that `index` names. The others count as unused, so an optimizer skips them.
+
+    >>> ls.Switch(lambda x: x + 1, lambda x: x * 2)(3, index=1)
+    6
+
+    `index` is a name or a position from 0, and may be traced: one compilation then serves all
+    branches, which must give outputs of one shape and dtype. Out of range, it is an error.
+    """
+
+    def __call__(self, x: Any, /, *, index: Any, **kwargs: Any) -> Any:
+        require_takers(self, kwargs)
+        kwargs = {**kwargs, "index": index}
+        if isinstance(index, str):
+            return call_layer(self, index, self[index], x, kwargs)
+        if np.ndim(index) or not jnp.issubdtype(jnp.result_type(index), jnp.integer):
+            raise BadTypeError(
+                f"Switch takes one integer index or a name, got {describe(index)}. "
+                "For an index per example, call it under jax.vmap."
+            )
+        message = f"Switch index {{}} is out of range for {len(self)} branches."
+        if is_tracer(index) and len(self):
+            last = min(len(self) - 1, jnp.iinfo(index.dtype).max)
+            y = self._call_traced(x, index, kwargs)
+            return checked(y, (index < 0) | (index > last), BadIndexError, message, index)
+        if not len(self) or not 0 <= int(index) < len(self):
+            raise BadIndexError(message.format(index))
+        return call_layer(self, paths.labels_of(self)[int(index)], self[int(index)], x, kwargs)
+
+    def _empty(self) -> "Switch":
+        return Switch()
+
+    def _call_traced(self, x: Any, index: Any, kwargs: dict[str, Any]) -> Any:
+        graph = Graph((list(self), x, kwargs), Mode.CARRY)
+        branches = [_Branch(self, graph, position) for position in range(len(self))]
+        first = branches[0]
+        for branch in branches[1:]:
+            if branch.form != first.form:
+                raise StructureError(
+                    f"Switch branch '{first.label}' gives {first.output}, but branch '{branch.label}' gives "
+                    f"{branch.output}. A traced index needs like outputs; a static index or a name does not."
+                )
+        # Every branch gives back all the state that any of them changes.
+        targets = sorted({target for branch in branches for target in branch.targets})
+        size = first.changes.result_size
+
+        def run(branch: _Branch, chosen: Any) -> tuple[list[Any], list[Any]]:
+            leaves = jax.core.eval_jaxpr(branch.jaxpr.jaxpr, branch.jaxpr.consts)
+            updated = dict(zip(branch.targets, leaves[size:], strict=True))
+            outputs = [gate(jnp.asarray(leaf), chosen[branch.position]) for leaf in leaves[:size]]
+            return outputs, [updated.get(target, graph.leaves[target]) for target in targets]
+
+        index = index.astype(jnp.int32)
+        chosen = [index == position for position in range(len(self))]
+        outputs, state = jax.lax.switch(index, [functools.partial(run, b) for b in branches], chosen)
+        fields = graph.fields()
+        write([field for field in dict.fromkeys(fields[t] for t in targets) if field], iter(state), graph.nodes)
+        return decode(first.changes.result, iter(outputs), graph.nodes)
+
+
+class _Branch:
+    """One branch of a Switch, traced."""
+
+    def __init__(self, switch: Switch, graph: Graph, position: int):
+        self.position, self.label = position, paths.labels_of(switch)[position]
+
+        def run() -> list[Any]:
+            copy = graph.copy()
+            layers, x, kwargs = copy.root
+            y = call_layer(switch, self.label, layers[position], x, kwargs)
+            self.output = describe(y)
+            self.changes, leaves = copy.changes(y, Mode.ARGUMENT)
+            return leaves
+
+        self.jaxpr = jax.make_jaxpr(run)()
+        if self.changes.targets is None:
+            raise UsageError(
+                f"Switch branch '{self.label}' adds or changes attributes when called, which cannot depend "
+                "on a traced index. Keep that state in a Variable made in __init__, or pass a static index."
+            )
+        self.targets = self.changes.targets
+        types = self.jaxpr.out_avals[: self.changes.result_size]
+        self.form = self.changes.result, [(t.shape, t.dtype) for t in types]

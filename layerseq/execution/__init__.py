@@ -1,0 +1,1 @@
+"""`jit`: packs on entry, writes back on exit, and caches between calls."""

@@ -1,0 +1,1 @@
+"""`Optimizer`, and running an Optax update over packs."""

@@ -1,0 +1,42 @@
+"""Gathers several tangents before one update. This stays outside Optax, which cannot tell idle from zero."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from layerseq.optim.slots import Key
+from layerseq.optim.store import Bucket
+from layerseq.optim.update import Group, where_active
+
+_SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
+
+
+def initial(values: Mapping[str, Any]) -> dict[Key, Any]:
+    """The empty accumulator for these parameters."""
+    pieces: dict[Key, Any] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
+    unused = jnp.zeros((), bool)
+    for path, value in values.items():
+        pieces[_SUM, path] = jnp.zeros_like(value, jnp.promote_types(value.dtype, jnp.float32))
+        pieces[_USED, path] = unused
+    return pieces
+
+
+def gather(groups: Sequence[Group], frozen: Sequence[Any], state: dict[Bucket, Any], every: int) -> tuple[Any, ...]:
+    """Moves the accumulator out of `state`, and adds the groups' gradients to it.
+
+    Returns the groups with their mean gradients, whether an update is due, and the new accumulator.
+    """
+    calls = state.pop(Bucket(_CALLS, (None,))) + 1
+    due = calls == every
+    kept = {Bucket(_CALLS, (None,)): jnp.where(due, 0, calls)}
+    means = []
+    for group, is_frozen in zip(groups, frozen, strict=True):
+        sums, flags = Bucket(_SUM, group.paths), Bucket(_USED, group.paths)
+        total, used = state.pop(sums), state.pop(flags)
+        total = where_active(group.active, total + group.gradient.astype(total.dtype), total, sums.stacked)
+        used = (used.reshape(-1) | group.active).reshape(used.shape)
+        kept[sums], kept[flags] = jnp.where(due, 0, total), used & ~due
+        mean = (total / every).astype(group.gradient.dtype)
+        means.append(group._replace(gradient=mean, active=used.reshape(-1) & jnp.logical_not(is_frozen)))
+    return means, due, kept

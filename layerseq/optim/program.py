@@ -1,0 +1,197 @@
+"""Turns the jaxpr of an Optax update into a graph in which like equations of like parameters are one node.
+
+Every value either belongs to one parameter, its *owner*, or is global. Equations that do the same to
+the same inputs for several owners of one group become one `Node`, to be run once over the stacked rows.
+On the way, the program learns whether leaving a parameter out of the update has a sound meaning.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from layerseq.graph.jaxprs import Body, called_by
+from layerseq.graph.specs import Identity
+
+FOLDS = frozenset({"add", "mul", "max", "min", "and", "or"})
+
+
+class Select(NamedTuple):
+    """Stands for an equation that picks the result of one branch of an inlined cond."""
+
+    dtype: Any
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An input, a fold, or one equation for several owners."""
+
+    kind: str  # "input", "rows", "global" or "fold"
+    operation: Any  # an input's array, an equation, a `Select`, or a fold's primitive name
+    inputs: tuple["Value", ...] = ()
+    owners: set[int] = dataclasses.field(default_factory=set)
+    # Whether it depends on more than its owner's gradient, so that a zero gradient does not silence it.
+    stateful: bool = False
+    # Whether some parameter's numbers flow into it.
+    tainted: bool = False
+
+
+class Value(NamedTuple):
+    """One output of a node, for one owner or for none."""
+
+    node: Node
+    output: int
+    owner: int | None
+
+
+@dataclasses.dataclass(eq=False)
+class Counted:
+    """A value that derives from a step count. It is computed for each owner that reads it."""
+
+    equation: Any = None
+    inputs: Sequence[Any] = ()
+    output: int = 0
+    local: dict[int, Value] = dataclasses.field(default_factory=dict)
+
+
+class SharedCountError(Exception):
+    """A step count reaches something that belongs to no single parameter."""
+
+
+class Program:
+    """The nodes of one update, in an order in which they can run."""
+
+    def __init__(self, group_of: Sequence[int]):
+        self.group_of = group_of
+        self.nodes: list[Node] = []
+        self.couples = False  # whether parameters' state is mixed in a way that cannot leave one out
+        self._known: dict[Hashable, Node] = {}
+        self._keys: dict[int, tuple[Any, Hashable]] = {}
+
+    def input(self, array: Any, owners: Sequence[int] = (), stateful: bool = False) -> Node:
+        """A node for an array: global, or with one row per owner."""
+        self.nodes.append(Node("input", array, (), set(owners), stateful, bool(owners)))
+        return self.nodes[-1]
+
+    def constant(self, array: Any) -> Value:
+        """The value of a literal or a captured array."""
+        key = _constant_key(array)
+        if key not in self._known:
+            self._known[key] = self.input(array)
+        return Value(self._known[key], 0, None)
+
+    def inline(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
+        """Adds a jaxpr's equations, and returns its outputs."""
+        body = Body.of(jaxpr)
+        known: dict[Any, Any] = {variable: self.constant(array) for variable, array in body.constants.items()}
+        known.update(zip(body.invars, arguments, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [self.constant(atom.val) if type(atom) is Literal else known[atom] for atom in atoms]
+
+        for equation in body.eqns:
+            inputs = read(equation.invars)
+            if (inner := called_by(equation)) is not None:
+                outputs = self.inline(inner, inputs)
+            elif equation.primitive.name == "cond" and not equation.effects:
+                branches = [self.inline(branch, inputs[1:]) for branch in equation.params["branches"]]
+                outputs = [
+                    cases[0] if len(set(cases)) == 1 else self._add(Select(out.aval.dtype), [inputs[0], *cases])[0]
+                    for out, *cases in zip(equation.outvars, *branches, strict=True)
+                ]
+            else:
+                outputs = self._add(equation, inputs)
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return read(body.outvars)
+
+    def localised(self, value: Any, owner: int | None) -> Value:
+        """`value`, computed from the step count of `owner` if it derives from one."""
+        if type(value) is not Counted:
+            return value
+        if owner is None or (value.equation is None and owner not in value.local):
+            raise SharedCountError
+        if owner not in value.local:
+            inputs = [self.localised(part, owner) for part in value.inputs]
+            value.local[owner] = self._add(value.equation, inputs)[value.output]
+        return value.local[owner]
+
+    def _add(self, equation: Any, inputs: list[Any]) -> list[Any]:
+        is_select = type(equation) is Select
+        outputs = range(1 if is_select else len(equation.outvars))
+        effects = not is_select and bool(equation.effects)
+        owners = {value.owner for value in inputs if type(value) is Value} - {None}
+        owner = next(iter(owners)) if len(owners) == 1 else None
+        if any(type(value) is Counted for value in inputs):
+            if not owners and not effects:
+                return [Counted(equation, inputs, output) for output in outputs]
+            inputs = [self.localised(value, owner) for value in inputs]
+
+        name = "select" if is_select else equation.primitive.name
+        if name in FOLDS and owners and not equation.outvars[0].aval.shape:
+            extends = any(v.node.kind == "fold" and v.node.operation == name for v in inputs)
+            if extends or owner is None:
+                self.nodes.append(Node("fold", name, tuple(inputs), tainted=_is_float(equation)))
+                return [Value(self.nodes[-1], 0, None)]
+
+        stateful = any(value.node.stateful for value in inputs)
+        self.couples |= len(owners) > 1 and stateful
+        owner = None if effects else owner
+        sources = inputs if owner is None else [(value.node, value.output) for value in inputs]
+        operation = equation if is_select else (name, self._params_key(equation.params))
+        key = (operation, tuple(sources), None if owner is None else self.group_of[owner])
+        node = None if effects else self._known.get(key)
+        if node is None:
+            # A global array, such as noise, stays in a parameter's update when its gradient is zero.
+            stateful |= owner is not None and not is_select and _reads_global_array(equation, inputs)
+            tainted = _is_float(equation) and any(value.node.tainted for value in inputs)
+            node = Node("global" if owner is None else "rows", equation, tuple(inputs), set(), stateful, tainted)
+            self.nodes.append(node)
+            self._known[key] = node
+        if owner is not None:
+            node.owners.add(owner)
+        return [Value(node, output, owner) for output in outputs]
+
+    def _params_key(self, params: dict[str, Any]) -> Hashable:
+        return tuple((name, self._key(value)) for name, value in params.items())
+
+    def _key(self, value: Any) -> Hashable:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            if id(value) not in self._keys:
+                self._keys[id(value)] = value, self._jaxpr_key(Body.of(value))
+            return self._keys[id(value)][1]
+        if type(value) is tuple:
+            return tuple(map(self._key, value))
+        return (type(value), value) if isinstance(value, Hashable) else Identity(value)
+
+    def _jaxpr_key(self, body: Body) -> Hashable:
+        """Equal for jaxprs that compute the same. Each parameter's loops are traced anew."""
+        names: dict[Any, Hashable] = {v: _constant_key(array) for v, array in body.constants.items()}
+
+        def key(atoms: Sequence[Any]) -> Hashable:
+            return tuple(
+                _constant_key(atom.val) if type(atom) is Literal else (names.setdefault(atom, len(names)), atom.aval)
+                for atom in atoms
+            )
+
+        start = key(body.invars)
+        steps = [(e.primitive, self._params_key(e.params), key(e.invars), key(e.outvars)) for e in body.eqns]
+        return start, tuple(steps), key(body.outvars)
+
+
+def _constant_key(array: Any) -> Hashable:
+    if isinstance(array, jnp.ndarray):
+        return Identity(array)
+    plain = np.asarray(array)
+    return type(array), plain.dtype, plain.shape, plain.tobytes(), getattr(array, "weak_type", None)
+
+
+def _is_float(equation: Any) -> bool:
+    dtypes = [equation.dtype] if type(equation) is Select else [out.aval.dtype for out in equation.outvars]
+    return any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
+
+
+def _reads_global_array(equation: Any, inputs: Sequence[Value]) -> bool:
+    return any(v.owner is None and atom.aval.shape for v, atom in zip(inputs, equation.invars, strict=True))

@@ -1,0 +1,106 @@
+"""Takes an Optax state apart by the parameter that each leaf belongs to."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from layerseq import paths
+from layerseq.errors import BadValueError
+
+# A piece of state: its slot, and the path of its parameter or None if it is global.
+Key = tuple[str, str | None]
+
+
+class Leaf(NamedTuple):
+    """One leaf of the state as Optax sees it."""
+
+    slot: str
+    owner: str | None
+    # For a step count: the parameters that each keep a count of their own.
+    counted: tuple[str, ...] = ()
+    # Whether it is a global number that lies beside per-parameter state, and so describes that state.
+    beside: bool = False
+
+
+class Skeleton:
+    """The shape of an Optax state, without its arrays."""
+
+    def __init__(self, treedef: Any, leaves: tuple[Leaf, ...], kinds: tuple[str, ...]):
+        self.treedef, self.leaves = treedef, leaves
+        self.kinds = kinds  # the names of the state classes in it
+        self._hash = hash(leaves)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Skeleton) and self.leaves == other.leaves and self.treedef == other.treedef
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __deepcopy__(self, memo: Any) -> "Skeleton":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Skeleton({', '.join(self.kinds)})"
+
+
+def working(value: Any) -> Any:
+    """`value` as Optax gets it. Squared gradients and Adam's epsilon underflow in float16."""
+    return value.astype(jnp.float32) if value.dtype == jnp.float16 else value
+
+
+def dissect(state: Any, names: tuple[str, ...]) -> tuple[Skeleton, dict[Key, Any]]:
+    """The skeleton and the pieces of a state that was made for parameters with these paths."""
+    keys = set(names)
+
+    def is_tree(node: Any) -> bool:
+        if not isinstance(node, dict) or node.keys() != keys:
+            return False
+        return not any(isinstance(value, optax.MaskedState) for value in node.values())  # Those are labels.
+
+    kinds = tuple(_kinds(state, is_tree))
+    if "LookaheadState" in kinds:
+        raise BadValueError(
+            "optax.lookahead needs a fast and a slow copy of the parameters, and a model has one. "
+            "Run it with plain Optax on ls.parameters(model)."
+        )
+    nodes = jax.tree.flatten_with_path(state, is_leaf=is_tree)[0]
+    siblings: dict[Any, dict[str, None]] = {}
+    for where, node in nodes:
+        if is_tree(node):
+            siblings.setdefault(where[:-1], {}).update({p: None for p in names if jax.tree.leaves(node[p])})
+
+    leaves, pieces = [], {}
+    for where, node in nodes:
+        slot = _slot(where)
+        if is_tree(node):
+            for path in sorted(node):
+                for inner, value in jax.tree.flatten_with_path(node[path])[0]:
+                    leaves.append(Leaf(_slot(where + inner), path))
+                    pieces[leaves[-1].slot, path] = value
+            continue
+        owners = tuple(siblings.get(where[:-1], ())) if where and np.ndim(node) == 0 else ()
+        if owners and (paths.key_part(where[-1]) == "count" or jnp.result_type(node) == jnp.bool_):
+            leaves.append(Leaf(slot, None, counted=owners))
+            pieces.update({(slot, path): node for path in owners})
+        else:
+            leaves.append(Leaf(slot, None, beside=bool(owners)))
+            pieces[slot, None] = node
+    return Skeleton(jax.tree.structure(state), tuple(leaves), kinds), pieces
+
+
+def _slot(where: Any) -> str:
+    return paths.join(tuple(map(paths.key_part, where)))
+
+
+def _kinds(node: Any, is_tree: Any) -> Iterator[str]:
+    if not is_tree(node):
+        if type(node).__name__.endswith(("State", "ApplyEvery")):
+            yield type(node).__name__
+        for _, child in paths.children(node):
+            yield from _kinds(child, is_tree)

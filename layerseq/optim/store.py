@@ -1,0 +1,104 @@
+"""Holds optimizer state in NNX Variables, stacked as the model's parameters are packed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq.graph.tracing import kind_of
+from layerseq.optim.slots import Key
+from layerseq.packing import rows
+
+Groups = tuple[tuple[str, ...], ...]
+
+
+class Bucket(NamedTuple):
+    """One stored array: a slot of one parameter (or of None), or that slot of several, stacked."""
+
+    slot: str
+    owners: tuple[str | None, ...]
+
+    @property
+    def stacked(self) -> bool:
+        return len(self.owners) > 1
+
+    def pieces(self) -> list[Key]:
+        return [(self.slot, owner) for owner in self.owners]
+
+
+class Index:
+    """The buckets of a store, and the groups of parameters that they follow."""
+
+    def __init__(self, buckets: Sequence[Bucket], groups: Groups):
+        self.buckets, self.groups = tuple(buckets), groups
+        self._hash = hash((self.buckets, groups))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and (self.buckets, self.groups) == (other.buckets, other.groups)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class Store(nnx.Pytree):
+    """The pieces of an optimizer's state."""
+
+    def __init__(self, pieces: Mapping[Key, Any]):
+        self.index = Index((), ())
+        self.variables = nnx.data([])
+        self._hold({Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, ())
+
+    def arrays(self) -> list[Any]:
+        """The array of each bucket."""
+        return [variable.get_raw_value() for variable in self.variables]
+
+    def assign(self, arrays: Sequence[Any]) -> None:
+        """Replaces the array of each bucket."""
+        for variable, array in zip(self.variables, arrays, strict=True):
+            variable.set_raw_value(array)
+
+    def variable(self, slot: str) -> Any:
+        """The Variable of a global slot."""
+        return self.variables[self.index.buckets.index(Bucket(slot, (None,)))]
+
+    def pieces(self) -> Iterator[tuple[Key, Any]]:
+        """Every piece, unstacked."""
+        for bucket, array in zip(self.index.buckets, self.arrays(), strict=True):
+            yield from zip(bucket.pieces(), rows.unstack(array) if bucket.stacked else [array], strict=True)
+
+    def regroup(self, groups: Groups) -> None:
+        """Stacks the state of each group of parameters, and unstacks all other state.
+
+        It goes one bucket at a time, so the state is never held twice and is whole if interrupted.
+        """
+        if groups == self.index.groups:
+            return
+        group_of = {path: number for number, group in enumerate(groups) for path in group}
+        position = {path: i for group in groups for i, path in enumerate(group)}
+        held = dict(zip(self.index.buckets, self.variables, strict=True))
+        for bucket in [bucket for bucket in held if bucket.stacked]:
+            values = rows.unstack(held.pop(bucket).get_raw_value())
+            held.update((Bucket(bucket.slot, (o,)), _variable(v)) for o, v in zip(bucket.owners, values, strict=True))
+            del values
+            self._hold(held, self.index.groups if any(b.stacked for b in held) else ())
+        wanted: dict[Any, list[Any]] = {}
+        for (slot, (owner,)), variable in held.items():
+            if owner in group_of:
+                wanted.setdefault((slot, group_of[owner], kind_of(variable.get_raw_value())), []).append(owner)
+        for (slot, _, _), owners in wanted.items():
+            if len(owners) > 1:
+                owners.sort(key=position.__getitem__)
+                pack = rows.stack([held.pop(Bucket(slot, (owner,))).get_raw_value() for owner in owners])
+                held[Bucket(slot, tuple(owners))] = _variable(pack)
+                self._hold(held, groups)
+        self._hold(held, groups)
+
+    def _hold(self, held: Mapping[Bucket, Any], groups: Groups) -> None:
+        order = sorted(held, key=lambda bucket: (bucket.slot, bucket.owners[0] or ""))
+        vars(self).update(index=Index(order, groups), variables=[held[bucket] for bucket in order])
+
+
+def _variable(value: Any) -> nnx.Variable[Any]:
+    return nnx.OptState(value if isinstance(value, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(value))

@@ -1,0 +1,58 @@
+"""Recomputes activations in the backward pass, for loops and for scans."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from layerseq.graph.encoder import Mode
+from layerseq.graph.graph import Graph
+from layerseq.packing.rows import Parcel
+
+
+def policy_of(remat: Any) -> Any:
+    """The `jax.checkpoint` policy for a `remat` setting."""
+    return remat if callable(remat) else None
+
+
+def segment_length(count: int) -> int:
+    """How many of `count` layers go between two saved activations under "sqrt"."""
+    return math.isqrt(count - 1) + 1 if count else 1
+
+
+def checkpointed(function: Callable[..., Any], arguments: tuple[Any, ...], remat: Any) -> Any:
+    """`function(*arguments)` under `jax.checkpoint`, with Variables updated exactly once."""
+    graph = Graph(arguments, Mode.CARRY)
+
+    def run() -> Parcel:
+        copy = graph.copy()
+        changes, leaves = copy.changes(function(*copy.root))
+        return Parcel(leaves, changes)
+
+    parcel = jax.checkpoint(run, policy=policy_of(remat))()
+    return graph.apply(parcel.note, parcel.open())
+
+
+def scan(body: Callable[..., Any], carry: Any, packs: list[Any], count: int, remat: Any) -> tuple[Any, Any]:
+    """`jax.lax.scan` under a `remat` setting."""
+    if remat is not None:
+        body = jax.checkpoint(body, policy=policy_of(remat), prevent_cse=False)
+    if remat != "sqrt" or count < 4:
+        return jax.lax.scan(body, carry, packs, length=count)
+
+    length = segment_length(count)
+    segments, spare = divmod(count, length)
+    whole = segments * length
+
+    def segment(carry: Any, rows: list[Any]) -> tuple[Any, Any]:
+        return jax.lax.scan(body, carry, rows, length=length)
+
+    folded = [pack[:whole].reshape(segments, length, *pack.shape[1:]) for pack in packs]
+    carry, outputs = jax.lax.scan(jax.checkpoint(segment, prevent_cse=False), carry, folded, length=segments)
+    outputs = [output.reshape(whole, *output.shape[2:]) for output in outputs]
+    if spare:
+        carry, rest = jax.lax.scan(body, carry, [pack[whole:] for pack in packs], length=spare)
+        outputs = [jnp.concatenate(pair) for pair in zip(outputs, rest, strict=True)]
+    return carry, outputs

@@ -1,0 +1,77 @@
+"""Stacks and unstacks concrete arrays.
+
+Both work in chunks through one small compiled function: a single operation on hundreds of arrays
+takes seconds to compile.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from layerseq.graph.tracing import spread_of, type_of
+
+_CHUNK_ROWS = 16
+_CHUNK_BYTES = 8 << 20
+
+
+def stack(rows: Sequence[Any]) -> jax.Array:
+    """The rows as one new array, each sharded as it was."""
+    sharding = stacked_sharding(spread_of(rows[0]))
+    size, starts = _chunks(len(rows), type_of(rows[0]))
+    pack = _compiled(_repeat, sharding)(rows[0], len(rows))
+    for start in starts:
+        pack = _compiled(_fill, sharding)(pack, list(rows[start : start + size]), start)
+    return pack
+
+
+def unstack(pack: jax.Array) -> list[jax.Array]:
+    """The rows of `pack` as new arrays."""
+    sharding = row_sharding(spread_of(pack))
+    size, starts = _chunks(len(pack), jax.ShapeDtypeStruct(pack.shape[1:], pack.dtype))
+    rows: list[jax.Array] = []
+    for start in starts:
+        rows[start:] = _compiled(_take, sharding)(pack, size, start)
+    return rows
+
+
+def stacked_sharding(sharding: Any) -> NamedSharding | None:
+    """The sharding of a stack of arrays that have `sharding`."""
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
+
+
+def row_sharding(sharding: Any) -> NamedSharding | None:
+    """The sharding of the rows of an array that has `sharding`."""
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
+
+
+def _chunks(count: int, row: Any) -> tuple[int, list[int]]:
+    """A chunk size, and where each chunk starts. The last one overlaps, so that all have one size."""
+    size = max(1, min(count, _CHUNK_ROWS, _CHUNK_BYTES // max(1, row.size * row.dtype.itemsize)))
+    return size, [min(start, count - size) for start in range(0, count, size)]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Any, sharding: NamedSharding | None) -> Any:
+    if function is _fill:
+        return jax.jit(function, donate_argnums=0, out_shardings=sharding)
+    return jax.jit(function, static_argnums=1, out_shardings=sharding)
+
+
+def _repeat(row: jax.Array, count: int) -> jax.Array:
+    return jax.lax.broadcast(row, (count,))
+
+
+def _fill(pack: jax.Array, rows: list[jax.Array], start: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(pack, jnp.stack(rows), start, 0)
+
+
+def _take(pack: jax.Array, size: int, start: int) -> list[jax.Array]:
+    return list(jnp.unstack(jax.lax.dynamic_slice_in_dim(pack, start, size)))

@@ -1,0 +1,122 @@
+"""Paths: the names of modules and Variables, by attribute and position, joined with `/`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+Parts = tuple[str | int, ...]
+
+# What Flax keeps on every module for its own use.
+BOOKKEEPING = frozenset(vars(nnx.Module()))
+_PLAIN = frozenset({type(None), bool, int, float, str, type, type(lambda: None)})
+
+
+@jax.tree_util.register_static
+class Bare:
+    """A layer that is no module, wrapped so that JAX and Flax do not take it for an array."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[..., Any]):
+        self.function = function
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bare) and self.function is other.function
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+    def __deepcopy__(self, memo: Any) -> "Bare":
+        return self
+
+
+class Container(nnx.Module):
+    """The storage of a layer list, which never shows in a path."""
+
+    _layers: list[Any]
+    _names: tuple[str | None, ...]
+    # One number per slot, new whenever the slot gets another layer. They tell an edit from a copy
+    # inside a transform, where identity cannot.
+    _serials: tuple[int, ...]
+    _issued: int
+
+
+def layers_of(container: Container) -> list[Any]:
+    """The layers of a container, in order."""
+    return [layer.function if type(layer) is Bare else layer for layer in container._layers]
+
+
+def labels_of(container: Container) -> list[str | int]:
+    """Each slot's name, or its position where it has none."""
+    return [index if name is None else name for index, name in enumerate(container._names)]
+
+
+def join(parts: Parts) -> str:
+    """The path with these parts."""
+    return "/".join(map(str, parts))
+
+
+def name_of(layer: Any) -> str:
+    """A layer's function name or class name."""
+    if isinstance(layer, nnx.Pytree):
+        return type(layer).__name__
+    return getattr(getattr(layer, "func", layer), "__name__", type(layer).__name__)
+
+
+def key_part(key: Any) -> str | int:
+    """The path part for one of JAX's tree keys."""
+    for field in ("key", "name", "idx"):
+        if hasattr(key, field):
+            return getattr(key, field)
+    return str(key)
+
+
+def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
+    """The labelled children and the treedef of a pytree's top level, or None for a leaf."""
+    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
+    if treedef.node_data() is None:
+        return None
+    return [(key_part(keys[0]), child) for keys, child in pairs], treedef
+
+
+def children(value: Any) -> list[tuple[str | int, Any]]:
+    """The labelled children of a module or a pytree: layers in order, then attributes by name.
+
+    Attributes are sorted because Flax's transforms sort them, and a path must not depend on that.
+    """
+    if not isinstance(value, nnx.Pytree):
+        opened = open_pytree(value)
+        return opened[0] if opened else []
+    attributes = {k: v for k, v in vars(value).items() if type(v) not in _PLAIN and k not in BOOKKEEPING}
+    slots: list[tuple[str | int, Any]] = []
+    if isinstance(value, Container):
+        for name in ("_layers", "_names", "_serials"):
+            del attributes[name]
+        slots = list(zip(labels_of(value), layers_of(value), strict=True))
+    named = [
+        (int(k) if k.isdecimal() else k, v.function if type(v) is Bare else v) for k, v in attributes.items()
+    ]
+    return slots + sorted(named, key=lambda pair: (isinstance(pair[0], str), pair[0]))
+
+
+def walk(root: Any) -> Iterator[tuple[Parts, Any]]:
+    """Every module and Variable under `root`, once, under its first path."""
+    seen: set[int] = set()
+    pending: list[tuple[Parts, Any]] = [((), root)]
+    while pending:
+        parts, value = pending.pop()
+        if issubclass(type(value), nnx.Variable | nnx.Pytree):
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            yield parts, value
+            if not isinstance(value, nnx.Pytree):
+                continue
+        pending.extend(((*parts, label), child) for label, child in reversed(children(value)))
+
+
+def locate(root: Any, node: Any) -> Parts | None:
+    """The first path of `node` under `root`, or None."""
+    return next((parts for parts, found in walk(root) if found is node), None)

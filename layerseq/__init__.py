@@ -1,8 +1,10 @@
 """A layer list for Flax NNX: edited like a list, trained like a scan."""
 
+from layerseq import flows, testing
 from layerseq.autodiff.parameters import freeze, move, parameters, unfreeze, zero_tangent
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, jvp, value_and_grad, vjp
+from layerseq.checkpoint.api import load, save
 from layerseq.containers.branches import Parallel, Splat, Zip
 from layerseq.containers.merges import add, agree, concat
 from layerseq.containers.mlp import mlp
@@ -10,4 +12,47 @@ from layerseq.containers.sequential import Residual, Sequential, differentiable_
 from layerseq.containers.switch import Switch
 from layerseq.errors import CheckpointError, DivergenceError, LayerseqError, StructureError
 from layerseq.execution.jit import jit
+from layerseq.inspection.explain import explain
+from layerseq.inspection.nonfinite import first_nonfinite
+from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
+from layerseq.training.fit import fit, fit_ensemble
+
+__all__ = [
+    "CheckpointError",
+    "DivergenceError",
+    "LayerseqError",
+    "Optimizer",
+    "Parallel",
+    "Residual",
+    "Sequential",
+    "Splat",
+    "StructureError",
+    "Switch",
+    "Tangent",
+    "Zip",
+    "add",
+    "agree",
+    "concat",
+    "differentiable_reduce",
+    "explain",
+    "first_nonfinite",
+    "fit",
+    "fit_ensemble",
+    "flows",
+    "freeze",
+    "grad",
+    "jit",
+    "jvp",
+    "load",
+    "mlp",
+    "move",
+    "parameters",
+    "save",
+    "summary",
+    "testing",
+    "unfreeze",
+    "value_and_grad",
+    "vjp",
+    "zero_tangent",
+]

@@ -69,7 +69,8 @@ def key_part(key: Any) -> str | int:
     """The path part for one of JAX's tree keys."""
     for field in ("key", "name", "idx"):
         if hasattr(key, field):
-            return getattr(key, field)
+            part = getattr(key, field)
+            return join(part) if isinstance(part, tuple) else part
     return str(key)
 
 

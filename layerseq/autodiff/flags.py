@@ -60,7 +60,9 @@ def stacked(flags: Sequence[Flag]) -> Flag:
         return flags[0] if flags else ZERO
     xp = _library(*flags)
     shape = max((np.shape(flag) for flag in flags), key=len)
-    return xp.stack([highest([flag, xp.zeros(shape, np.int32)]) + xp.zeros(shape, np.int32) for flag in flags])
+    return xp.stack(
+        [highest([flag, xp.zeros(shape, np.int32)]) + xp.zeros(shape, np.int32) for flag in flags]
+    )
 
 
 def through_rows(equation: Any, flags: list[Flag]) -> list[Flag] | None:

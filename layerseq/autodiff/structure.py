@@ -45,7 +45,11 @@ class Structure:
             if a != b:
                 position = next(i for i in range(len(a)) if a[i] != b[i])
                 return f"{ours} and {theirs} have different layers at position {position} {_under(path)}."
-        return f"{ours} and {theirs} list their parameters in another order." if self.paths != other.paths else None
+        return (
+            f"{ours} and {theirs} list their parameters in another order."
+            if self.paths != other.paths
+            else None
+        )
 
 
 def _under(path: str) -> str:
@@ -57,11 +61,15 @@ def path_mismatch(a: Sequence[str], b: Sequence[str], ours: str, theirs: str) ->
     for one, other, has, lacks in ((a, set(b), ours, theirs), (b, set(a), theirs, ours)):
         for path in one:
             if path not in other:
-                return f"{has} has '{path}', but {lacks} does not ({len(one)} parameters against {len(other)})."
+                return (
+                    f"{has} has '{path}', but {lacks} does not ({len(one)} parameters against {len(other)})."
+                )
     return None
 
 
-def shape_mismatch(names: Sequence[str], a: Sequence[Any], b: Sequence[Any], ours: str, theirs: str) -> str | None:
+def shape_mismatch(
+    names: Sequence[str], a: Sequence[Any], b: Sequence[Any], ours: str, theirs: str
+) -> str | None:
     """A sentence that names a path whose arrays differ in shape, or None."""
     for path, x, y in zip(names, a, b, strict=True):
         if np.shape(x) != np.shape(y):

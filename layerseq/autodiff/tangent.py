@@ -55,7 +55,9 @@ class Tangent(Mapping[str, jax.Array]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, structure: Structure, arrays: Sequence[Any], used: Sequence[Any], origin: Origin | None):
+    def __init__(
+        self, structure: Structure, arrays: Sequence[Any], used: Sequence[Any], origin: Origin | None
+    ):
         self._structure = structure
         self._arrays = list(arrays)
         # True, False, or a Boolean array where a Switch decides at run time.
@@ -64,7 +66,9 @@ class Tangent(Mapping[str, jax.Array]):
 
     def __getitem__(self, path: str) -> jax.Array:
         if path not in self._structure.index:
-            raise BadKeyError(f"the tangent has no path {path!r}. Its paths begin {self._structure.paths[:4]}.")
+            raise BadKeyError(
+                f"the tangent has no path {path!r}. Its paths begin {self._structure.paths[:4]}."
+            )
         return self._arrays[self._structure.index[path]]
 
     def __iter__(self) -> Iterator[str]:
@@ -128,7 +132,9 @@ class Tangent(Mapping[str, jax.Array]):
             raise BadTypeError(f"a Tangent combines only with a Tangent, got {describe(other)}.")
         self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
 
-    def _require_match(self, structure: Structure, arrays: list[Any], origin: Origin | None, theirs: str) -> None:
+    def _require_match(
+        self, structure: Structure, arrays: list[Any], origin: Origin | None, theirs: str
+    ) -> None:
         found = (
             self._structure.mismatch(structure, "the tangent", theirs)
             or shape_mismatch(structure.paths, self._arrays, arrays, "the tangent", theirs)
@@ -144,14 +150,18 @@ class Tangent(Mapping[str, jax.Array]):
         return Tangent(self._structure, arrays, used, self._origin or other._origin)
 
     def _scale(self, operation: Callable[..., Any], scalar: Any) -> "Tangent":
-        if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array) or np.ndim(scalar):
+        if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array) or np.ndim(
+            scalar
+        ):
             raise BadTypeError(f"a Tangent is scaled by a scalar, got {describe(scalar)}. See also dot().")
         if jnp.iscomplexobj(scalar) and not all(map(jnp.iscomplexobj, self._arrays)):
             raise BadTypeError("a complex scalar cannot scale the tangent of real parameters.")
         scaled = map_rows(lambda array: operation(_widen(array), scalar).astype(array.dtype), self._arrays)
         # The zeros of an unused parameter stay zeros, also when divided by a norm of zero.
         triples = zip(self._used, self._arrays, scaled, strict=True)
-        arrays = [new if used is True else jnp.where(used | (old != 0), new, old) for used, old, new in triples]
+        arrays = [
+            new if used is True else jnp.where(used | (old != 0), new, old) for used, old, new in triples
+        ]
         return Tangent(self._structure, arrays, self._used, self._origin)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
@@ -166,7 +176,9 @@ class Tangent(Mapping[str, jax.Array]):
     def tree_unflatten(cls, label: Any, children: Sequence[Any]) -> "Tangent":
         structure, static = label
         flags = iter(children[len(static) :])
-        return cls(structure, children[: len(static)], [next(flags) if s is None else s for s in static], None)
+        return cls(
+            structure, children[: len(static)], [next(flags) if s is None else s for s in static], None
+        )
 
 
 def _either(a: Any, b: Any) -> Any:

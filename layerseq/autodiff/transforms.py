@@ -73,8 +73,14 @@ def _split_flags(flags: Any) -> list[Any]:
 
 def require_scalar(loss: Any, hint: str = "") -> None:
     """Raises unless `loss` is one real floating-point number."""
-    if not is_array_type(type(loss)) or np.ndim(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-        fix = hint if isinstance(loss, tuple) and hint else "Reduce it to one float, with .mean() for example."
+    if (
+        not is_array_type(type(loss))
+        or np.ndim(loss)
+        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
+        fix = (
+            hint if isinstance(loss, tuple) and hint else "Reduce it to one float, with .mean() for example."
+        )
         raise BadTypeError(f"the loss must be a real scalar, got {describe(loss)}. {fix}")
 
 
@@ -128,7 +134,9 @@ def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.Param) -> 
     return differentiated
 
 
-def vjp(f: Callable[..., Any], model: Any, *args: Any, wrt: Any = nnx.Param) -> tuple[Any, Callable[..., Any]]:
+def vjp(
+    f: Callable[..., Any], model: Any, *args: Any, wrt: Any = nnx.Param
+) -> tuple[Any, Callable[..., Any]]:
     """`f(model, *args)` and its pullback, which gives a `Tangent` and a cotangent for each argument.
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))

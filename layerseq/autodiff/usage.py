@@ -80,7 +80,9 @@ def _level(equation: Any, flags: list[Flag]) -> int:
     if (name in _PRODUCTS and ZERO in levels) or (name == "div" and levels[0] == ZERO):
         return ZERO
     dtypes = [getattr(atom.aval, "dtype", bool) for atom in equation.invars]
-    floats = [level for level, dtype in zip(levels, dtypes, strict=True) if jnp.issubdtype(dtype, jnp.inexact)]
+    floats = [
+        level for level, dtype in zip(levels, dtypes, strict=True) if jnp.issubdtype(dtype, jnp.inexact)
+    ]
     return max(floats, default=OTHER)
 
 
@@ -96,7 +98,9 @@ def _static_scan(equation: Any, flags: list[Flag]) -> list[Flag]:
         if key not in seen:
             seen[key] = _static(equation.params["jaxpr"], [*constants, *key])
         carry, emitted[position] = [fl.collapse(f) for f in seen[key][: len(carry)]], seen[key][len(carry) :]
-    return carry + [fl.stacked([row[i] for row in emitted]) for i in range(len(equation.outvars) - len(carry))]
+    return carry + [
+        fl.stacked([row[i] for row in emitted]) for i in range(len(equation.outvars) - len(carry))
+    ]
 
 
 def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Any]) -> tuple[list[Flag], list[Any]]:
@@ -128,7 +132,9 @@ def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tu
         columns = [result[0] for result in results]
         if any(contains(branch, gate_p) for branch in branches):
             # Branches share their residuals, so a gate in one that was not taken reads another's flag.
-            columns = [[_only_if(values[0] == i, flag) for flag in column] for i, column in enumerate(columns)]
+            columns = [
+                [_only_if(values[0] == i, flag) for flag in column] for i, column in enumerate(columns)
+            ]
         chosen = [jax.lax.select_n(values[0], *row) for row in zip(*(r[1] for r in results), strict=True)]
         return [fl.highest(row) for row in zip(*columns, strict=True)], chosen
     level = fl.highest([fl.collapse(flag) for flag in flags])

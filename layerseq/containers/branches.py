@@ -63,7 +63,9 @@ class Zip(_Branches):
         if not isinstance(x, tuple | list):
             raise BadTypeError(f"Zip takes a tuple or list with one input per branch, got {describe(x)}.")
         if len(x) != len(self):
-            raise StructureError(f"Zip has {len(self)} branches, but got {len(x)} inputs. Pass one per branch.")
+            raise StructureError(
+                f"Zip has {len(self)} branches, but got {len(x)} inputs. Pass one per branch."
+            )
         return self._run(x, kwargs)
 
     def _empty(self) -> "Zip":

@@ -27,7 +27,9 @@ def list_repr(container: paths.Container) -> str:
             position += 1
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
-    return paths.name_of(container) + "(" + "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines) + ")"
+    return (
+        paths.name_of(container) + "(" + "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines) + ")"
+    )
 
 
 def _inline(texts: list[str]) -> str:

@@ -25,7 +25,7 @@ class Router(nnx.Module):
 def accepted(layer: Any) -> frozenset[str]:
     """The keywords that `layer`, or any layer in it, has a parameter for."""
     if not isinstance(layer, nnx.Pytree):
-        inner = layer
+        inner = inspect.unwrap(layer)
         while isinstance(inner, functools.partial):
             inner = inner.func
         if (getattr(inner, "__module__", None) or "").partition(".")[0] in ("jax", "jaxlib"):

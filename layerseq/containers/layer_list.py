@@ -43,7 +43,9 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     def __init__(self, *layers: Any):
         names, items = _parse(layers[0] if len(layers) == 1 and _is_collection(layers[0]) else layers)
         _check_names(names)
-        self._layers = nnx.data([stored(layer, f"the layer at position {i}") for i, layer in enumerate(items)])
+        self._layers = nnx.data(
+            [stored(layer, f"the layer at position {i}") for i, layer in enumerate(items)]
+        )
         self._names = tuple(names)
         self._serials = tuple(range(len(items)))
         self._issued = len(items)

@@ -95,7 +95,9 @@ class agree:
         for index, other in given[1:]:
             which = f"agree: branches {first} and {index} gave"
             if _form(value) != _form(other):
-                raise BadValueError(f"{which} {describe(value)} and {describe(other)}, which cannot be equal.")
+                raise BadValueError(
+                    f"{which} {describe(value)} and {describe(other)}, which cannot be equal."
+                )
             pairs = zip(jax.tree.leaves(value), jax.tree.leaves(other), strict=True)
             unequal = sum(self._count_unequal(a, b) for a, b in pairs)
             message = f"{which} different values, in {{}} places (atol={self.atol})."

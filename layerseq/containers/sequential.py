@@ -27,7 +27,9 @@ class Chain(LayerList):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "remat" and not (value is None or callable(value) or value in ("layer", "sqrt")):
-            raise BadValueError(f"remat must be None, 'layer', 'sqrt' or a jax.checkpoint policy; got {value!r}.")
+            raise BadValueError(
+                f"remat must be None, 'layer', 'sqrt' or a jax.checkpoint policy; got {value!r}."
+            )
         if name == "pack" and not (isinstance(value, bool) or value == "auto"):
             raise BadValueError(f"pack must be 'auto', True or False; got {value!r}.")
         super().__setattr__(name, value)
@@ -108,7 +110,9 @@ class Residual(Chain):
         return Residual(remat=self.remat, pack=self.pack)
 
 
-def differentiable_reduce(layers: Iterable[Any], initial: Carry, step: Callable[[Carry, Any], Carry]) -> Carry:
+def differentiable_reduce(
+    layers: Iterable[Any], initial: Carry, step: Callable[[Carry, Any], Carry]
+) -> Carry:
     """The left fold of `step(carry, layer)` over any sequence of layers.
 
     >>> ls.differentiable_reduce([jnp.square, jnp.negative], 3, lambda carry, layer: layer(carry)).item()

@@ -76,7 +76,9 @@ class Switch(LayerList):
         chosen = [index == position for position in range(len(self))]
         outputs, state = jax.lax.switch(index, [functools.partial(run, b) for b in branches], chosen)
         fields = graph.fields()
-        write([field for field in dict.fromkeys(fields[t] for t in targets) if field], iter(state), graph.nodes)
+        write(
+            [field for field in dict.fromkeys(fields[t] for t in targets) if field], iter(state), graph.nodes
+        )
         return decode(first.changes.result, iter(outputs), graph.nodes)
 
 

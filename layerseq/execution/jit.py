@@ -120,8 +120,12 @@ def jit(fn: Callable[..., Any] | None = None, static_argnames: Iterable[str] | s
 
 def _positions(function: Callable[..., Any], names: set[str]) -> list[int]:
     parameters = inspect.signature(function).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and (unknown := names - parameters.keys()):
-        raise BadValueError(f"static_argnames has {sorted(unknown)}, but the function takes {list(parameters)}.")
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and (
+        unknown := names - parameters.keys()
+    ):
+        raise BadValueError(
+            f"static_argnames has {sorted(unknown)}, but the function takes {list(parameters)}."
+        )
     return [i for i, p in enumerate(parameters.values()) if p.name in names and p.kind < p.VAR_POSITIONAL]
 
 
@@ -133,7 +137,9 @@ def _keep_shardings(parcel: Parcel, old: list[Any]) -> None:
         if position < 0 or array is None or is_tracer(array):
             continue
         before = old[changes.targets[position]]
-        if (sharding := spread_of(before)) is not None and before.shape == array.shape[not isinstance(part, int) :]:
+        if (sharding := spread_of(before)) is not None and before.shape == array.shape[
+            not isinstance(part, int) :
+        ]:
             wanted = sharding if isinstance(part, int) else storage.stacked_sharding(sharding)
             if wanted is not None and array.sharding != wanted:
                 parcel.arrays[index] = jax.device_put(array, wanted)

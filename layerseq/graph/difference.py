@@ -21,7 +21,9 @@ def difference(first: Any, second: Any) -> str | None:
         return _contrast(a.blueprint.root, b.blueprint.root)
     for number, (x, y) in enumerate(zip(a.blueprint.records, b.blueprint.records, strict=False)):
         if x.cls is not y.cls:
-            return f"'{place(number)}' is a {x.cls.__name__} against a {y.cls.__name__}".removeprefix("'' is ")
+            return f"'{place(number)}' is a {x.cls.__name__} against a {y.cls.__name__}".removeprefix(
+                "'' is "
+            )
         if isinstance(a.nodes[number], paths.Container) and (
             found := _slot_difference(a.nodes[number], b.nodes[number], where.get(id(a.nodes[number]), ()))
         ):
@@ -40,7 +42,9 @@ def difference(first: Any, second: Any) -> str | None:
         if kind_of(x) != kind_of(y):
             name = place(field.node, *[field.name] * (field.name != "value")) if field else "an array"
             one, other = describe(type_of(x)), describe(type_of(y))
-            return f"'{name}' " + (f"is {one} against {other}" if one != other else "differs in weak type or sharding")
+            return f"'{name}' " + (
+                f"is {one} against {other}" if one != other else "differs in weak type or sharding"
+            )
     return None
 
 

@@ -1,9 +1,9 @@
 """A module graph as flat records and leaves: copy it into a transform, and bring its changes out.
 
-    graph = Graph(root)                       # outside
-    copy = graph.blueprint.build(leaves)      # inside, with tracers as the leaves
-    changes, new = copy.changes(result)       # inside
-    result = graph.apply(changes, new)        # outside
+graph = Graph(root)                       # outside
+copy = graph.blueprint.build(leaves)      # inside, with tracers as the leaves
+changes, new = copy.changes(result)       # inside
+result = graph.apply(changes, new)        # outside
 """
 
 from collections.abc import Iterator, Sequence
@@ -183,7 +183,9 @@ def _record(node: Any, encoder: Encoder) -> Record:
         # Sorted, as Flax's transforms leave them, except where the order is the meaning.
         order = attributes if isinstance(node, nnx.Dict) else sorted(attributes)
         names = tuple([name for name in order if name != _TRACE])
-        return Record(type(node), names, tuple([encoder.encode(attributes[n], Mode.ATTRIBUTE) for n in names]))
+        return Record(
+            type(node), names, tuple([encoder.encode(attributes[n], Mode.ATTRIBUTE) for n in names])
+        )
     metadata = node.get_metadata()
     if metadata.get("ref"):
         raise BadTypeError("layerseq cannot trace a Variable made with ref=True. Use a plain Variable.")

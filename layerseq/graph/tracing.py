@@ -49,3 +49,10 @@ def describe(value: Any) -> str:
     else:
         return repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
     return brackets[0] + ", ".join(items[:6] + ["..."] * (len(items) > 6)) + brackets[1]
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether `value` is a floating or complex number or array."""
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
+        return jax.dtypes.issubdtype(value.dtype, np.inexact)
+    return isinstance(value, float | complex)

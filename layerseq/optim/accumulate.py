@@ -22,7 +22,9 @@ def initial(values: Mapping[str, Any]) -> dict[Key, Any]:
     return pieces
 
 
-def gather(groups: Sequence[Group], frozen: Sequence[Any], state: dict[Bucket, Any], every: int) -> tuple[Any, ...]:
+def gather(
+    groups: Sequence[Group], frozen: Sequence[Any], state: dict[Bucket, Any], every: int
+) -> tuple[Any, ...]:
     """Moves the accumulator out of `state`, and adds the groups' gradients to it.
 
     Returns the groups with their mean gradients, whether an update is due, and the new accumulator.

@@ -85,7 +85,11 @@ class Evaluation:
             return [self._fold(node.operation, inputs)]
 
         def apply(*arrays: Any) -> list[Any]:
-            return [jax.lax.select_n(*arrays)] if type(node.operation) is Select else bind(node.operation, arrays)
+            return (
+                [jax.lax.select_n(*arrays)]
+                if type(node.operation) is Select
+                else bind(node.operation, arrays)
+            )
 
         if len(node.owners) <= 1:
             return apply(*map(self.one, inputs))

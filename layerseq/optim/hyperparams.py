@@ -27,7 +27,9 @@ class Hyperparams(Mapping[str, Any]):
 
     def _slot(self, name: str) -> str:
         if name not in self._slots:
-            hint = f"It has {list(self)}." if self._slots else "Wrap the optimizer in optax.inject_hyperparams."
+            hint = (
+                f"It has {list(self)}." if self._slots else "Wrap the optimizer in optax.inject_hyperparams."
+            )
             raise BadKeyError(f"the optimizer has no hyperparameter {name!r}. {hint}")
         return self._slots[name]
 
@@ -38,7 +40,9 @@ class Hyperparams(Mapping[str, Any]):
         slot, old = self._slot(name), self[name]
         schedule = "hyperparams_states".join(slot.rsplit("hyperparams", 1)) + "/"
         if any((other + "/").startswith(schedule) for other in self._all):
-            raise BadValueError(f"'{name}' follows a schedule, which would overwrite it. Inject a number instead.")
+            raise BadValueError(
+                f"'{name}' follows a schedule, which would overwrite it. Inject a number instead."
+            )
         new = jnp.asarray(value)
         if new.shape != old.shape:
             raise BadValueError(f"'{name}' has shape {old.shape}, got {np.shape(value)}.")
@@ -60,4 +64,6 @@ class Hyperparams(Mapping[str, Any]):
 
 
 def _qualified(slot: str) -> str:
-    return "/".join(part for part in slot.split("/") if part not in ("inner_states", "inner_state", "hyperparams"))
+    return "/".join(
+        part for part in slot.split("/") if part not in ("inner_states", "inner_state", "hyperparams")
+    )

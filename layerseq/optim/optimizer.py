@@ -59,7 +59,9 @@ class Subject:
             return found
         for path, a, b in zip(self.structure.paths, self.shapes, other.shapes, strict=True):
             if a != b:
-                return f"'{path}' is {a[1]} of shape {a[0]} in {ours}, but {b[1]} of shape {b[0]} in {theirs}."
+                return (
+                    f"'{path}' is {a[1]} of shape {a[0]} in {ours}, but {b[1]} of shape {b[0]} in {theirs}."
+                )
         return None
 
 
@@ -226,12 +228,18 @@ class Optimizer(nnx.Pytree):
         if not is_tracing():  # Flags become arguments, so that a change of task compiles little.
             run = compiled_step
             flags = [
-                [np.broadcast_to(f, len(g)) if isinstance(f, bool) else f for f, g in zip(c, members, strict=True)]
+                [
+                    np.broadcast_to(f, len(g)) if isinstance(f, bool) else f
+                    for f, g in zip(c, members, strict=True)
+                ]
                 for c in flags
             ]
         packs = layout.pack(values)
         new, state = run(
-            settings, call.leaves, list(zip(packs, layout.pack(gradients), *flags, strict=True)), self._store.arrays()
+            settings,
+            call.leaves,
+            list(zip(packs, layout.pack(gradients), *flags, strict=True)),
+            self._store.arrays(),
         )
         changed = [a is not b for a, b in zip(new, packs, strict=True)]
         moved = layout.unpack(new)

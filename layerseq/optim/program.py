@@ -99,7 +99,9 @@ class Program:
             elif equation.primitive.name == "cond" and not equation.effects:
                 branches = [self.inline(branch, inputs[1:]) for branch in equation.params["branches"]]
                 outputs = [
-                    cases[0] if len(set(cases)) == 1 else self._add(Select(out.aval.dtype), [inputs[0], *cases])[0]
+                    cases[0]
+                    if len(set(cases)) == 1
+                    else self._add(Select(out.aval.dtype), [inputs[0], *cases])[0]
                     for out, *cases in zip(equation.outvars, *branches, strict=True)
                 ]
             else:
@@ -147,7 +149,9 @@ class Program:
             # A global array, such as noise, stays in a parameter's update when its gradient is zero.
             stateful |= owner is not None and not is_select and _reads_global_array(equation, inputs)
             tainted = _is_float(equation) and any(value.node.tainted for value in inputs)
-            node = Node("global" if owner is None else "rows", equation, tuple(inputs), set(), stateful, tainted)
+            node = Node(
+                "global" if owner is None else "rows", equation, tuple(inputs), set(), stateful, tainted
+            )
             self.nodes.append(node)
             self._known[key] = node
         if owner is not None:
@@ -172,7 +176,9 @@ class Program:
 
         def key(atoms: Sequence[Any]) -> Hashable:
             return tuple(
-                _constant_key(atom.val) if type(atom) is Literal else (names.setdefault(atom, len(names)), atom.aval)
+                _constant_key(atom.val)
+                if type(atom) is Literal
+                else (names.setdefault(atom, len(names)), atom.aval)
                 for atom in atoms
             )
 

@@ -75,7 +75,11 @@ def _refuse_partial_update(settings: Settings) -> None:
     kinds = ", ".join(dict.fromkeys(kind for kind in settings.skeleton.kinds if kind != "EmptyState"))
     cause = f"this transformation ({kinds or 'stateless'}) ties all parameters together"
     if settings.idle is not None:
-        hint = " To gather gradients, use accumulate=k." if "MultiSteps" in kinds or "ApplyEvery" in kinds else ""
+        hint = (
+            " To gather gradients, use accumulate=k."
+            if "MultiSteps" in kinds or "ApplyEvery" in kinds
+            else ""
+        )
         raise BadValueError(
             f"'{settings.idle}' is unused, but {cause}, so it cannot be skipped. "
             f'Build the Optimizer with unused="zero" to give it a zero gradient.{hint}'

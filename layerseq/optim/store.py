@@ -80,13 +80,17 @@ class Store(nnx.Pytree):
         held = dict(zip(self.index.buckets, self.variables, strict=True))
         for bucket in [bucket for bucket in held if bucket.stacked]:
             values = rows.unstack(held.pop(bucket).get_raw_value())
-            held.update((Bucket(bucket.slot, (o,)), _variable(v)) for o, v in zip(bucket.owners, values, strict=True))
+            held.update(
+                (Bucket(bucket.slot, (o,)), _variable(v)) for o, v in zip(bucket.owners, values, strict=True)
+            )
             del values
             self._hold(held, self.index.groups if any(b.stacked for b in held) else ())
         wanted: dict[Any, list[Any]] = {}
         for (slot, (owner,)), variable in held.items():
             if owner in group_of:
-                wanted.setdefault((slot, group_of[owner], kind_of(variable.get_raw_value())), []).append(owner)
+                wanted.setdefault((slot, group_of[owner], kind_of(variable.get_raw_value())), []).append(
+                    owner
+                )
         for (slot, _, _), owners in wanted.items():
             if len(owners) > 1:
                 owners.sort(key=position.__getitem__)

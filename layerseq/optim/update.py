@@ -98,7 +98,8 @@ class Update:
             return [steps[path] for path in self.paths], self.skeleton.treedef.flatten_up_to(state)
 
         gradients, values = (
-            [row for g in self.groups for row in [_one(working(g[side]), g.paths)] * len(g.paths)] for side in (2, 1)
+            [row for g in self.groups for row in [_one(working(g[side]), g.paths)] * len(g.paths)]
+            for side in (2, 1)
         )
         samples = {bucket: _one(array, bucket.owners) for bucket, array in self.state.items()}
         keys = [(leaf.slot, leaf.counted[0] if leaf.counted else leaf.owner) for leaf in self.skeleton.leaves]

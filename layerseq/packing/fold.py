@@ -33,6 +33,8 @@ class Fold(NamedTuple):
 
     def __call__(self, carry: Any) -> Any:
         scope, position = rows.current_scope(), 0
+        if scope and scope.reports is not None and self.remat is not None:
+            return self._replace(remat=None)(carry)  # A report must name the layers, not their copies.
         if scope and is_tracing() and (self.pack is not False or scope.reports is not None):
             survey, report = Survey(self.layers), Report(self.owner, self.layers, [])
             if scope.reports is not None:
@@ -57,7 +59,9 @@ class Fold(NamedTuple):
     def _loop(self, positions: range, carry: Any) -> Any:
         remat = self.remat if is_tracing() else None
         if remat != "sqrt":
-            return self._each(positions, self.layers[positions.start : positions.stop], self.context, carry, remat)
+            return self._each(
+                positions, self.layers[positions.start : positions.stop], self.context, carry, remat
+            )
         length = segment_length(len(self.layers))
         for start in range(0, len(positions), length):
             part = positions[start : start + length]

@@ -49,7 +49,9 @@ class Survey:
         self._uses = Counter(id(node) for graph in self.graphs for node in graph.nodes)
         numbers: dict[Hashable, int] = {}
         self.kinds = [
-            numbers.setdefault(index if isinstance(layer, MethodType) else self._signature(graph), len(numbers))
+            numbers.setdefault(
+                index if isinstance(layer, MethodType) else self._signature(graph), len(numbers)
+            )
             for index, (layer, graph) in enumerate(zip(layers, self.graphs, strict=True))
         ]
         self.runs = find_runs(self.kinds)

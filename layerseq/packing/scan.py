@@ -55,7 +55,11 @@ def scan_run(units: Sequence[Any], carry: Any, probe: Advance, advance: Advance,
         if effects.happened() or changes.targets is None or carry_watch.changed():
             reason = "the layers change Python state or add Variables when called"
             return Outcome(carry, done + 1, Obstacle(reason, _KEEP_LOOP))
-        if after.nodes or after.blueprint != before.blueprint or _types(after.leaves) != _types(before.leaves):
+        if (
+            after.nodes
+            or after.blueprint != before.blueprint
+            or _types(after.leaves) != _types(before.leaves)
+        ):
             reason = f"the carry keeps changing: {describe(start)} becomes {describe(carry)}"
             obstacle = Obstacle(reason, "carry only arrays of fixed shape and dtype")
             continue

@@ -1,0 +1,1 @@
+"""The checkpoint file format. docs/checkpoint-format.md describes it."""

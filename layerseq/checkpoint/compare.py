@@ -1,0 +1,203 @@
+"""Checks that a file's architecture is that of an existing object, and pairs their parts."""
+
+from typing import Any, NoReturn
+
+from layerseq.autodiff.structure import FROZEN
+from layerseq.checkpoint.encode import MAPPINGS, Description
+from layerseq.checkpoint.optimizers import subject_of
+from layerseq.checkpoint.versions import may_be_bare
+from layerseq.errors import StructureError
+
+# These are state, like weights: they are loaded, not compared.
+RESTORED = ("deterministic", "use_running_average", "_serials", "_issued")
+# These change speed and memory, never results: the target keeps its own.
+_KEPT = ("pack", "remat")
+
+
+def tag_of(entry: Any) -> str | None:
+    """The tag of a compound entry."""
+    return entry[0] if isinstance(entry, list) and entry else None
+
+
+def holds(entry: Any, *tags: str) -> bool:
+    """Whether an entry with one of these tags occurs in `entry`."""
+    if isinstance(entry, dict):
+        return any(holds(item, *tags) for item in entry.values())
+    if not isinstance(entry, list):
+        return False
+    return (len(entry) > 1 and entry[0] in tags) or any(holds(item, *tags) for item in entry)
+
+
+class Pairing:
+    """For each node, name, array and opaque entry of a file, its counterpart in the target."""
+
+    def __init__(self, architecture: dict[str, Any], target: Description):
+        self._saved, self._target = architecture["nodes"], target
+        self.nodes: dict[int, int] = {}
+        self.names: dict[str, Any] = {}
+        self.arrays: dict[str, Any] = {}
+        self.opaque: dict[int, Any] = {}
+        self._taken: set[int] = set()
+        self._pending: list[int] = []
+        self._top(architecture["root"], target.architecture["root"], "")
+        for number in self._pending:  # The list grows as it is read.
+            self._record(number)
+        # Last, so that a wrong model is reported by its layer and not by its optimizer.
+        for number, other in self.nodes.items():
+            if "optimizer" in (record := target.architecture["nodes"][other]):
+                self._optimizer(self._saved[number]["optimizer"], record["optimizer"], record["path"])
+
+    def _fail(self, path: str, saved: str, target: str) -> NoReturn:
+        place = f"at '{path}'" if path else "at the top level"
+        raise StructureError(
+            f"{place}, the file has {saved}, but the target has {target}. "
+            "Load into the architecture that was saved, or load without into=."
+        )
+
+    def _differ(self, path: str, saved: Any, target: Any) -> NoReturn:
+        self._fail(path, _show(saved, self._saved), _show(target, self._target.architecture["nodes"]))
+
+    def _top(self, saved: Any, target: Any, path: str) -> None:
+        """Outside any module, a plain value is a placeholder for whatever the file has there."""
+        if holds(target, "node", "array", "opaque") or holds(saved, "node"):
+            self._value(saved, target, path, self._top)
+
+    def _state(self, saved: Any, target: Any, path: str) -> None:
+        """In a Variable, a number is state, and may have become a 0-d array."""
+        if not (_is_scalar(saved) and _is_scalar(target)) or tag_of(saved) == tag_of(target) == "array":
+            self._value(saved, target, path, self._state)
+
+    def _bare(self, saved: Any, target: Any, path: str) -> None:
+        if {tag_of(saved), tag_of(target)} == {"node", "array"}:
+            saved = self._saved[saved[1]]["value"] if saved[0] == "node" else saved
+            target = self._target.architecture["nodes"][target[1]]["value"] if target[0] == "node" else target
+        self._value(saved, target, path, self._bare)
+
+    def _value(self, saved: Any, target: Any, path: str, inner: Any = None) -> None:
+        tag, inner = tag_of(saved), inner or self._value
+        if tag != tag_of(target) or (tag is None and (type(saved), saved) != (type(target), target)):
+            self._differ(path, saved, target)
+        elif tag == "node":
+            self._pair(saved[1], target[1], path)
+        elif tag == "array":
+            if any(saved[1][key] != target[1][key] for key in ("shape", "dtype")):
+                self._differ(path, saved, target)
+            self.arrays[saved[1]["tensor"]] = self._target.arrays[target[1]["tensor"]]
+        elif tag in MAPPINGS:
+            self._fields(_by_key(saved), _by_key(target), path, inner)
+        elif tag in ("bare", "partial", "pytree_partial"):
+            self._value(saved[1], target[1], path)
+            self._parts(saved[2:], target[2:], path, inner)
+        elif tag in ("name", "enum", "namedtuple", "initializer", "object"):
+            self._name(saved[1], target[1], path)
+            self._parts(saved[2:], target[2:], path, inner)
+        elif tag is not None:
+            if any(
+                not isinstance(a, list) and repr(a) != repr(b) for a, b in zip(saved, target, strict=True)
+            ):
+                self._differ(path, saved, target)
+            self._parts(saved[1:], target[1:], path, inner)
+            if tag == "opaque":
+                self.opaque[id(saved)] = self._target.opaque[id(target)]
+
+    def _parts(self, saved: list[Any], target: list[Any], path: str, inner: Any) -> None:
+        for a, b in zip(saved, target, strict=True):
+            if isinstance(a, dict):
+                self._fields(a, b, path, inner)
+            elif isinstance(a, list):
+                if len(a) != len(b):
+                    self._fail(path, f"{len(a)} items", str(len(b)))
+                self._fields(dict(enumerate(a)), dict(enumerate(b)), path, inner)
+            elif repr(a) != repr(b):
+                self._fail(path, repr(a), repr(b))
+
+    def _fields(self, saved: dict[Any, Any], target: dict[Any, Any], path: str, inner: Any) -> None:
+        for name in {**saved, **target}:
+            where = f"{path}/{name}".lstrip("/")
+            if name not in saved or name not in target:
+                self._differ(where, saved.get(name, ["missing"]), target.get(name, ["missing"]))
+            inner(saved[name], target[name], where)
+
+    def _name(self, saved: str, target: str, path: str) -> None:
+        item = self._target.named[target]
+        if _short(saved) != _short(target) or (":" in saved) != (":" in target):
+            self._fail(path, _short(saved), _short(target))
+        self.names[saved] = item
+
+    def _pair(self, saved: int, target: int, path: str) -> None:
+        if saved not in self.nodes and target not in self._taken:
+            self.nodes[saved] = target
+            self._taken.add(target)
+            self._pending.append(saved)
+        elif self.nodes.get(saved) != target:
+            self._fail(path, "one tie of weights", "another")
+
+    def _record(self, number: int) -> None:
+        saved, target = self._saved[number], self._target.architecture["nodes"][self.nodes[number]]
+        path, node = target["path"], self._target.nodes[self.nodes[number]]
+        self._name(saved["class"], target["class"], path)
+        if "value" in target:
+            self._state(saved["value"], target["value"], path)
+            ours, theirs = ({k: v for k, v in r["metadata"].items() if k != FROZEN} for r in (saved, target))
+            self._fields(ours, theirs, f"{path}/metadata", self._value)
+        elif "attributes" in target:
+            ignored = RESTORED + _KEPT * ("layers" in target)
+            if "layers" in target:
+                if len(saved["layers"]) != len(target["layers"]):
+                    self._fail(path, f"{len(saved['layers'])} layers", str(len(target["layers"])))
+                labels = [index if name is None else name for index, name in enumerate(node._names)]
+                layers = (dict(zip(labels, record["layers"], strict=True)) for record in (saved, target))
+                self._fields(next(layers), next(layers), path, self._value)
+            for name in {**saved["attributes"], **target["attributes"]}:
+                ours, theirs = (
+                    {name: r["attributes"][name]} if name in r["attributes"] else {} for r in (saved, target)
+                )
+                if name not in ignored or not (ours and theirs):
+                    self._fields(ours, theirs, path, self._bare if may_be_bare(node, name) else self._value)
+
+    def _optimizer(self, saved: dict[str, Any], target: dict[str, Any], path: str) -> None:
+        for option in ("unused", "accumulate"):
+            if saved[option] != target[option]:
+                self._fail(
+                    path, f"an optimizer with {option}={saved[option]!r}", f"{option}={target[option]!r}"
+                )
+        ours, theirs = (subject_of({**record, "serials": {}}) for record in (saved, target))
+        if mismatch := ours.mismatch(theirs, "the saved optimizer", "the target"):
+            raise StructureError(mismatch)
+
+
+def _by_key(entry: list[Any]) -> dict[Any, Any]:
+    return {repr(key) if isinstance(key, list) else key: item for key, item in zip(*entry[1:], strict=True)}
+
+
+def _is_scalar(entry: Any) -> bool:
+    tag = tag_of(entry)
+    return (
+        type(entry) in (int, bool)
+        or tag in ("float", "complex")
+        or (tag == "array" and not entry[1]["shape"])
+    )
+
+
+def _short(name: str) -> str:
+    """A name without its module or enclosing function, which differ from one program to the next."""
+    return name.rpartition(":")[2].rpartition("<locals>.")[2]
+
+
+def _show(entry: Any, records: list[dict[str, Any]]) -> str:
+    match entry:
+        case ["missing"]:
+            return "nothing"
+        case ["node", number]:
+            return _short(records[number]["class"])
+        case ["array", description]:
+            return f"{description['dtype']} of shape {tuple(description['shape'])}"
+        case ["bare", inner]:
+            return _show(inner, records)
+        case ["name" | "opaque" | "object", name, *_]:
+            return _short(name)
+        case ["float", number]:
+            return repr(number)
+        case [tag, *_]:
+            return f"a {tag}"
+    return repr(entry)

@@ -1,0 +1,201 @@
+"""Rebuilds values from a file's JSON. It calls no constructor, and looks up no attribute by a file's word."""
+
+import enum
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from layerseq import paths
+from layerseq.checkpoint import names, optimizers, tensors
+from layerseq.checkpoint.encode import MAPPINGS, SEQUENCES
+from layerseq.checkpoint.file import MOST_NESTING, Reader
+from layerseq.checkpoint.versions import adapt
+from layerseq.errors import BadValueError, CheckpointError
+from layerseq.optim.optimizer import Optimizer
+
+
+class Decoder:
+    """Decodes the values of one file."""
+
+    def __init__(self, reader: Reader, resolve: Callable[[str], Any], abstract: bool, device: Any):
+        self.reader, self.resolve, self.abstract, self.device = reader, resolve, abstract, device
+        self.nodes: dict[int, Any] = {}
+        self._depth = 0
+
+    def value(self, entry: Any) -> Any:
+        """The value that `entry` describes."""
+        if entry is None or type(entry) in (bool, int, str):
+            return entry
+        if self._depth >= MOST_NESTING:
+            raise CheckpointError(f"the file nests values more than {MOST_NESTING} deep, which is the limit.")
+        self._depth += 1
+        try:
+            return self._compound(entry)
+        finally:
+            self._depth -= 1
+
+    def items(self, entries: list[Any]) -> list[Any]:
+        """The values of a list."""
+        return [self.value(entry) for entry in entries]
+
+    def fields(self, entries: dict[str, Any]) -> dict[str, Any]:
+        """The values of some attributes or keywords."""
+        if reserved := [name for name in entries if name in ("__class__", "__dict__", *paths.BOOKKEEPING)]:
+            raise ValueError(f"it sets the attribute {reserved[0]}")
+        return {name: self.value(entry) for name, entry in entries.items()}
+
+    def array(self, entry: dict[str, Any]) -> Any:
+        """One array."""
+        if self.abstract and entry["kind"] != "scalar":
+            return tensors.abstract(entry, self.device)
+        return tensors.from_tensor(entry, self.reader.tensor(entry["tensor"]), self.device)
+
+    def opaque(self, entry: list[Any]) -> Any:
+        """Stands for a lambda or another object that the file could not hold."""
+        raise CheckpointError(
+            f"the saved object holds code that a file cannot ({entry[1].partition(' ')[0]}). "
+            "Build the model, and load into it: ls.load(path, into=model)."
+        )
+
+    def _compound(self, entry: Any) -> Any:
+        match entry:
+            case ["node", int(number)]:
+                return self.nodes[number]
+            case ["array", dict(description)]:
+                return self.array(description)
+            case ["float", float(number) | str(number)]:
+                return float(number)
+            case ["complex", str(real), str(imaginary)]:
+                return complex(float(real), float(imaginary))
+            case ["bytes", str(digits)]:
+                return bytes.fromhex(digits)
+            case ["slice" | "range" as tag, list(bounds)]:
+                return (slice if tag == "slice" else range)(*self.items(bounds))
+            case ["ellipsis"]:
+                return ...
+            case ["dtype", str(name)]:
+                return tensors.parse_dtype(name)
+            case ["partition_spec", list(axes)]:
+                return jax.sharding.PartitionSpec(*self.items(axes))
+            case [str(tag), list(items)] if tag in SEQUENCES:
+                return SEQUENCES[tag](self.items(items))
+            case [str(tag), list(keys), list(items)] if tag in MAPPINGS:
+                return MAPPINGS[tag](dict(zip(self.items(keys), self.items(items), strict=True)))
+            case ["bare", function]:
+                return paths.Bare(self.value(function))
+            case ["name", str(name)]:
+                return self.resolve(name)
+            case ["partial" | "pytree_partial" as tag, function, list(args), dict(keywords)]:
+                make: Any = functools.partial if tag == "partial" else jax.tree_util.Partial
+                return make(self.value(function), *self.items(args), **self.fields(keywords))
+            case ["enum", str(name), str(member)]:
+                return self.subclass(name, enum.Enum).__members__[member]
+            case ["namedtuple", str(name), list(items)] if len(items) == len(
+                self.subclass(name, tuple)._fields
+            ):
+                return tuple.__new__(self.resolve(name), self.items(items))
+            case ["initializer", str(name), dict(keywords)] if _is_factory(name):
+                return self.resolve(name)(**self.fields(keywords))
+            case ["object", str(name), dict(fields)] if not issubclass(
+                self.resolve(name), nnx.Pytree | nnx.Variable
+            ):
+                cls = self.resolve(name)
+                made = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+                vars(made).update(self.fields(fields))
+                return made
+            case ["opaque", str(), list()]:
+                return self.opaque(entry)
+        raise ValueError(f"it has the entry {str(entry)[:60]}")
+
+    def subclass(self, name: str, base: Any) -> Any:
+        """The class with this name, which must derive from `base`."""
+        cls = self.resolve(name)
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise ValueError(f"it takes {name} for a {base.__name__}")
+        return cls
+
+
+def _is_factory(name: str) -> bool:
+    """Whether a name is that of a function that only returns an initializer."""
+    prefix, _, function = name.rpartition(".")
+    return prefix == "jax.nn.initializers" and function not in ("zeros", "ones")
+
+
+def rebuild(reader: Reader, allow: Any, abstract: bool, device: Any, tx: Any) -> Any:
+    """The object in a file, made anew."""
+    records = reader.architecture["nodes"]
+    resolver = names.Resolver(reader.architecture["names"], allow)
+    if local := [
+        name for name in reader.architecture["names"] if "<locals>" in name and name not in resolver.found
+    ]:
+        raise CheckpointError(
+            f"the file names the local class {local[0]}. Build the model and pass into=model, or list it in allow=."
+        )
+    resolver.require_all()
+    decoder = Decoder(reader, resolver, abstract, device)
+    transformations = _transformations(tx, sum("optimizer" in record for record in records), abstract)
+    defaults = nnx.Variable(None).get_metadata()
+    for number, record in enumerate(records):
+        if "value" in record:
+            decoder.nodes[number] = decoder.subclass(record["class"], nnx.Variable).from_metadata(
+                None, defaults
+            )
+        else:
+            cls = decoder.subclass(record["class"], Optimizer if "optimizer" in record else nnx.Pytree)
+            decoder.nodes[number] = object.__new__(cls)
+            vars(decoder.nodes[number]).update(vars(nnx.Module()))
+
+    for record, node in zip(records, decoder.nodes.values(), strict=True):
+        if "value" in record:
+            metadata = decoder.fields(record["metadata"]) | defaults
+            node.copy_from(type(node).from_metadata(decoder.value(record["value"]), metadata))
+        elif "optimizer" in record:
+            _fill_optimizer(node, record["optimizer"], decoder, transformations.pop(0))
+        else:
+            _fill_module(node, record, decoder)
+    for node in decoder.nodes.values():
+        adapt(node)
+    root = decoder.value(reader.architecture["root"])
+    if not abstract:
+        optimizers.sync_all(root)
+    return root
+
+
+def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
+    if tx is None and count and not abstract:
+        raise CheckpointError(
+            "the file holds an optimizer, whose Optax transformation is code. "
+            "Pass it as tx=optax.adam(...), or load with into=(model, optimizer)."
+        )
+    if type(tx) not in (list, tuple):
+        return [tx] * count
+    if len(tx) != count:
+        raise BadValueError(f"the file holds {count} optimizers, but tx has {len(tx)} transformations.")
+    return list(tx)
+
+
+def _fill_optimizer(node: Optimizer, record: dict[str, Any], decoder: Decoder, tx: Any) -> None:
+    node._configure(
+        tx or optimizers.MISSING, decoder.value(record["wrt"]), record["unused"], record["accumulate"]
+    )
+    optimizers.restore(node, record, decoder.value)()
+
+
+def _fill_module(node: Any, record: dict[str, Any], decoder: Decoder) -> None:
+    fields, data = decoder.fields(record["attributes"]), set(record["data"])
+    if isinstance(node, Optimizer):
+        raise ValueError("it has an optimizer without state")
+    if isinstance(node, paths.Container):
+        fields["_layers"] = decoder.items(record["layers"])
+        data.add("_layers")
+        if not len(fields["_layers"]) == len(fields["_names"]) == len(fields["_serials"]):
+            raise ValueError("a container's layers and names differ in number")
+    # A bare module learns which attributes are data, so that no setter of the class itself runs.
+    blank = nnx.Module()
+    for name in fields:
+        setattr(blank, name, nnx.data(None) if name in data else nnx.static(None))
+    vars(node).update(vars(blank) | fields)

@@ -1,0 +1,139 @@
+"""The safetensors file: atomic writing, checksums, limits, and what is wrong with a bad one."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from layerseq.checkpoint import shards
+from layerseq.checkpoint.tensors import as_bytes
+from layerseq.errors import BadTypeError, CheckpointError, MissingFileError, StorageError
+
+FORMAT = 1
+MOST_HEADER_BYTES = 100_000_000
+MOST_NESTING = 100
+_VERSION, _ARCHITECTURE, _CHECKSUM = "layerseq_format", "layerseq_architecture", "layerseq_checksum"
+
+
+def as_path(path: Any) -> Path:
+    """An absolute path, with `~` and links resolved."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise BadTypeError(f"the path comes first and is a str or a Path; got {type(path).__name__}.")
+    return Path(os.fsdecode(path)).expanduser().resolve()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _crc(tensor: np.ndarray) -> int:
+    return zlib.crc32(as_bytes(tensor).data, zlib.crc32(f"{tensor.dtype.name}{list(tensor.shape)}".encode()))
+
+
+def write(path: Path, architecture: dict[str, Any], tensors: dict[str, Any]) -> None:
+    """Replaces `path` in one step, or leaves it as it was."""
+    spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, jax.Array)}
+    local = {name: tensor for name, tensor in tensors.items() if name not in spread}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        record = shards.write(path, spread) if spread else None
+        if jax.process_index() == 0:
+            with ThreadPoolExecutor() as pool:
+                checksums = dict(zip(local, pool.map(_crc, local.values()), strict=True))
+            text = json.dumps({**architecture, "crc32": checksums, "shards": record}, separators=(",", ":"))
+            _replace(path, local, {_VERSION: str(FORMAT), _ARCHITECTURE: text, _CHECKSUM: _digest(text)})
+            shards.remove_old(path, record)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StorageError(
+            f"could not save '{path}': {error}. Any earlier file there is untouched."
+        ) from error
+    shards.wait_for_all("saved")
+
+
+def _replace(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    with tempfile.TemporaryDirectory(prefix=".layerseq-", dir=path.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # safetensors would make it private.
+        safetensors.numpy.save_file(tensors, draft, metadata)
+        draft.chmod(mode & 0o777)
+        draft.replace(path)
+
+
+class Reader:
+    """An open checkpoint whose architecture has passed its checksum."""
+
+    def __init__(self, path: Path, handle: Any):
+        self.path, self._handle = path, handle
+        metadata = handle.metadata() or {}
+        if metadata.keys().isdisjoint((_VERSION, _ARCHITECTURE, _CHECKSUM)):
+            raise CheckpointError(
+                f"'{path}' is a safetensors file, but not a layerseq checkpoint: it has no architecture. "
+                "Read it with the safetensors library."
+            )
+        version = metadata.get(_VERSION, "")
+        if version.isdecimal() and len(version) < 10 and int(version) > FORMAT:
+            raise CheckpointError(
+                f"'{path}' has format {version}, newer than this layerseq's format {FORMAT}. Upgrade layerseq."
+            )
+        text = metadata.get(_ARCHITECTURE, "")
+        if version != str(FORMAT) or metadata.get(_CHECKSUM) != _digest(text):
+            raise CheckpointError(f"'{path}' is corrupt: its architecture does not match its checksum.")
+        self.architecture = json.loads(text)
+        if set(handle.keys()) != self.architecture["crc32"].keys():
+            raise CheckpointError(f"'{path}' is corrupt: it has other tensors than its checksum covers.")
+        self._shards: dict[str, np.ndarray] | None = None
+
+    def tensor(self, name: str) -> np.ndarray:
+        """One tensor, checked."""
+        if name not in self.architecture["crc32"]:
+            if self._shards is None:
+                self._shards = shards.read(self.path, self.architecture["shards"])
+            return self._shards.pop(name)
+        tensor = self._handle.get_tensor(name)
+        if _crc(tensor) != self.architecture["crc32"][name]:
+            raise CheckpointError(
+                f"'{self.path}' is corrupt: the tensor '{name}' does not match its checksum."
+            )
+        return tensor
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Reader]:
+    """A reader for `path`."""
+    try:
+        with path.open("rb") as file:
+            start, size = file.read(9), os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        raise MissingFileError(f"there is no checkpoint at '{path}'.") from None
+    except OSError as error:
+        raise StorageError(f"could not read '{path}': {error.strerror}.") from error
+    header = int.from_bytes(start[:8], "little")
+    if len(start) == 9 and start[8:] != b"{":
+        raise CheckpointError(
+            f"'{path}' is not a layerseq checkpoint, or is corrupt: it is no safetensors file."
+        )
+    if header > MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"'{path}' is corrupt or too large: its header has {header:,} bytes; the limit is {MOST_HEADER_BYTES:,}."
+        )
+    if size < 9 or size < 8 + header:
+        raise CheckpointError(f"'{path}' is truncated: it ends inside its header, after {size:,} bytes.")
+    try:
+        handle = safetensors.safe_open(path, "np", backend="pread")
+    except safetensors.SafetensorError as error:
+        state = "truncated, or has bytes added" if "not fully covered" in str(error) else "corrupt"
+        raise CheckpointError(f"'{path}' is {state} ({error}).") from error
+    with handle:
+        yield Reader(path, handle)

@@ -1,0 +1,160 @@
+"""The fixed table of classes and functions that a file may name. Nothing is imported by a file's word."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerseq.containers.branches import Parallel, Splat, Zip
+from layerseq.containers.merges import add, agree, concat
+from layerseq.containers.sequential import Residual, Sequential
+from layerseq.containers.switch import Switch
+from layerseq.errors import BadTypeError, CheckpointError
+from layerseq.optim.optimizer import Optimizer
+
+_REGISTERED: dict[str, Any] = {
+    f"layerseq.{item.__name__}": item
+    for item in (Sequential, Residual, Parallel, Zip, Splat, Switch, Optimizer, add, agree, concat)
+}
+_TOUCH_FILES = ("load", "save", "from", "file", "print", "feed")
+_NNX_EXTRAS = (
+    "avg_pool max_pool min_pool dot_product_attention dot_product_attention_with_rope make_attention_mask "
+    "make_causal_mask Carry All Any Not Everything Nothing OfType PathContains WithTag"
+)
+_NUMPYRO = "numpyro."
+
+
+def register(prefix: str, *items: Any) -> None:
+    """Adds layerseq's own classes to the table."""
+    _REGISTERED.update({f"{prefix}.{item.__name__}": item for item in items})
+    _table.cache_clear()
+
+
+def _public(prefix: str, namespace: Any) -> Iterator[tuple[str, Any]]:
+    for name, item in sorted(vars(namespace).items()):
+        if not name.startswith("_") and callable(item):
+            yield f"{prefix}.{name}", item
+
+
+def _entries() -> Iterator[tuple[str, Any]]:
+    """Names and objects. An object with several names is saved under the first."""
+    yield from _REGISTERED.items()
+    libraries = {
+        "jax.numpy": jnp,
+        "jax.nn": jax.nn,
+        "jax.nn.initializers": jax.nn.initializers,
+        "jax.numpy.fft": jnp.fft,
+        "jax.numpy.linalg": jnp.linalg,
+        "jax.scipy.special": jax.scipy.special,
+        "jax.lax": jax.lax,
+        "jax.checkpoint_policies": jax.checkpoint_policies,
+    }
+    for prefix, library in libraries.items():
+        for name, item in _public(prefix, library):
+            is_plain = not isinstance(item, type) or isinstance(getattr(item, "dtype", None), np.dtype)
+            if is_plain and not any(word in name for word in _TOUCH_FILES):
+                yield name, item
+    yield "jax.lax.Precision", jax.lax.Precision
+    yield "types.SimpleNamespace", types.SimpleNamespace
+    yield from ((kind.__name__, kind) for kind in (bool, int, float, complex))
+    yield from (
+        (f"numpy.{kind.__name__}", kind) for kind in (*np.sctypeDict.values(), jnp.bfloat16.dtype.type)
+    )
+    yield from ((f"nnx.{name}", vars(nnx)[name]) for name in _NNX_EXTRAS.split() if name in vars(nnx))
+    for name, item in (*_public("nnx", nnx), *_public("nnx.metrics", nnx.metrics)):
+        if isinstance(item, type) and issubclass(item, nnx.Pytree | nnx.Variable):
+            yield name, item
+            for parameter in inspect.signature(item.__init__).parameters.values():
+                if isinstance(parameter.default, types.FunctionType):
+                    yield f"{name}.{parameter.name}", parameter.default
+
+
+def _numpyro_entries() -> Iterator[tuple[str, Any]]:
+    try:
+        from numpyro import distributions
+    except ImportError:
+        return
+    bases = (
+        distributions.Distribution,
+        distributions.constraints.Constraint,
+        distributions.transforms.Transform,
+    )
+    for module in (distributions, distributions.constraints, distributions.transforms):
+        for name, item in sorted(vars(module).items()):
+            if isinstance(item, type) and issubclass(item, bases):
+                yield _NUMPYRO + name, item
+
+
+@functools.cache
+def _table(with_numpyro: bool) -> tuple[dict[str, Any], dict[int, str]]:
+    entries = [*_entries(), *(_numpyro_entries() if with_numpyro else ())]
+    return dict(entries), {id(item): name for name, item in reversed(entries)}
+
+
+def builtin_name(item: Any) -> str | None:
+    """The name of `item` in the table, or None."""
+    return _table("numpyro" in sys.modules)[1].get(id(item))
+
+
+def user_name(item: Any) -> str:
+    """The name under which `allow=` finds `item`."""
+    return f"{getattr(item, '__module__', None)}:{getattr(item, '__qualname__', type(item).__name__)}"
+
+
+def is_findable(item: Any) -> bool:
+    """Whether its name leads to `item` itself, and not to a function that it wraps, or to nothing."""
+    module, _, qualname = user_name(item).partition(":")
+    found = functools.reduce(
+        lambda owner, part: getattr(owner, part, None), qualname.split("."), sys.modules.get(module)
+    )
+    return found is item
+
+
+class Resolver:
+    """Finds the objects for a file's names, in the table and among those that the caller allows."""
+
+    def __init__(self, wanted: list[str], allow: Iterable[Any]):
+        allowed = (
+            list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str | type) else [allow]
+        )
+        for item in allowed:
+            if not callable(item):
+                raise BadTypeError(f"allow= takes classes and functions themselves, got {item!r}.")
+        table = _table(any(name.startswith(_NUMPYRO) for name in wanted))[0]
+        self.found = {name: table[name] for name in wanted if name in table}
+        for name in (name for name in wanted if ":" in name):
+            # A class from a script is in `__main__` for one program, and in a module for the next.
+            exact = [item for item in allowed if user_name(item) == name]
+            moved = [item for item in allowed if user_name(item).partition(":")[2] == name.partition(":")[2]]
+            if len({id(item) for item in exact or moved}) == 1:
+                self.found[name] = (exact or moved)[0]
+        self._wanted = wanted
+
+    def require_all(self) -> None:
+        """Raises, with the `allow=` to write, if a name was not found."""
+        missing = [name for name in self._wanted if name not in self.found]
+        if unknown := [name for name in missing if ":" not in name]:
+            raise CheckpointError(
+                f"the file names {unknown[0]!r}, which is not in layerseq's table here, and allow= is only for "
+                "your own code. It may need a newer JAX, Flax or layerseq, or NumPyro."
+            )
+        if missing:
+            short = [name.rpartition(":")[2].rpartition(".")[2] for name in self._wanted if ":" in name]
+            raise CheckpointError(
+                f"the file names code that is not allowed: {', '.join(missing)}. "
+                f"If you trust it, import it and pass allow=[{', '.join(short)}]."
+            )
+
+    def __call__(self, name: str) -> Any:
+        if name not in self.found:
+            raise CheckpointError(
+                f"the file names {name!r}, which is neither in layerseq's table nor in allow=."
+            )
+        return self.found[name]

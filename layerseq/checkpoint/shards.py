@@ -1,0 +1,61 @@
+"""Arrays that are spread over several processes go through Orbax, in a folder beside the file."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from layerseq.errors import CheckpointError
+
+_TAG = re.compile("[0-9a-f]{16}")
+
+
+def _folder(path: Path, tag: str) -> Path:
+    return path.with_name(f"{path.name}.shards-{tag}")
+
+
+def wait_for_all(name: str) -> None:
+    """Returns when every process has got here."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(f"layerseq {name}")
+
+
+def write(path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Saves `arrays` to a new folder, and returns the record that finds them again."""
+    import orbax.checkpoint as ocp  # Slow to import, and seldom needed.
+
+    noise = np.random.default_rng().integers(256, size=8, dtype=np.uint8)
+    tag = np.asarray(multihost_utils.broadcast_one_to_all(noise), np.uint8).tobytes().hex()
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(_folder(path, tag), {str(i): array for i, array in enumerate(arrays.values())})
+    return {"tag": tag, "tensors": list(arrays)}
+
+
+def read(path: Path, record: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The arrays of a record, whole, so that they suit any number of devices."""
+    import orbax.checkpoint as ocp
+
+    if not _TAG.fullmatch(record["tag"]):
+        raise ValueError("the name of the shard folder is not one that layerseq writes")
+    folder = _folder(path, record["tag"])
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"'{path}' keeps its sharded arrays in '{folder}', which is missing. Copy both."
+        )
+    wanted = {str(i): ocp.RestoreArgs(restore_type=np.ndarray) for i in range(len(record["tensors"]))}
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        arrays = checkpointer.restore(folder, restore_args=wanted)
+    return {name: arrays[str(i)] for i, name in enumerate(record["tensors"])}
+
+
+def remove_old(path: Path, record: dict[str, Any] | None) -> None:
+    """Deletes the shard folders of earlier saves to `path`."""
+    prefix, current = _folder(path, "").name, record["tag"] if record else None
+    for entry in path.parent.iterdir():
+        tag = entry.name.removeprefix(prefix)
+        if entry.name.startswith(prefix) and _TAG.fullmatch(tag) and tag != current:
+            shutil.rmtree(entry, ignore_errors=True)

@@ -1,0 +1,119 @@
+"""Arrays to and from the tensors that safetensors can hold."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from layerseq.errors import CheckpointError
+
+_NATIVE = frozenset(
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 bfloat16 float16 float32 float64 complex64".split()  # noqa: SIM905
+)
+
+
+def is_key(array: Any) -> bool:
+    """Whether `array` holds typed random keys."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def dtype_name(dtype: np.dtype) -> str:
+    """A string from which `parse_dtype` makes the same dtype."""
+    return dtype.str if dtype.kind in "SUMm" or not dtype.isnative else dtype.name
+
+
+def parse_dtype(name: str) -> np.dtype:
+    """The dtype with this name."""
+    dtype = np.dtype(str(name))
+    if dtype.hasobject or dtype.fields or dtype.subdtype:
+        raise CheckpointError(f"the file has an array of dtype {name!r}, which layerseq never writes.")
+    return dtype
+
+
+def description(array: Any) -> dict[str, Any]:
+    """What the architecture says about an array, beside the name of its tensor."""
+    if isinstance(array, np.ndarray | np.generic):
+        kind = "numpy" if isinstance(array, np.ndarray) else "scalar"
+        return {"kind": kind, "dtype": dtype_name(array.dtype), "shape": list(array.shape)}
+    if is_key(array):
+        impl = str(jax.random.key_impl(array)) if isinstance(array, jax.Array) else None
+        return {"kind": "key", "dtype": str(array.dtype), "shape": list(array.shape), "impl": impl}
+    return {
+        "kind": "weak" if array.weak_type else "jax",
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+    }
+
+
+def to_tensor(array: Any) -> Any:
+    """A contiguous NumPy array with the bits of `array`; one spread over processes stays where it is."""
+    if is_key(array):
+        array = jax.random.key_data(array)
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        return array
+    plain = np.asarray(array, order="C")
+    if dtype_name(plain.dtype) in _NATIVE:
+        return plain
+    return as_bytes(plain).reshape(*plain.shape, plain.dtype.itemsize)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A view of a contiguous array's bytes."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.zeros(0, np.uint8)
+
+
+def from_tensor(entry: dict[str, Any], tensor: np.ndarray, device: Any) -> Any:
+    """The array that `entry` describes."""
+    kind, shape = entry["kind"], tuple(entry["shape"])
+    if kind == "key":
+        array = jax.random.wrap_key_data(_placed(tensor, device, shape), impl=str(entry["impl"]))
+    else:
+        dtype = parse_dtype(entry["dtype"])
+        array = tensor
+        if entry["dtype"] not in _NATIVE and tensor.dtype == np.uint8:
+            array = tensor.view(dtype).reshape(shape) if dtype.itemsize else np.zeros(shape, dtype)
+        if array.dtype != dtype:
+            raise ValueError(f"'{entry['tensor']}' has another dtype than the architecture says")
+    if array.shape != shape:
+        raise ValueError(f"'{entry['tensor']}' has another shape than the architecture says")
+    if kind in ("jax", "weak"):
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise CheckpointError(
+                f"'{entry['tensor']}' is {dtype}, which JAX would round here. "
+                'Call jax.config.update("jax_enable_x64", True) before loading.'
+            )
+        return _placed(_weak(array) if kind == "weak" else array, device, shape)
+    return array[()] if kind == "scalar" else array
+
+
+def abstract(entry: dict[str, Any], device: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype that `entry` describes."""
+    shape = tuple(entry["shape"])
+    if entry["kind"] == "key":
+        dtype = jax.eval_shape(lambda: jax.random.key(0, impl=str(entry["impl"]))).dtype
+    else:
+        dtype = parse_dtype(entry["dtype"])
+    sharding = _fitting(device, shape) if isinstance(device, jax.sharding.Sharding) else None
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=entry["kind"] == "weak")
+
+
+def _weak(array: np.ndarray) -> Any:
+    blank = jnp.full(array.shape, np.zeros((), array.dtype).item())
+    return blank.at[...].set(array) if blank.dtype == array.dtype else array
+
+
+def _fitting(device: Any, shape: tuple[int, ...]) -> Any:
+    """`device`, or replication on its mesh for an array that it cannot divide."""
+    if isinstance(device, NamedSharding):
+        try:
+            device.check_compatible_aval(shape)
+            device.shard_shape(shape)
+        except Exception:  # JAX has no public class for these errors.
+            return NamedSharding(device.mesh, PartitionSpec())
+    return device
+
+
+def _placed(array: Any, device: Any, shape: tuple[int, ...]) -> jax.Array:
+    return jax.device_put(array, _fitting(device, shape))

@@ -1,0 +1,35 @@
+"""What differs between the layers of the supported Flax versions."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+
+@functools.cache
+def _scales_are_parameters() -> bool:
+    """WeightNorm keeps its scales in bare arrays under Flax 0.12.8, and in Params later."""
+    found = []
+
+    def probe() -> None:
+        rngs = nnx.Rngs(0)
+        found.extend((nnx.WeightNorm(nnx.Linear(1, 1, rngs=rngs), rngs=rngs).scales or {}).values())
+
+    jax.eval_shape(probe)
+    return isinstance(found[0], nnx.Variable)
+
+
+def may_be_bare(node: Any, attribute: str) -> bool:
+    """Whether this attribute holds arrays under one version and Variables under another."""
+    return isinstance(node, nnx.WeightNorm) and attribute == "scales"
+
+
+def adapt(node: Any) -> None:
+    """Gives a loaded layer the form that the installed Flax would have given it."""
+    if may_be_bare(node, "scales") and node.scales:
+        for key, scale in node.scales.items():
+            if isinstance(scale, nnx.Variable) != _scales_are_parameters():
+                node.scales[key] = (
+                    scale.get_raw_value() if isinstance(scale, nnx.Variable) else nnx.Param(scale)
+                )

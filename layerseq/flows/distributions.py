@@ -1,0 +1,121 @@
+"""`Flow` and `Join`, over anything with NumPyro's distribution interface."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.flows.chain import forward, inverse, require_invertible
+from layerseq.graph.tracing import describe
+
+Shape = tuple[int, ...]
+
+
+def _size(distribution: Any, place: str) -> int:
+    """The length of one draw, from static shapes alone."""
+    if not all(hasattr(distribution, name) for name in ("sample", "log_prob", "batch_shape", "event_shape")):
+        raise BadTypeError(f"{place} must be a distribution, as NumPyro's are; got {describe(distribution)}.")
+    shape = (*distribution.batch_shape, *distribution.event_shape)
+    if len(shape) > 1:
+        raise BadValueError(
+            f"{place} must be a scalar or a vector distribution, but its draws have shape {shape}."
+        )
+    return math.prod(shape)
+
+
+def _log_prob(distribution: Any, x: jax.Array) -> jax.Array:
+    """The log-density of the vectors along the last axis."""
+    if distribution.event_shape:
+        return distribution.log_prob(x)
+    return distribution.log_prob(x).sum(-1) if distribution.batch_shape else distribution.log_prob(x[..., 0])
+
+
+def _sample(distribution: Any, key: jax.Array, shape: Shape) -> jax.Array:
+    return jnp.reshape(distribution.sample(key, shape), (*shape, _size(distribution, "the distribution")))
+
+
+def _held(distribution: Any) -> Any:
+    """A pytree is data, so that its arrays may be traced; any other object is static."""
+    return (
+        distribution
+        if isinstance(distribution, nnx.Pytree) or not nnx.has_data(distribution)
+        else nnx.data(distribution)
+    )
+
+
+class _Vector(nnx.Module):
+    """A distribution of vectors."""
+
+    event_shape: Shape
+    batch_shape: Shape = ()
+
+    def _event(self, y: Any) -> jax.Array:
+        y = jnp.asarray(y)
+        if y.shape[-1:] != self.event_shape:
+            raise BadValueError(f"expected {self.event_shape[0]} values on the last axis, got {describe(y)}.")
+        return y
+
+
+def _shape(shape: int | Shape) -> Shape:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+class Join(_Vector):
+    """Independent scalar or vector distributions, concatenated along the last axis.
+
+    >>> from numpyro.distributions import Normal
+    >>> flows.Join(Normal(0.0, 1.0), Normal(jnp.zeros(3), 1.0)).sample(jax.random.key(0), (5,)).shape
+    (5, 4)
+    """
+
+    def __init__(self, *parts: Any):
+        if not parts:
+            raise BadValueError("Join needs at least one distribution.")
+        self.sizes = tuple(_size(part, f"part {number} of Join") for number, part in enumerate(parts))
+        self.event_shape = (sum(self.sizes),)
+        self.parts = nnx.List([_held(part) for part in parts])
+
+    def log_prob(self, y: Any) -> jax.Array:
+        """The log-density of each vector along the last axis."""
+        y, start, terms = self._event(y), 0, []
+        for part, size in zip(self.parts, self.sizes, strict=True):
+            terms.append(_log_prob(part, y[..., start : start + size]))
+            start += size
+        return sum(terms[1:], terms[0])
+
+    def sample(self, key: jax.Array, shape: int | Shape = ()) -> jax.Array:
+        """Draws of shape `shape + event_shape`."""
+        keys = jax.random.split(key, len(self.sizes))
+        return jnp.concatenate(
+            [_sample(p, k, _shape(shape)) for p, k in zip(self.parts, keys, strict=True)], -1
+        )
+
+
+class Flow(_Vector):
+    """The distribution of `transform(x)` for `x` drawn from `base`.
+
+    >>> from numpyro.distributions import Normal
+    >>> walk = flows.Flow(Normal(jnp.zeros(3), 1.0), ls.Sequential(flows.Cumsum()))
+    >>> round(float(walk.log_prob(jnp.zeros(3))), 3)
+    -2.757
+
+    The parameters of `transform` train; those of a NumPyro base are constants.
+    """
+
+    def __init__(self, base: Any, transform: Any):
+        self.event_shape = (_size(base, "the base of Flow"),)
+        require_invertible(transform)
+        self.base = _held(base)
+        self.transform = transform
+
+    def log_prob(self, y: Any) -> jax.Array:
+        """The exact log-density of each vector along the last axis."""
+        x, log_det = inverse(self.transform, self._event(y))
+        return _log_prob(self.base, x) + log_det
+
+    def sample(self, key: jax.Array, shape: int | Shape = ()) -> jax.Array:
+        """Draws of shape `shape + event_shape`."""
+        return forward(self.transform, _sample(self.base, key, _shape(shape)))[0]

@@ -1,0 +1,1 @@
+"""Looks inside a model: `summary`, `explain` and `first_nonfinite`."""

@@ -1,0 +1,40 @@
+"""`first_nonfinite`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.errors import UsageError
+from layerseq.graph.graph import Graph
+from layerseq.graph.tracing import is_inexact, is_tracer, is_tracing
+from layerseq.inspection.observe import Call, observe
+
+
+def first_nonfinite(model: nnx.Module, x: Any, **kwargs: Any) -> str | None:
+    """The path of the first layer whose output has NaN or inf, or None. It runs a copy of the model.
+
+    >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.ones(2))
+    '1'
+
+    The path is "" if the fault is in the model's own code, outside any layer.
+    """
+    if is_tracing():
+        raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
+    found: list[paths.Parts] = []
+
+    def check(call: Call) -> None:
+        if not found and not all(map(_is_finite, jax.tree.leaves(call.output))):
+            found.append(call.parts)
+
+    observe(*Graph((model, x, kwargs)).copy().root, check)
+    return paths.join(found[0]) if found else None
+
+
+def _is_finite(leaf: Any) -> bool:
+    """Inside a layer's own jit or scan there are no values; that layer answers for what is in it."""
+    if is_tracer(leaf) or not is_inexact(leaf):
+        return True
+    return bool(np.isfinite(np.asarray(leaf)).all())

@@ -1,0 +1,1 @@
+"""`fit`, ensembles, batching, meshes and history."""

@@ -1,0 +1,99 @@
+"""Where `fit` puts state and batches."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from layerseq.errors import BadTypeError
+from layerseq.graph.tracing import spread_of
+
+
+class Placement:
+    """Leaves arrays where they are: on one device, or sharded as the user sharded them."""
+
+    members_multiple = 1
+    is_shared = False  # with other processes
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to trace and run."""
+        return contextlib.nullcontext()
+
+    def state(self, arrays: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
+        """For each array of the state, its sharding, or None to leave it. `stacked` marks the packs."""
+        mesh = next((s.mesh for s in map(spread_of, arrays) if isinstance(s, NamedSharding)), None)
+        return [spread_of(array) or (mesh and NamedSharding(mesh, PartitionSpec())) for array in arrays]
+
+    def batch(self, leaf: Any) -> Any:
+        """One leaf of a chunk, placed."""
+        return leaf
+
+
+class OnMesh(Placement):
+    """Splits each batch over a mesh, and the state too under "fsdp"."""
+
+    def __init__(self, mesh: Mesh, shard: str):
+        if not isinstance(mesh, Mesh):
+            raise BadTypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}.")
+        # With Explicit axes, every layer would have to say how its output is sharded.
+        self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        self._shard = shard
+        self.is_shared = mesh.is_multi_process
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.set_mesh(self.mesh)
+
+    def _split(self, axis: int | None) -> NamedSharding:
+        spec = () if axis is None else (*[None] * axis, self.mesh.axis_names)
+        return NamedSharding(self.mesh, PartitionSpec(*spec))
+
+    def state(self, arrays: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
+        return [self._state(array, is_pack) for array, is_pack in zip(arrays, stacked, strict=True)]
+
+    def _state(self, array: Any, is_pack: bool) -> NamedSharding:
+        own = spread_of(array)
+        if (
+            isinstance(own, NamedSharding)
+            and not own.is_fully_replicated
+            and own.mesh.shape == self.mesh.shape
+        ):
+            return NamedSharding(self.mesh, own.spec)
+        # The last axis that divides: the same choice for a parameter, its pack and its stacked moments.
+        shape = np.shape(array)
+        axes = [axis for axis in range(is_pack, len(shape)) if shape[axis] % self.mesh.size == 0]
+        return self._split(axes[-1] if axes and self._shard == "fsdp" and math.prod(shape) else None)
+
+    def batch(self, leaf: Any) -> Any:
+        # A batch that does not divide is computed whole on every device: padding would change statistics.
+        divides = leaf.ndim > 1 and leaf.shape[1] % self.mesh.size == 0 and leaf.size
+        return put(leaf, self._split(1 if divides else None))
+
+
+class AcrossMembers(OnMesh):
+    """Splits the members of an ensemble over a mesh. Every device sees the whole batch."""
+
+    def __init__(self, mesh: Mesh | None):
+        super().__init__(Mesh(np.array(jax.devices()), ("members",)) if mesh is None else mesh, "data")
+        self.members_multiple = self.mesh.size
+
+    def _state(self, array: Any, is_pack: bool) -> NamedSharding:
+        return self._split(0)
+
+    def batch(self, leaf: Any) -> Any:
+        return put(leaf, self._split(None))
+
+
+def put(array: Any, sharding: Any) -> jax.Array:
+    """`array` with `sharding`, also where that spans processes, each of which then gives the same values."""
+    if not sharding.is_fully_addressable and isinstance(array, jax.Array) and array.is_fully_addressable:
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            data = put(jax.random.key_data(array), sharding)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        array = np.asarray(array)
+    if sharding.is_fully_addressable or isinstance(array, jax.Array):
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)

@@ -1,0 +1,32 @@
+"""The progress bar."""
+
+import sys
+from typing import Any
+
+import jax
+
+
+class Progress:
+    """Counts steps on a bar: on a terminal or in a notebook unless told otherwise, and in one process only."""
+
+    def __init__(self, wanted: bool | None, total: int | None, done: int):
+        if wanted is None:
+            wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._bar: Any = None
+        self._shown: dict[str, str] = {}
+        if wanted and jax.process_index() == 0:
+            from tqdm.auto import tqdm  # In a notebook, importing it loads the widgets.
+
+            self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True)
+
+    def advance(self, steps: int, **values: float) -> None:
+        """Moves the bar on, and shows these values beside it."""
+        if self._bar is not None:
+            self._shown.update((name, f"{value:.4g}") for name, value in values.items())
+            self._bar.set_postfix(self._shown, refresh=False)
+            self._bar.update(steps)
+
+    def close(self) -> None:
+        """Ends the bar's line."""
+        if self._bar is not None:
+            self._bar.close()

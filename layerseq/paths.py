@@ -76,7 +76,7 @@ def key_part(key: Any) -> str | int:
 
 def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
     """The labelled children and the treedef of a pytree's top level, or None for a leaf."""
-    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda child: child is not value)
+    pairs, treedef = jax.tree.flatten_with_path(value, lambda keys, _: bool(keys), is_leaf_takes_path=True)
     if treedef.node_data() is None:
         return None
     return [(key_part(keys[0]), child) for keys, child in pairs], treedef
@@ -87,6 +87,8 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
 
     Attributes are sorted because Flax's transforms sort them, and a path must not depend on that.
     """
+    if type(value) is dict:  # JAX cannot sort keys of mixed types.
+        return _by_label([(key_part(jax.tree_util.DictKey(key)), item) for key, item in value.items()])
     if not isinstance(value, nnx.Pytree):
         opened = open_pytree(value)
         return opened[0] if opened else []
@@ -99,19 +101,23 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
     named = [
         (int(k) if k.isdecimal() else k, v.function if type(v) is Bare else v) for k, v in attributes.items()
     ]
-    return slots + sorted(named, key=lambda pair: (isinstance(pair[0], str), pair[0]))
+    return slots + _by_label(named)
+
+
+def _by_label(pairs: list[tuple[str | int, Any]]) -> list[tuple[str | int, Any]]:
+    return sorted(pairs, key=lambda pair: (0, pair[0]) if isinstance(pair[0], int) else (1, str(pair[0])))
 
 
 def walk(root: Any) -> Iterator[tuple[Parts, Any]]:
     """Every module and Variable under `root`, once, under its first path."""
-    seen: set[int] = set()
+    seen: dict[int, Any] = {}
     pending: list[tuple[Parts, Any]] = [((), root)]
     while pending:
         parts, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
         if issubclass(type(value), nnx.Variable | nnx.Pytree):
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
             yield parts, value
             if not isinstance(value, nnx.Pytree):
                 continue

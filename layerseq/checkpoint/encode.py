@@ -198,7 +198,7 @@ def _is_record(value: Any) -> bool:
 
 def _initializer_factory(value: Any) -> Any:
     """The function in `jax.nn.initializers` that made `value`, or None."""
-    if isinstance(value, FunctionType) and value.__module__ == jax.nn.initializers.normal.__module__:
+    if isinstance(value, FunctionType) and value.__globals__ is jax.nn.initializers.normal.__globals__:
         return getattr(jax.nn.initializers, value.__qualname__.removesuffix(".<locals>.init"), None)
     return None
 

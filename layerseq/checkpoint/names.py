@@ -88,7 +88,8 @@ def _numpyro_entries() -> Iterator[tuple[str, Any]]:
     )
     for module in (distributions, distributions.constraints, distributions.transforms):
         for name, item in sorted(vars(module).items()):
-            if isinstance(item, type) and issubclass(item, bases):
+            # Instances too: NumPyro compares constraints such as `real` by identity.
+            if issubclass(item if isinstance(item, type) else type(item), bases):
                 yield _NUMPYRO + name, item
 
 

@@ -21,19 +21,16 @@ from layerseq.packing import storage
 
 def sync_all(root: Any) -> None:
     """Brings each optimizer under `root` up to date with its model, and links it to that model."""
-    nodes = [node for _, node in paths.walk(root)]
+    places = dict(paths.walk(root))
+    nodes = list(places.values())
     for optimizer in (node for node in nodes if isinstance(node, Optimizer)):
-        model = model_of(optimizer, _outermost(root), nodes)
+        modules = {parts for parts, node in places.items() if isinstance(node, nnx.Module)}
+        outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
+        model = model_of(optimizer, outermost, nodes)
         if model is None and optimizer in LINKS:
             model = LINKS[optimizer].model()
         if model is not None:
             optimizer.sync(model)
-
-
-def _outermost(value: Any) -> list[Any]:
-    if isinstance(value, nnx.Module):
-        return [value]
-    return [module for _, child in paths.children(value) for module in _outermost(child)]
 
 
 def describe(optimizer: Optimizer, encode: Callable[..., Any]) -> dict[str, Any]:

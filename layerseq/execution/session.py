@@ -15,7 +15,7 @@ class Session:
     """The graph and the layout of `roots`, valid until the user changes more than a Variable's array."""
 
     def __init__(self, roots: Sequence[Any], on_death: Callable[[Any], Any]):
-        graph, self.layout = plan(roots, held_twice=True)
+        graph, self.layout = plan(tuple(roots), held_twice=True)
         self.blueprint = graph.blueprint
         self.key = Key((self.blueprint, self.layout))
         self._watch = graph.watch.arm()

@@ -78,7 +78,7 @@ def methods(cls: type) -> Iterator[tuple[str, FunctionType]]:
         if not is_library(base.__module__):
             for name, member in vars(base).items():
                 function = getattr(member, "__func__", None) or getattr(member, "fget", member)
-                if isinstance(function, FunctionType):
+                if isinstance(function, FunctionType) and not is_library_function(function):
                     yield name, function
 
 
@@ -90,3 +90,10 @@ def mutates_itself(cls: type) -> bool:
         for name, function in methods(cls)
         if name not in ("__init__", "__post_init__")
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def written_by_call(cls: type) -> frozenset[str]:
+    """The attributes that `__call__` assigns."""
+    calls = [function for name, function in methods(cls) if name == "__call__"]
+    return frozenset(i.argval for f in calls for i in dis.get_instructions(f) if i.opname == "STORE_ATTR")

@@ -183,6 +183,14 @@ class Encoder:
             build = functools.partial(_make_object, value, names)
             spec = self._branch(value, (kind, names), build, attributes.values(), Mode.CAPTURED)
             return Const(value, (spec, Identity(value))) if type(spec) is Const and not by_value else spec
+        if type(attributes) is dict and callable(value) and not code.is_library(kind.__module__):
+            # A layer that changes itself: its settings count, but not what a call writes.
+            self.watch.dicts.append(attributes)
+            written = code.written_by_call(kind)
+            plain = {
+                k: v for k, v in attributes.items() if k not in written and isinstance(v, int | float | str)
+            }
+            return Const(value, (Identity(value), self.encode(tuple(plain.items()), Mode.CAPTURED)))
         try:
             return Const(value, (kind, value))
         except TypeError:

@@ -101,7 +101,7 @@ class Evaluation:
         reduce, join, absent = _FOLDS[name]
         results = []
         for positions in _by_source(terms):
-            values = [terms[i] for i in positions]
+            values = sorted((terms[i] for i in positions), key=lambda value: value.owner or 0)
             array = self._stacked(values)
             if values[0].owner is not None and values[0].node.stateful:
                 active = self._active([value.owner for value in values if value.owner is not None])
@@ -125,7 +125,13 @@ def _terms(fold: Node) -> list[Value]:
     while pending:
         value = pending.pop()
         if value.node.kind == "fold" and value.node.operation == fold.operation:
-            pending.extend(value.node.inputs)
+            pending.extend(value.node.inputs)  # The last term comes out first.
         else:
             terms.append(value)
+    # The chain began with `start + first term`, which looks like one parameter's value. The start is global.
+    first = terms[-1].node
+    if first.kind == "rows" and type(first.operation) is not Select:
+        start = first.inputs[0]
+        if first.operation.primitive.name == fold.operation and start.owner is None:
+            terms[-1:] = [first.inputs[1]._replace(owner=terms[-1].owner), start]
     return terms[::-1]

@@ -70,6 +70,8 @@ def _repeat(row: jax.Array, count: int) -> jax.Array:
 
 
 def _fill(pack: jax.Array, rows: list[jax.Array], start: int) -> jax.Array:
+    if type_of(pack).weak_type:  # dynamic_update_slice would make it strong.
+        return pack.at[start + jnp.arange(len(rows))].set(jnp.stack(rows))
     return jax.lax.dynamic_update_slice_in_dim(pack, jnp.stack(rows), start, 0)
 
 

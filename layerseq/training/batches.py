@@ -150,6 +150,8 @@ class Batches:
             self.steps: int | None = len(data)  # type: ignore[arg-type]
         except TypeError:
             self.steps = None
+        if self.steps == 0:
+            raise BadValueError(f"{name} is empty: it has no batches.")
 
     def chunks(self, epochs: range) -> Iterator[Chunk]:
         """One chunk for each batch."""

@@ -32,6 +32,10 @@ class Placement:
         """One leaf of a chunk, placed."""
         return leaf
 
+    def final(self, array: jax.Array) -> jax.Array:
+        """One array of the state, as the model gets it back."""
+        return array
+
 
 class OnMesh(Placement):
     """Splits each batch over a mesh, and the state too under "fsdp"."""
@@ -42,10 +46,18 @@ class OnMesh(Placement):
         # With Explicit axes, every layer would have to say how its output is sharded.
         self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._shard = shard
+        # Split weights keep Auto axes so that any layer can be called, unless the user works in their mesh.
+        in_context = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
+        self._final_mesh = mesh if shard == "data" or in_context else self.mesh
         self.is_shared = mesh.is_multi_process
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return jax.set_mesh(self.mesh)
+
+    def final(self, array: jax.Array) -> jax.Array:
+        if self._final_mesh == self.mesh or not isinstance(array.sharding, NamedSharding):
+            return array
+        return jax.device_put(array, NamedSharding(self._final_mesh, array.sharding.spec))
 
     def _split(self, axis: int | None) -> NamedSharding:
         spec = () if axis is None else (*[None] * axis, self.mesh.axis_names)

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq.errors import StructureError
 from layerseq.execution.cache import Key
 from layerseq.graph.difference import difference
-from layerseq.graph.tracing import kind_of
+from layerseq.graph.tracing import kind_of, spread_of
 from layerseq.packing import storage
 from layerseq.training.holding import Holding
 from layerseq.training.interrupts import uninterrupted
@@ -26,7 +26,7 @@ class State:
 
     def __init__(self, roots: Sequence[Sequence[Any]], placement: Placement, ensemble: bool):
         self.holdings = [Holding(member) for member in roots]
-        self._ensemble = ensemble
+        self._placement, self._ensemble = placement, ensemble
         first = self.holdings[0]
         for number, holding in enumerate(self.holdings):
             if holding.key != first.key or holding.kinds != first.kinds:
@@ -98,7 +98,7 @@ class State:
             array, self.arrays[number] = self.arrays[number], None
             if array.is_deleted():  # A call failed on the device, after donation.
                 continue
-            rows = storage.unstack(self._local(array)) if self._ensemble else [array]
+            rows = storage.unstack(self._local(array)) if self._ensemble else [self._placement.final(array)]
             for holding, row in zip(self.holdings, rows, strict=False):
                 holding.restore(number, row)
 
@@ -119,7 +119,7 @@ class State:
 
 
 def _copy(array: jax.Array) -> jax.Array:
-    return jax.device_put(array, may_alias=False)
+    return jax.device_put(array, spread_of(array), may_alias=False)
 
 
 def _unlike(first: Sequence[Any], other: Sequence[Any], number: int) -> StructureError:

@@ -11,9 +11,10 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Structure
-from layerseq.checkpoint.tensors import is_key, parse_dtype
+from layerseq.checkpoint.tensors import parse_dtype
 from layerseq.errors import StructureError, UsageError
 from layerseq.graph import code
+from layerseq.graph.tracing import is_key
 from layerseq.optim.optimizer import LINKS, Optimizer, Subject, model_of
 from layerseq.optim.slots import Skeleton
 from layerseq.packing import storage

@@ -8,15 +8,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq.errors import CheckpointError
+from layerseq.graph.tracing import is_key
 
 _NATIVE = frozenset(
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 bfloat16 float16 float32 float64 complex64".split()  # noqa: SIM905
 )
-
-
-def is_key(array: Any) -> bool:
-    """Whether `array` holds typed random keys."""
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def dtype_name(dtype: np.dtype) -> str:

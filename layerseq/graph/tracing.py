@@ -56,3 +56,8 @@ def is_inexact(value: Any) -> bool:
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
         return jax.dtypes.issubdtype(value.dtype, np.inexact)
     return isinstance(value, float | complex)
+
+
+def is_key(array: Any) -> bool:
+    """Whether `array` holds typed random keys."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -10,7 +10,7 @@ import numpy as np
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.graph.encoder import Encoder, Mode
 from layerseq.graph.specs import Spec
-from layerseq.graph.tracing import describe
+from layerseq.graph.tracing import describe, is_key
 
 MOST_STEPS = 128
 _MOST_BYTES = 1 << 20
@@ -86,8 +86,7 @@ class Arrays:
                     f"{name} has {describe(value)}, with no axis of examples to cut batches from."
                 )
             # Batches are gathered on the host, so that compiled code does not depend on the data's length.
-            is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-            array = array if is_key else np.asarray(array)
+            array = array if is_key(array) else np.asarray(array)
             return _narrowed(array, name) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
         self._name = name

@@ -1,16 +1,18 @@
 """Where `fit` puts state and batches."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from layerseq.errors import BadTypeError
-from layerseq.graph.tracing import spread_of
+from layerseq.graph.tracing import is_key, spread_of
 
 
 class Placement:
@@ -57,7 +59,7 @@ class OnMesh(Placement):
     def final(self, array: jax.Array) -> jax.Array:
         if self._final_mesh == self.mesh or not isinstance(array.sharding, NamedSharding):
             return array
-        return jax.device_put(array, NamedSharding(self._final_mesh, array.sharding.spec))
+        return put(array, NamedSharding(self._final_mesh, array.sharding.spec))
 
     def _split(self, axis: int | None) -> NamedSharding:
         spec = () if axis is None else (*[None] * axis, self.mesh.axis_names)
@@ -101,11 +103,28 @@ class AcrossMembers(OnMesh):
 
 def put(array: Any, sharding: Any) -> jax.Array:
     """`array` with `sharding`, also where that spans processes, each of which then gives the same values."""
-    if not sharding.is_fully_addressable and isinstance(array, jax.Array) and array.is_fully_addressable:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            data = put(jax.random.key_data(array), sharding)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-        array = np.asarray(array)
-    if sharding.is_fully_addressable or isinstance(array, jax.Array):
+    if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(np.shape(array), sharding, np.asarray(array).__getitem__)
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return _copier(sharding)(array)
+    return on_host(array, lambda data: jax.make_array_from_callback(data.shape, sharding, data.__getitem__))
+
+
+def copy(array: jax.Array) -> jax.Array:
+    """A new array with the same values and sharding."""
+    if array.is_fully_addressable:
+        return jax.device_put(array, spread_of(array), may_alias=False)
+    return _copier(array.sharding)(array)
+
+
+def on_host(array: Any, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
+    """`place` of the array's values in NumPy, which cannot hold typed random keys."""
+    if isinstance(array, jax.Array) and is_key(array):
+        data = place(np.asarray(jax.random.key_data(array)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return place(np.asarray(array))
+
+
+@functools.lru_cache(maxsize=64)
+def _copier(sharding: Any) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(jnp.copy, out_shardings=sharding)

@@ -10,11 +10,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq.errors import StructureError
 from layerseq.execution.cache import Key
 from layerseq.graph.difference import difference
-from layerseq.graph.tracing import kind_of, spread_of
+from layerseq.graph.tracing import kind_of
 from layerseq.packing import storage
 from layerseq.training.holding import Holding
 from layerseq.training.interrupts import uninterrupted
-from layerseq.training.meshes import Placement, put
+from layerseq.training.meshes import Placement, copy, on_host, put
 
 
 class State:
@@ -75,7 +75,7 @@ class State:
         for number in numbers:
             if number not in self._owned:
                 if not self._ensemble:
-                    self.arrays[number] = jax.block_until_ready(_copy(self.arrays[number]))
+                    self.arrays[number] = jax.block_until_ready(copy(self.arrays[number]))
                 self._release(number)
 
     def split(self, changing: Sequence[int]) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -90,7 +90,9 @@ class State:
 
     def fetch(self, tree: Any) -> Any:
         """Small results as NumPy arrays, in every process."""
-        return jax.device_get(tree if self.replicated is None else jax.device_put(tree, self.replicated))
+        if self._placement.is_shared:
+            tree = jax.tree.map(lambda array: put(array, self.replicated), tree)
+        return jax.device_get(tree)
 
     def restore(self) -> None:
         """Puts the current arrays back in the models."""
@@ -106,20 +108,12 @@ class State:
         """Members that were spread over devices come back as `fit` would leave them, on the default one."""
         if array.sharding.num_devices == 1:
             return array
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(
-                self._local(jax.random.key_data(array)), impl=jax.random.key_impl(array)
-            )
-        return jnp.asarray(self.fetch(array))
+        return on_host(put(array, self.replicated), jnp.asarray)
 
     def require_untouched(self) -> None:
         """Raises if other code changed a model while it was held."""
         for holding in self.holdings:
             holding.require_untouched()
-
-
-def _copy(array: jax.Array) -> jax.Array:
-    return jax.device_put(array, spread_of(array), may_alias=False)
 
 
 def _unlike(first: Sequence[Any], other: Sequence[Any], number: int) -> StructureError:

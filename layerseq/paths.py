@@ -1,6 +1,6 @@
 """Paths: the names of modules and Variables, by attribute and position, joined with `/`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ def labels_of(container: Container) -> list[str | int]:
     return [index if name is None else name for index, name in enumerate(container._names)]
 
 
-def join(parts: Parts) -> str:
+def join(parts: Iterable[Any]) -> str:
     """The path with these parts."""
     return "/".join(map(str, parts))
 
@@ -76,6 +76,7 @@ def key_part(key: Any) -> str | int:
 
 def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
     """The labelled children and the treedef of a pytree's top level, or None for a leaf."""
+    treedef: Any
     pairs, treedef = jax.tree.flatten_with_path(value, lambda keys, _: bool(keys), is_leaf_takes_path=True)
     if treedef.node_data() is None:
         return None

@@ -133,7 +133,8 @@ def rebuild(reader: Reader, allow: Any, abstract: bool, device: Any, tx: Any) ->
         name for name in reader.architecture["names"] if "<locals>" in name and name not in resolver.found
     ]:
         raise CheckpointError(
-            f"the file names the local class {local[0]}. Build the model and pass into=model, or list it in allow=."
+            f"the file names the local class {local[0]}. "
+            "Build the model and pass into=model, or list it in allow=."
         )
     resolver.require_all()
     decoder = Decoder(reader, resolver, abstract, device)

@@ -85,7 +85,8 @@ class Reader:
         version = metadata.get(_VERSION, "")
         if version.isdecimal() and len(version) < 10 and int(version) > FORMAT:
             raise CheckpointError(
-                f"'{path}' has format {version}, newer than this layerseq's format {FORMAT}. Upgrade layerseq."
+                f"'{path}' has format {version}, newer than this layerseq's format {FORMAT}. "
+                "Upgrade layerseq."
             )
         text = metadata.get(_ARCHITECTURE, "")
         if version != str(FORMAT) or metadata.get(_CHECKSUM) != _digest(text):
@@ -126,7 +127,8 @@ def opened(path: Path) -> Iterator[Reader]:
         )
     if header > MOST_HEADER_BYTES:
         raise CheckpointError(
-            f"'{path}' is corrupt or too large: its header has {header:,} bytes; the limit is {MOST_HEADER_BYTES:,}."
+            f"'{path}' is corrupt or too large: its header has {header:,} bytes; "
+            f"the limit is {MOST_HEADER_BYTES:,}."
         )
     if size < 9 or size < 8 + header:
         raise CheckpointError(f"'{path}' is truncated: it ends inside its header, after {size:,} bytes.")

@@ -143,8 +143,8 @@ class Resolver:
         missing = [name for name in self._wanted if name not in self.found]
         if unknown := [name for name in missing if ":" not in name]:
             raise CheckpointError(
-                f"the file names {unknown[0]!r}, which is not in layerseq's table here, and allow= is only for "
-                "your own code. It may need a newer JAX, Flax or layerseq, or NumPyro."
+                f"the file names {unknown[0]!r}, which is not in layerseq's table here, and allow= is only "
+                "for your own code. It may need a newer JAX, Flax or layerseq, or NumPyro."
             )
         if missing:
             short = [name.rpartition(":")[2].rpartition(".")[2] for name in self._wanted if ":" in name]

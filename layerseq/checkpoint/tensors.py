@@ -10,9 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq.errors import CheckpointError
 from layerseq.graph.tracing import is_key
 
-_NATIVE = frozenset(
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 bfloat16 float16 float32 float64 complex64".split()  # noqa: SIM905
-)
+_INTEGERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_NATIVE = _INTEGERS | {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
 
 
 def dtype_name(dtype: np.dtype) -> str:

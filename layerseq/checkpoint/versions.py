@@ -10,7 +10,7 @@ from flax import nnx
 @functools.cache
 def _scales_are_parameters() -> bool:
     """WeightNorm keeps its scales in bare arrays under Flax 0.12.8, and in Params later."""
-    found = []
+    found: list[Any] = []
 
     def probe() -> None:
         rngs = nnx.Rngs(0)

@@ -159,7 +159,8 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
             if key not in self._names:
                 known = [name for name in self._names if name is not None]
                 raise BadKeyError(
-                    f"no layer is named '{key}'; the names are {known}. To add one, use append(layer, name=...)."
+                    f"no layer is named '{key}'; the names are {known}. "
+                    "To add one, use append(layer, name=...)."
                 )
             return self._names.index(key)
         index = _integer(key)

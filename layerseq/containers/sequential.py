@@ -102,7 +102,7 @@ class Residual(Chain):
 
     def __call__(self, x: Any, /, **kwargs: Any) -> Any:
         y = self._run(x, kwargs)
-        if jax.tree.structure(x) != jax.tree.structure(y):
+        if len({jax.tree.structure(x), jax.tree.structure(y)}) > 1:
             raise BadValueError(f"Residual cannot add its layers' output {describe(y)} to {describe(x)}.")
         return jax.tree.map(lambda a, b: a + b, x, y)
 

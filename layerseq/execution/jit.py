@@ -27,7 +27,7 @@ class _Program:
     """The compiled function for one structure of the arguments."""
 
     def __init__(self, name: str, layout: Layout):
-        # Set before each call. Equal specs may hold different objects, and a new trace must see the live ones.
+        # Set before each call. Equal specs may hold different objects, and a trace must see the live ones.
         self.specs: tuple[Blueprint, Any]
 
         def run(arrays: list[Any], data: list[Any]) -> Parcel:

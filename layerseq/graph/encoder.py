@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -92,7 +92,7 @@ class Encoder:
         return Const(value, (type(value), value.dtype, value.shape, value.tobytes()))
 
     def _branch(
-        self, value: Any, key: Hashable, build: Callable[..., Any], parts: Iterable[Any], mode: Mode
+        self, value: Any, key: object, build: Callable[..., Any], parts: Iterable[Any], mode: Mode
     ) -> Spec:
         if id(value) in self._open:
             return self._identity(value, mode)
@@ -166,7 +166,7 @@ class Encoder:
         return Const(value, (spec, Identity(value))) if logs and type(spec) is Const else spec
 
     def _other(self, value: Any, mode: Mode) -> Spec:
-        kind = type(value)
+        kind: Any = type(value)
         attributes = getattr(value, "__dict__", None)
         if opened := paths.open_pytree(value):
             pairs, treedef = opened
@@ -210,8 +210,7 @@ _EXACT_HANDLERS: dict[type, str] = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
-def _handler(kind: type) -> str:
+def _find_handler(kind: type) -> str:
     for bases, name in (
         ((nnx.Pytree, nnx.Variable), "_node"),
         ((jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct), "_jax"),
@@ -222,6 +221,9 @@ def _handler(kind: type) -> str:
         if issubclass(kind, bases):
             return name
     return _EXACT_HANDLERS.get(kind, "_other")
+
+
+_handler: Callable[[type], str] = functools.lru_cache(maxsize=4096)(_find_handler)
 
 
 def is_array_type(kind: type) -> bool:

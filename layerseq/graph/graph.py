@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from layerseq import paths
 from layerseq.errors import BadTypeError
 from layerseq.graph.encoder import Encoder, Mode
-from layerseq.graph.specs import LEAF, Spec, decode
+from layerseq.graph.specs import LEAF, Branch, Spec, decode
 
 _VARIABLE_FIELDS = ("value", "metadata")
 # The part of Flax's bookkeeping that ties a module to a trace. A copy gets a new one.
@@ -129,7 +128,8 @@ class Copy(NamedTuple):
         """What has changed since it was built, and the leaves of `result` and of those changes."""
         after = Graph(result, mode, self.nodes)
         leaves = after.leaves[: after.starts[0]]
-        edits, targets, same_shape = [], [], len(after.nodes) == len(self.nodes)
+        edits, same_shape = [], len(after.nodes) == len(self.nodes)
+        targets: list[int] = []
         old_fields = _spans(self.blueprint)
         for number, new in enumerate(_spans(after.blueprint)):
             old = next(old_fields, {})
@@ -215,7 +215,7 @@ def _blanks(classes: Sequence[Any]) -> list[Any]:
 
 
 def _size(spec: Spec) -> int:
-    return 1 if spec is LEAF else sum(map(_size, spec.children)) if isinstance(spec, tuple) else 0
+    return sum(_size(child) for child in spec.children) if type(spec) is Branch else int(spec is LEAF)
 
 
 def _spans(blueprint: Blueprint) -> Iterator[dict[str, tuple[Spec, slice]]]:

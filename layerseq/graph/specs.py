@@ -4,7 +4,7 @@ A spec is `LEAF` (an array goes here), an int (a module or Variable, by number),
 `Branch`. Unlike `==`, specs tell `2` from `2.0`, `0.0` from `-0.0`, and dicts by their order.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 LEAF = "leaf"
@@ -31,7 +31,7 @@ class Const:
 
     __slots__ = ("_hash", "key", "value")
 
-    def __init__(self, value: Any, key: Hashable):
+    def __init__(self, value: Any, key: object):
         self.value = value
         self.key = key
         self._hash = hash(key)

@@ -29,7 +29,7 @@ def first_nonfinite(model: nnx.Module, x: Any, **kwargs: Any) -> str | None:
         if not found and not all(map(_is_finite, jax.tree.leaves(call.output))):
             found.append(call.parts)
 
-    observe(*Graph((model, x, kwargs)).copy().root, check)
+    observe(check, *Graph((model, x, kwargs)).copy().root)
     return paths.join(found[0]) if found else None
 
 

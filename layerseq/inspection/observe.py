@@ -33,7 +33,7 @@ class _Observation(NamedTuple):
 _CURRENT: ContextVar[_Observation] = ContextVar("layerseq_observation")
 
 
-def observe(copy: Any, x: Any, kwargs: dict[str, Any], listener: Callable[[Call], None]) -> None:
+def observe(listener: Callable[[Call], None], copy: Any, x: Any, kwargs: dict[str, Any]) -> None:
     """Calls `copy`, and `listener` as each layer in it returns. This spoils `copy` for other uses."""
     if not isinstance(copy, nnx.Module) or not callable(copy):
         raise BadTypeError(f"the model must be a callable NNX module, got {type(copy).__name__}.")
@@ -60,9 +60,8 @@ def _instrument(module: Any, places: tuple[paths.Parts, ...]) -> None:
         layers = [f if isinstance(f, nnx.Pytree) else paths.Bare(spy(f, label)) for label, f in slots]
         vars(module).update(_layers=layers, **({"remat": None} if hasattr(module, "remat") else {}))
     setattr(module, _PLACES, places)  # An attribute, so that it reaches the copies that transforms make.
-    object.__setattr__(
-        module, "__class__", _observed_class(type(module), not jax.tree_util.all_leaves([module]))
-    )
+    is_pytree = not jax.tree_util.all_leaves([module])
+    object.__setattr__(module, "__class__", _observed_class(module.__class__, is_pytree))
 
 
 @functools.cache

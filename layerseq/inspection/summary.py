@@ -97,28 +97,28 @@ class Summary(Tabular):
 
 
 def summary(model: nnx.Module, x: Any, *, tangent: Mapping[str, Any] | None = None, **kwargs: Any) -> Summary:
-    """A table of every layer: its path, type, output and parameters. It uses shapes only, and changes nothing.
+    """A table of every layer: path, type, output and parameters. It uses shapes only, and changes nothing.
 
     >>> ls.summary(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0)), jnp.ones((5, 2))).rows[0].shape
     (5, 4)
 
-    With a `tangent`, it adds gradient norms, and marks layers that are unused or whose gradient is not finite.
+    With a `tangent`, it adds gradient norms, and marks gradients that are unused or not finite.
     """
-    outputs: dict[paths.Parts, tuple[Any, ...]] = {}
+    outputs: dict[paths.Parts, tuple[Any, Any, Any]] = {}
 
     def note(call: Call) -> None:
         shape, dtype = getattr(call.output, "shape", None), getattr(call.output, "dtype", None)
         outputs.setdefault(call.parts, (describe(call.output), shape, dtype))
 
     graph = Graph((model, x, kwargs))
-    jax.eval_shape(lambda leaves: observe(*graph.blueprint.build(leaves).root, note), graph.leaves)
+    jax.eval_shape(lambda leaves: observe(note, *graph.blueprint.build(leaves).root), graph.leaves)
 
     gradients: dict[int, tuple[float, bool]] = {}
     if tangent is not None:
         found = covered_by(tangent, model)
         for variable, array, used in zip(found.variables, *align(tangent, model, found), strict=True):
-            norm = np.linalg.norm(np.abs(np.asarray(array)).astype(np.float64).ravel())
-            gradients[id(variable)] = float(norm), bool(np.any(used))
+            sizes = np.abs(np.asarray(array)).astype(np.float64).ravel()
+            gradients[id(variable)] = float(np.linalg.norm(sizes)), bool(np.any(used))
 
     root = tree(model)
     places = list(root.everything())

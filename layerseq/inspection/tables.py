@@ -55,7 +55,8 @@ class Tabular:
         return (
             '<table class="tex2jax_ignore mathjax_ignore">'
             f'<caption style="caption-side:bottom;text-align:left">{html.escape(caption)}</caption>'
-            f"<thead>{line('th', headers)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
+            f"<thead>{line('th', headers)}</thead>"
+            f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
         )
 
 

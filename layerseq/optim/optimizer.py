@@ -216,7 +216,7 @@ class Optimizer(nnx.Pytree):
         settings = Settings(
             call.blueprint,
             self._skeleton,
-            self._store.index,
+            self._store.index.buckets,
             names,
             tuple(tuple(names[i] for i in group) for group in members),
             skip,

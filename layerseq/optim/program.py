@@ -187,7 +187,7 @@ class Program:
         return start, tuple(steps), key(body.outvars)
 
 
-def _constant_key(array: Any) -> Hashable:
+def _constant_key(array: Any) -> Any:
     if isinstance(array, jnp.ndarray):
         return Identity(array)
     plain = np.asarray(array)

@@ -12,7 +12,7 @@ from layerseq.errors import BadValueError
 from layerseq.graph.graph import Blueprint
 from layerseq.optim import accumulate
 from layerseq.optim.slots import Skeleton
-from layerseq.optim.store import Index
+from layerseq.optim.store import Bucket
 from layerseq.optim.update import Group, Update, where_active
 from layerseq.packing import rows
 
@@ -22,7 +22,7 @@ class Settings(NamedTuple):
 
     call: Blueprint  # the transformation and the extra arguments
     skeleton: Skeleton
-    index: Index
+    buckets: tuple[Bucket, ...]
     order: tuple[str, ...]
     groups: tuple[tuple[str, ...], ...]
     skip: bool
@@ -48,7 +48,7 @@ def step(
         if not settings.skip:
             gradient = where_active(used, gradient, jnp.zeros_like(gradient), len(paths) > 1)
         groups.append(Group(paths, value, gradient, _unless(used if settings.skip else True, is_frozen)))
-    old, kept = dict(zip(settings.index.buckets, state, strict=True)), {}
+    old, kept = dict(zip(settings.buckets, state, strict=True)), {}
     if settings.accumulate > 1:
         groups, due, kept = accumulate.gather(groups, frozen, old, settings.accumulate)
 
@@ -59,7 +59,7 @@ def step(
         before = [group.value for group in groups], list(old.values())
         values, new = jax.tree.map(functools.partial(jnp.where, due), (values, new), before)
     kept.update(zip(old, new, strict=True))
-    return values, [kept[bucket] for bucket in settings.index.buckets]
+    return values, [kept[bucket] for bucket in settings.buckets]
 
 
 compiled_step = jax.jit(step, static_argnums=0)

@@ -47,7 +47,7 @@ class Store(nnx.Pytree):
 
     def __init__(self, pieces: Mapping[Key, Any]):
         self.index = Index((), ())
-        self.variables = nnx.data([])
+        self.variables: list[Any] = nnx.data([])
         self._hold({Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, ())
 
     def arrays(self) -> list[Any]:

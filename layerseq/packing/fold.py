@@ -1,5 +1,6 @@
 """The left fold over layers: a plain loop, with scans and checkpoints where they are asked for."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -51,10 +52,11 @@ class Fold(NamedTuple):
 
     def _advances(self, run: Run) -> tuple[Callable[..., Any], Callable[..., Any]]:
         units = run.units()
-        return (
-            lambda number, unit, carry: self._each(units[number], *unit, carry, self.remat),
-            lambda number, unit, carry: self._each(units[number], *unit, carry, None),
-        )
+
+        def advance(remat: Any, number: int, unit: Any, carry: Any) -> Any:
+            return self._each(units[number], unit[0], unit[1], carry, remat)
+
+        return functools.partial(advance, self.remat), functools.partial(advance, None)
 
     def _loop(self, positions: range, carry: Any) -> Any:
         remat = self.remat if is_tracing() else None

@@ -28,8 +28,8 @@ def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
     >>> testing.check_gradients(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0), dropout=0.5), jnp.ones((3, 2)))
 
     Each layer of a float64 copy is checked near the input that `model(x, **kwargs)` gives it, with its random
-    masks held fixed. A layer with only a `custom_vjp` rule is checked in reverse mode alone. A gradient that is
-    wrong on purpose, as behind `stop_gradient`, fails too.
+    masks held fixed. A layer with only a `custom_vjp` rule is checked in reverse mode alone. A gradient that
+    is wrong on purpose, as behind `stop_gradient`, fails too.
     """
     with jax.enable_x64(True):
         graph = Graph((model, x, kwargs))
@@ -39,7 +39,7 @@ def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
             if isinstance(node, nnx.Module) and vars(node).get("dtype") is not None:
                 vars(node)["dtype"] = _widened(jnp.zeros((), vars(node)["dtype"])).dtype
         calls: dict[paths.Parts, Call] = {}
-        observe(*watched.root, lambda call: calls.update({call.parts: calls.get(call.parts, call)}))
+        observe(lambda call: calls.update({call.parts: calls.get(call.parts, call)}), *watched.root)
         places = {place.parts: place for place in tree(pristine.root[0]).everything()}
         random, checked = np.random.default_rng(0), False
         for parts, call in calls.items():  # Innermost first, so that the blame falls on the cause.

@@ -44,9 +44,10 @@ def sequentials(
     >>> len(model), x.shape
     (2, (3, 2))
 
-    A factory takes `(width, rngs)` and returns a layer that keeps the width; the default ones make Linear, tanh
-    and LayerNorm. The top level has `min_layers` to `max_layers` layers, with repeated patterns and, unless they
-    are turned off, nested containers, tied layers and unused sibling branches. `x` has shape `(3, width)`.
+    A factory takes `(width, rngs)` and returns a layer that keeps the width; the default ones make Linear,
+    tanh and LayerNorm. The top level has `min_layers` to `max_layers` layers, with repeated patterns and,
+    unless they are turned off, nested containers, tied layers and unused sibling branches. `x` has shape
+    `(3, width)`.
     """
     from hypothesis import strategies as st  # An extra, which check_gradients does not need.
 

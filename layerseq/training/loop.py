@@ -46,8 +46,8 @@ class Schedule:
             self.held_out = batches.source("validation", self.validation, self.batch_size, None, self.epochs)
         if self.batch_size and not any(isinstance(s, batches.Arrays) for s in (self.train, self.held_out)):
             raise BadValueError(
-                f"batch_size cuts a tuple of arrays, but data is a {type(self.data).__name__} of ready batches. "
-                "Pass data=(x, y), or drop batch_size."
+                f"batch_size cuts a tuple of arrays, but data is a {type(self.data).__name__} of ready "
+                "batches. Pass data=(x, y), or drop batch_size."
             )
         self.callbacks = list(self.callbacks) if isinstance(self.callbacks, Iterable) else [self.callbacks]
         if not all(map(callable, self.callbacks)):

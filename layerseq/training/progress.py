@@ -7,7 +7,7 @@ import jax
 
 
 class Progress:
-    """Counts steps on a bar: on a terminal or in a notebook unless told otherwise, and in one process only."""
+    """Counts steps on a bar: by default on a terminal or in a notebook, and in one process only."""
 
     def __init__(self, wanted: bool | None, total: int | None, done: int):
         if wanted is None:

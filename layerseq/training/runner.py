@@ -75,7 +75,7 @@ def make_runner(train: Callable[..., Any], ensemble: bool, shardings: Any, repli
 def _with_tail(
     train: Callable[..., Any], state: list[Any], batch: list[Any], count: int
 ) -> tuple[Any, Callable[[], Any]]:
-    """Runs a step. The function returned repeats the elementwise end of it that gave the first `count` outputs.
+    """Runs a step. The function returned repeats the elementwise end that gave the first `count` outputs.
 
     The check then needs no array of new values, and the second pass can overwrite the old ones.
     """

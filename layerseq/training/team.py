@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -45,8 +45,8 @@ class Member:
         )
         self.stopped = True
         self.error = DivergenceError(
-            f"training diverged at step {self.log.steps}: {cause}. The model and the optimizer are as they were "
-            "before that step. Try a lower learning rate or gradient clipping, and check the data for NaN.",
+            f"training diverged at step {self.log.steps}: {cause}. The model and the optimizer are as they "
+            "were before it. Try a lower learning rate or gradient clipping, and check the data for NaN.",
             self.log.steps,
             self.log.history(),
         )
@@ -135,7 +135,7 @@ class Team:
         return np.array(flags + [False] * (state.width - len(flags)) if self._ensemble else flags[0])
 
     def _compile(self, state: State, spec: Spec, leaves: list[Any]) -> tuple[Any, list[int]]:
-        """The compiled runner and the arrays that it changes, or None if the step changes the state's form."""
+        """The compiled runner (None if the step changes the state's form) and the arrays that it changes."""
         steps, variants = self._steps(state, spec)
         with self._placement.context():
             train = jax.vmap(steps.train, (0, None)) if self._ensemble else steps.train
@@ -206,6 +206,6 @@ class Team:
                 lambda *values: np.stack(values)[:, None], *[metrics for metrics, _ in fetched]
             )
             applied = np.array([finite for _, finite in fetched], int)
-            return self._log(
-                *((rows, applied) if self._ensemble else jax.tree.map(lambda a: a[0], (rows, applied))), 1
-            )
+            if not self._ensemble:
+                rows, applied = jax.tree.map(lambda array: array[0], (rows, applied))
+            return self._log(rows, applied, 1)

@@ -198,9 +198,11 @@ def test_deep_nesting(path):
 NEW_PROCESS = """
 import sys, jax.numpy as jnp, optax, layerseq as ls
 from tests.checkpoint import test_round_trip as here, zoo
-saved = ls.load(sys.argv[1], allow=[here.GaussianProcess, here.Kernel, here.Positive], tx=optax.adamw(0.01, eps=1e-3))
+allow = [here.GaussianProcess, here.Kernel, here.Positive]
+saved = ls.load(sys.argv[1], allow=allow, tx=optax.adamw(0.01, eps=1e-3))
 ls.fit(saved["run"][0], zoo.loss, (zoo.X,), saved["run"][1], epochs=2)
-ls.save(sys.argv[1], [saved["gp"](jnp.linspace(0, 3, 7)), saved["run"][0], saved["flow"].log_prob(jnp.ones(3))])
+predictions = saved["gp"](jnp.linspace(0, 3, 7))
+ls.save(sys.argv[1], [predictions, saved["run"][0], saved["flow"].log_prob(jnp.ones(3))])
 """
 
 

@@ -1,4 +1,4 @@
-"""One of every built-in layer, with an input. Run as a module, it writes the fixtures of this Flax version."""
+"""One of every built-in layer, with an input. Run as a module, it writes this Flax version's fixtures."""
 
 import functools
 from pathlib import Path

@@ -26,7 +26,7 @@ def test_keywords_reach_nested_layers_and_a_typo_is_an_error():
     inner = ls.Parallel(ls.Residual(ls.Sequential(Masked())), merge=ls.add)
     model = ls.Sequential(Masked(), nnx.relu, inner, jnp.abs, lambda x, *, mask: x * mask)
     assert model(1.0, mask=2.0) == (2 + 4) * 2
-    with pytest.raises(TypeError, match="'maks'. Did you mean 'mask'"):
+    with pytest.raises(TypeError, match=r"'maks'\. Did you mean 'mask'"):
         model(1.0, maks=2.0)
 
 

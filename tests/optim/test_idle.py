@@ -153,7 +153,7 @@ COUPLED = {
 def test_skipping_without_a_sound_meaning_raises(name):
     model = siblings(1)
     optimizer, before = ls.Optimizer(model, COUPLED[name]), arrays(model)
-    with pytest.raises(ValueError, match="'net_b/0/linear/bias' is unused.*unused=\"zero\""):
+    with pytest.raises(ValueError, match=r"'net_b/0/linear/bias' is unused.*unused=\"zero\""):
         train_step(model, optimizer, inputs())
     assert_same_bits(model, before)
     optimizer = ls.Optimizer(model, COUPLED[name], unused="zero")

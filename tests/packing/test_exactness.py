@@ -113,8 +113,8 @@ NEARLY_ALIKE = {
         Scale(f, lambda x, f: x * next(iter(f.values()))) for f in ({"a": 2, "b": 3}, {"b": 3, "a": 2}) * 2
     ],
     "defaults": lambda r: [lambda x, k=k: x * k for k in (1, 1, 2, 2)],
-    "captured values": lambda r: [(lambda k: lambda x: x * k)(k) for k in (1, 2, 3, 4)],
-    "captured arrays": lambda r: [(lambda k: lambda x: x * k)(np.full(4, k, "f")) for k in (1, 2, 3, 4)],
+    "captured values": lambda r: [(lambda c: lambda x: x * c)(k) for k in (1, 2, 3, 4)],
+    "captured arrays": lambda r: [(lambda c: lambda x: x * c)(np.full(4, k, "f")) for k in (1, 2, 3, 4)],
     "partials": lambda r: [functools.partial(nnx.leaky_relu, negative_slope=s) for s in (0.1, 0.1, 2.0, 2.0)],
     "bound methods": lambda r: [Scale(k).__call__ for k in (1, 2, 3, 4)],
     "custom rules": lambda r: [f for slope in (1.0, 2.0, 3.0) for f in (Block(r), with_rule(slope))],

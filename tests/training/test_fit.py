@@ -90,11 +90,10 @@ def test_a_torch_data_loader():
 
 @pytest.mark.parametrize("batch_size", [1, 7, 50, 1000])
 def test_each_epoch_sees_each_example_once_in_a_seeded_order(batch_size):
+    def loss(model, ids):
+        return model.bias[0], {"ids": jnp.zeros(150, int).at[ids].add(1), "first": ids[0]}
+
     def seen(seed):
-        loss = lambda model, ids: (
-            model.bias[0],
-            {"ids": jnp.zeros(150, int).at[ids].add(1), "first": ids[0]},
-        )  # noqa: E731
         return ls.fit(
             linear(), loss, (np.arange(150),), optax.sgd(0.1), epochs=3, batch_size=batch_size, seed=seed
         )
@@ -262,7 +261,7 @@ def test_a_data_source_is_not_read_ahead_and_never_sees_stale_weights():
         for x in (X, X, X * np.nan, X):
             if read:
                 for look in (
-                    lambda: model(x),
+                    lambda: model(X),
                     lambda: ls.parameters(model),
                     lambda: model[0].linear.bias[...],
                 ):

@@ -1,7 +1,6 @@
 """Optimizers in a file: state by slot and path, and enough about the transformation to catch a wrong one."""
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -13,8 +12,8 @@ from layerseq import paths
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import parse_dtype
 from layerseq.errors import StructureError, UsageError
-from layerseq.graph import code
 from layerseq.graph.tracing import is_key
+from layerseq.optim import parts
 from layerseq.optim.optimizer import LINKS, Optimizer, Subject, model_of
 from layerseq.optim.slots import Skeleton
 from layerseq.packing import storage
@@ -25,7 +24,7 @@ def sync_all(root: Any) -> None:
     places = dict(paths.walk(root))
     nodes = list(places.values())
     for optimizer in (node for node in nodes if isinstance(node, Optimizer)):
-        modules = {parts for parts, node in places.items() if isinstance(node, nnx.Module)}
+        modules = {place for place, node in places.items() if isinstance(node, nnx.Module)}
         outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
         model = model_of(optimizer, outermost, nodes)
         if model is None and optimizer in LINKS:
@@ -55,7 +54,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any]) -> dict[str, Any]
         ],
         "serials": subject.structure.serials,
         "optax": optax.__version__,
-        "steps": _steps(optimizer.tx),
+        "steps": parts.names(optimizer.tx),
         "state": state,
     }
 
@@ -65,25 +64,6 @@ def _rows(array: Any) -> list[Any]:
         return storage.unstack(array)
     whole = np.asarray(array)  # Views of one array, so that nothing is copied.
     return [whole[row, ...] for row in range(len(whole))]
-
-
-def _steps(tx: Any) -> list[str]:
-    """The names of the Optax functions that make up a transformation. Adam and Yogi differ only in these."""
-    found, seen, pending = set(), set(), [tx]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, FunctionType) and item.__module__.startswith("optax."):
-            name = item.__qualname__.partition(".")[0]
-            if name in vars(optax) | vars(optax.contrib) and not hasattr(optax.schedules, name):
-                found.add(name)
-            pending.extend(map(code.content, code.cells(item).values()))
-        elif isinstance(item, tuple | list | dict):
-            pending.extend(item.values() if isinstance(item, dict) else item)
-    # A constant rate and a schedule differ in their state already.
-    return sorted(found - {"chain", "with_extra_args_support"})
 
 
 def subject_of(record: dict[str, Any]) -> Subject:
@@ -118,7 +98,7 @@ def _checked_skeleton(optimizer: Optimizer, subject: Subject, record: dict[str, 
             raise StructureError(
                 f"for the optimizer state '{name}', the file has {ours}, but tx has {theirs}. {fix}"
             )
-    if record["optax"] == optax.__version__ and record["steps"] != (steps := _steps(optimizer.tx)):
+    if record["optax"] == optax.__version__ and record["steps"] != (steps := parts.names(optimizer.tx)):
         raise StructureError(
             f"the saved optimizer was made of {record['steps']}, but tx is made of {steps}. {fix}"
         )

@@ -7,6 +7,11 @@ from jax.extend.core import jaxprs_in_params
 _CALLS = frozenset(
     {"jit", "closed_call", "core_call", "remat", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 )
+# Operations that XLA fuses into one pass over memory, and so cost little to repeat.
+ELEMENTWISE = frozenset(
+    "abs add broadcast_in_dim convert_element_type div erf exp integer_pow logistic max min mul neg "  # noqa: SIM905
+    "rsqrt select_n sign sqrt square sub tanh".split()
+)
 
 
 class Body(NamedTuple):

@@ -40,7 +40,9 @@ class Evaluation:
         for node in reversed(program.nodes):
             if node in needed or getattr(node.operation, "effects", None):
                 needed.add(node)
-                terms[node] = _terms(node) if node.kind == "fold" else list(node.inputs)
+                terms[node] = list(node.inputs)
+                if node.kind == "fold":
+                    terms[node] = [value for term in _terms(node) for value in program.each(term)]
                 needed.update(value.node for value in terms[node])
         for node in program.nodes:
             if node in needed:

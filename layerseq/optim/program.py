@@ -6,7 +6,7 @@ On the way, the program learns whether leaving a parameter out of the update has
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -61,11 +61,16 @@ class SharedCountError(Exception):
     """A step count reaches something that belongs to no single parameter."""
 
 
+class StandInError(Exception):
+    """An owner that stands for several reaches something that needs each of them."""
+
+
 class Program:
     """The nodes of one update, in an order in which they can run."""
 
-    def __init__(self, group_of: Sequence[int]):
+    def __init__(self, group_of: Sequence[int], stands_for: Mapping[Any, Sequence[int]]):
         self.group_of = group_of
+        self.stands_for = stands_for  # owners that were traced in place of several
         self.nodes: list[Node] = []
         self.couples = False  # whether parameters' state is mixed in a way that cannot leave one out
         self._known: dict[Hashable, Node] = {}
@@ -109,6 +114,10 @@ class Program:
             known.update(zip(equation.outvars, outputs, strict=True))
         return read(body.outvars)
 
+    def each(self, value: Value) -> list[Value]:
+        """`value` for each owner that its own stands for."""
+        return [value._replace(owner=owner) for owner in self.stands_for.get(value.owner, [value.owner])]
+
     def localised(self, value: Any, owner: int | None) -> Value:
         """`value`, computed from the step count of `owner` if it derives from one."""
         if type(value) is not Counted:
@@ -141,6 +150,8 @@ class Program:
         stateful = any(value.node.stateful for value in inputs)
         self.couples |= len(owners) > 1 and stateful
         owner = None if effects else owner
+        if owner is None and not owners.isdisjoint(self.stands_for):
+            raise StandInError
         sources = inputs if owner is None else [(value.node, value.output) for value in inputs]
         operation = equation if is_select else (name, self._params_key(equation.params))
         key = (operation, tuple(sources), None if owner is None else self.group_of[owner])
@@ -155,7 +166,7 @@ class Program:
             self.nodes.append(node)
             self._known[key] = node
         if owner is not None:
-            node.owners.add(owner)
+            node.owners.update(self.stands_for.get(owner, [owner]))
         return [Value(node, output, owner) for output in outputs]
 
     def _params_key(self, params: dict[str, Any]) -> Hashable:

@@ -54,6 +54,15 @@ def working(value: Any) -> Any:
     return value.astype(jnp.float32) if value.dtype == jnp.float16 else value
 
 
+def outline(tx: Any, names: tuple[str, ...], values: list[Any]) -> Skeleton:
+    """The skeleton of the state that `tx` would make for these parameters."""
+    found = []
+    jax.eval_shape(
+        lambda values: found.append(dissect(tx.init(dict(zip(names, values, strict=True))), names)[0]), values
+    )
+    return found[0]
+
+
 def dissect(state: Any, names: tuple[str, ...]) -> tuple[Skeleton, dict[Key, Any]]:
     """The skeleton and the pieces of a state that was made for parameters with these paths."""
     keys = set(names)

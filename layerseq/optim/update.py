@@ -9,9 +9,10 @@ import numpy as np
 import optax
 
 from layerseq.graph.tracing import type_of
+from layerseq.optim import parts
 from layerseq.optim.evaluate import Evaluation
-from layerseq.optim.program import Counted, Program, SharedCountError, Value
-from layerseq.optim.slots import Key, Skeleton, working
+from layerseq.optim.program import Counted, Program, SharedCountError, StandInError, Value
+from layerseq.optim.slots import Key, Skeleton, outline, working
 from layerseq.optim.store import Bucket
 
 # They gather gradients over several calls on one clock, which an idle parameter cannot pause.
@@ -33,6 +34,18 @@ class Result(NamedTuple):
     values: list[Any]
     state: list[Any]
     couples: bool  # whether the transformation ties parameters together, so that none can be left out
+
+
+class Traced(NamedTuple):
+    """The jaxpr of `tx.update`. It takes the gradients and values of `names`, then the state's leaves."""
+
+    jaxpr: Any
+    names: tuple[str, ...]
+    skeleton: Skeleton
+
+
+# A program, with its step for each parameter and its new value for each piece of state.
+Analysis = tuple[Program, dict[str, Value], dict[Key, Value]]
 
 
 def where_active(active: Any, new: Any, old: Any, stacked: bool) -> Any:
@@ -64,11 +77,10 @@ class Update:
 
     def run(self, tx: Any, order: Sequence[str], extra: dict[str, Any]) -> Result:
         """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays."""
-        jaxpr = self._trace(tx, order, extra)
         try:
-            program, steps, pieces = self._analyse(jaxpr, own_counts=True)
-        except SharedCountError:
-            program, steps, pieces = self._analyse(jaxpr, own_counts=False)
+            program, steps, pieces = self._program(tx, order, extra, self._stand_ins(tx))
+        except StandInError:
+            program, steps, pieces = self._program(tx, order, extra, {})
         results = Evaluation(program, [*steps.values(), *pieces.values()], self.active)
 
         def gather(values: list[Value]) -> Any:
@@ -88,25 +100,42 @@ class Update:
             state.append(new)
         return Result(values, state, program.couples)
 
-    def _trace(self, tx: Any, order: Sequence[str], extra: dict[str, Any]) -> Any:
-        """The jaxpr of `tx.update`. Its inputs are gradients, parameters and state leaves."""
+    def _stand_ins(self, tx: Any) -> dict[int, list[int]]:
+        """Where it is safe, a group's second row stands for the rest: tracing every row takes seconds."""
+        whole = {group.paths for group in self.groups} | {(None,)}
+        if not (parts.is_uniform(tx) and all(bucket.owners in whole for bucket in self.state)):
+            return {}
+        rests = [[self.owner[path] for path in group.paths[1:]] for group in self.groups]
+        return {rest[0]: rest for rest in rests if len(rest) > 1}
+
+    def _program(
+        self, tx: Any, order: Sequence[str], extra: Any, stands_for: dict[int, list[int]]
+    ) -> Analysis:
+        absent = {self.paths[owner] for owners in stands_for.values() for owner in owners[1:]}
+        traced = self._trace(tx, tuple(path for path in order if path not in absent), extra)
+        try:
+            return self._analyse(Program(self.group_of, stands_for), traced, own_counts=True)
+        except SharedCountError:
+            return self._analyse(Program(self.group_of, stands_for), traced, own_counts=False)
+
+    def _trace(self, tx: Any, names: tuple[str, ...], extra: dict[str, Any]) -> Traced:
+        types = [(_one(working(g.gradient), g.paths), _one(working(g.value), g.paths)) for g in self.groups]
+        gradients, values = ([types[self.group_of[self.owner[p]]][side] for p in names] for side in (0, 1))
+        skeleton = self.skeleton if len(names) == len(self.paths) else outline(tx, names, values)
 
         def update(gradients: list[Any], values: list[Any], leaves: list[Any]) -> Any:
-            trees = [{path: arrays[self.owner[path]] for path in order} for arrays in (gradients, values)]
-            state = self.skeleton.treedef.unflatten(leaves)
+            trees = [dict(zip(names, arrays, strict=True)) for arrays in (gradients, values)]
+            state = skeleton.treedef.unflatten(leaves)
             steps, state = optax.with_extra_args_support(tx).update(trees[0], state, trees[1], **extra)
-            return [steps[path] for path in self.paths], self.skeleton.treedef.flatten_up_to(state)
+            return [steps[path] for path in names], skeleton.treedef.flatten_up_to(state)
 
-        gradients, values = (
-            [row for g in self.groups for row in [_one(working(g[side]), g.paths)] * len(g.paths)]
-            for side in (2, 1)
-        )
         samples = {bucket: _one(array, bucket.owners) for bucket, array in self.state.items()}
-        keys = [(leaf.slot, leaf.counted[0] if leaf.counted else leaf.owner) for leaf in self.skeleton.leaves]
-        return jax.make_jaxpr(update)(gradients, values, [samples[self.bucket_of[key]] for key in keys])
+        keys = [(leaf.slot, leaf.counted[0] if leaf.counted else leaf.owner) for leaf in skeleton.leaves]
+        jaxpr = jax.make_jaxpr(update)(gradients, values, [samples[self.bucket_of[key]] for key in keys])
+        return Traced(jaxpr, names, skeleton)
 
-    def _analyse(self, jaxpr: Any, own_counts: bool) -> tuple[Program, dict[str, Value], dict[Key, Value]]:
-        program = Program(self.group_of)
+    def _analyse(self, program: Program, traced: Traced, own_counts: bool) -> Analysis:
+        jaxpr, names, skeleton = traced
 
         def inputs(array: Any, paths: Sequence[Any], stateful: bool) -> list[Value]:
             owners = [self.owner[path] for path in paths]
@@ -114,17 +143,17 @@ class Update:
             node = program.input(array, owners if owned else (), stateful and owned)
             return [Value(node, 0, owner) for owner in owners]
 
-        arguments: list[Any] = []
+        gradients, values = [], []
         for group in self.groups:
             gradient = working(group.gradient)
             gradient = where_active(group.active, gradient, jnp.zeros_like(gradient), len(group.paths) > 1)
-            arguments += inputs(gradient, group.paths, False)
-        for group in self.groups:
-            arguments += inputs(working(group.value), group.paths, True)
+            gradients += inputs(gradient, group.paths, False)
+            values += inputs(working(group.value), group.paths, True)
+        arguments: list[Any] = [side[self.owner[path]] for side in (gradients, values) for path in names]
         old: dict[Key, Value] = {}
         for bucket, array in self.state.items():
             old.update(zip(bucket.pieces(), inputs(array, bucket.owners, True), strict=True))
-        for leaf in self.skeleton.leaves:
+        for leaf in skeleton.leaves:
             if not leaf.counted:
                 arguments.append(old[leaf.slot, leaf.owner])
             elif own_counts:
@@ -134,19 +163,27 @@ class Update:
                 arguments += inputs(jnp.max(jnp.stack(counts)), [None], False)
 
         outputs = program.inline(jaxpr, arguments)
-        program.couples |= not own_counts or any(kind in _GATHERING for kind in self.skeleton.kinds)
+        program.couples |= not own_counts or any(kind in _GATHERING for kind in skeleton.kinds)
 
-        def settle(value: Any, path: str | None) -> Value:
-            value = program.localised(value, self.owner[path])
-            program.couples |= path is not None and value.owner not in (None, self.owner[path])
-            return value
+        def settle(value: Any, path: str | None) -> dict[Any, Value]:
+            """The result for `path`, and for all that it stands for."""
+            owner = self.owner[path]
+            value = program.localised(value, owner)
+            if owner is not None and value.owner == owner:
+                return {self.paths[row.owner]: row for row in program.each(value) if row.owner is not None}
+            if not program.stands_for.keys().isdisjoint((owner, value.owner)):
+                raise StandInError
+            program.couples |= owner is not None and value.owner is not None
+            return {path: value}
 
-        steps = {path: settle(value, path) for path, value in zip(self.paths, outputs, strict=False)}
+        steps: dict[str, Value] = {}
+        for name, value in zip(names, outputs, strict=False):
+            steps.update(settle(value, name))
         pieces: dict[Key, Value] = {}
-        for leaf, value in zip(self.skeleton.leaves, outputs[len(self.paths) :], strict=True):
+        for leaf, value in zip(skeleton.leaves, outputs[len(names) :], strict=True):
             for path in leaf.counted or (leaf.owner,):
-                pieces[leaf.slot, path] = new = settle(value, path)
-                if path is None and new != old[leaf.slot, None]:
+                pieces.update(((leaf.slot, owner), new) for owner, new in settle(value, path).items())
+                if path is None and (new := pieces[leaf.slot, None]) != old[leaf.slot, None]:
                     program.couples |= new.node.tainted or leaf.beside
         return program, steps, pieces
 

@@ -9,12 +9,22 @@ import jax.numpy as jnp
 
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
+from layerseq.graph.jaxprs import ELEMENTWISE
 from layerseq.packing.rows import Parcel
 
 
 def policy_of(remat: Any) -> Any:
     """The `jax.checkpoint` policy for a `remat` setting."""
     return remat if callable(remat) else None
+
+
+def default_for_scan(effects: Any) -> Any:
+    """The `remat` of a scan that has none. On a CPU, storing an activation costs more than redoing it."""
+    return _is_costly if jax.default_backend() == "cpu" and not effects else None
+
+
+def _is_costly(primitive: Any, *arguments: Any, **parameters: Any) -> bool:
+    return primitive.name not in ELEMENTWISE and primitive.name not in ("reshape", "transpose")
 
 
 def segment_length(count: int) -> int:

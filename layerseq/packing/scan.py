@@ -132,6 +132,7 @@ class _Scan:
             return jax.tree.unflatten(jax.tree.structure(shape), results)
 
         packs = [rows.stack([graph.leaves[index] for graph in graphs]) for index in self.stacked]
+        remat = remat or rematerialise.default_for_scan(jaxpr.effects)
         (leaves, carried), emitted = rematerialise.scan(body, carry, packs, len(graphs), remat)
         if _types(leaves + carried) != _types(carry[0] + carry[1]):
             raise TypeError("a scan would change the type of the carry")

@@ -10,18 +10,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq.graph.tracing import spread_of, type_of
 
-_CHUNK_ROWS = 16
+_STACKED_ROWS = 16
+# Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
+_UNSTACKED_ROWS = 128
 _CHUNK_BYTES = 8 << 20
 
 
 def stack(rows: Sequence[Any]) -> jax.Array:
     """The rows as one new array, each sharded as it was."""
     sharding = stacked_sharding(spread_of(rows[0]))
-    size, starts = _chunks(len(rows), type_of(rows[0]))
+    size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
     pack = _compiled(_repeat, sharding)(rows[0], len(rows))
     for start in starts:
         pack = _compiled(_fill, sharding)(pack, list(rows[start : start + size]), start)
@@ -31,10 +34,14 @@ def stack(rows: Sequence[Any]) -> jax.Array:
 def unstack(pack: jax.Array) -> list[jax.Array]:
     """The rows of `pack` as new arrays."""
     sharding = row_sharding(spread_of(pack))
-    size, starts = _chunks(len(pack), jax.ShapeDtypeStruct(pack.shape[1:], pack.dtype))
+    size, starts = _chunks(len(pack), jax.ShapeDtypeStruct(pack.shape[1:], pack.dtype), _UNSTACKED_ROWS)
+    is_local = sharding is None and jax.sharding.get_abstract_mesh().empty
     rows: list[jax.Array] = []
     for start in starts:
-        rows[start:] = _compiled(_take, sharding)(pack, size, start)
+        positions = range(start, start + size)
+        rows[start:] = _compiled(_take, sharding)(
+            pack, _on_device(positions) if is_local else list(positions)
+        )
     return rows
 
 
@@ -52,9 +59,9 @@ def row_sharding(sharding: Any) -> NamedSharding | None:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
 
 
-def _chunks(count: int, row: Any) -> tuple[int, list[int]]:
+def _chunks(count: int, row: Any, most: int) -> tuple[int, list[int]]:
     """A chunk size, and where each chunk starts. The last one overlaps, so that all have one size."""
-    size = max(1, min(count, _CHUNK_ROWS, _CHUNK_BYTES // max(1, row.size * row.dtype.itemsize)))
+    size = max(1, min(count, most, _CHUNK_BYTES // max(1, row.size * row.dtype.itemsize)))
     return size, [min(start, count - size) for start in range(0, count, size)]
 
 
@@ -62,7 +69,12 @@ def _chunks(count: int, row: Any) -> tuple[int, list[int]]:
 def _compiled(function: Any, sharding: NamedSharding | None) -> Any:
     if function is _fill:
         return jax.jit(function, donate_argnums=0, out_shardings=sharding)
-    return jax.jit(function, static_argnums=1, out_shardings=sharding)
+    return jax.jit(function, static_argnums=1 if function is _repeat else (), out_shardings=sharding)
+
+
+@functools.lru_cache(maxsize=256)
+def _on_device(positions: range) -> list[jax.Array]:
+    return jax.device_put([np.int32(position) for position in positions])
 
 
 def _repeat(row: jax.Array, count: int) -> jax.Array:
@@ -75,5 +87,8 @@ def _fill(pack: jax.Array, rows: list[jax.Array], start: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(pack, jnp.stack(rows), start, 0)
 
 
-def _take(pack: jax.Array, size: int, start: int) -> list[jax.Array]:
-    return list(jnp.unstack(jax.lax.dynamic_slice_in_dim(pack, start, size)))
+def _take(pack: jax.Array, positions: list[Any]) -> list[jax.Array]:
+    # Each position is an argument, so that all rows share one kernel.
+    return [
+        jax.lax.dynamic_index_in_dim(pack, p, keepdims=False, allow_negative_indices=False) for p in positions
+    ]

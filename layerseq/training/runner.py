@@ -7,17 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from layerseq.graph.jaxprs import Body, bind, called_by
+from layerseq.graph.jaxprs import ELEMENTWISE, Body, bind, called_by
 from layerseq.training.batches import MOST_STEPS
 from layerseq.training.step import Metrics
 
 # Above this, new state is computed twice, to check and then to keep, rather than held beside the old.
 _RECOMPUTE_BYTES = 1 << 20
-# Operations that XLA fuses into one pass over memory, and so cost little to repeat.
-_CHEAP = frozenset(
-    "abs add broadcast_in_dim convert_element_type div integer_pow max min mul neg rsqrt select_n sign "  # noqa: SIM905
-    "sqrt square sub".split()
-)
 
 
 class Ran(NamedTuple):
@@ -112,7 +107,7 @@ def _record(jaxpr: Any, arguments: Sequence[Any], recipes: dict[int, Any], depth
             outputs = _record(called_by(equation), inputs, recipes, depth + 1)
         else:
             outputs = bind(equation, inputs)
-            if equation.primitive.name in _CHEAP and all(outputs[0] is not value for value in inputs):
+            if equation.primitive.name in ELEMENTWISE and all(outputs[0] is not value for value in inputs):
                 recipes[id(outputs[0])] = outputs[0], equation, inputs
         known.update(zip(equation.outvars, outputs, strict=True))
     return read(body.outvars)

@@ -220,6 +220,7 @@ def test_ctrl_c_in_the_middle_of_a_compiled_call():
 
     (model, optimizer), (twin, plain) = make(), make()
     x = np.tile(X, (100, 1))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     with pytest.raises(KeyboardInterrupt):
         ls.fit(model, loss, (x, np.arange(1000) // 2), optimizer, batch_size=2, shuffle=False)
     done = int(optimizer.state_of("0/linear/bias")["0/count"])

@@ -1,0 +1,65 @@
+"""The shape of the package: which way imports point, what they load, and what is public."""
+
+import ast
+import inspect
+import re
+import sys
+
+import pytest
+
+import layerseq as ls
+from tests.helpers import ROOT, run_python
+
+# From the bottom up. A part imports only itself and the parts before it.
+ORDER = "errors paths graph packing containers autodiff optim checkpoint execution training".split()  # noqa: SIM905
+LEAVES = ["flows", "inspection", "testing"]
+PACKAGES = [ls, ls.flows, ls.testing]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
+
+
+def sources():
+    return [path for path in (ROOT / "layerseq").rglob("*.py") if path != ROOT / "layerseq" / "__init__.py"]
+
+
+def test_imports_point_down():
+    upward = []
+    for path in sources():
+        part = path.relative_to(ROOT / "layerseq").parts[0].removesuffix(".py")
+        allowed = {part, *(ORDER if part in LEAVES else ORDER[: ORDER.index(part)])}
+        if part == "testing":  # It watches layers as `summary` does.
+            allowed.add("inspection")
+        own = [name for name in imports_of(path) if name.startswith(("layerseq", "."))]
+        upward += [(path.name, name) for name in own if name.split(".")[1] not in allowed]
+    assert not upward
+
+
+def test_no_private_module_of_another_library_is_imported():
+    names = {name for path in sources() for name in imports_of(path)}
+    assert not [name for name in names if "._" in name and not name.startswith("layerseq")]
+
+
+def test_importing_layerseq_loads_no_extra():
+    loaded = run_python("-c", "import sys, layerseq; print(*sys.modules)").split()
+    assert "flax" in loaded
+    extras = {"equinox", "hypothesis", "matplotlib", "numpyro", "sklearn", "torch", "transformers"}
+    assert extras.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)
+def test_no_name_is_public_by_accident(package):
+    public = {name for name, value in vars(package).items() if name[0] != "_" and not inspect.ismodule(value)}
+    assert public == {name for name in package.__all__ if f"{package.__name__}.{name}" not in sys.modules}
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)
+def test_the_reference_lists_exactly_the_public_names(package):
+    prefix = "ls" if package is ls else package.__name__.rpartition(".")[2]
+    listed = set(re.findall(rf"^\| `{prefix}\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
+    assert listed == set(package.__all__) - {"flows", "testing"}

@@ -101,7 +101,8 @@ def _rows(path: str, report: Report) -> Iterator[Row]:
     # Layers that look like a run by their types, and are not.
     kinds = Survey(layers).kinds
     run_of = {i: run for run, _ in report.runs for i in range(run.start, run.stop)}
-    for run in find_runs(names):
+    lengths = [len(layer._layers) if isinstance(layer, paths.Container) else None for layer in layers]
+    for run in find_runs(list(zip(names, lengths, strict=True))):
         pairs = [(i, i + run.period) for i in range(run.start, run.stop - run.period)]
         unlike = [(a, b) for a, b in pairs if kinds[a] != kinds[b] and run_of.get(a, a) != run_of.get(b, b)]
         for a, b in unlike[:_MOST_DIFFERENCES]:

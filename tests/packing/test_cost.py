@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -5,8 +7,9 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
+from layerseq.optim.update import Update
 from layerseq.packing.runs import find_runs
-from tests.helpers import assert_close, blocks, inputs, linear, products, square, train_step
+from tests.helpers import assert_close, blocks, inputs, linear, moments, products, square, train_step
 
 
 def test_the_step_has_as_many_matrix_products_at_depth_128_as_at_16():
@@ -32,6 +35,26 @@ def test_the_step_does_not_grow_with_depth(tx):
         return ls.jit(train_step).lower(model, ls.Optimizer(model, tx), inputs()).as_text().count("\n")
 
     assert lines(6) == lines(20)
+
+
+def test_clipped_adam_is_traced_for_two_rows_of_a_run_and_equals_the_loop():
+    """The run's first path, '9/...', sorts after the others, and one of its layers is frozen."""
+
+    def trained(pack):
+        model = ls.Sequential([lambda x, n=n: x * (1 + n / 10) for n in range(9)], pack=pack) + blocks(7)
+        ls.freeze(model[12])
+        optimizer, step = ls.Optimizer(model, tx), ls.jit(train_step)
+        for _ in range(3):
+            step(model, optimizer, inputs())
+        return ls.parameters(model), moments(optimizer, model)
+
+    def schedule(count):
+        return 0.1 / (1 + count)
+
+    tx = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(schedule))
+    with mock.patch.object(Update, "_trace", autospec=True, side_effect=Update._trace) as trace:
+        assert_close(trained(True), trained(False))
+    assert [len(call.args[2]) for call in trace.call_args_list] == [4, 14]
 
 
 def test_auto_leaves_few_or_wide_layers_to_the_loop():

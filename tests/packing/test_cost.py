@@ -38,11 +38,11 @@ def test_the_step_does_not_grow_with_depth(tx):
 
 
 def test_clipped_adam_is_traced_for_two_rows_of_a_run_and_equals_the_loop():
-    """The run's first path, '9/...', sorts after the others, and one of its layers is frozen."""
+    """The path '9/...' sorts after the rest of its run, and a frozen block parts the two runs."""
 
     def trained(pack):
-        model = ls.Sequential([lambda x, n=n: x * (1 + n / 10) for n in range(9)], pack=pack) + blocks(7)
-        ls.freeze(model[12])
+        model = ls.Sequential([lambda x, n=n: x * (1 + n / 10) for n in range(9)], pack=pack) + blocks(9)
+        ls.freeze(model[13])
         optimizer, step = ls.Optimizer(model, tx), ls.jit(train_step)
         for _ in range(3):
             step(model, optimizer, inputs())
@@ -54,7 +54,7 @@ def test_clipped_adam_is_traced_for_two_rows_of_a_run_and_equals_the_loop():
     tx = optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(schedule))
     with mock.patch.object(Update, "_trace", autospec=True, side_effect=Update._trace) as trace:
         assert_close(trained(True), trained(False))
-    assert [len(call.args[2]) for call in trace.call_args_list] == [4, 14]
+    assert [len(call.args[2]) for call in trace.call_args_list] == [2 * (2 + 1 + 2), 2 * 9]
 
 
 def test_auto_leaves_few_or_wide_layers_to_the_loop():

@@ -20,8 +20,11 @@ def plan(roots: Sequence[Any], held_twice: bool) -> tuple[Graph, Layout]:
     columns = _columns(graph, held_twice)
     optimizers = [node for node in graph.nodes if isinstance(node, Optimizer)]
     if optimizers and not is_tracing():
-        for optimizer in optimizers:
-            _arrange(optimizer, roots, graph, columns)
+        pairs = [(optimizer, model_of(optimizer, roots, graph.nodes)) for optimizer in optimizers]
+        del graph  # It would keep all of the old state alive while the new is stacked.
+        for optimizer, model in pairs:
+            if model is not None:
+                _arrange(optimizer, model, columns)
         graph = Graph(roots)
     number = {place: index for index, place in enumerate(graph.places())}
     return graph, Layout.grouped(len(graph.leaves), [[number[place] for place in c] for c in columns])
@@ -42,10 +45,7 @@ def _columns(graph: Graph, held_twice: bool) -> list[Column]:
     return columns
 
 
-def _arrange(optimizer: Optimizer, roots: Sequence[Any], graph: Graph, columns: list[Column]) -> None:
-    model = model_of(optimizer, roots, graph.nodes)
-    if model is None:
-        return
+def _arrange(optimizer: Optimizer, model: Any, columns: list[Column]) -> None:
     optimizer.sync(model)
     names = optimizer._subject.structure.paths
     path_of = {(id(v), 0): path for v, path in zip(LINKS[optimizer].variables, names, strict=True)}

@@ -4,7 +4,9 @@ Both work in chunks through one small compiled function: a single operation on h
 takes seconds to compile.
 """
 
+import ctypes
 import functools
+import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,15 +21,19 @@ _STACKED_ROWS = 16
 # Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
 _UNSTACKED_ROWS = 128
 _CHUNK_BYTES = 8 << 20
+_LARGE_BYTES = 32 << 20
 
 
 def stack(rows: Sequence[Any]) -> jax.Array:
     """The rows as one new array, each sharded as it was."""
     sharding = stacked_sharding(spread_of(rows[0]))
     size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
+    is_large = make_room(len(rows) * _bytes(type_of(rows[0])))
     pack = _compiled(_repeat, sharding)(rows[0], len(rows))
     for start in starts:
         pack = _compiled(_fill, sharding)(pack, list(rows[start : start + size]), start)
+        if is_large:  # Queued calls hold their temporary memory, and keep their rows from being freed.
+            jax.block_until_ready(pack)
     return pack
 
 
@@ -45,6 +51,16 @@ def unstack(pack: jax.Array) -> list[jax.Array]:
     return rows
 
 
+def make_room(size: int) -> bool:
+    """Whether `size` bytes are many. If so, the memory of freed rows goes back to the system first.
+
+    glibc keeps small freed blocks for itself, yet maps large ones anew, so a process would hold both.
+    """
+    if size >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return size >= _LARGE_BYTES
+
+
 def stacked_sharding(sharding: Any) -> NamedSharding | None:
     """The sharding of a stack of arrays that have `sharding`."""
     if not isinstance(sharding, NamedSharding):
@@ -59,9 +75,13 @@ def row_sharding(sharding: Any) -> NamedSharding | None:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
 
 
+def _bytes(row: Any) -> int:
+    return row.size * row.dtype.itemsize
+
+
 def _chunks(count: int, row: Any, most: int) -> tuple[int, list[int]]:
     """A chunk size, and where each chunk starts. The last one overlaps, so that all have one size."""
-    size = max(1, min(count, most, _CHUNK_BYTES // max(1, row.size * row.dtype.itemsize)))
+    size = max(1, min(count, most, _CHUNK_BYTES // max(1, _bytes(row))))
     return size, [min(start, count - size) for start in range(0, count, size)]
 
 

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq.errors import StructureError
 from layerseq.execution.cache import Key
 from layerseq.graph.difference import difference
-from layerseq.graph.tracing import kind_of
+from layerseq.graph.tracing import kind_of, type_of
 from layerseq.packing import storage
 from layerseq.training.holding import Holding
 from layerseq.training.interrupts import uninterrupted
@@ -55,6 +55,7 @@ class State:
                 self.arrays[number] = first.read(number)
                 if is_pack:
                     self._release(number)
+        storage.make_room(sum(array.size * array.dtype.itemsize for array in map(type_of, self.arrays)))
         self.shardings = placement.state(self.arrays, first.stacked)
         for number, sharding in enumerate(self.shardings):
             array = self.arrays[number]

@@ -14,7 +14,7 @@ from benchmarks import report
 
 SHAPES = ["3x64x32", "64x32x32", "256x64x32", "8x1024x512", "64x256x32", "T24x128x8"]
 DEPTHS = [4, 16, 64, 256]
-TIME_LIMIT = 120
+TIME_LIMIT = 200
 
 
 def measure(module, *arguments):

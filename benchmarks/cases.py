@@ -102,20 +102,12 @@ def layerseq_fit(shape, x, y):
     def start():
         optimizer = ls.Optimizer(model, optax.adamw(RATE))
 
-        def run(steps):  # Whole calls are timed, so packing, shuffling and unpacking all count.
+        def run(steps):  # Two batches are the fewest that compile the same program as many.
             arrays = data if steps > 1 else tuple(array[: 2 * shape.batch] for array in data)
-            ls.fit(
-                model,
-                mse,
-                arrays,
-                optimizer,
-                epochs=max(1, steps // 4),
-                batch_size=shape.batch,
-                progress=False,
-            )
+            epochs = max(1, steps // 4)
+            ls.fit(model, mse, arrays, optimizer, epochs=epochs, batch_size=shape.batch, progress=False)
             jax.block_until_ready(jax.tree.leaves(model[-1]))
 
-        run.seconds = 4
         return run
 
     return start
@@ -282,18 +274,28 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
+def step_and_call(run):
+    """What one more step adds to a call of `run`, and what the call costs besides its steps."""
+
+    def median(steps):
+        return statistics.median(timed(run, steps) for _ in range(3))
+
+    short, more = median(4), 4
+    while (added := timed(run, 4 + more) - short) < max(short / 2, 0.25):
+        more *= 4
+    more = max(4, int(more * max(2 * short, 1.5) / added) // 4 * 4)
+    step = (median(4 + more) - short) / more
+    return step, max(0, short - 4 * step)
+
+
 def measure(way, shape):
     start = WAYS[way](shape, *map(jnp.asarray, shape.data()))
     began = time.perf_counter()
     run = start()
     run(1)
     first = time.perf_counter() - began
-    steps, seconds = 4, getattr(run, "seconds", 1)
-    while (spent := timed(run, steps)) < seconds / 4:
-        steps *= 4
-    steps = max(4, int(steps * seconds / spent) // 4 * 4)
-    step = statistics.median(timed(run, steps) for _ in range(3)) / steps
-    return {"first": first, "step": step, "memory": peak_megabytes()}
+    step, call = step_and_call(run)
+    return {"first": first, "step": step, "memory": peak_megabytes(), "call": call}
 
 
 if __name__ == "__main__":

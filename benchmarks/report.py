@@ -16,6 +16,7 @@ FIGURES = {
     "first": ("first step (s)", 1),
     "step": ("steady step (ms)", 1e3),
     "memory": ("peak memory (MB)", 1),
+    "call": ("fixed cost of a call (s)", 1),
     "temporary": ("temporary memory (MB)", 1),
     "extra": ("extra memory (MB)", 1),
     "seconds": ("time (s)", 1),
@@ -40,7 +41,7 @@ def tables(results, limit):
         names = list(next(filter(None, cases.values()), {}))
         if part in ("steps", "depth"):
             shapes = dict.fromkeys(case.split()[1] for case in cases)
-            for name in names:
+            for name in ("first", "step", "memory"):
                 rows = [[s, *(_cell(cases[f"{way} {s}"], name, limit) for way in WAYS)] for s in shapes]
                 sections.append(
                     f"### {part}: {FIGURES[name][0]}\n\n{_table(['shape', *WAYS.values()], rows)}"

@@ -105,6 +105,12 @@ def test_each_layer_runs_in_a_named_scope():
     assert "body_Sequential/0_Linear" in text
 
 
+def test_a_packed_run_has_the_scope_of_its_first_repeat():
+    text = ls.jit(square).lower(blocks(8), inputs()).as_text(debug_info=True)
+    assert "0_Block" in text
+    assert "5_Block" not in text
+
+
 def test_mlp_layout():
     model = ls.mlp(
         np.array([3, 5, 2]), rngs=nnx.Rngs(0), norm=nnx.LayerNorm, dropout=0.1, activation=jnp.tanh

@@ -1,3 +1,4 @@
+import weakref
 from unittest import mock
 
 import jax
@@ -8,6 +9,7 @@ from flax import nnx
 
 import layerseq as ls
 from layerseq.optim.update import Update
+from layerseq.packing import storage
 from layerseq.packing.runs import find_runs
 from tests.helpers import assert_close, blocks, inputs, linear, moments, products, square, train_step
 
@@ -55,6 +57,22 @@ def test_clipped_adam_is_traced_for_two_rows_of_a_run_and_equals_the_loop():
     with mock.patch.object(Update, "_trace", autospec=True, side_effect=Update._trace) as trace:
         assert_close(trained(True), trained(False))
     assert [len(call.args[2]) for call in trace.call_args_list] == [2 * (2 + 1 + 2), 2 * 9]
+
+
+def test_fit_frees_the_optimizers_rows_as_it_stacks_them():
+    model = blocks(8)
+    optimizer = ls.Optimizer(model, optax.adam(0.01))
+    stack, stacked, kept = storage.stack, [], []
+
+    def watched(rows):
+        kept.extend(row for row in stacked if row() is not None)
+        stacked.extend(weakref.ref(row) for row in rows if row.ndim)  # Fresh step counts share one scalar.
+        return stack(rows)
+
+    with mock.patch.object(storage, "stack", watched):
+        ls.fit(model, square, (inputs(),), optimizer)
+    assert len(stacked) == 8 * 2 * 3  # Per block, a kernel and a bias, each with two moments.
+    assert not kept
 
 
 def test_auto_leaves_few_or_wide_layers_to_the_loop():

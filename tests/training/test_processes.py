@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import layerseq as ls
-from tests.helpers import assert_close, assert_same_bits, blocks, linear, square, start_python
+from tests.helpers import Block, assert_close, assert_same_bits, blocks, inputs, linear, square, start_python
 from tests.training import worker
 
 
@@ -34,6 +34,26 @@ def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     ls.save(tmp_path / "run.safetensors", linear())
     with pytest.raises(ls.CheckpointError, match="fit did not write it"):
         worker.train(tmp_path)
+
+
+def test_a_run_whose_callback_edits_the_model_resumes_from_the_loaded_model(tmp_path):
+    def train(name, epochs, model, optimizer):
+        def prune(epoch, *_):
+            if epoch == 0:
+                del model[1]
+
+        options = {"epochs": epochs, "batch_size": 4, "callbacks": [prune], "checkpoint": tmp_path / name}
+        return ls.fit(model, square, (inputs(8, 4),), optimizer, **options)["loss"], ls.parameters(model)
+
+    def fresh():
+        model = blocks(5)
+        return model, ls.Optimizer(model, optax.adam(0.01))
+
+    train("a", 2, *fresh())
+    with pytest.raises(ls.StructureError, match="the file has 4 layers, but the target has 5"):
+        train("a", 4, *fresh())
+    saved = ls.load(tmp_path / "a", allow=[Block], tx=optax.adam(0.01))
+    assert_same_bits(train("a", 4, saved["model"], saved["optimizer"]), train("b", 4, *fresh()))
 
 
 def cluster(folder, kill_at):

@@ -14,14 +14,15 @@ from benchmarks import report
 
 SHAPES = ["3x64x32", "64x32x32", "256x64x32", "8x1024x512", "64x256x32", "T24x128x8"]
 DEPTHS = [4, 16, 64, 256]
-TIME_LIMIT = 200
+TIME_LIMIT = 200  # For Equinox alone, whose compile time grows faster than the depth.
 
 
 def measure(module, *arguments):
     """The figures that one process prints, or None if it passes the time limit."""
     command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+    limit = TIME_LIMIT if "equinox" in arguments else None
     try:
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=TIME_LIMIT)
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=limit)
     except subprocess.TimeoutExpired:
         print(f"{' '.join(arguments)}: over {TIME_LIMIT} s", file=sys.stderr)
         return None

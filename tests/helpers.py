@@ -38,6 +38,11 @@ class Siblings(nnx.Module):
         return self.net_a(x) + self.net_b(x) if both else self.net_a(x)
 
 
+def batch_norm(width, rngs):
+    """On a batch of two close values, Flax's default one-pass variance is mostly rounding error."""
+    return nnx.BatchNorm(width, use_fast_variance=False, rngs=rngs)
+
+
 def linear(seed=0, fan_in=4, fan_out=4, **options):
     return nnx.Linear(fan_in, fan_out, bias_init=nnx.initializers.normal(0.1), rngs=nnx.Rngs(seed), **options)
 

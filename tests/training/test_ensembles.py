@@ -12,6 +12,7 @@ from tests.helpers import (
     arrays,
     assert_close,
     assert_same_bits,
+    batch_norm,
     blocks,
     compilations,
     inputs,
@@ -25,7 +26,7 @@ OPTIONS = {"epochs": 2, "batch_size": 4, "seed": 3, "validation": (X[:6],)}
 
 
 def member(seed, rate=None):
-    model = Siblings(blocks(4, seed, dropout=0.2, norm=nnx.BatchNorm), linear(seed))
+    model = Siblings(blocks(4, seed, dropout=0.2, norm=batch_norm), linear(seed))
     sgd = optax.inject_hyperparams(optax.sgd)(rate or 0.01 * (1 + seed), momentum=0.9)
     return model, ls.Optimizer(
         model, optax.chain(optax.clip_by_global_norm(1.0), optax.add_decayed_weights(0.1), sgd)
@@ -45,9 +46,7 @@ def alone(seed):
 def assert_as_if_alone(seed, model, optimizer, history):
     expected = alone(seed)
     assert_close(
-        (arrays(model), arrays(optimizer), dict(history)),
-        (*map(arrays, expected[:2]), dict(expected[2])),
-        1e-4,
+        (arrays(model), arrays(optimizer), dict(history)), (*map(arrays, expected[:2]), dict(expected[2]))
     )
     assert_same_bits(model.net_b, linear(seed))
 
@@ -107,7 +106,7 @@ def test_a_callback_stops_one_member_and_a_checkpoint_resumes_the_rest(method, t
     assert_as_if_alone(0, models[0], optimizers[0], histories[0])
     model, optimizer = member(1)
     ls.fit(model, square, (X,), optimizer, **{**OPTIONS, "epochs": 3})
-    assert_close(models[1], model, 1e-4)
+    assert_close(models[1], model)
 
 
 def test_sequential_members_share_the_batches_of_a_generator():

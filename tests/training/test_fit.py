@@ -14,6 +14,7 @@ from tests.helpers import (
     arrays,
     assert_close,
     assert_same_bits,
+    batch_norm,
     blocks,
     compilations,
     inputs,
@@ -32,7 +33,7 @@ def mse(model, x, y):
 
 
 def make(tx=None, **options):
-    model = blocks(4, **{"dropout": 0.2, "norm": nnx.BatchNorm, **options})
+    model = blocks(4, **{"dropout": 0.2, "norm": batch_norm, **options})
     return model, ls.Optimizer(model, tx or optax.adam(0.01))
 
 
@@ -66,7 +67,7 @@ def test_fit_equals_a_hand_written_loop_short_batch_included(data, options):
     history = ls.fit(model, mse, data, optimizer, epochs=2, **options)
     reference, losses = by_hand(BATCHES * 2)
     assert_close(history["loss"], losses)
-    assert_close(arrays(model), arrays(reference), 1e-4)
+    assert_close(arrays(model), arrays(reference))
     assert history["mae"].shape == (6,)
 
 

@@ -4,11 +4,10 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import layerseq as ls
-from tests.helpers import arrays, assert_close, blocks, compilations, inputs, square
+from tests.helpers import arrays, assert_close, batch_norm, blocks, compilations, inputs, square
 
 X = np.asarray(inputs(23, 16))
 MESHES = {
@@ -18,7 +17,7 @@ MESHES = {
 
 
 def train(pack, epochs=2, **options):
-    model = blocks(5, pack=pack, width=16, dropout=0.2, norm=nnx.BatchNorm)
+    model = blocks(5, pack=pack, width=16, dropout=0.2, norm=batch_norm)
     optimizer = ls.Optimizer(model, optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01, eps=1e-3)))
     history = ls.fit(
         model, square, (X,), optimizer, epochs=epochs, batch_size=8, validation=(X[:12],), **options

@@ -8,10 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
 import layerseq as ls
-from tests.helpers import arrays, blocks, square
+from tests.helpers import arrays, batch_norm, blocks, square
 
 X = np.random.default_rng(0).normal(size=(19, 8))
 
@@ -22,7 +21,7 @@ def train(folder, kill_at=None, x=X, **options):
         if epoch == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    model = blocks(4, width=8, dropout=0.2, norm=nnx.BatchNorm)
+    model = blocks(4, width=8, dropout=0.2, norm=batch_norm)
     optimizer = ls.Optimizer(model, optax.adam(optax.linear_schedule(0.01, 0.001, 12), eps=1e-3))
     checkpoint = Path(folder) / "run.safetensors"
     options |= {"epochs": 4, "batch_size": 8, "validation": (x[:8],)}

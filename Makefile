@@ -4,16 +4,18 @@ VENV ?= .venv
 EXTRAS ?= dev
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: install demo test lint bench
 .PRECIOUS: $(VENV)/installed-%
+
+install: $(VENV)/installed-$(EXTRAS)
 
 demo: $(VENV)/installed-examples
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/installed-$(EXTRAS)
+test: install
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
 
-lint: $(VENV)/installed-$(EXTRAS)
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

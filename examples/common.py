@@ -32,6 +32,11 @@ def accuracy(logits, labels):
     return (logits.argmax(-1) == labels).mean()
 
 
+def loss_fn(model, x, y):
+    logits = model(x)
+    return cross_entropy(logits, y), {"accuracy": accuracy(logits, y)}
+
+
 def sine_with_a_gap(count):
     """Noisy points of sin(3x), with none between -0.4 and 0.4."""
     random = np.random.default_rng(0)

@@ -32,11 +32,6 @@ def both_losses(model, x, y):
     return sum(common.cross_entropy(*pair) for pair in pairs)
 
 
-def digit_loss(model, x, y):
-    logits = model(x)
-    return common.cross_entropy(logits, y), {"accuracy": common.accuracy(logits, y)}
-
-
 def main():
     options = common.parser(__doc__).parse_args()
     train, test = common.digits()
@@ -48,7 +43,7 @@ def main():
     # One epoch on both heads gives the parity head momentum, which plain Optax would go on applying.
     ls.fit(model, both_losses, train, optimizer, batch_size=64)
     before = ls.parameters(model.parity)
-    history = ls.fit(model, digit_loss, train, optimizer, epochs=epochs, batch_size=64, validation=test)
+    history = ls.fit(model, common.loss_fn, train, optimizer, epochs=epochs, batch_size=64, validation=test)
 
     kept = all(np.array_equal(before[path], now) for path, now in ls.parameters(model.parity).items())
     print(f"test accuracy: {history['val_accuracy'][-1]:.1%}")

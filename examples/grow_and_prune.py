@@ -17,11 +17,6 @@ def block(rngs):
     return ls.Residual(nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.gelu, out)
 
 
-def loss_fn(model, x, y):
-    logits = model(x)
-    return common.cross_entropy(logits, y), {"accuracy": common.accuracy(logits, y)}
-
-
 def main():
     options = common.parser(__doc__).parse_args()
     train, test = common.digits()
@@ -45,7 +40,7 @@ def main():
         print(f"epoch {epoch + 1}: accuracy {history['val_accuracy'][-1]:.1%}; now {len(body)} blocks")
 
     settings = {"epochs": 3 * phase, "batch_size": 64, "validation": test, "callbacks": [edit]}
-    history = ls.fit(model, loss_fn, train, optax.adamw(2e-3), **settings)
+    history = ls.fit(model, common.loss_fn, train, optax.adamw(2e-3), **settings)
     print(f"test accuracy with {len(body)} blocks: {history['val_accuracy'][-1]:.1%}")
 
     figure, axes = plt.subplots(figsize=(7, 4))

@@ -44,6 +44,14 @@ def sine_with_a_gap(count):
     return x, np.sin(3 * x) + random.normal(0, 0.1, x.shape)
 
 
+def plot_losses(axes, history, title):
+    epochs = np.arange(1, len(history["val_loss"]) + 1)
+    axes.semilogy(epochs, history["loss"].reshape(len(epochs), -1).mean(1), label="training, mean of steps")
+    axes.semilogy(epochs, history["val_loss"], label="test")
+    axes.set(xlabel="epoch", ylabel="cross-entropy", title=title)
+    axes.legend(loc="lower left")
+
+
 def plot_band(axes, grid, mean, deviation):
     grid, mean, deviation = map(np.ravel, (grid, mean, deviation))
     axes.plot(grid, mean, label="mean")

@@ -50,11 +50,7 @@ def main():
     print(f"idle head kept its bits through {len(history['loss'])} AdamW steps: {kept}")
 
     figure, axes = plt.subplots(figsize=(7, 4))
-    steps = len(history["loss"])
-    axes.semilogy(np.linspace(0, epochs, steps), history["loss"], linewidth=0.5, label="training, per step")
-    axes.semilogy(np.arange(1, epochs + 1), history["val_loss"], label="test, per epoch")
-    axes.set(xlabel="epoch", ylabel="cross-entropy", title=f"Digits, {BLOCKS} residual blocks")
-    axes.legend()
+    common.plot_losses(axes, history, f"Digits, {BLOCKS} residual blocks")
     common.save_plot(figure, options.out / "digits.png")
 
 

@@ -44,14 +44,10 @@ def main():
     print(f"test accuracy with {len(body)} blocks: {history['val_accuracy'][-1]:.1%}")
 
     figure, axes = plt.subplots(figsize=(7, 4))
-    epochs = np.arange(1, 3 * phase + 1)
-    axes.semilogy(epochs, history["loss"].reshape(len(epochs), -1).mean(1), label="training")
-    axes.semilogy(epochs, history["val_loss"], label="test")
+    common.plot_losses(axes, history, "Digits, starting from 1 block")
     for epoch, count in edits:
         axes.axvline(epoch, color="0.6", linestyle=":")
         axes.text(epoch, 0.94, f" {count} blocks", transform=axes.get_xaxis_transform())
-    axes.set(xlabel="epoch", ylabel="cross-entropy", title="Digits, starting from 1 block")
-    axes.legend(loc="lower left")
     common.save_plot(figure, options.out / "grow_and_prune.png")
 
 

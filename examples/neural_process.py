@@ -86,7 +86,7 @@ def main():
         for number, points in enumerate(contexts):
             axes.plot(*points[task].T, "o", label=f"context set {number}")
         axes.set(xlabel="x", title=f"new task {task}")
-    panels[0].legend(fontsize=8)
+    panels[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small")
     common.save_plot(figure, options.out / "neural_process.png")
 
 

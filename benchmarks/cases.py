@@ -270,21 +270,21 @@ def timed(function, *arguments):
     return time.perf_counter() - began
 
 
+def median_time(run, count):
+    return statistics.median(timed(run, count) for _ in range(3))
+
+
 def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def step_and_call(run):
     """What one more step adds to a call of `run`, and what the call costs besides its steps."""
-
-    def median(steps):
-        return statistics.median(timed(run, steps) for _ in range(3))
-
-    short, more = median(4), 4
+    short, more = median_time(run, 4), 4
     while (added := timed(run, 4 + more) - short) < max(short / 2, 0.25):
         more *= 4
     more = max(4, int(more * max(2 * short, 1.5) / added) // 4 * 4)
-    step = (median(4 + more) - short) / more
+    step = (median_time(run, 4 + more) - short) / more
     return step, max(0, short - 4 * step)
 
 

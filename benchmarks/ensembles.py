@@ -2,7 +2,6 @@
 
 import functools
 import json
-import statistics
 import sys
 
 import jax
@@ -11,7 +10,7 @@ import optax
 from flax import nnx
 
 import layerseq as ls
-from benchmarks.cases import Shape, mse, nnx_step, timed
+from benchmarks.cases import Shape, median_time, mse, nnx_step
 
 MEMBERS, SIZES, BATCH, BATCHES = 16, [8, 32, 32, 8], 32, 50
 X, Y = Shape(0, SIZES[0], BATCH).data(BATCHES)
@@ -69,4 +68,4 @@ if __name__ == "__main__":
     ]
     run = way()
     run(epochs)
-    print(json.dumps({"step": statistics.median(timed(run, epochs) for _ in range(3)) / (epochs * BATCHES)}))
+    print(json.dumps({"step": median_time(run, epochs) / (epochs * BATCHES)}))

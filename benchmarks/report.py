@@ -38,7 +38,6 @@ def tables(results, limit):
     """One table per figure for the parts that cross ways with shapes, and one for each other part."""
     sections = []
     for part, cases in results.items():
-        names = list(next(filter(None, cases.values()), {}))
         if part in ("steps", "depth"):
             shapes = dict.fromkeys(case.split()[1] for case in cases)
             for name in ("first", "step", "memory"):
@@ -47,6 +46,7 @@ def tables(results, limit):
                     f"### {part}: {FIGURES[name][0]}\n\n{_table(['shape', *WAYS.values()], rows)}"
                 )
         else:
+            names = list(next(filter(None, cases.values()), {}))
             rows = [[case, *(_cell(found, name, limit) for name in names)] for case, found in cases.items()]
             sections.append(f"### {part}\n\n{_table(['case', *(FIGURES[name][0] for name in names)], rows)}")
     return "\n\n".join(sections) + "\n"

@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+FUZZ ?= 1000
 BIN = $(VENV)/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test fuzz lint bench
 .PRECIOUS: $(VENV)/installed-%
 
 install: $(VENV)/installed-$(EXTRAS)
@@ -14,6 +15,10 @@ demo: $(VENV)/installed-examples
 
 test: install
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
+
+# Generated programs against eager Python: FUZZ of them in each of two processes, with new random seeds.
+fuzz: install
+	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
 
 lint: install
 	$(BIN)/ruff check .

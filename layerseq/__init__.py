@@ -11,11 +11,12 @@ from layerseq.containers.mlp import mlp
 from layerseq.containers.sequential import Residual, Sequential, differentiable_reduce
 from layerseq.containers.switch import Switch
 from layerseq.errors import CheckpointError, DivergenceError, LayerseqError, StructureError
-from layerseq.execution.jit import jit
 from layerseq.inspection.explain import explain
 from layerseq.inspection.nonfinite import first_nonfinite
 from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
+from layerseq.runtime.hold import hold
+from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "flows",
     "freeze",
     "grad",
+    "hold",
     "jit",
     "jvp",
     "load",

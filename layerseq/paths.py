@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from flax import nnx
 
+from layerseq.upstream.flax import BOOKKEEPING
+
 Parts = tuple[str | int, ...]
 
-# What Flax keeps on every module for its own use.
-BOOKKEEPING = frozenset(vars(nnx.Module()))
 _PLAIN = frozenset({type(None), bool, int, float, str, type, type(lambda: None)})
 
 
@@ -41,6 +41,11 @@ class Container(nnx.Module):
     # inside a transform, where identity cannot.
     _serials: tuple[int, ...]
     _issued: int
+
+
+def is_node(value: object) -> bool:
+    """Whether `value` is a module or a Variable."""
+    return issubclass(type(value), nnx.Pytree | nnx.Variable)
 
 
 def layers_of(container: Container) -> list[Any]:
@@ -109,8 +114,8 @@ def _by_label(pairs: list[tuple[str | int, Any]]) -> list[tuple[str | int, Any]]
     return sorted(pairs, key=lambda pair: (0, pair[0]) if isinstance(pair[0], int) else (1, str(pair[0])))
 
 
-def walk(root: Any) -> Iterator[tuple[Parts, Any]]:
-    """Every module and Variable under `root`, once, under its first path."""
+def walk(root: Any, visit: Callable[[Parts, Any], None] | None = None) -> Iterator[tuple[Parts, Any]]:
+    """Every module and Variable under `root`, once, under its first path. `visit` sees all else."""
     seen: dict[int, Any] = {}
     pending: list[tuple[Parts, Any]] = [((), root)]
     while pending:
@@ -122,6 +127,8 @@ def walk(root: Any) -> Iterator[tuple[Parts, Any]]:
             yield parts, value
             if not isinstance(value, nnx.Pytree):
                 continue
+        elif visit:
+            visit(parts, value)
         pending.extend(((*parts, label), child) for label, child in reversed(children(value)))
 
 

@@ -11,7 +11,10 @@ import layerseq as ls
 from tests.helpers import ROOT, run_python
 
 # From the bottom up. A part imports only itself and the parts before it.
-ORDER = "errors paths graph packing containers autodiff optim checkpoint execution training".split()  # noqa: SIM905
+ORDER = [
+    *("errors", "functions", "keys", "upstream", "arrays", "paths", "graph", "rolling", "runtime"),
+    *("containers", "autodiff", "optim", "checkpoint", "training"),
+]
 LEAVES = ["flows", "inspection", "testing"]
 PACKAGES = [ls, ls.flows, ls.testing]
 

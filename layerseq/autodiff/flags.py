@@ -79,12 +79,15 @@ def through_rows(equation: Any, flags: list[Flag]) -> list[Flag] | None:
         return [xp.concatenate([per_row(flag, shape[0]) for flag, shape in zip(flags, shapes, strict=True)])]
     if name == "pad" and shapes[0] and type(flags[1]) is int and flags[1] == ZERO:
         low, high, interior = params["padding_config"][0]
-        if low >= 0 and high >= 0 and not interior:
-            return [xp.pad(per_row(flags[0], shapes[0][0]), (low, high))]
+        if low >= 0 and high >= 0:
+            spread = xp.pad(per_row(flags[0], shapes[0][0])[:, None], ((0, 0), (0, interior))).reshape(-1)
+            return [xp.pad(spread[: len(spread) - interior], (low, high))]
     if np.ndim(flags[0]) == 0:
         return None
     if name == "unstack" and params["axis"] == 0:
         return [row(flags[0], position) for position in range(shapes[0][0])]
+    if name == "rev":
+        return [collapse(flags[0], 1)[:: -1 if 0 in params["dimensions"] else 1]]
     if name == "split" and params["axis"] == 0:
         return list(xp.split(flags[0], np.cumsum(params["sizes"])[:-1]))
     if name == "slice":

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import describe
 from layerseq.autodiff.structure import FROZEN, Parameters, is_frozen, path_mismatch, shape_mismatch
 from layerseq.autodiff.tangent import STALE, Origin, Tangent
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.graph.tracing import describe
-from layerseq.packing.rows import map_rows
+from layerseq.rolling.rows import map_rows
 
 
 def parameters(model: nnx.Module, wrt: Any = nnx.Param) -> dict[str, jax.Array]:

@@ -9,13 +9,17 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import Placeholder, abstract, is_array_type, is_inexact, type_of
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.graph.encoder import is_array_type
+from layerseq.functions import package_of
+from layerseq.graph.encoder import mutable_array_error
+from layerseq.keys import Immutable
+from layerseq.upstream.jaxprs import ArrayType
 
 FROZEN = "frozen"
 
 
-class Structure:
+class Structure(Immutable):
     """The parameter paths of a model, and the serial numbers of each container's slots."""
 
     def __init__(self, names: Sequence[str], serials: dict[str, tuple[int, ...]]):
@@ -96,7 +100,7 @@ class Parameters:
         matches = nnx.filterlib.to_predicate(wrt)
         found: dict[str, Any] = {}
         serials = {}
-        for parts, node in paths.walk(model):
+        for parts, node in paths.walk(model, _refuse_foreign):
             if isinstance(node, paths.Container):
                 serials[paths.join(parts)] = node._serials
             elif not isinstance(node, nnx.Pytree) and matches(parts, node):
@@ -111,12 +115,31 @@ class Parameters:
         raw = [variable.get_raw_value() for variable in self.variables]
         return [v if isinstance(v, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(v) for v in raw]
 
+    def types(self) -> list[ArrayType]:
+        """The type of each. It can be read while the arrays are held."""
+        return [type_of(variable.get_raw_value()) for variable in self.variables]
+
     def frozen(self) -> list[bool]:
         """Whether each is frozen."""
         return [is_frozen(variable) for variable in self.variables]
 
 
+def _refuse_foreign(parts: paths.Parts, value: Any) -> None:
+    """Raises for weights that look trainable, and would never be trained."""
+    if isinstance(value, nnx.Variable):
+        raise BadTypeError(f"'{paths.join(parts)}': {mutable_array_error(value)}")
+    is_equinox = callable(value) and any(package_of(c.__module__) == "equinox" for c in type(value).__mro__)
+    if is_equinox and any(hasattr(leaf, "shape") and is_inexact(leaf) for leaf in jax.tree.leaves(value)):
+        raise BadTypeError(
+            f"the layer '{paths.join(parts)}' ({type(value).__name__}) is an Equinox module, whose arrays "
+            "are no NNX parameters and would never train. Write it in NNX, or keep it constant: lambda x: "
+            "layer(x)."
+        )
+
+
 def _is_parameter(path: str, value: Any) -> bool:
+    if isinstance(value, Placeholder):
+        value = abstract(value.type)
     if is_array_type(type(value)):
         return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
     if any(is_array_type(type(leaf)) and _is_parameter(path, leaf) for leaf in jax.tree.leaves(value)):
@@ -124,6 +147,4 @@ def _is_parameter(path: str, value: Any) -> bool:
             f"the parameter '{path}' holds a {type(value).__name__}, not one array. "
             "Convert it with jnp.asarray, or give each array its own nnx.Param."
         )
-    if hasattr(value, "__jax_array__"):
-        value.__jax_array__()  # A value that `fit` has released explains itself.
     return False

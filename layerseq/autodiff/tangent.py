@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import describe
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
-from layerseq.graph.tracing import describe, is_tracer, is_tracing
-from layerseq.packing.rows import Layout, map_rows
+from layerseq.rolling.rows import Layout, map_rows
+from layerseq.upstream.traces import is_tracer, is_tracing
 
 STALE = " It was taken from another model, or before the model was edited: take a new gradient."
 

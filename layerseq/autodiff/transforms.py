@@ -9,62 +9,97 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from layerseq.arrays import describe, is_array_type
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.tangent import Origin, Tangent
 from layerseq.autodiff.usage import used_outputs
 from layerseq.errors import BadTypeError
-from layerseq.graph.encoder import Mode, is_array_type, is_node
+from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
-from layerseq.graph.tracing import describe
-from layerseq.packing import rows
-from layerseq.packing.rows import Layout, Parcel, map_rows
+from layerseq.graph.loan import Loan
+from layerseq.paths import is_node
+from layerseq.rolling import rows, scope
+from layerseq.rolling.derivatives import differentiated
+from layerseq.rolling.rows import Layout, map_rows
+from layerseq.upstream import jaxprs
 
 
 class _Call:
-    """A call on a model, as a pure function of its unfrozen parameters."""
+    """A call of `function` on a model, as a pure function of its unfrozen parameters.
 
-    def __init__(self, model: Any, found: Parameters, arguments: Any):
+    Those are differentiated in a copy, so that a function which closes over the model sees constants. All
+    other state that the call can reach is the real one, and what the call does to it is written back.
+    """
+
+    def __init__(self, function: Any, model: Any, found: Parameters, arguments: Any):
         self.found, self.values, self.origin = found, found.values(), Origin.of(model, found)
-        self.graph = Graph((model, arguments), Mode.CARRY)
+        self.graph = Graph(((model, arguments), function), Mode.TREE)
         self.active = [index for index, frozen in enumerate(found.frozen()) if not frozen]
         self.layout = Layout.of([self.values[index] for index in self.active])
+        self._numbers = [self.graph.numbers[id(found.variables[index])] for index in self.active]
+        self._copied = self.graph.leading_to(self._numbers, self.graph.root.children[:1])
 
     def packed(self, values: Sequence[Any]) -> list[Any]:
         """The function's input for one array per parameter."""
         return self.layout.pack([values[index] for index in self.active])
 
-    def run(self, arrays: list[Any], function: Callable[..., tuple[Any, Any]]) -> tuple[Any, Parcel]:
-        """Calls `function(model, arguments)` on a copy. Its second result travels with the changes."""
-        starts = dict(zip(map(id, self.graph.nodes), self.graph.starts, strict=False))
-        leaves = list(self.graph.leaves)
-        for index, value in zip(self.active, self.layout.unpack(arrays), strict=True):
-            leaves[starts[id(self.found.variables[index])]] = value
-        copy = self.graph.blueprint.build(leaves)
-        value, aux = function(*copy.root)
-        changes, new = copy.changes(aux)
-        return value, Parcel(new, changes)
+    def transform(
+        self, apply: Callable[..., Any], evaluate: Callable[..., tuple[Any, Any]], *more: Any
+    ) -> Any:
+        """`apply(run, primals)`, whose last result is `run`'s second, with that replaced by `evaluate`'s own.
 
-    def finish(self, parcel: Parcel) -> Any:
-        """Writes the call's changes to the model, and returns its second result."""
-        return self.graph.apply(parcel.note, parcel.open())
+        `evaluate(model, arguments, *more)` gives a value to differentiate and a second result.
+        """
+        done = []
+
+        def run(packs: list[Any], *more: Any) -> tuple[Any, list[Any]]:
+            leaves = list(self.graph.leaves)
+            for number, value in zip(self._numbers, self.layout.unpack(packs), strict=True):
+                leaves[self.graph.starts[number]] = value
+            with Loan(self.graph, leaves, self._copied) as loan:
+                value, aux = evaluate(*loan.root[0], *more)
+                changes, new = loan.changes(aux)
+            arrays, restore = rows.traced_part(new)
+            done.append((changes, restore))
+            return value, arrays
+
+        *results, arrays = differentiated(apply, run, (self.packed(self.values), *more))
+        changes, restore = done[-1]
+        return *results, changes.apply(self.graph, restore(arrays))
 
     def pull(self, pullback: Callable[..., Any], cotangent: Any, conjugate: bool) -> tuple[Any, ...]:
         """The Tangent, and the cotangents of any further primals."""
         jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
         inputs = jax.tree.leaves(cotangent)
-        outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *inputs)
+        with scope.finished("backward"):
+            outputs = jaxprs.evaluate(jaxpr, inputs)
+            used = used_outputs(
+                jaxpr, inputs, [None if isinstance(p, int) else len(p) for p in self.layout.parts]
+            )
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)
         if conjugate:
             packs = [jnp.conj(pack) if jnp.iscomplexobj(pack) else pack for pack in packs]
-        counts = [None if isinstance(part, int) else len(part) for part in self.layout.parts]
-        flags = self.layout.unpack(used_outputs(jaxpr, inputs, counts), _split_flags)
+        flags = self.layout.unpack(used, _split_flags)
         found = dict(zip(self.active, zip(self.layout.unpack(packs), flags, strict=True), strict=True))
         frozen = [index for index in range(len(self.values)) if index not in found]
         zeros = map_rows(jnp.zeros_like, [self.values[index] for index in frozen])
         found.update((index, (zero, False)) for index, zero in zip(frozen, zeros, strict=True))
         arrays, used = ([found[index][side] for index in range(len(found))] for side in (0, 1))
         return Tangent(self.found.structure, arrays, used, self.origin), *rest
+
+
+def call_with(
+    values: Mapping[str, Any], found: Parameters, f: Callable[..., Any], model: Any, *args: Any
+) -> Any:
+    """`f(model, *args)` for a copy of the model with other values of its parameters. Nothing is changed."""
+    graph = Graph(((model, args), f), Mode.TREE)
+    numbers, leaves = [graph.numbers[id(variable)] for variable in found.variables], list(graph.leaves)
+    for number, path, old in zip(numbers, found.structure.paths, found.values(), strict=True):
+        leaves[graph.starts[number]] = values[path].astype(old.dtype) if path in values else old
+    with Loan(graph, leaves, graph.leading_to(numbers, graph.root.children[:1])) as loan:
+        copy, args = loan.root[0]
+        return f(copy, *args)
 
 
 def _split_flags(flags: Any) -> list[Any]:
@@ -106,15 +141,17 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.
         return jnp.asarray(loss), aux
 
     @functools.wraps(f)
-    def differentiated(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
-        call = _Call(model, Parameters(model, wrt), (args, kwargs))
-        run = functools.partial(call.run, function=evaluate)
-        loss, pullback, parcel = jax.vjp(run, call.packed(call.values), has_aux=True)
-        (tangent,) = call.pull(pullback, jnp.ones_like(loss), conjugate=True)
-        aux = call.finish(parcel)
+    def gradient(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
+        call = _Call(f, model, Parameters(model, wrt), (args, kwargs))
+
+        def apply(run: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, ...]:
+            loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
+            return loss, *call.pull(pullback, jnp.ones_like(loss), conjugate=True), aux
+
+        loss, tangent, aux = call.transform(apply, evaluate)
         return ((loss, aux) if has_aux else loss), tangent
 
-    return differentiated
+    return gradient
 
 
 def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.Param) -> Callable[..., Any]:
@@ -127,11 +164,11 @@ def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.Param) -> 
     both = value_and_grad(f, has_aux, wrt)
 
     @functools.wraps(f)
-    def differentiated(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def gradient(model: Any, *args: Any, **kwargs: Any) -> Any:
         value, tangent = both(model, *args, **kwargs)
         return (tangent, value[1]) if has_aux else tangent
 
-    return differentiated
+    return gradient
 
 
 def vjp(
@@ -148,13 +185,14 @@ def vjp(
     An argument that is not made of arrays and floats, such as a string or a module, has the cotangent None.
     """
     free = {index: arg for index, arg in enumerate(args) if _is_differentiable(arg)}
-    call = _Call(model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)])
+    call = _Call(f, model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)])
 
-    def run(arrays: list[Any], free: dict[int, Any]) -> tuple[Any, Parcel]:
-        return call.run(arrays, lambda m, fixed: (f(m, *(free.get(i, a) for i, a in enumerate(fixed))), None))
+    def evaluate(model: Any, fixed: list[Any], free: dict[int, Any]) -> tuple[Any, None]:
+        return f(model, *(free.get(index, arg) for index, arg in enumerate(fixed))), None
 
-    value, pullback, parcel = jax.vjp(run, call.packed(call.values), free, has_aux=True)
-    call.finish(parcel)
+    value, pullback, _ = call.transform(
+        lambda run, primals: jax.vjp(run, *primals, has_aux=True), evaluate, free
+    )
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         tangent, cotangents = call.pull(pullback, jax.tree.map(_like, cotangent, value), conjugate=False)
@@ -179,10 +217,10 @@ def jvp(f: Callable[..., Any], model: Any, tangent: Mapping[str, Any], *args: An
     >>> ls.jvp(lambda model, x: model(x), model, direction, jnp.ones(2))[1].tolist()
     [1.0]
     """
-    call = _Call(model, covered_by(tangent, model), args)
-    primals = call.packed(call.values)
-    directions = list(map(_like, call.packed(align(tangent, model, call.found)[0]), primals))
-    run = functools.partial(call.run, function=lambda model, args: (f(model, *args), None))
-    value, derivative, parcel = jax.jvp(run, (primals,), (directions,), has_aux=True)
-    call.finish(parcel)
-    return value, derivative
+    call = _Call(f, model, covered_by(tangent, model), args)
+    along = call.packed(align(tangent, model, call.found)[0])
+
+    def apply(run: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, ...]:
+        return jax.jvp(run, primals, (list(map(_like, along, primals[0])),), has_aux=True)
+
+    return call.transform(apply, lambda model, args: (f(model, *args), None))[:2]

@@ -10,8 +10,8 @@ from jax.extend.core import Literal
 
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
-from layerseq.containers.gate import gate_p
-from layerseq.graph.jaxprs import Body, bind, called_by, contains, scan_parts
+from layerseq.upstream.jaxprs import Body, bind, called_by, contains, scan_parts
+from layerseq.upstream.primitives import gate_p
 
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
@@ -29,7 +29,7 @@ def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | Non
     live = [LIVE] * len(cotangents)
     levels = shaped(_static(jaxpr, live))
     answers = [level != ZERO for level in levels]
-    if contains(jaxpr, gate_p):
+    if contains(jaxpr, _is_gate):
         gated: set[int] = set()
 
         def decide(constants: list[Any], cotangents: list[Any]) -> list[Any]:
@@ -44,6 +44,10 @@ def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | Non
             if np.any(answers[index]):
                 answers[index] = decided[index]
     return answers
+
+
+def _is_gate(equation: Any) -> bool:
+    return equation.primitive is gate_p
 
 
 def _static(jaxpr: Any, inputs: Sequence[Flag]) -> list[Flag]:
@@ -130,7 +134,7 @@ def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tu
         branches = equation.params["branches"]
         results = [_dynamic(Body.of(branch), flags[1:], values[1:]) for branch in branches]
         columns = [result[0] for result in results]
-        if any(contains(branch, gate_p) for branch in branches):
+        if any(contains(branch, _is_gate) for branch in branches):
             # Branches share their residuals, so a gate in one that was not taken reads another's flag.
             columns = [
                 [_only_if(values[0] == i, flag) for flag in column] for i, column in enumerate(columns)
@@ -147,7 +151,7 @@ def _only_if(condition: Any, flag: Flag) -> Flag:
 
 def _dynamic_scan(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[list[Flag], list[Any]]:
     jaxpr, length = equation.params["jaxpr"], equation.params["length"]
-    if not (equation.effects or contains(jaxpr, gate_p) or any(isinstance(f, jax.Array) for f in flags)):
+    if not (equation.effects or contains(jaxpr, _is_gate) or any(isinstance(f, jax.Array) for f in flags)):
         return [(level == LIVE) * LIVE for level in _static_scan(equation, flags)], bind(equation, values)
     constants, carried, scanned = scan_parts(equation)
     count = len(flags[carried])

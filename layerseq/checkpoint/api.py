@@ -13,7 +13,7 @@ from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.fill import fill
 from layerseq.checkpoint.names import Resolver
 from layerseq.errors import BadTypeError, BadValueError, CheckpointError, LayerseqError, UsageError
-from layerseq.graph.tracing import is_tracing
+from layerseq.upstream.traces import is_tracing
 
 FilePath = str | os.PathLike[str]
 

@@ -16,6 +16,7 @@ from layerseq.checkpoint.file import MOST_NESTING, Reader
 from layerseq.checkpoint.versions import adapt
 from layerseq.errors import BadValueError, CheckpointError
 from layerseq.optim.optimizer import Optimizer
+from layerseq.upstream.flax import BOOKKEEPING
 
 
 class Decoder:
@@ -44,7 +45,7 @@ class Decoder:
 
     def fields(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The values of some attributes or keywords."""
-        if reserved := [name for name in entries if name in ("__class__", "__dict__", *paths.BOOKKEEPING)]:
+        if reserved := [name for name in entries if name in ("__class__", "__dict__", *BOOKKEEPING)]:
             raise ValueError(f"it sets the attribute {reserved[0]}")
         return {name: self.value(entry) for name, entry in entries.items()}
 

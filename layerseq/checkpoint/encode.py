@@ -14,13 +14,13 @@ import numpy as np
 from flax import nnx
 from flax.core import FrozenDict
 
-from layerseq import paths
+from layerseq import functions, paths
 from layerseq.checkpoint import names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
 from layerseq.errors import BadValueError
-from layerseq.graph import code
-from layerseq.graph.encoder import is_node
 from layerseq.optim.optimizer import Optimizer
+from layerseq.paths import is_node
+from layerseq.upstream.flax import BOOKKEEPING
 
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 MAPPINGS: dict[str, Any] = {
@@ -132,7 +132,7 @@ class Description:
             ]
         if factory := _initializer_factory(value):
             wanted = inspect.signature(factory).parameters
-            arguments = {name: code.content(c) for name, c in code.cells(value).items() if name in wanted}
+            arguments = {name: item for name, item in functions.captured(value).items() if name in wanted}
             return ["initializer", self._name(factory, parts), self._fields(arguments, parts)]
         if _is_record(value):
             return ["object", self._name(kind, parts), self._fields(dict(sorted(vars(value).items())), parts)]
@@ -163,7 +163,7 @@ class Description:
             record["metadata"] = self._fields(node.get_metadata(exclude_required=True), (*parts, "metadata"))
         else:
             order = vars(node) if isinstance(node, nnx.Dict) else sorted(vars(node))
-            fields = {name: vars(node)[name] for name in order if name not in paths.BOOKKEEPING}
+            fields = {name: vars(node)[name] for name in order if name not in BOOKKEEPING}
             if isinstance(node, paths.Container):
                 record["layers"] = self._items(
                     zip(paths.labels_of(node), fields.pop("_layers"), strict=True), parts
@@ -193,7 +193,7 @@ def _is_record(value: Any) -> bool:
     is_plain = kind.__new__ is object.__new__ and not any(
         vars(base).get("__slots__") for base in kind.__mro__
     )
-    return is_plain and hasattr(value, "__dict__") and not code.is_library(kind.__module__)
+    return is_plain and hasattr(value, "__dict__") and not functions.is_framework(kind)
 
 
 def _initializer_factory(value: Any) -> Any:
@@ -206,9 +206,9 @@ def _initializer_factory(value: Any) -> Any:
 def _fingerprint(value: Any) -> str:
     """Enough to tell most lambdas apart, in terms that stay the same from one Python to the next."""
     function = value.__func__ if isinstance(value, MethodType) else value
-    if not isinstance(function, FunctionType) or code.is_library_function(function):
+    if not isinstance(function, FunctionType) or functions.is_framework(function):
         return paths.name_of(value)
-    captured = [code.content(cell) for cell in code.cells(function).values()]
+    captured = functions.captured(function).values()
     held = (*function.__code__.co_consts, *(function.__defaults__ or ()), *captured)
     numbers = [repr(item) for item in held if type(item) in (int, float)]
     return " ".join([function.__name__, *sorted({*function.__code__.co_names, *numbers})])

@@ -9,14 +9,14 @@ import optax
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import is_key
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import parse_dtype
 from layerseq.errors import StructureError, UsageError
-from layerseq.graph.tracing import is_key
-from layerseq.optim import parts
-from layerseq.optim.optimizer import LINKS, Optimizer, Subject, model_of
+from layerseq.optim.optimizer import Optimizer, Subject, copy_among, link_of
 from layerseq.optim.slots import Skeleton
-from layerseq.packing import storage
+from layerseq.rolling import storage
+from layerseq.upstream import optax as parts
 
 
 def sync_all(root: Any) -> None:
@@ -26,9 +26,10 @@ def sync_all(root: Any) -> None:
     for optimizer in (node for node in nodes if isinstance(node, Optimizer)):
         modules = {place for place, node in places.items() if isinstance(node, nnx.Module)}
         outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
-        model = model_of(optimizer, outermost, nodes)
-        if model is None and optimizer in LINKS:
-            model = LINKS[optimizer].model()
+        link = link_of(optimizer)
+        is_saved = link and any(node is link.model for node in nodes)
+        model = None if is_saved else copy_among(optimizer, outermost)
+        model = link.model if model is None and link else model
         if model is not None:
             optimizer.sync(model)
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from layerseq.arrays import is_key
 from layerseq.errors import CheckpointError
-from layerseq.graph.tracing import is_key
 
 _INTEGERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _NATIVE = _INTEGERS | {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}

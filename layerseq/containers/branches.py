@@ -6,11 +6,11 @@ from typing import Any
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import describe
 from layerseq.containers.calls import call_layer, inside_layer
 from layerseq.containers.keywords import Router, require_takers, route
 from layerseq.containers.layer_list import Layer, LayerList, stored, unwrapped
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.graph.tracing import describe
 
 
 class _Branches(LayerList):

@@ -10,8 +10,9 @@ import jax
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import describe
 from layerseq.containers.keywords import route
-from layerseq.graph.tracing import describe
+from layerseq.rolling.scope import Fold, Layer
 
 _ATTRIBUTE = "_layerseq_origin"
 
@@ -32,10 +33,13 @@ def call_layer(container: Any, label: str | int, layer: Any, x: Any, kwargs: dic
 
 
 @contextlib.contextmanager
-def inside_layer(container: Any, label: str | int, layer: Any, x: Any) -> Iterator[None]:
+def inside_layer(
+    container: Any, label: str | int, layer: Any, x: Any, fold: Fold | None = None
+) -> Iterator[None]:
     """Names the block after a layer, in profiles and in errors."""
+    name = f"{label}_{paths.name_of(layer)}"
     try:
-        with jax.named_scope(f"{label}_{paths.name_of(layer)}"):
+        with jax.named_scope(name if fold is None else Layer(name, fold)):
             yield
     except Exception as error:
         _annotate(error, container, label, layer, x)

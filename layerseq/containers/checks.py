@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import is_key
 from layerseq.errors import LayerseqError
-from layerseq.graph.tracing import is_tracer
+from layerseq.upstream.primitives import alarm_p
+from layerseq.upstream.traces import is_tracer
 
 # Not a context variable: JAX runs callbacks on threads of its own.
 _collectors: list[list[LayerseqError]] = []
@@ -33,20 +35,19 @@ def checked(value: Any, failed: Any, error: type[LayerseqError], message: str, d
         if failed:
             raise error(message.format(detail))
         return value
-    report = functools.partial(_report, error, message)
-    # Under vmap a cond runs both sides, so the callback looks at the flag again.
-    jax.lax.cond(failed, lambda: jax.debug.callback(report, failed, detail), lambda: None)
+    failed = alarm_p.bind(failed, jnp.asarray(detail), report=functools.partial(_report, error, message))
 
     def spoil(leaf: Any) -> Any:  # While failures are collected, NaN keeps the step from being applied.
-        inexact = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-        return jax.lax.select(failed, jax.lax.full_like(leaf, np.nan), leaf) if inexact else leaf
+        if not isinstance(leaf, jax.Array) or is_key(leaf):
+            return leaf
+        blank = np.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0
+        return jnp.where(failed, jax.lax.full_like(leaf, blank), leaf)
 
     return jax.tree.map(spoil, value)
 
 
-def _report(error: type[LayerseqError], message: str, failed: Any, detail: Any) -> None:
-    if np.any(failed):
-        failure = error(message.format(np.asarray(detail)))
-        if not _collectors:
-            raise failure
-        _collectors[-1].append(failure)
+def _report(error: type[LayerseqError], message: str, detail: np.ndarray) -> None:
+    failure = error(message.format(detail))
+    if not _collectors:
+        raise failure
+    _collectors[-1].append(failure)

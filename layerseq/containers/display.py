@@ -5,7 +5,7 @@ from typing import Any
 from flax import nnx
 
 from layerseq import paths
-from layerseq.packing.runs import find_runs
+from layerseq.rolling.runs import find_runs
 
 _MOST_LINES = 16
 _MOST_INLINE = 4

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequen
 from typing import Any, Self, overload
 
 from flax import nnx
-from jax.extend.core import get_opaque_trace_state
 
 from layerseq import paths
 from layerseq.containers.display import list_repr
 from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
-from layerseq.graph.tracing import is_tracing
+from layerseq.upstream.traces import current_trace, is_tracing
 
 Layer = Callable[..., Any]
 
@@ -50,7 +49,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         self._serials = tuple(range(len(items)))
         self._issued = len(items)
         if is_tracing():
-            _BUILT_IN_TRACE[self] = get_opaque_trace_state()
+            _BUILT_IN_TRACE[self] = current_trace()
 
     def _empty(self) -> Any:
         """An empty container with the same settings, for slices and sums."""
@@ -182,7 +181,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         self._commit(layers, names, serials, issued)
 
     def _commit(self, layers: list[Any], names: list[Any], serials: list[int], issued: int) -> None:
-        if is_tracing() and _BUILT_IN_TRACE.get(self) != get_opaque_trace_state():
+        if is_tracing() and _BUILT_IN_TRACE.get(self) != current_trace():
             raise UsageError(
                 f"a {paths.name_of(self)} cannot be edited inside jit, grad or another transform, "
                 "which may drop the edit. Edit it between calls, or edit a slice: model[:]."

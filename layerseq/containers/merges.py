@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import describe
 from layerseq.containers.checks import checked
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.graph.tracing import describe
 
 
 def _require_outputs(merge: str, outputs: Any) -> None:

@@ -1,17 +1,23 @@
 """`Sequential`, `Residual` and the fold that they share."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 
 from layerseq import paths
-from layerseq.containers.calls import call_layer, inside_layer
-from layerseq.containers.keywords import require_takers
-from layerseq.containers.layer_list import LayerList
+from layerseq.arrays import describe
+from layerseq.containers.calls import inside_layer
+from layerseq.containers.keywords import require_takers, route
+from layerseq.containers.layer_list import Layer, LayerList
+from layerseq.containers.remat import checkpointed
 from layerseq.errors import BadValueError
-from layerseq.graph.tracing import describe
-from layerseq.packing.fold import Fold
+from layerseq.rolling import scope
+from layerseq.rolling.remat import segment_length
+from layerseq.rolling.runs import Pack, require_pack
+from layerseq.rolling.scope import Remat
+from layerseq.upstream.traces import is_tracing
 
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
@@ -20,7 +26,7 @@ Result = TypeVar("Result")
 class Chain(LayerList):
     """A list of layers that run one after another."""
 
-    def __init__(self, *layers: Any, remat: Any = None, pack: bool | str = "auto"):
+    def __init__(self, *layers: Any, remat: Remat = None, pack: Pack = "auto"):
         super().__init__(*layers)
         self.remat = remat
         self.pack = pack
@@ -30,18 +36,13 @@ class Chain(LayerList):
             raise BadValueError(
                 f"remat must be None, 'layer', 'sqrt' or a jax.checkpoint policy; got {value!r}."
             )
-        if name == "pack" and not (isinstance(value, bool) or value == "auto"):
-            raise BadValueError(f"pack must be 'auto', True or False; got {value!r}.")
+        if name == "pack":
+            require_pack(value)
         super().__setattr__(name, value)
 
     def _run(self, x: Any, kwargs: dict[str, Any]) -> Any:
         require_takers(self, kwargs)
-        labels = paths.labels_of(self)
-
-        def step(position: int, layer: Any, kwargs: dict[str, Any], x: Any) -> Any:
-            return call_layer(self, labels[position], layer, x, kwargs)
-
-        return Fold(paths.layers_of(self), step, kwargs, self.pack, self.remat, self)(x)
+        return _fold(self, paths.layers_of(self), x, functools.partial(_call, kwargs))
 
     def differentiable_reduce(self, initial: Carry, step: Callable[[Carry, Any], Carry]) -> Carry:
         """The left fold of `step(carry, layer)` over the layers, packed and rematerialised like a call.
@@ -57,16 +58,14 @@ class Chain(LayerList):
         return [fn(layer) for layer in self]
 
     def activations(self, x: Any, /, **kwargs: Any) -> list[Any]:
-        """The output of every layer. This always runs as a loop.
+        """The output of every layer.
 
         >>> ls.Sequential(lambda x: x + 1, lambda x: x * 2).activations(3)
         [4, 8]
         """
         require_takers(self, kwargs)
-        outputs = []
-        for label, layer in zip(paths.labels_of(self), self, strict=True):
-            x = call_layer(self, label, layer, x, kwargs)
-            outputs.append(x)
+        outputs: list[Any] = []
+        _fold(self, paths.layers_of(self), x, functools.partial(_collect, outputs, kwargs))
         return outputs
 
 
@@ -118,13 +117,39 @@ def differentiable_reduce(
     >>> ls.differentiable_reduce([jnp.square, jnp.negative], 3, lambda carry, layer: layer(carry)).item()
     -9
     """
-    items = list(layers)
-    labels = paths.labels_of(layers) if isinstance(layers, paths.Container) else range(len(items))
+    return _fold(layers, list(layers), initial, step)
 
-    def apply(position: int, layer: Any, step: Callable[[Carry, Any], Carry], carry: Carry) -> Carry:
-        with inside_layer(layers, labels[position], layer, carry):
-            return step(carry, layer)
 
-    if isinstance(layers, Chain):
-        return Fold(items, apply, step, layers.pack, layers.remat, layers)(initial)
-    return Fold(items, apply, step, owner=layers)(initial)
+def _call(kwargs: dict[str, Any], x: Any, layer: Layer) -> Any:
+    return layer(x, **route(layer, kwargs))
+
+
+def _collect(outputs: list[Any], kwargs: dict[str, Any], x: Any, layer: Layer) -> Any:
+    outputs.append(_call(kwargs, x, layer))
+    return outputs[-1]
+
+
+def _fold(owner: Any, layers: list[Any], carry: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """The plain loop that defines every result. Its scopes tell the roller where each layer begins."""
+    labels = paths.labels_of(owner) if isinstance(owner, paths.Container) else range(len(layers))
+    active = scope.current()
+    pack, remat = (owner.pack, owner.remat) if isinstance(owner, Chain) else (active and active.pack, None)
+    # Another transform may differentiate before the roller sees the trace, and needs real checkpoints.
+    is_direct = scope.is_direct()
+    fold = scope.Fold(pack, remat if is_direct else None, len(layers)) if active else None
+    remat = remat if is_tracing() and not is_direct else None
+
+    def one(carry: Any, position: int) -> Any:
+        layer = layers[position]
+        with inside_layer(owner, labels[position], layer, carry, fold):
+            if remat is None:
+                return step(carry, layer)
+            return checkpointed(lambda: step(carry, layer), (carry, layer, step), remat)
+
+    if remat != "sqrt":
+        return functools.reduce(one, range(len(layers)), carry)
+    length = segment_length(len(layers))
+    for start in range(0, len(layers), length):
+        segment = functools.partial(functools.reduce, one, range(len(layers))[start : start + length], carry)
+        carry = checkpointed(segment, (carry, layers[start : start + length], step), remat)
+    return carry

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq import paths
+from layerseq.arrays import describe
 from layerseq.containers.calls import call_layer
 from layerseq.containers.checks import checked
-from layerseq.containers.gate import gate
 from layerseq.containers.keywords import require_takers
 from layerseq.containers.layer_list import LayerList
 from layerseq.errors import BadIndexError, BadTypeError, StructureError, UsageError
-from layerseq.graph.encoder import Mode
-from layerseq.graph.graph import Graph, write
-from layerseq.graph.specs import decode
-from layerseq.graph.tracing import describe, is_tracer
+from layerseq.graph.difference import place_of
+from layerseq.graph.graph import Graph
+from layerseq.graph.loan import Loan
+from layerseq.upstream import jaxprs
+from layerseq.upstream.primitives import gate
+from layerseq.upstream.traces import is_tracer
 
 
 class Switch(LayerList):
@@ -53,9 +55,10 @@ class Switch(LayerList):
         return Switch()
 
     def _call_traced(self, x: Any, index: Any, kwargs: dict[str, Any]) -> Any:
-        graph = Graph((list(self), x, kwargs), Mode.CARRY)
-        branches = [_Branch(self, graph, position) for position in range(len(self))]
+        graph = Graph((list(self), x, kwargs))
+        branches = [_Branch(self, graph, position, x, kwargs) for position in range(len(self))]
         first = branches[0]
+        size = first.size
         for branch in branches[1:]:
             if branch.form != first.form:
                 raise StructureError(
@@ -64,10 +67,9 @@ class Switch(LayerList):
                 )
         # Every branch gives back all the state that any of them changes.
         targets = sorted({target for branch in branches for target in branch.targets})
-        size = first.changes.result_size
 
         def run(branch: _Branch, chosen: Any) -> tuple[list[Any], list[Any]]:
-            leaves = jax.core.eval_jaxpr(branch.jaxpr.jaxpr, branch.jaxpr.consts)
+            leaves = jaxprs.evaluate(branch.jaxpr, [])
             updated = dict(zip(branch.targets, leaves[size:], strict=True))
             outputs = [gate(jnp.asarray(leaf), chosen[branch.position]) for leaf in leaves[:size]]
             return outputs, [updated.get(target, graph.leaves[target]) for target in targets]
@@ -75,33 +77,34 @@ class Switch(LayerList):
         index = index.astype(jnp.int32)
         chosen = [index == position for position in range(len(self))]
         outputs, state = jax.lax.switch(index, [functools.partial(run, b) for b in branches], chosen)
-        fields = graph.fields()
-        write(
-            [field for field in dict.fromkeys(fields[t] for t in targets) if field], iter(state), graph.nodes
-        )
-        return decode(first.changes.result, iter(outputs), graph.nodes)
+        return first.changes._replace(targets=tuple(targets)).apply(graph, outputs + state)
 
 
 class _Branch:
     """One branch of a Switch, traced."""
 
-    def __init__(self, switch: Switch, graph: Graph, position: int):
+    def __init__(self, switch: Switch, graph: Graph, position: int, x: Any, kwargs: dict[str, Any]):
         self.position, self.label = position, paths.labels_of(switch)[position]
 
         def run() -> list[Any]:
-            copy = graph.copy()
-            layers, x, kwargs = copy.root
-            y = call_layer(switch, self.label, layers[position], x, kwargs)
+            with Loan(graph) as loan:
+                y = call_layer(switch, self.label, switch[position], x, kwargs)
+                self.changes, leaves = loan.changes(y)
             self.output = describe(y)
-            self.changes, leaves = copy.changes(y, Mode.ARGUMENT)
+            if self.changes.edits:
+                raise UsageError(
+                    f"Switch branch '{self.label}' changes {place_of(graph, self.changes.edits[0][0])} when "
+                    "called, which cannot depend on a traced index. Keep that state in a Variable made in "
+                    "__init__, return it, or pass a static index."
+                )
             return leaves
 
         self.jaxpr = jax.make_jaxpr(run)()
-        if self.changes.targets is None:
-            raise UsageError(
-                f"Switch branch '{self.label}' adds or changes attributes when called, which cannot depend "
-                "on a traced index. Keep that state in a Variable made in __init__, or pass a static index."
-            )
         self.targets = self.changes.targets
-        types = self.jaxpr.out_avals[: self.changes.result_size]
-        self.form = self.changes.result, [(t.shape, t.dtype) for t in types]
+        self.size = len(self.jaxpr.out_avals) - len(self.targets)
+        created = [record for _, _, record in self.changes.created]
+        self.form = (
+            self.changes.result,
+            created,
+            [(t.shape, t.dtype) for t in self.jaxpr.out_avals[: self.size]],
+        )

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import describe
 from layerseq.containers.layer_list import stored, unwrapped
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.graph.tracing import describe
 
 _METHODS = ("forward_and_log_det", "inverse_and_log_det")
 

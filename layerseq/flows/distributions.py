@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.flows.chain import forward, inverse, require_invertible
-from layerseq.graph.tracing import describe
 
 Shape = tuple[int, ...]
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from layerseq.arrays import describe
 from layerseq.containers.layer_list import stored, unwrapped
 from layerseq.errors import BadValueError, require_count
 from layerseq.flows.chain import Invertible
-from layerseq.graph.tracing import describe
 
 Pair = tuple[jax.Array, jax.Array]
 

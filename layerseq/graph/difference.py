@@ -1,70 +1,85 @@
-"""Says in words how two module graphs differ."""
+"""Says in words where two graphs differ."""
 
 import reprlib
+import types
 from typing import Any
 
 from layerseq import paths
+from layerseq.arrays import describe, kind_of, type_of
 from layerseq.graph.graph import Graph
-from layerseq.graph.specs import Const, Spec
-from layerseq.graph.tracing import describe, kind_of, type_of
+from layerseq.graph.specs import LEAF, Many, parts
+
+_UNSHOWN = ("_layers", "value", "__dict__")
 
 
-def difference(first: Any, second: Any) -> str | None:
-    """The first thing that keeps two graphs from sharing compiled code, or None if they are alike."""
-    a, b = Graph(first), Graph(second)
-    where = {id(node): parts for parts, node in paths.walk(first)}
-
-    def place(number: int, *name: str) -> str:
-        return paths.join((*where.get(id(a.nodes[number]), ()), *name))
-
-    if type(a.blueprint.root) is Const and a.blueprint.root != b.blueprint.root:
-        return _contrast(a.blueprint.root, b.blueprint.root)
-    for number, (x, y) in enumerate(zip(a.blueprint.records, b.blueprint.records, strict=False)):
-        if x.cls is not y.cls:
-            return f"'{place(number)}' is a {x.cls.__name__} against a {y.cls.__name__}".removeprefix(
-                "'' is "
-            )
-        if isinstance(a.nodes[number], paths.Container) and (
-            found := _slot_difference(a.nodes[number], b.nodes[number], where.get(id(a.nodes[number]), ()))
-        ):
-            return found
-        ours, theirs = dict(zip(x.names, x.specs, strict=True)), dict(zip(y.names, y.specs, strict=True))
-        for name in sorted((ours.keys() | theirs.keys()) - paths.BOOKKEEPING):
-            if ours.get(name) == theirs.get(name):
-                continue
-            if name == "metadata":
-                one, other = (graph.nodes[number].get_metadata(exclude_required=True) for graph in (a, b))
-                return f"'{place(number)}' has the metadata {one} against {other}"
-            return f"'{place(number, name)}' is {_contrast(ours.get(name), theirs.get(name))}"
-    if a.blueprint != b.blueprint:
-        return "they differ in their ties or in what they capture"
-    for field, x, y in zip(a.fields(), a.leaves, b.leaves, strict=True):
-        if kind_of(x) != kind_of(y):
-            name = place(field.node, *[field.name] * (field.name != "value")) if field else "an array"
+def difference(a: Graph, b: Graph) -> str | None:
+    """The first thing that keeps two graphs from sharing a trace, or None if they are alike."""
+    for number, (x, y) in enumerate(zip(a.records, b.records, strict=False)):
+        if x != y:
+            return _node_difference(a, b, number)
+    if a.key() != b.key():
+        return "they differ in their ties"
+    for owner, x, y in zip(a.owners, a.leaves, b.leaves, strict=True):
+        if x is not None and y is not None and kind_of(x) != kind_of(y):
             one, other = describe(type_of(x)), describe(type_of(y))
-            return f"'{name}' " + (
-                f"is {one} against {other}" if one != other else "differs in weak type or sharding"
+            return f"{place_of(a, owner)} is " + (
+                f"{one} against {other}" if one != other else "of another type"
             )
     return None
 
 
-def _slot_difference(a: paths.Container, b: paths.Container, parts: paths.Parts) -> str | None:
-    ours, theirs = paths.layers_of(a), paths.layers_of(b)
-    under = f" under '{paths.join(parts)}'" if parts else ""
-    if len(ours) != len(theirs):
-        return f"there are {len(ours)} layers{under} against {len(theirs)}"
-    for label, x, y in zip(paths.labels_of(a), ours, theirs, strict=True):
-        if paths.name_of(x) != paths.name_of(y):
-            return f"'{paths.join((*parts, label))}' is {paths.name_of(x)} against {paths.name_of(y)}"
-    return f"the layers{under} were edited in different ways" if a._serials != b._serials else None
+def place_of(graph: Graph, number: int, *more: Any) -> str:
+    """The quoted path of a node, from the first object that leads to it."""
+    parents: dict[int, tuple[int, Any]] = {}
+    for parent, (record, contents) in enumerate(zip(graph.records[:number], graph.contents, strict=False)):
+        for position, spec in enumerate(record.specs):
+            for child in parts([spec]):
+                if child is not LEAF and child > parent:
+                    parents.setdefault(child, (parent, _label(graph.nodes[parent], contents.names, position)))
+    labels = list(more)
+    while number in parents:
+        number, label = parents[number]
+        labels.insert(0, label)
+    shown = [label for label in labels if label is not None and label not in _UNSHOWN]
+    scope = getattr(graph.nodes[number], "scope", None) if isinstance(graph.nodes[number], tuple) else None
+    return f"'{paths.join([scope['__name__']] * bool(scope) + shown if scope else shown)}'" if shown else "it"
 
 
-def _contrast(a: Spec, b: Spec) -> str:
+def _label(node: Any, names: tuple[Any, ...], position: int) -> Any:
+    if position < len(names):
+        return names[position]
+    return position if isinstance(node, list) else None
+
+
+def _node_difference(a: Graph, b: Graph, number: int) -> str:
+    one, other = a.nodes[number], b.nodes[number]
+    x, y, ours, theirs = a.records[number], b.records[number], a.contents[number], b.contents[number]
+    if x.head != y.head:
+        return f"{place_of(a, number)} is {_contrast(one, other)}"
+    if isinstance(one, paths.Container) and len(one._layers) != len(other._layers):
+        return f"{place_of(a, number)} has {len(one._layers)} layers against {len(other._layers)}"
+    if x.names != y.names:
+        odd = [
+            name
+            for name in (*ours.names, *theirs.names)
+            if name not in ours.names or name not in theirs.names
+        ]
+        return f"{place_of(a, number, *odd[:1])} " + ("is in only one" if odd else "has another order")
+    if len(ours.items) != len(theirs.items):
+        return f"{place_of(a, number)} has {len(ours.items)} items against {len(theirs.items)}"
+    position = next(i for i, pair in enumerate(zip(x.specs, y.specs, strict=False)) if pair[0] != pair[1])
+    if type(x.specs[position]) is Many:
+        return f"{place_of(a, number)} has other items"
+    place = place_of(a, number, _label(one, ours.names, position))
+    return f"{place} is {_contrast(ours.items[position], theirs.items[position])}"
+
+
+def _contrast(a: Any, b: Any) -> str:
     one, other = _show(a), _show(b)
-    return f"{one} against {other}" if one != other else f"{one} with other code or captured values"
+    return f"{one} against {other}" if one != other else f"another {one}"
 
 
-def _show(spec: Spec) -> str:
-    if type(spec) is not Const:
-        return "missing" if spec is None else "a value"
-    return paths.name_of(spec.value) if callable(spec.value) else reprlib.repr(spec.value)
+def _show(value: Any) -> str:
+    if isinstance(value, int | float | str | types.NoneType):
+        return reprlib.repr(value)
+    return describe(value) if hasattr(value, "shape") else paths.name_of(value)

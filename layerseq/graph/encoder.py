@@ -1,284 +1,278 @@
-"""Turns values into specs, collecting the arrays, modules and Variables in them."""
+"""Turns values into specs, and collects the arrays and the objects in them."""
 
-import copy
-import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+import marshal
+import pathlib
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 from flax import nnx
 
-from layerseq import paths
-from layerseq.graph import code
-from layerseq.graph.specs import LEAF, Branch, Const, Identity, Spec
-from layerseq.graph.watch import Watch
+from layerseq import functions, paths
+from layerseq.arrays import Placeholder
+from layerseq.errors import BadTypeError
+from layerseq.graph import kinds
+from layerseq.graph.kinds import Contents, Kind
+from layerseq.graph.specs import LEAF, Branch, Const, Many, Spec, decode
+from layerseq.keys import Identity, Immutable
+from layerseq.upstream import flax
 
-# Captured data larger than this is compared by identity, not by content.
-_MOST_ITEMS = 256
-_MOST_BYTES = 1 << 16
-
-
-class Mode(enum.IntEnum):
-    """What counts as a leaf. Each mode has the leaves of those before it."""
-
-    CAPTURED = 0  # nothing
-    CARRY = 1  # JAX arrays
-    ATTRIBUTE = 2  # NumPy arrays
-    ARGUMENT = 3  # Python and NumPy numbers
+_EXACT = frozenset({type(None), bool, str, bytes, type(...), type(functions.MISSING)})
+ATOMS = _EXACT | {int, float, complex}
+_MARSHALLED = ATOMS - {type(functions.MISSING)}
+_MANY = 64
 
 
-def is_node(value: Any) -> bool:
-    """Whether `value` has an identity that NNX tracks."""
-    return issubclass(type(value), nnx.Pytree | nnx.Variable)
+class Mode(enum.Enum):
+    """Where a value was met. That decides whether arrays are leaves, and whether lists have an identity."""
+
+    OUTSIDE = enum.auto()  # through code or a plain object: arrays are constants, lists are nodes
+    STATIC = enum.auto()  # in a static argument: arrays are constants, lists are values
+    MODULE = enum.auto()  # in a module's attribute: arrays are leaves, lists are nodes
+    TREE = enum.auto()  # in an argument, a result or a Variable: numbers are leaves too, lists are values
+
+
+class Record(NamedTuple):
+    """One node, with specs in place of its contents."""
+
+    head: Hashable
+    names: Spec
+    specs: tuple[Spec, ...]
+
+    def contents(self, leaves: Iterator[Any], nodes: Sequence[Any]) -> Contents:
+        """What the node holds, with these arrays and nodes in it."""
+        names = decode(self.names, leaves, nodes)
+        if self.specs and type(self.specs[0]) is Many:
+            return Contents(names, list(self.specs[0].value))
+        return Contents(names, [decode(spec, leaves, nodes) for spec in self.specs])
 
 
 class Encoder:
-    """Encodes values one after another. Modules and Variables are numbered, not entered.
+    """Encodes values one after another. Objects with an identity are numbered, and not entered."""
 
-    Functions are entered: one that captures a module is rebuilt around that module's copy, so that
-    it never reads stale weights.
-    """
-
-    def __init__(self, known: Sequence[Any] = ()):
+    def __init__(self, known: Mapping[int, int] | None = None, first: int = 0):
         self.leaves: list[Any] = []
-        self.nodes: list[Any] = list(known)
-        self.watch = Watch()
-        self._numbers = {id(node): number for number, node in enumerate(known)}
-        self._consts: dict[tuple[int, Mode], Const] = {}
+        self.nodes: list[Any] = []
+        self.modes: list[Mode] = []
+        self.opened: list[Any] = []  # the mutable things that were encoded by value
+        self.modules: dict[int, types.ModuleType] = {}
+        self.numbers: dict[int, int] = {}
+        self._known, self._first = known or {}, first
+        self._specs: dict[int, Const] = {}
         self._open: set[int] = set()
 
     def encode(self, value: Any, mode: Mode) -> Spec:
         """The spec of `value`."""
-        spec = self._consts.get((id(value), mode))
-        if spec is None:
-            spec = getattr(self, _handler(type(value)))(value, mode)
-            if type(spec) is Const:
-                self._consts[id(value), mode] = spec
-        return spec
+        kind: Any = type(value)
+        if kind in _EXACT:
+            return kind, value
+        return self._specs.get(id(value)) or _method_for(kind)(self, value, mode)
 
-    def _node(self, value: Any, mode: Mode) -> Spec:
-        number = self._numbers.setdefault(id(value), len(self.nodes))
-        if number == len(self.nodes):
+    def record(self, kind: Kind, node: Any, contents: Contents, mode: Mode) -> Record:
+        """The record of a node that was met in `mode`."""
+        names, items = contents
+        if type(kind) is kinds.Variable:
+            if flax.is_mutable_array(node):
+                raise mutable_array_error(node)
+            specs = [self.encode(items[0], Mode.TREE), *[self.encode(i, Mode.OUTSIDE) for i in items[1:]]]
+        elif len(items) > _MANY and _MARSHALLED.issuperset(map(type, items)):
+            return Record(kind.head(node), self._names(names), (Many(items, marshal.dumps(items, 2)),))
+        else:
+            inner = Mode.MODULE if type(kind) is kinds.Module else mode
+            specs = [self.encode(item, inner) for item in items]
+        return Record(kind.head(node), self._names(names), tuple(specs))
+
+    def _names(self, names: tuple[Any, ...]) -> Spec:
+        return (str, names) if all(type(name) is str for name in names) else self.encode(names, Mode.OUTSIDE)
+
+    def node(self, value: Any, mode: Mode) -> Spec:
+        """The number of an object. Its `modes` entry is MODULE if it is state, and OUTSIDE if not."""
+        number = self._known.get(id(value), self.numbers.get(id(value)))
+        if number is None:
+            number = self.numbers[id(value)] = self._first + len(self.nodes)
             self.nodes.append(value)
+            self.modes.append(mode)
         return number
 
-    def _leaf(self, value: Any) -> Spec:
+    def leaf(self, value: Any) -> Spec:
         self.leaves.append(value)
         return LEAF
 
-    def _atom(self, value: Any, mode: Mode) -> Spec:
-        return Const(value, (type(value), value))
+    def _const(self, value: Any, key: object) -> Const:
+        self._specs[id(value)] = spec = Const(value, key)
+        return spec
+
+    def _state(self, value: Any, mode: Mode) -> Spec:
+        return self.node(value, Mode.MODULE)
+
+    def _outside(self, value: Any, mode: Mode) -> Spec:
+        return self.node(value, Mode.OUTSIDE)
 
     def _number(self, value: Any, mode: Mode) -> Spec:
-        return self._leaf(value) if mode is Mode.ARGUMENT else Const(value, (type(value), repr(value)))
+        if mode is Mode.TREE:
+            return self.leaf(value)
+        return (int, value) if type(value) is int else Const(value, (type(value), repr(value)))
+
+    def _scalar(self, value: np.generic, mode: Mode) -> Spec:
+        if mode is Mode.TREE and value.dtype.kind not in "OSUMm":
+            return self.leaf(value)
+        return Const(value, (value.dtype, value.tobytes()))
+
+    def _array(self, value: Any, mode: Mode) -> Spec:
+        is_numeric = not isinstance(value, np.ndarray) or value.dtype.kind not in "OSUMm"
+        if mode in (Mode.MODULE, Mode.TREE) and is_numeric:
+            return self.leaf(value)
+        return self.node(value, Mode.OUTSIDE)
 
     def _identity(self, value: Any, mode: Mode) -> Spec:
-        return Const(value, Identity(value))
+        return self._const(value, Identity(value))
 
-    def _jax(self, value: Any, mode: Mode) -> Spec:
-        return self._leaf(value) if mode >= Mode.CARRY else self._identity(value, mode)
+    def _equal(self, value: Any, mode: Mode) -> Spec:
+        return self._const(value, (type(value), value))
 
-    def _numpy(self, value: Any, mode: Mode) -> Spec:
-        least = Mode.ATTRIBUTE if isinstance(value, np.ndarray) else Mode.ARGUMENT
-        if mode >= least and value.dtype.kind not in "OSUMm":
-            return self._leaf(value)
-        if value.nbytes > _MOST_BYTES:
+    def _text(self, value: Any, mode: Mode) -> Spec:
+        return Const(value, (type(value), repr(value)))
+
+    def _flags(self, value: Any, mode: Mode) -> Spec:
+        return Const(value, flax.flags_of(value))
+
+    def _module(self, value: types.ModuleType, mode: Mode) -> Spec:
+        self.modules[id(value)] = value
+        return self._identity(value, mode)
+
+    def _class(self, value: type, mode: Mode) -> Spec:
+        return self._identity(value, mode) if functions.is_framework(value) else self._outside(value, mode)
+
+    def _function(self, value: types.FunctionType, mode: Mode) -> Spec:
+        if functions.is_framework(value) and not value.__closure__ and "<locals>" not in value.__qualname__:
             return self._identity(value, mode)
-        return Const(value, (type(value), value.dtype, value.shape, value.tobytes()))
+        return self._outside(value, mode)
 
-    def _branch(
-        self, value: Any, key: object, build: Callable[..., Any], parts: Iterable[Any], mode: Mode
-    ) -> Spec:
-        if id(value) in self._open:
+    def _branch(self, build: Any, children: Iterable[Any], mode: Mode) -> Spec:
+        return Branch(build, tuple([self.encode(child, mode) for child in children]))
+
+    def _method(self, value: types.MethodType, mode: Mode) -> Spec:
+        return self._branch(_make_method, (value.__func__, value.__self__), Mode.OUTSIDE)
+
+    def _builtin(self, value: Any, mode: Mode) -> Spec:
+        if value.__self__ is None or isinstance(value.__self__, types.ModuleType):
             return self._identity(value, mode)
+        return self._branch(_get_attribute, (value.__self__, value.__name__), Mode.OUTSIDE)
+
+    def _tuple(self, value: Any, mode: Mode) -> Spec:
+        if type(value) is tuple:
+            return self._branch(tuple, value, mode)
+        if type(value) is frozenset:
+            return self._branch(frozenset, value, Mode.OUTSIDE)
+        if not hasattr(value, "_fields"):
+            return self._other(value, mode)
+        return self._branch(_make_namedtuple, (type(value), *value), mode)
+
+    def _slice(self, value: slice, mode: Mode) -> Spec:
+        return self._branch(_make_slice, (value.start, value.stop, value.step), Mode.STATIC)
+
+    def _treedef(self, value: Any, mode: Mode) -> Spec:
+        children = [self.encode(part, Mode.STATIC) for part in (value.node_data(), value.children())]
+        return Branch(Const(lambda _: value, type(value)), tuple(children))
+
+    def _container(self, value: Any, mode: Mode) -> Spec:
+        if mode in (Mode.MODULE, Mode.OUTSIDE) or id(value) in self._known or id(value) in self._open:
+            return self.node(value, Mode.MODULE if mode is Mode.MODULE else Mode.OUTSIDE)
+        self.opened.append(value)
         self._open.add(id(value))
-        children = tuple([self.encode(part, mode) for part in parts])
+        if type(value) is dict:
+            keys = self._names(tuple(value))
+            spec = Branch(_make_dict, (keys, *[self.encode(item, mode) for item in value.values()]))
+        else:
+            spec = self._branch(type(value), value, mode if type(value) is list else Mode.STATIC)
         self._open.discard(id(value))
-        if all(type(child) is Const for child in children):
-            return Const(value, (key, children))
-        return Branch(Const(build, key), children)
-
-    def _sequence(self, value: Any, mode: Mode) -> Spec:
-        if type(value) is list:
-            if mode is Mode.CAPTURED and len(value) > _MOST_ITEMS and not _holds_nodes(value):
-                return self._identity(value, mode)
-            self.watch.sequences.append(value)
-        return self._branch(value, type(value), type(value), value, mode)
-
-    def _set(self, value: Any, mode: Mode) -> Spec:
-        self.watch.sequences.append(value)
-        return self._branch(value, type(value), type(value), value, Mode.CAPTURED)
-
-    def _dict(self, value: dict[Any, Any], mode: Mode) -> Spec:
-        if mode is Mode.CAPTURED and len(value) > _MOST_ITEMS and not _holds_nodes(value):
-            return self._identity(value, mode)
-        self.watch.dicts.append(value)
-        keys = tuple(value)
-        exact = tuple((type(key), key) for key in keys)
-        return self._branch(value, (dict, exact), functools.partial(_make_dict, keys), value.values(), mode)
-
-    def _bare(self, value: paths.Bare, mode: Mode) -> Spec:
-        return self._branch(value, paths.Bare, _make_bare, [value.function], Mode.CAPTURED)
-
-    def _partial(self, value: functools.partial[Any], mode: Mode) -> Spec:
-        parts = [value.func, value.args, value.keywords]
-        return self._branch(value, functools.partial, _make_partial, parts, Mode.CAPTURED)
-
-    def _method(self, value: MethodType, mode: Mode) -> Spec:
-        return self._branch(value, MethodType, _make_method, [value.__func__, value.__self__], Mode.CAPTURED)
-
-    def _transformation(self, value: optax.GradientTransformation, mode: Mode) -> Spec:
-        # `init` is left out: it holds the first values of injected hyperparameters, which are state.
-        update = self.encode(value.update, Mode.CAPTURED)
-        return Const(value, (type(value), update if type(update) is Const else Identity(value)))
-
-    def _function(self, value: FunctionType, mode: Mode) -> Spec:
-        library = code.is_library_function(value)
-        if library and not value.__closure__ and "<locals>" not in value.__qualname__:
-            return self._identity(value, mode)
-        uses = code.footprint(value.__code__)
-        cells = code.cells(value)
-        readers = {name: functools.partial(code.content, cell) for name, cell in cells.items()}
-        if not library:
-            for name in uses.reads:
-                readers.setdefault(name, functools.partial(value.__globals__.get, name, code.EMPTY))
-        # What a function writes is its log, not its input: keyed by content, it would never stop compiling.
-        captured, logs = {}, []
-        for name, read in readers.items():
-            held = read()
-            if name in uses.rebinds:
-                logs.append(Identity(cells.get(name)))
-            elif uses.mutates and not library and _is_mutable_data(held):
-                logs.append(Identity(held))
-            else:
-                captured[name] = held
-                self.watch.readers.append(read)
-        key = (value.__code__, value.__globals__.get("__name__"), tuple(captured), tuple(logs))
-        kept = {name: cell for name, cell in cells.items() if not is_node(captured.get(name))}
-        build = functools.partial(_make_function, value.__code__, value.__globals__, kept, tuple(captured))
-        parts = [value.__defaults__, value.__kwdefaults__, *captured.values()]
-        spec = self._branch(value, key, build, parts, Mode.CAPTURED)
-        return Const(value, (spec, Identity(value))) if logs and type(spec) is Const else spec
+        return spec
 
     def _other(self, value: Any, mode: Mode) -> Spec:
-        kind: Any = type(value)
-        attributes = getattr(value, "__dict__", None)
-        if opened := paths.open_pytree(value):
-            pairs, treedef = opened
-            if isinstance(value, dict):
-                self.watch.dicts.append(value)
-            elif type(attributes) is dict:
-                self.watch.dicts.append(attributes)
-            key = (kind, self.encode(treedef.node_data()[1], Mode.CAPTURED))
-            return self._branch(value, key, treedef.unflatten, [child for _, child in pairs], mode)
-        if type(attributes) is dict and _is_record(kind):
-            self.watch.dicts.append(attributes)
-            by_value = dataclasses.is_dataclass(kind) or kind is SimpleNamespace
-            names = tuple(attributes)
-            build = functools.partial(_make_object, value, names)
-            spec = self._branch(value, (kind, names), build, attributes.values(), Mode.CAPTURED)
-            return Const(value, (spec, Identity(value))) if type(spec) is Const and not by_value else spec
-        if type(attributes) is dict and callable(value) and not code.is_library(kind.__module__):
-            # A layer that changes itself: its settings count, but not what a call writes.
-            self.watch.dicts.append(attributes)
-            written = code.written_by_call(kind)
-            plain = {
-                k: v for k, v in attributes.items() if k not in written and isinstance(v, int | float | str)
-            }
-            return Const(value, (Identity(value), self.encode(tuple(plain.items()), Mode.CAPTURED)))
-        try:
-            return Const(value, (kind, value))
-        except TypeError:
-            return self._identity(value, mode)
+        if isinstance(value, nnx.Variable):
+            raise mutable_array_error(value)
+        opened = None if mode is Mode.OUTSIDE or id(value) in self._open else open_value(value)
+        if opened is None:
+            is_list = mode is Mode.MODULE and kinds.kind_of(value).base
+            return self.node(value, Mode.MODULE if is_list else Mode.OUTSIDE)
+        children, static, build = opened
+        self.opened.append(value)
+        self._open.add(id(value))
+        specs = self.encode((type(value), static), Mode.STATIC), *[self.encode(c, mode) for c in children]
+        self._open.discard(id(value))
+        return Branch(Const(lambda parts: build(parts[1:]), type(value)), specs)
 
 
-_EXACT_HANDLERS: dict[type, str] = {
-    **dict.fromkeys((type(None), bool, str, bytes), "_atom"),
-    **dict.fromkeys((int, float, complex), "_number"),
-    **dict.fromkeys((list, tuple), "_sequence"),
-    **dict.fromkeys((set, frozenset), "_set"),
-    dict: "_dict",
-    FunctionType: "_function",
-    MethodType: "_method",
-    functools.partial: "_partial",
-    paths.Bare: "_bare",
-}
+def open_value(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
+    """The children of a pytree, its static part, and the function that rebuilds it; None for other objects.
+
+    A class whose pytree form is meant for other libraries says in `_open` what layerseq should see.
+    """
+    if "_open" in vars(type(value)) and functions.is_framework(type(value)):
+        return value._open()
+    pairs, treedef = paths.open_pytree(value) or ([], None)
+    if treedef is None or treedef.node_data()[1] is value:  # A leaf, or made with `register_static`.
+        return None
+    return [child for _, child in pairs], treedef.node_data()[1], treedef.unflatten
 
 
-def _find_handler(kind: type) -> str:
-    for bases, name in (
-        ((nnx.Pytree, nnx.Variable), "_node"),
-        ((jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct), "_jax"),
-        ((np.ndarray, np.generic), "_numpy"),
-        ((type, ModuleType, enum.Enum), "_identity"),
-        ((optax.GradientTransformation,), "_transformation"),
-    ):
-        if issubclass(kind, bases):
-            return name
-    return _EXACT_HANDLERS.get(kind, "_other")
+def mutable_array_error(variable: Any) -> BadTypeError:
+    """The error for a Variable whose writes JAX itself tracks."""
+    option = "ref" if issubclass(type(variable), nnx.Variable) else "hijax"
+    return BadTypeError(
+        f"layerseq cannot trace or train a Variable made with {option}=True. "
+        f"Build the model with plain Variables, or convert it with nnx.vars_as(model, {option}=False)."
+    )
 
 
-_handler: Callable[[type], str] = functools.lru_cache(maxsize=4096)(_find_handler)
+_SHARDINGS = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.sharding.PartitionSpec)
+_METHODS: tuple[tuple[Any, Callable[[Encoder, Any, Mode], Spec]], ...] = (
+    ((nnx.Pytree, nnx.Variable), Encoder._state),
+    ((jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, Placeholder), Encoder._array),
+    (np.generic, Encoder._scalar),
+    ((enum.Enum, np.ufunc, jax.numpy.ufunc, jax.Device), Encoder._identity),
+    ((Immutable, np.dtype, jax.core.ShapedArray, *_SHARDINGS), Encoder._equal),
+    ((range, pathlib.PurePath), Encoder._text),
+    (flax.DataFlags, Encoder._flags),
+    (type, Encoder._class),
+    (types.ModuleType, Encoder._module),
+    (types.FunctionType, Encoder._function),
+    (types.MethodType, Encoder._method),
+    ((types.BuiltinFunctionType, types.MethodWrapperType), Encoder._builtin),
+    ((tuple, frozenset), Encoder._tuple),
+    (slice, Encoder._slice),
+    (jax.tree_util.PyTreeDef, Encoder._treedef),
+)
 
 
-def is_array_type(kind: type) -> bool:
-    """Whether a Variable that holds a value of this type holds exactly one leaf."""
-    return _handler(kind) in ("_jax", "_numpy", "_number")
+@functools.lru_cache(maxsize=4096)
+def _method_for(kind: type) -> Callable[[Encoder, Any, Mode], Spec]:
+    if kind in (int, float, complex):
+        return Encoder._number
+    if kind in (list, dict, set):
+        return Encoder._container
+    return next((method for bases, method in _METHODS if issubclass(kind, bases)), Encoder._other)
 
 
-def _is_record(kind: type) -> bool:
-    return kind is SimpleNamespace or not (code.is_library(kind.__module__) or code.mutates_itself(kind))
+def _make_method(parts: list[Any]) -> types.MethodType:
+    return types.MethodType(*parts)
 
 
-def _holds_nodes(value: Any) -> bool:
-    return any(map(is_node, value.values() if isinstance(value, dict) else value))
+def _get_attribute(parts: list[Any]) -> Any:
+    return getattr(*parts)
 
 
-def _is_mutable_data(value: Any) -> bool:
-    if isinstance(value, list | dict | set):
-        return not _holds_nodes(value)
-    return isinstance(value, np.ndarray) or (_handler(type(value)) == "_other" and _is_record(type(value)))
+def _make_namedtuple(parts: list[Any]) -> tuple[Any, ...]:
+    return tuple.__new__(parts[0], parts[1:])
 
 
-def _make_dict(keys: tuple[Any, ...], values: list[Any]) -> dict[Any, Any]:
-    return dict(zip(keys, values, strict=True))
+def _make_slice(parts: list[Any]) -> slice:
+    return slice(*parts)
 
 
-def _make_bare(parts: list[Any]) -> paths.Bare:
-    return paths.Bare(*parts)
-
-
-def _make_partial(parts: list[Any]) -> functools.partial[Any]:
-    return functools.partial(parts[0], *parts[1], **parts[2])
-
-
-def _make_method(parts: list[Any]) -> MethodType:
-    return MethodType(*parts)
-
-
-def _make_object(original: Any, names: tuple[str, ...], values: list[Any]) -> Any:
-    made = copy.copy(original)
-    vars(made).update(zip(names, values, strict=True))
-    return made
-
-
-def _make_function(
-    body: Any, scope: dict[str, Any], cells: dict[str, CellType], names: tuple[str, ...], parts: list[Any]
-) -> FunctionType:
-    defaults, keyword_defaults, *values = parts
-    cells, replaced = dict(cells), {}
-    for name, value in zip(names, values, strict=True):
-        if name in body.co_freevars:
-            if name not in cells or code.content(cells[name]) is not value:
-                cells[name] = CellType(value)
-        elif scope.get(name, code.EMPTY) is not value:
-            replaced[name] = value
-    closure = tuple(cells[name] for name in body.co_freevars)
-    made = FunctionType(body, {**scope, **replaced} if replaced else scope, None, defaults, closure)
-    made.__kwdefaults__ = keyword_defaults
-    return made
+def _make_dict(parts: list[Any]) -> dict[Any, Any]:
+    return dict(zip(parts[0], parts[1:], strict=True))

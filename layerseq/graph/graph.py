@@ -1,229 +1,213 @@
-"""A module graph as flat records and leaves: copy it into a transform, and bring its changes out.
+"""Everything that some code can reach, as numbered nodes: the one walk over Python objects."""
 
-graph = Graph(root)                       # outside
-copy = graph.blueprint.build(leaves)      # inside, with tracers as the leaves
-changes, new = copy.changes(result)       # inside
-result = graph.apply(changes, new)        # outside
-"""
+import functools
+import os
+import sys
+import types
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-import jax
-from flax import nnx
-
-from layerseq.errors import BadTypeError
-from layerseq.graph.encoder import Encoder, Mode
-from layerseq.graph.specs import LEAF, Branch, Spec, decode
-
-_VARIABLE_FIELDS = ("value", "metadata")
-# The part of Flax's bookkeeping that ties a module to a trace. A copy gets a new one.
-_TRACE = next(name for name, value in vars(nnx.Module()).items() if not jax.tree.leaves(value))
-
-
-class Record(NamedTuple):
-    """One module or Variable: its class, and a spec for each of its fields."""
-
-    cls: type
-    names: tuple[str, ...]
-    specs: tuple[Spec, ...]
-
-    @property
-    def is_variable(self) -> bool:
-        return self.names is _VARIABLE_FIELDS
-
-
-class Edit(NamedTuple):
-    """A field's new spec, or None if the field was deleted."""
-
-    node: int
-    name: str
-    spec: Spec
-
-
-class Changes(NamedTuple):
-    """What a function returned, and what it did to a copy. Its leaves travel separately."""
-
-    result: Spec
-    result_size: int
-    edits: tuple[Edit, ...]
-    created: tuple[type, ...]
-    # The leaves of the original that the new ones replace; None if anything but arrays changed.
-    targets: tuple[int, ...] | None
-
-
-class Blueprint(NamedTuple):
-    """All of a graph but its arrays."""
-
-    root: Spec
-    records: tuple[Record, ...]
-
-    def build(self, leaves: Sequence[Any]) -> "Copy":
-        """A copy that holds `leaves` and may be changed in the present trace."""
-        nodes = _blanks([record.cls for record in self.records])
-        supply = iter(leaves)
-        root = decode(self.root, supply, nodes)
-        for node, record in zip(nodes, self.records, strict=True):
-            values = [decode(spec, supply, nodes) for spec in record.specs]
-            if record.is_variable:
-                node.set_raw_value(values[0])
-                _set_metadata(node, values[1])
-            else:
-                vars(node).update(zip(record.names, values, strict=True))
-        return Copy(root, nodes, self, list(leaves))
+from layerseq import functions
+from layerseq.arrays import Leaf
+from layerseq.graph import kinds
+from layerseq.graph.encoder import ATOMS, Encoder, Mode, Record
+from layerseq.graph.kinds import Contents, Kind
+from layerseq.graph.specs import LEAF, Spec, decode, parts
+from layerseq.graph.watch import Watch
+from layerseq.upstream import flax
 
 
 class Graph:
-    """The modules, Variables and arrays reachable from `root`, with ties kept."""
+    """The objects and arrays that are reachable from `root`, with ties kept.
 
-    def __init__(self, root: Any, mode: Mode = Mode.ATTRIBUTE, known: Sequence[Any] = ()):
-        encoder = Encoder(known)
-        self.nodes, self.leaves, self.watch = encoder.nodes, encoder.leaves, encoder.watch
-        root_spec = encoder.encode(root, mode)
-        records = []
+    Modules, Variables and the lists and dicts in them are *state*: their arrays are `leaves`. All else
+    (functions, classes, plain objects) is *outside*, and its arrays are constants.
+    """
+
+    def __init__(self, root: Any, mode: Mode = Mode.MODULE):
+        self._encoder = encoder = Encoder()
+        self.nodes, self.numbers, self.leaves = encoder.nodes, encoder.numbers, encoder.leaves
+        self.modes = encoder.modes
+        self.root = encoder.encode(root, mode)
+        self.kinds: list[Kind] = []
+        self.contents: list[Contents] = []
+        self.records: list[Record] = []
         # The leaves of node i are leaves[starts[i]:starts[i + 1]]; those of the root come first.
         self.starts = [len(self.leaves)]
-        for node in self.nodes:  # Grows as it goes, so depth costs no recursion.
-            records.append(_record(node, encoder))
-            self.starts.append(len(self.leaves))
-        self.blueprint = Blueprint(root_spec, tuple(records))
+        self._words: set[str] = set()
+        seen: set[tuple[int, str]] = set()
+        while len(self.records) < len(self.nodes) or self._add_module_attributes(seen):
+            self._enter(len(self.records))
 
-    def copy(self) -> "Copy":
-        """A copy with the same arrays."""
-        return self.blueprint.build(self.leaves)
+    def _enter(self, number: int) -> None:
+        node = self.nodes[number]
+        kind = kinds.kind_of(node)
+        contents = kind.read(node)
+        self.kinds.append(kind)
+        self.contents.append(contents)
+        self.records.append(self._encoder.record(kind, node, contents, self.modes[number]))
+        self.starts.append(len(self.leaves))
+        if type(node) is types.FunctionType and not functions.is_framework(node):
+            self._words |= functions.names_in(node.__code__).words
 
-    def places(self) -> list[tuple[int, int] | None]:
-        """For each leaf, the id of its node and its number there; None for the root's own leaves."""
-        found: list[tuple[int, int] | None] = [None] * self.starts[0]
-        for node, start, stop in zip(self.nodes, self.starts, self.starts[1:], strict=False):
-            found.extend((id(node), offset) for offset in range(stop - start))
-        return found
-
-    def fields(self) -> list[Edit | None]:
-        """For each leaf, the field that holds it; None for the root's own leaves."""
-        found: list[Edit | None] = [None] * self.starts[0]
-        for number, record in enumerate(self.blueprint.records):
-            for name, spec in zip(record.names, record.specs, strict=True):
-                found.extend([Edit(number, name, spec)] * _size(spec))
-        return found
-
-    def apply(self, changes: Changes, leaves: Sequence[Any]) -> Any:
-        """Makes the same changes to the original, and returns the function's result."""
-        return apply(changes, leaves, self.nodes)
-
-    def as_copy(self) -> "Copy":
-        """The graph itself, ready to report what is changed in it from now on."""
-        return Copy(None, self.nodes, self.blueprint, self.leaves)
-
-
-class Copy(NamedTuple):
-    """A graph made from a blueprint."""
-
-    root: Any
-    nodes: list[Any]
-    blueprint: Blueprint
-    leaves: list[Any]
-
-    def changes(self, result: Any = None, mode: Mode = Mode.CARRY) -> tuple[Changes, list[Any]]:
-        """What has changed since it was built, and the leaves of `result` and of those changes."""
-        after = Graph(result, mode, self.nodes)
-        leaves = after.leaves[: after.starts[0]]
-        edits, same_shape = [], len(after.nodes) == len(self.nodes)
-        targets: list[int] = []
-        old_fields = _spans(self.blueprint)
-        for number, new in enumerate(_spans(after.blueprint)):
-            old = next(old_fields, {})
-            for name, (spec, span) in new.items():
-                old_spec, old_span = old.pop(name, (None, span))
-                values = after.leaves[span]
-                if spec != old_spec:
-                    same_shape = False
-                elif all(a is b for a, b in zip(values, self.leaves[old_span], strict=True)):
-                    continue
-                edits.append(Edit(number, name, spec))
-                leaves.extend(values)
-                targets.extend(range(old_span.start, old_span.stop))
-            edits.extend(Edit(number, name, None) for name in old)
-            same_shape &= not old
-        created = tuple(map(type, after.nodes[len(self.nodes) :]))
-        known = tuple(targets) if same_shape else None
-        return Changes(after.blueprint.root, after.starts[0], tuple(edits), created, known), leaves
-
-
-def apply(changes: Changes, leaves: Sequence[Any], nodes: list[Any]) -> Any:
-    """Makes `changes` to `nodes`, and returns the result that came with them."""
-    if changes.created:
-        nodes = nodes + _blanks(changes.created)
-    supply = iter(leaves)
-    result = decode(changes.result, supply, nodes)
-    write(changes.edits, supply, nodes)
-    return result
-
-
-def write(edits: Sequence[Edit], leaves: Iterator[Any], nodes: Sequence[Any]) -> None:
-    """Sets each edited field, taking its arrays from `leaves`."""
-    for number, name, spec in edits:
-        node = nodes[number]
-        if name == "value" and issubclass(type(node), nnx.Variable):
-            node.set_raw_value(next(leaves) if spec is LEAF else decode(spec, leaves, nodes))
-        elif isinstance(node, nnx.Variable):
-            _set_metadata(node, decode(spec, leaves, nodes))
-        else:
-            setattr(node, _TRACE, getattr(node, _TRACE))  # Lets Flax refuse a write from another trace.
-            if spec is None:
-                del vars(node)[name]
-            else:
-                vars(node)[name] = decode(spec, leaves, nodes)
-
-
-def _record(node: Any, encoder: Encoder) -> Record:
-    if isinstance(node, nnx.Pytree):
-        attributes = vars(node)
-        encoder.watch.dicts.append(attributes)
-        # Sorted, as Flax's transforms leave them, except where the order is the meaning.
-        order = attributes if isinstance(node, nnx.Dict) else sorted(attributes)
-        names = tuple([name for name in order if name != _TRACE])
-        return Record(
-            type(node), names, tuple([encoder.encode(attributes[n], Mode.ATTRIBUTE) for n in names])
+    def _add_module_attributes(self, seen: set[tuple[int, str]]) -> bool:
+        """Adds the settings of the Python modules in reach, and each attribute whose name was met
+        anywhere.
+        """
+        imported = [sys.modules.get(word) for word in sorted(self._words & sys.modules.keys())]
+        modules = [*self._encoder.modules.values(), *imported]
+        scopes = [vars(m) for m in modules if isinstance(m, types.ModuleType)]
+        scopes = [s for s in scopes if functions.package_of(s.get("__name__")) not in functions.FRAMEWORKS]
+        strings = (
+            {i for contents in self.contents for i in contents.items if type(i) is str} if scopes else ()
         )
-    metadata = node.get_metadata()
-    if metadata.get("ref"):
-        raise BadTypeError("layerseq cannot trace a Variable made with ref=True. Use a plain Variable.")
-    value = encoder.encode(node.get_raw_value(), Mode.ARGUMENT)
-    encoder.watch.dict_readers.append(node.get_metadata)
-    if value is not LEAF:
-        encoder.watch.readers.append(node.get_raw_value)
-    items = tuple(sorted(metadata.items()))
-    return Record(type(node), _VARIABLE_FIELDS, (value, encoder.encode(items, Mode.CAPTURED)))
+        for scope in scopes:
+            for name, value in list(scope.items()):
+                is_setting = type(value) in ATOMS and not name.startswith("_")
+                if (is_setting or name in self._words or name in strings) and (id(scope), name) not in seen:
+                    seen.add((id(scope), name))
+                    self._encoder.node(kinds.Global(scope, name), Mode.OUTSIDE)
+        if not self._words.isdisjoint(("environ", "getenv")):
+            self._encoder.encode(os.environ, Mode.OUTSIDE)
+        return len(self.records) < len(self.nodes)
+
+    @functools.cached_property
+    def state(self) -> list[int]:
+        """The nodes that are state."""
+        return [number for number, mode in enumerate(self.modes) if mode is Mode.MODULE]
+
+    @functools.cached_property
+    def owners(self) -> list[int]:
+        """For each leaf, the node that holds it; -1 for the root's own."""
+        spans = enumerate(zip([0, *self.starts], self.starts, strict=False), -1)
+        return [number for number, (start, stop) in spans for _ in range(start, stop)]
+
+    @functools.cached_property
+    def variables(self) -> dict[int, Any]:
+        """For each leaf that is the whole value of a Variable, that Variable."""
+        return {
+            self.starts[number]: self.nodes[number]
+            for number in self.state
+            if type(self.kinds[number]) is kinds.Variable and self.records[number].specs[0] is LEAF
+        }
+
+    def children(self, number: int) -> Iterator[int]:
+        """The nodes that a node refers to."""
+        record = self.records[number]
+        return (part for part in parts((record.names, *record.specs)) if part is not LEAF)
+
+    def state_under(self, numbers: Sequence[int]) -> list[int]:
+        """These nodes, and the state that they hold without any code in between."""
+        found, seen = list(numbers), set(numbers)
+        for parent in found:
+            for child in self.children(parent) if type(self.kinds[parent]) is not kinds.Variable else ():
+                if child not in seen and self.modes[child] is Mode.MODULE:
+                    seen.add(child)
+                    found.append(child)
+        return found
+
+    def stamps(self) -> tuple[Hashable, ...]:
+        """The state of the NumPy arrays, random generators and iterators outside."""
+        return tuple([self.kinds[number].stamp(self.nodes[number]) for number in self.stamped])
+
+    @functools.cached_property
+    def stamped(self) -> list[int]:
+        """The nodes that have a stamp."""
+        return [number for number, kind in enumerate(self.kinds) if kind.has_stamp]
+
+    def key(self) -> Hashable:
+        """Equal, with equal stamps, for graphs that differ in nothing but their leaves."""
+        return self.root, tuple(self.records)
+
+    def watch(self, numbers: Iterable[int] | None = None) -> Watch:
+        """A watch on all but the arrays in Variables, of these nodes or of all."""
+        watch = Watch()
+        for value in self._encoder.opened:
+            kinds.kind_of(value).watch(value, watch)
+        for number in range(len(self.nodes)) if numbers is None else numbers:
+            kind, node = self.kinds[number], self.nodes[number]
+            kind.watch(node, watch)
+            if type(kind) is kinds.Variable and self.records[number].specs[0] is not LEAF:
+                watch.readers.append(functools.partial(_value_in_list, node))
+        return watch.arm()
+
+    def forget_values(self) -> None:
+        """Lets go of the arrays of Variables, so that a graph that is kept does not keep old weights."""
+        self._set_values([None] * len(self.variables))
+
+    def read_values(self) -> None:
+        """Undoes `forget_values`, with the arrays that the Variables have now."""
+        self._set_values(map(flax.value_of, self.variables.values()))
+
+    def current_leaf(self, index: int) -> Leaf:
+        """One leaf as it is now."""
+        return flax.value_of(self.variables[index]) if index in self.variables else self.leaves[index]
+
+    def current_leaves(self) -> list[Leaf]:
+        """The leaves as they are now."""
+        values = list(map(flax.value_of, self.variables.values()))
+        if len(values) == len(self.leaves):
+            return values
+        leaves = list(self.leaves)
+        for index, value in zip(self.variables, values, strict=True):
+            leaves[index] = value
+        return leaves
+
+    def _set_values(self, values: Iterable[Leaf]) -> None:
+        for index, value in zip(self.variables, values, strict=True):
+            self.leaves[index] = self.contents[self.owners[index]].items[0] = value
+
+    def leading_to(self, targets: Iterable[int], roots: Sequence[Spec]) -> set[int]:
+        """The nodes on the ways from `roots` to `targets`. A way ends at a class or a Python module."""
+        parents: dict[int, list[int]] = {part: [] for part in parts(roots) if part is not LEAF}
+        pending = list(parents)
+        for number in pending:
+            for child in self.children(number) if self.kinds[number].can_write else ():
+                if child not in parents:
+                    pending.append(child)
+                parents.setdefault(child, []).append(number)
+        pending = [number for number in targets if number in parents]
+        found = set(pending)
+        for number in pending:
+            pending.extend(parent for parent in set(parents[number]) if parent not in found)
+            found.update(parents[number])
+        return found
+
+    def copies(self, numbers: Collection[int], leaves: Sequence[Leaf]) -> list[Any]:
+        """The nodes, with these ones replaced by copies that hold `leaves` and belong to the
+        present trace.
+        """
+        nodes, ties = list(self.nodes), flax.present_ties()
+        # A function is made with its closure cells, so it comes last.
+        for number in sorted(numbers, key=lambda number: type(self.kinds[number]) is kinds.Function):
+            nodes[number] = self.kinds[number].blank(
+                nodes[number], lambda cell: nodes[self.numbers[id(cell)]]
+            )
+            flax.tie(nodes[number], ties)
+        for number in sorted(numbers, reverse=True):
+            self._write(number, leaves[self.starts[number] : self.starts[number + 1]], nodes)
+        return nodes
+
+    def copy(self, leaves: Sequence[Leaf] | None = None) -> Any:
+        """The root, with a copy of all the state that it leads to, holding `leaves` or the same arrays."""
+        leaves = self.leaves if leaves is None else leaves
+        return decode(self.root, iter(leaves), self.copies(self.leading_to(self.state, [self.root]), leaves))
+
+    def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Any]) -> None:
+        self.kinds[number].write(nodes[number], self.records[number].contents(iter(own), nodes))
+
+    def replace(self, new: Mapping[int, Leaf]) -> None:
+        """Puts new leaves into the nodes that hold them."""
+        rewritten = set()
+        for index, leaf in new.items():
+            if index in self.variables:
+                flax.set_value(self.variables[index], leaf)
+            else:
+                rewritten.add(self.owners[index])
+        for number in rewritten - {-1}:
+            span = range(self.starts[number], self.starts[number + 1])
+            self._write(number, [new.get(index, self.leaves[index]) for index in span], self.nodes)
 
 
-def _set_metadata(variable: Any, items: Any) -> None:
-    variable.copy_from(type(variable).from_metadata(variable.get_raw_value(), dict(items)))
-
-
-def _blanks(classes: Sequence[Any]) -> list[Any]:
-    trace = vars(nnx.Module())[_TRACE]
-    metadata = nnx.Variable(None).get_metadata()
-    nodes = []
-    for cls in classes:
-        if issubclass(cls, nnx.Variable):
-            nodes.append(cls.from_metadata(None, metadata))
-        else:
-            nodes.append(object.__new__(cls))
-            vars(nodes[-1])[_TRACE] = trace
-    return nodes
-
-
-def _size(spec: Spec) -> int:
-    return sum(_size(child) for child in spec.children) if type(spec) is Branch else int(spec is LEAF)
-
-
-def _spans(blueprint: Blueprint) -> Iterator[dict[str, tuple[Spec, slice]]]:
-    """For each node, the spec of each field and where its leaves lie."""
-    stop = _size(blueprint.root)
-    for record in blueprint.records:
-        spans = {}
-        for name, spec in zip(record.names, record.specs, strict=True):
-            start, stop = stop, stop + _size(spec)
-            spans[name] = spec, slice(start, stop)
-        yield spans
+def _value_in_list(variable: Any) -> list[Any]:
+    return [flax.value_of(variable)]

@@ -1,29 +1,15 @@
 """Specs: hashable descriptions of values, equal only if the values behave alike.
 
-A spec is `LEAF` (an array goes here), an int (a module or Variable, by number), a `Const`, or a
-`Branch`. Unlike `==`, specs tell `2` from `2.0`, `0.0` from `-0.0`, and dicts by their order.
+Unlike `==`, specs tell `2` from `2.0`, `0.0` from `-0.0`, and dicts by their order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 LEAF = "leaf"
+# `LEAF` where an array goes, an int for a node, a pair of a type and a value whose `==` is exact, a `Const`
+# or a `Branch`.
 Spec = Any
-
-
-class Identity:
-    """A key that equals only the key of the same object."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any):
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self.value is other.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
 
 
 class Const:
@@ -32,9 +18,7 @@ class Const:
     __slots__ = ("_hash", "key", "value")
 
     def __init__(self, value: Any, key: object):
-        self.value = value
-        self.key = key
-        self._hash = hash(key)
+        self.value, self.key, self._hash = value, key, hash(key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Const) and self._hash == other._hash and self.key == other.key
@@ -43,20 +27,36 @@ class Const:
         return self._hash
 
 
-class Branch(NamedTuple):
-    """A value with arrays or modules inside. `builder.value` makes it from its decoded children."""
+class Many(Const):
+    """All the items of a long list of numbers or strings, as one spec."""
 
-    builder: Const
+
+class Branch(NamedTuple):
+    """A value without identity, such as a tuple. `build` makes it from its decoded children."""
+
+    build: Callable[[list[Any]], Any] | Const
     children: tuple[Spec, ...]
 
 
 def decode(spec: Spec, leaves: Iterator[Any], nodes: Sequence[Any]) -> Any:
-    """The value that `spec` describes, with these arrays and modules in it."""
+    """The value that `spec` describes, with these arrays and nodes in it."""
     kind = type(spec)
-    if kind is Const:
-        return spec.value
+    if kind is tuple:
+        return spec[1]
     if kind is int:
         return nodes[spec]
+    if kind is Const:
+        return spec.value
     if kind is Branch:
-        return spec.builder.value([decode(child, leaves, nodes) for child in spec.children])
+        build = spec.build.value if type(spec.build) is Const else spec.build
+        return build([decode(child, leaves, nodes) for child in spec.children])
     return next(leaves)
+
+
+def parts(specs: Sequence[Spec]) -> Iterator[Spec]:
+    """The leaves and nodes in some specs."""
+    for spec in specs:
+        if type(spec) is Branch:
+            yield from parts(spec.children)
+        elif type(spec) is int or spec is LEAF:
+            yield spec

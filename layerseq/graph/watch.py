@@ -1,26 +1,29 @@
 """A quick test, by identity, of whether some mutable objects still hold what they held."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Mapping
 from itertools import chain
-from operator import is_
+from operator import call, is_, methodcaller
 from typing import Any
+
+from layerseq.upstream import flax
+
+_values = methodcaller("values")
 
 
 class Watch:
-    """Collects dicts, sequences and readers; after `arm`, `changed` compares their contents."""
+    """Collects what to look at; after `arm`, `changed` compares the contents."""
 
     def __init__(self) -> None:
-        self.dicts: list[dict[Any, Any]] = []
-        self.sequences: list[Iterable[Any]] = []
-        self.readers: list[Callable[[], Any]] = []
-        self.dict_readers: list[Callable[[], dict[Any, Any]]] = []
+        self.dicts: list[Mapping[Any, Any]] = []
+        self.sequences: list[Collection[Any]] = []
+        self.variables: list[Any] = []  # for their metadata
+        self.readers: list[Callable[[], list[Any]]] = []
         self._held: tuple[list[Any], list[int]] = ([], [])
 
     def _read(self) -> tuple[list[Any], list[int]]:
-        dicts = self.dicts + [read() for read in self.dict_readers]
-        groups: list[Any] = [*dicts, *self.sequences]
-        items = [*chain.from_iterable(groups), *chain.from_iterable(map(dict.values, dicts))]
-        return items + [read() for read in self.readers], list(map(len, groups))
+        dicts = [*self.dicts, *map(flax.metadata_of, self.variables)]
+        groups: list[Any] = [*dicts, *self.sequences, *map(call, self.readers)]
+        return [*chain.from_iterable(groups), *chain.from_iterable(map(_values, dicts))], [*map(len, groups)]
 
     def arm(self) -> "Watch":
         """Remembers the present contents."""

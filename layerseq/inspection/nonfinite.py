@@ -7,10 +7,11 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import is_inexact
 from layerseq.errors import UsageError
 from layerseq.graph.graph import Graph
-from layerseq.graph.tracing import is_inexact, is_tracer, is_tracing
 from layerseq.inspection.observe import Call, observe
+from layerseq.upstream.traces import is_tracer, is_tracing
 
 
 def first_nonfinite(model: nnx.Module, x: Any, **kwargs: Any) -> str | None:
@@ -29,7 +30,7 @@ def first_nonfinite(model: nnx.Module, x: Any, **kwargs: Any) -> str | None:
         if not found and not all(map(_is_finite, jax.tree.leaves(call.output))):
             found.append(call.parts)
 
-    observe(check, *Graph((model, x, kwargs)).copy().root)
+    observe(check, *Graph((model, x, kwargs)).copy())
     return paths.join(found[0]) if found else None
 
 

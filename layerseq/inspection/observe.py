@@ -24,6 +24,17 @@ class Call(NamedTuple):
     output: Any
 
 
+class Mark(str):
+    """The name of the `jax.named_scope` of an observed layer."""
+
+    parts: paths.Parts
+
+    def __new__(cls, parts: paths.Parts) -> "Mark":
+        mark = super().__new__(cls, paths.join(parts) or "model")
+        mark.parts = parts
+        return mark
+
+
 class _Observation(NamedTuple):
     listener: Callable[[Call], None]
     stack: list[paths.Parts]
@@ -33,7 +44,7 @@ class _Observation(NamedTuple):
 _CURRENT: ContextVar[_Observation] = ContextVar("layerseq_observation")
 
 
-def observe(listener: Callable[[Call], None], copy: Any, x: Any, kwargs: dict[str, Any]) -> None:
+def observe(listener: Callable[[Call], None], copy: Any, x: Any, kwargs: dict[str, Any]) -> Any:
     """Calls `copy`, and `listener` as each layer in it returns. This spoils `copy` for other uses."""
     if not isinstance(copy, nnx.Module) or not callable(copy):
         raise BadTypeError(f"the model must be a callable NNX module, got {type(copy).__name__}.")
@@ -45,7 +56,7 @@ def observe(listener: Callable[[Call], None], copy: Any, x: Any, kwargs: dict[st
         _instrument(module, tuple(found))
     token = _CURRENT.set(_Observation(listener, [()], set()))
     try:
-        copy(x, **kwargs)
+        return copy(x, **kwargs)
     finally:
         _CURRENT.reset(token)
 
@@ -98,7 +109,8 @@ def _report(
     seen.add(parts)
     stack.append(parts)
     try:
-        output = function(*args, **kwargs)
+        with jax.named_scope(Mark(parts)):
+            output = function(*args, **kwargs)
     finally:
         stack.pop()
     listener(Call(parts, args, kwargs, output))

@@ -10,14 +10,14 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import describe
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.graph.graph import Graph
-from layerseq.graph.tracing import describe
 from layerseq.inspection.observe import Call, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.inspection.tree import Place, tree
-from layerseq.packing.runs import find_runs
+from layerseq.rolling.runs import find_runs
 
 _FEWEST_FOLDED = 3
 
@@ -111,7 +111,7 @@ def summary(model: nnx.Module, x: Any, *, tangent: Mapping[str, Any] | None = No
         outputs.setdefault(call.parts, (describe(call.output), shape, dtype))
 
     graph = Graph((model, x, kwargs))
-    jax.eval_shape(lambda leaves: observe(note, *graph.blueprint.build(leaves).root), graph.leaves)
+    jax.eval_shape(lambda leaves: observe(note, *graph.copy(leaves)), graph.leaves)
 
     gradients: dict[int, tuple[float, bool]] = {}
     if tangent is not None:

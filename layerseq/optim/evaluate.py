@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.graph.jaxprs import bind
 from layerseq.optim.program import Node, Program, Select, Value
+from layerseq.upstream.jaxprs import bind
 
 # For each fold: how to reduce an axis, how to join two results, and what an absent term counts as.
 _FOLDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[Any], Any]]] = {

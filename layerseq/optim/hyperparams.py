@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import spread_of
 from layerseq.errors import BadKeyError, BadValueError
-from layerseq.graph.tracing import spread_of
 from layerseq.optim.store import Store
 
 

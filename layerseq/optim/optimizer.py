@@ -1,8 +1,11 @@
 """`Optimizer`: any Optax transformation, with state that follows the model's layers."""
 
-import weakref
+import functools
+import inspect
+import operator
+import types
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,34 +13,43 @@ import numpy as np
 import optax
 from flax import nnx
 
+from layerseq import functions
 from layerseq.autodiff.parameters import align
 from layerseq.autodiff.structure import Parameters, Structure
 from layerseq.autodiff.tangent import Tangent
 from layerseq.errors import BadTypeError, StructureError, UsageError, require_choice, require_count
-from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
-from layerseq.graph.tracing import is_tracing
+from layerseq.keys import Immutable
 from layerseq.optim import accumulate as accumulator
 from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.slots import Key, Skeleton, dissect, working
 from layerseq.optim.step import Settings, compiled_step, step, summarise
 from layerseq.optim.store import Store
-from layerseq.packing.rows import Layout
+from layerseq.rolling import scope
+from layerseq.rolling.rows import Layout
+from layerseq.runtime.packs import Held
+from layerseq.runtime.state import Follower, HeldError
+from layerseq.upstream import flax
+from layerseq.upstream.traces import is_tracing
 
 Shapes = tuple[tuple[tuple[int, ...], str], ...]
 
 
 class Link(NamedTuple):
-    """The very model and Variables that an optimizer last saw. Copies of the optimizer have no link."""
+    """The very model and Variables that an optimizer last saw."""
 
-    model: weakref.ref[Any]
-    variables: list[Any]
-
-
-LINKS: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
+    model: nnx.Module
+    variables: tuple[nnx.Variable[Any], ...]
 
 
-class Subject:
+class _Linked(Follower):
+    """The link is in a slot, where Flax does not look. So its copies of an optimizer have none."""
+
+    __slots__ = ("_link",)
+    _link: Link
+
+
+class Subject(Immutable):
     """The parameters that an optimizer has state for."""
 
     def __init__(self, structure: Structure, shapes: Shapes):
@@ -51,7 +63,7 @@ class Subject:
 
     @classmethod
     def of(cls, found: Parameters) -> "Subject":
-        return cls(found.structure, tuple((value.shape, value.dtype.name) for value in found.values()))
+        return cls(found.structure, tuple((kind.shape, kind.dtype.name) for kind in found.types()))
 
     def mismatch(self, other: "Subject", ours: str, theirs: str) -> str | None:
         """A sentence on how the two differ, or None."""
@@ -65,7 +77,7 @@ class Subject:
         return None
 
 
-class Optimizer(nnx.Pytree):
+class Optimizer(_Linked, nnx.Pytree):
     """Applies an Optax transformation to a model, and keeps its state per parameter.
 
     >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
@@ -79,6 +91,8 @@ class Optimizer(nnx.Pytree):
     State follows each layer object through edits of the model, and a new layer starts fresh.
     """
 
+    __slots__ = ()
+
     def __init__(
         self,
         model: nnx.Module,
@@ -90,7 +104,7 @@ class Optimizer(nnx.Pytree):
         self._configure(tx, wrt, unused, accumulate)
         found = Parameters(model, wrt)
         self._adopt(Subject.of(found), *self._fresh(found.structure.paths, found.values()), grown=False)
-        self._link(model, found)
+        self._relink(model, found)
 
     def _configure(self, tx: Any, wrt: Any, unused: str, accumulate: int) -> None:
         if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
@@ -131,15 +145,26 @@ class Optimizer(nnx.Pytree):
         """
         found = Parameters(model, self.wrt)
         gradients, used = align(tangent, model, found)
-        before, link = dict(vars(self)), LINKS.get(self)
+        before, link = dict(vars(self)), link_of(self)
         self._follow(model, found)
         try:
             self._apply(found, gradients, used, extra)
         except BaseException:
             vars(self).update(before)
             if link:
-                LINKS[self] = link
+                object.__setattr__(self, "_link", link)
             raise
+
+    def keywords(self) -> frozenset[str]:
+        """Which of `value`, `grad` and `value_fn` a part of the transformation can take."""
+        offered, taken = frozenset({"value", "grad", "value_fn"}), set[str]()
+        for function in Graph(self.tx.update).nodes:
+            if isinstance(function, types.FunctionType):
+                parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+                taken.update(p.name for i, p in enumerate(parameters) if i > 2 or p.kind is p.KEYWORD_ONLY)
+                takes_any = len(parameters) > 2 and parameters[-1].kind is parameters[-1].VAR_KEYWORD
+                taken.update(offered if takes_any and not functions.is_framework(function) else ())
+        return offered & taken
 
     def __repr__(self) -> str:
         count = len(self._subject.shapes)
@@ -165,19 +190,49 @@ class Optimizer(nnx.Pytree):
         self._store = Store(pieces)
         self._subject, self._skeleton, self._grown = subject, skeleton, grown
 
-    def _link(self, model: Any, found: Parameters) -> None:
-        if not is_tracing():
-            LINKS[self] = Link(weakref.ref(model), found.variables)
+    def _relink(self, model: Any, found: Parameters) -> None:
+        link = link_of(self)
+        if not (link and link.model is model and _are_same(link.variables, found.variables)):
+            object.__setattr__(self, "_link", Link(model, tuple(found.variables)))
+
+    def _preparation(self, roots: Sequence[Any], columns: list[list[Any]]) -> Callable[[], None] | None:
+        action = self._sync_for(roots) or self._regroup_as(columns)
+        if action and any(type(array) is Held for array in self._store.arrays()):
+            raise HeldError
+        return action
+
+    def _sync_for(self, roots: Sequence[Any]) -> Callable[[], None] | None:
+        """The sync that a call needs. One that would move state to another model is left to `update`."""
+        link = link_of(self)
+        if link and any(root is link.model for root in roots):
+            found = Parameters(link.model, self.wrt)
+            if _are_same(link.variables, found.variables) and Subject.of(found) == self._subject:
+                return None
+            if any(type(flax.value_of(variable)) is Held for variable in found.variables):
+                raise HeldError
+            return functools.partial(self.sync, link.model)
+        model = copy_among(self, roots) if link is None or any(root is self for root in roots) else None
+        return None if model is None else functools.partial(self.sync, model)
+
+    def _regroup_as(self, columns: list[list[Any]]) -> Callable[[], None] | None:
+        if not (link := link_of(self)):
+            return None
+        path_of = dict(zip(map(id, link.variables), self._subject.structure.paths, strict=True))
+        named = [tuple(path_of[id(v)] for v in column if id(v) in path_of) for column in columns]
+        groups = tuple(sorted(group for group in named if len(group) > 1))
+        return None if groups == self._store.index.groups else functools.partial(self._store.regroup, groups)
 
     def _follow(self, model: Any, found: Parameters) -> None:
         subject, old = Subject.of(found), self._subject
-        link = None if is_tracing() else LINKS.get(self)
+        link = link_of(self)
         was = {id(variable): number for number, variable in enumerate(link.variables if link else ())}
         sources = [was.get(id(variable)) for variable in found.variables]
-        if link is None or (link.model() is not model and not any(s is not None for s in sources)):
+        if link is None or (link.model is not model and not any(s is not None for s in sources)):
             # A copy of the model or of the optimizer: only paths can tell what belongs where.
             if mismatch := old.mismatch(subject, "the optimizer", "the model"):
-                raise StructureError(mismatch + (_IN_TRANSFORM if is_tracing() else _UNRELATED))
+                raise StructureError(mismatch + (_IN_TRANSFORM if is_tracing() and not link else _UNRELATED))
+            if is_tracing():
+                return
         elif sources == list(range(len(was))) and (subject.structure.paths, subject.shapes) == (
             old.structure.paths,
             old.shapes,
@@ -185,7 +240,7 @@ class Optimizer(nnx.Pytree):
             self._subject = old if subject == old else subject
         else:
             self._migrate(subject, found, sources)
-        self._link(model, found)
+        self._relink(model, found)
 
     def _migrate(self, subject: Subject, found: Parameters, sources: list[int | None]) -> None:
         names, old = subject.structure.paths, self._subject
@@ -202,6 +257,8 @@ class Optimizer(nnx.Pytree):
             elif key in pieces:
                 grown = True
         self._adopt(subject, skeleton, pieces, grown)
+        stacked = [part for part in Layout.of(found.values()).parts if not isinstance(part, int)]
+        self._store.regroup(tuple(sorted(tuple(names[index] for index in part) for part in stacked)))
 
     def _apply(self, found: Parameters, gradients: list[Any], used: list[Any], extra: dict[str, Any]) -> None:
         names, values, frozen = found.structure.paths, found.values(), found.frozen()
@@ -212,9 +269,7 @@ class Optimizer(nnx.Pytree):
         skip = self.unused == "skip"
         idle = [path for path, a, b in zip(names, used, frozen, strict=True) if skip and (a is not True or b)]
         extra = {name: dict(value) if isinstance(value, Tangent) else value for name, value in extra.items()}
-        call = Graph((self.tx, extra), Mode.ARGUMENT)
         settings = Settings(
-            call.blueprint,
             self._skeleton,
             self._store.index.buckets,
             names,
@@ -235,12 +290,9 @@ class Optimizer(nnx.Pytree):
                 for c in flags
             ]
         packs = layout.pack(values)
-        new, state = run(
-            settings,
-            call.leaves,
-            list(zip(packs, layout.pack(gradients), *flags, strict=True)),
-            self._store.arrays(),
-        )
+        with scope.finished("update"):
+            arrays = list(zip(packs, layout.pack(gradients), *flags, strict=True))
+            new, state = run(settings, self.tx, extra, arrays, self._store.arrays())
         changed = [a is not b for a, b in zip(new, packs, strict=True)]
         moved = layout.unpack(new)
         for group, is_changed in zip(members, changed, strict=True):
@@ -249,16 +301,26 @@ class Optimizer(nnx.Pytree):
         self._store.assign(state)
 
 
-def model_of(optimizer: Optimizer, roots: Sequence[Any], nodes: Sequence[Any]) -> Any:
-    """The module among `nodes` that an optimizer serves, or None if that is not clear."""
-    link = LINKS.get(optimizer)
-    if link and any(node is link.model() for node in nodes):
-        return link.model()
-    candidates = [(root, Parameters(root, optimizer.wrt)) for root in roots if isinstance(root, nnx.Module)]
+def link_of(optimizer: Optimizer) -> Link | None:
+    """The model that an optimizer last saw. A copy of an optimizer has seen none."""
+    return getattr(optimizer, "_link", None)
+
+
+def copy_among(optimizer: Optimizer, roots: Sequence[Any]) -> nnx.Module | None:
+    """The one module among `roots` that has the optimizer's parameters by path and shares none by
+    identity.
+    """
+    link = link_of(optimizer)
     known = set(map(id, link.variables if link else ()))
-    related = [root for root, found in candidates if not known.isdisjoint(map(id, found.variables))]
-    alike = related or [root for root, found in candidates if found.structure == optimizer._subject.structure]
+    candidates = [(root, Parameters(root, optimizer.wrt)) for root in roots if isinstance(root, nnx.Module)]
+    if any(not known.isdisjoint(map(id, found.variables)) for _, found in candidates):
+        return None
+    alike = [root for root, found in candidates if Subject.of(found) == optimizer._subject]
     return alike[0] if len(alike) == 1 else None
+
+
+def _are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 _IN_TRANSFORM = " If the model was edited, call optimizer.sync(model) before the jitted function."

@@ -10,11 +10,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Literal
 
-from layerseq.graph.jaxprs import Body, called_by
-from layerseq.graph.specs import Identity
+from layerseq.arrays import type_of
+from layerseq.rolling.tokens import Tokens, constant_key
+from layerseq.upstream.jaxprs import Body, called_by
 
 FOLDS = frozenset({"add", "mul", "max", "min", "and", "or"})
 
@@ -74,7 +74,7 @@ class Program:
         self.nodes: list[Node] = []
         self.couples = False  # whether parameters' state is mixed in a way that cannot leave one out
         self._known: dict[Hashable, Node] = {}
-        self._keys: dict[int, tuple[Any, Hashable]] = {}
+        self._tokens = Tokens()
 
     def input(self, array: Any, owners: Sequence[int] = (), stateful: bool = False) -> Node:
         """A node for an array: global, or with one row per owner."""
@@ -83,7 +83,7 @@ class Program:
 
     def constant(self, array: Any) -> Value:
         """The value of a literal or a captured array."""
-        key = _constant_key(array)
+        key = type_of(array), constant_key(array)
         if key not in self._known:
             self._known[key] = self.input(array)
         return Value(self._known[key], 0, None)
@@ -153,7 +153,7 @@ class Program:
         if owner is None and not owners.isdisjoint(self.stands_for):
             raise StandInError
         sources = inputs if owner is None else [(value.node, value.output) for value in inputs]
-        operation = equation if is_select else (name, self._params_key(equation.params))
+        operation = equation if is_select else self._tokens.equation(equation, 0)
         key = (operation, tuple(sources), None if owner is None else self.group_of[owner])
         node = None if effects else self._known.get(key)
         if node is None:
@@ -168,41 +168,6 @@ class Program:
         if owner is not None:
             node.owners.update(self.stands_for.get(owner, [owner]))
         return [Value(node, output, owner) for output in outputs]
-
-    def _params_key(self, params: dict[str, Any]) -> Hashable:
-        return tuple((name, self._key(value)) for name, value in params.items())
-
-    def _key(self, value: Any) -> Hashable:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            if id(value) not in self._keys:
-                self._keys[id(value)] = value, self._jaxpr_key(Body.of(value))
-            return self._keys[id(value)][1]
-        if type(value) is tuple:
-            return tuple(map(self._key, value))
-        return (type(value), value) if isinstance(value, Hashable) else Identity(value)
-
-    def _jaxpr_key(self, body: Body) -> Hashable:
-        """Equal for jaxprs that compute the same. Each parameter's loops are traced anew."""
-        names: dict[Any, Hashable] = {v: _constant_key(array) for v, array in body.constants.items()}
-
-        def key(atoms: Sequence[Any]) -> Hashable:
-            return tuple(
-                _constant_key(atom.val)
-                if type(atom) is Literal
-                else (names.setdefault(atom, len(names)), atom.aval)
-                for atom in atoms
-            )
-
-        start = key(body.invars)
-        steps = [(e.primitive, self._params_key(e.params), key(e.invars), key(e.outvars)) for e in body.eqns]
-        return start, tuple(steps), key(body.outvars)
-
-
-def _constant_key(array: Any) -> Any:
-    if isinstance(array, jnp.ndarray):
-        return Identity(array)
-    plain = np.asarray(array)
-    return type(array), plain.dtype, plain.shape, plain.tobytes(), getattr(array, "weak_type", None)
 
 
 def _is_float(equation: Any) -> bool:

@@ -10,6 +10,7 @@ import optax
 
 from layerseq import paths
 from layerseq.errors import BadValueError
+from layerseq.keys import Immutable
 
 # A piece of state: its slot, and the path of its parameter or None if it is global.
 Key = tuple[str, str | None]
@@ -26,7 +27,7 @@ class Leaf(NamedTuple):
     beside: bool = False
 
 
-class Skeleton:
+class Skeleton(Immutable):
     """The shape of an Optax state, without its arrays."""
 
     def __init__(self, treedef: Any, leaves: tuple[Leaf, ...], kinds: tuple[str, ...]):

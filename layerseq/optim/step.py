@@ -1,26 +1,28 @@
 """The pure function behind `Optimizer.update`."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from layerseq.errors import BadValueError
-from layerseq.graph.graph import Blueprint
+from layerseq.keys import Immutable
 from layerseq.optim import accumulate
 from layerseq.optim.slots import Skeleton
 from layerseq.optim.store import Bucket
 from layerseq.optim.update import Group, Update, where_active
-from layerseq.packing import rows
+from layerseq.rolling import rows
+from layerseq.runtime.jit import jit
 
 
-class Settings(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Settings(Immutable):
     """All that a step depends on besides arrays."""
 
-    call: Blueprint  # the transformation and the extra arguments
     skeleton: Skeleton
     buckets: tuple[Bucket, ...]
     order: tuple[str, ...]
@@ -39,10 +41,9 @@ def summarise(flags: Sequence[Any]) -> Any:
 
 
 def step(
-    settings: Settings, leaves: list[Any], arrays: list[tuple[Any, ...]], state: list[Any]
+    settings: Settings, tx: Any, extra: dict[str, Any], arrays: list[tuple[Any, ...]], state: list[Any]
 ) -> tuple[list[Any], list[Any]]:
     """The new value of each group and bucket. `arrays` has each group's value, gradient, used and frozen."""
-    tx, extra = settings.call.build(leaves).root
     groups, frozen = [], [parts[3] for parts in arrays]
     for paths, (value, gradient, used, is_frozen) in zip(settings.groups, arrays, strict=True):
         if not settings.skip:
@@ -62,7 +63,7 @@ def step(
     return values, [kept[bucket] for bucket in settings.buckets]
 
 
-compiled_step = jax.jit(step, static_argnums=0)
+compiled_step = jit(step, pack=False)
 
 
 def _unless(used: Any, frozen: Any) -> Any:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.graph.tracing import kind_of
+from layerseq.arrays import kind_of
+from layerseq.keys import Immutable
 from layerseq.optim.slots import Key
-from layerseq.packing import rows
+from layerseq.rolling import rows
 
 Groups = tuple[tuple[str, ...], ...]
 
@@ -28,7 +29,7 @@ class Bucket(NamedTuple):
         return [(self.slot, owner) for owner in self.owners]
 
 
-class Index:
+class Index(Immutable):
     """The buckets of a store, and the groups of parameters that they follow."""
 
     def __init__(self, buckets: Sequence[Bucket], groups: Groups):

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.graph.tracing import type_of
-from layerseq.optim import parts
+from layerseq.arrays import abstract, type_of
 from layerseq.optim.evaluate import Evaluation
 from layerseq.optim.program import Counted, Program, SharedCountError, StandInError, Value
 from layerseq.optim.slots import Key, Skeleton, outline, working
 from layerseq.optim.store import Bucket
+from layerseq.upstream.optax import is_uniform
 
 # They gather gradients over several calls on one clock, which an idle parameter cannot pause.
 _GATHERING = ("MultiStepsState", "ApplyEvery")
@@ -103,7 +103,7 @@ class Update:
     def _stand_ins(self, tx: Any) -> dict[int, list[int]]:
         """Where it is safe, a group's second row stands for the rest: tracing every row takes seconds."""
         whole = {group.paths for group in self.groups} | {(None,)}
-        if not (parts.is_uniform(tx) and all(bucket.owners in whole for bucket in self.state)):
+        if not (is_uniform(tx) and all(bucket.owners in whole for bucket in self.state)):
             return {}
         rests = [[self.owner[path] for path in group.paths[1:]] for group in self.groups]
         return {rest[0]: rest for rest in rests if len(rest) > 1}
@@ -190,6 +190,4 @@ class Update:
 
 def _one(array: Any, owners: Sequence[Any]) -> Any:
     """The type of one owner's part of `array`."""
-    kind = type_of(array[0] if len(owners) > 1 else array)
-    sharding = None if kind.sharding.mesh.empty else kind.sharding
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+    return abstract(type_of(array[0] if len(owners) > 1 else array))

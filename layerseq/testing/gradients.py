@@ -9,10 +9,11 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import is_inexact
 from layerseq.graph.graph import Graph
-from layerseq.graph.tracing import is_inexact, is_tracer
 from layerseq.inspection.observe import Call, observe
 from layerseq.inspection.tree import Place, tree
+from layerseq.upstream.traces import is_tracer
 
 _POINTS = 3
 _JITTER = 1e-3
@@ -34,13 +35,13 @@ def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
     with jax.enable_x64(True):
         graph = Graph((model, x, kwargs))
         leaves = [_widened(leaf) for leaf in graph.leaves]
-        pristine, watched = (graph.blueprint.build(leaves) for _ in range(2))
-        for node in pristine.nodes + watched.nodes:
+        pristine, watched = (graph.copy(leaves) for _ in range(2))
+        for node in [node for _, node in paths.walk((pristine, watched))]:
             if isinstance(node, nnx.Module) and vars(node).get("dtype") is not None:
                 vars(node)["dtype"] = _widened(jnp.zeros((), vars(node)["dtype"])).dtype
         calls: dict[paths.Parts, Call] = {}
-        observe(lambda call: calls.update({call.parts: calls.get(call.parts, call)}), *watched.root)
-        places = {place.parts: place for place in tree(pristine.root[0]).everything()}
+        observe(lambda call: calls.update({call.parts: calls.get(call.parts, call)}), *watched)
+        places = {place.parts: place for place in tree(pristine[0]).everything()}
         random, checked = np.random.default_rng(0), False
         for parts, call in calls.items():  # Innermost first, so that the blame falls on the cause.
             if not any(map(is_tracer, jax.tree.leaves((call.args, call.kwargs, call.output)))):
@@ -79,9 +80,7 @@ def _check_layer(
 
     def function(values: Sequence[Any]) -> jax.Array:
         replaced = dict(zip(subjects, values, strict=True))
-        layer, args, kwargs = graph.blueprint.build(
-            [replaced.get(i, v) for i, v in enumerate(graph.leaves)]
-        ).root
+        layer, args, kwargs = graph.copy([replaced.get(i, v) for i, v in enumerate(graph.leaves)])
         floats = [jnp.ravel(leaf) for leaf in jax.tree.leaves(layer(*args, **kwargs)) if is_inexact(leaf)]
         halves = [half for v in floats for half in ((v.real, v.imag) if jnp.iscomplexobj(v) else (v,))]
         return jnp.concatenate([half.astype(float) for half in halves])

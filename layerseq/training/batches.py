@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import describe, is_key
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.graph.encoder import Encoder, Mode
-from layerseq.graph.specs import Spec
-from layerseq.graph.tracing import describe, is_key
+from layerseq.graph.specs import Spec, decode
+from layerseq.paths import is_node
 
 MOST_STEPS = 128
 _MOST_BYTES = 1 << 20
@@ -23,6 +24,18 @@ class Chunk(NamedTuple):
     leaves: list[Any]
     steps: int
     examples: int  # in each batch
+    objects: list[Any]
+    rows: Any = None
+    first: int = 0
+    room: int = MOST_STEPS
+
+    def form(self) -> Any:
+        """One batch, with abstract arrays."""
+        shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in self.leaves]
+        return decode(self.spec, iter(shapes), self.objects)
+
+    def batch(self, number: int) -> list[Any]:
+        return [leaf[min(number, len(leaf) - 1)] for leaf in self.leaves]
 
 
 def _as_array(value: Any, name: str) -> Any:
@@ -50,12 +63,12 @@ def _narrowed(array: Any, name: str) -> Any:
     return narrow
 
 
-def _encode(batch: Any) -> tuple[Spec, list[Any]]:
+def _encode(batch: Any) -> tuple[Spec, list[Any], list[Any]]:
     encoder = Encoder()
-    spec = encoder.encode(batch, Mode.ARGUMENT)
-    if encoder.nodes:
+    spec = encoder.encode(batch, Mode.TREE)
+    if any(map(is_node, encoder.nodes)):
         raise BadTypeError("a batch holds an NNX module or Variable. Make it part of the model instead.")
-    return spec, encoder.leaves
+    return spec, encoder.leaves, encoder.nodes
 
 
 def _map(function: Any, tree: Any, lists_are_arrays: bool) -> Any:
@@ -90,7 +103,7 @@ class Arrays:
             return _narrowed(array, name) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
         self._name = name
-        self._spec, self._leaves = _encode(_map(convert, data, lists_are_arrays=True))
+        self._spec, self._leaves, self._objects = _encode(_map(convert, data, lists_are_arrays=True))
         lengths = [len(leaf) for leaf in self._leaves]
         if len(set(lengths)) > 1:
             raise BadValueError(
@@ -110,7 +123,7 @@ class Arrays:
         if self._batch == self.size:
             whole = [_narrowed(leaf[None], self._name) for leaf in self._leaves]
             for start in range(0, len(epochs), MOST_STEPS):
-                yield Chunk(self._spec, whole, min(MOST_STEPS, len(epochs) - start), self.size)
+                yield Chunk(self._spec, whole, min(MOST_STEPS, len(epochs) - start), self.size, self._objects)
             return
         full = self.size // self._batch * self._batch
         waiting = np.zeros((0, self._batch), np.intp)
@@ -135,7 +148,7 @@ class Arrays:
                 leaves[-1][: len(rows)] = taken
             else:
                 leaves.append(leaf[np.resize(rows, (room, rows.shape[1]))])
-        return Chunk(self._spec, leaves, len(rows), rows.shape[1])
+        return Chunk(self._spec, leaves, len(rows), rows.shape[1], self._objects)
 
 
 class Batches:
@@ -170,7 +183,7 @@ class Batches:
                 "Pass arrays in a tuple, data=(x, y), or yield tuples such as (x,)."
             )
         arguments = (batch,) if isinstance(batch, Mapping) else tuple(batch)
-        spec, leaves = _encode(
+        spec, leaves, objects = _encode(
             _map(lambda value: _as_array(value, self._name), arguments, lists_are_arrays=False)
         )
         examples = next((len(leaf) for leaf in leaves if np.ndim(leaf)), 1)
@@ -180,7 +193,7 @@ class Batches:
             leaf if isinstance(leaf, jax.Array) else _narrowed(np.asarray(leaf), self._name)
             for leaf in leaves
         ]
-        return Chunk(spec, [array[None] for array in arrays], 1, max(examples, 1))
+        return Chunk(spec, [array[None] for array in arrays], 1, max(examples, 1), objects)
 
 
 Source = Arrays | Batches

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from layerseq import paths
 from layerseq.checkpoint.api import FilePath
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.optimizer import Optimizer
+from layerseq.rolling.runs import Pack, require_pack
 from layerseq.training.history import History
 from layerseq.training.loop import Schedule, run
+from layerseq.training.members import Member
 from layerseq.training.meshes import AcrossMembers, OnMesh, Placement
-from layerseq.training.team import Member, Team
+from layerseq.training.team import Team
 
 Callback = Callable[[int, Any, History], Any]
 
@@ -35,6 +38,7 @@ def fit(
     mesh: jax.sharding.Mesh | None = None,
     shard: str = "data",
     progress: bool | None = None,
+    pack: Pack = "auto",
 ) -> History:
     """Trains `model` in place, and returns a dict of the loss and each metric per step.
 
@@ -57,8 +61,8 @@ def fit(
     """
     schedule = Schedule(data, epochs, batch_size, shuffle, seed, validation, callbacks, checkpoint, progress)
     placement = _placement(mesh, shard)
-    member = _member(model, loss_fn, optimizer)
-    run(schedule, [Team([member], loss_fn, placement, False)], False, placement.is_shared)
+    member = _member(model, loss_fn, optimizer, pack)
+    run(schedule, [Team([member], placement, False)], False, placement.is_shared)
     if member.error:
         raise member.error
     return member.log.history()
@@ -81,6 +85,7 @@ def fit_ensemble(
     mesh: jax.sharding.Mesh | None = None,
     shard: str = "data",
     progress: bool | None = None,
+    pack: Pack = "auto",
 ) -> list[History]:
     """Trains each model as `fit` would alone, all on the same batches, and returns their histories.
 
@@ -104,12 +109,12 @@ def fit_ensemble(
             f'method="{method}" does not shard a member over a mesh. Use method="sequential" for that, '
             'or method="parallel" with shard="data" to spread the members over it.'
         )
-    members = _members(models, loss_fn, optimizers)
+    members = _members(models, loss_fn, optimizers, pack)
     if method == "sequential":
-        teams = [Team([member], loss_fn, placement, False) for member in members]
+        teams = [Team([member], placement, False) for member in members]
     else:
         placement = AcrossMembers(mesh) if method == "parallel" else placement
-        teams = [Team(members, loss_fn, placement, True)]
+        teams = [Team(members, placement, True)]
     run(schedule, teams, True, placement.is_shared)
 
     histories = [member.log.history() for member in members]
@@ -129,18 +134,19 @@ def _placement(mesh: Any, shard: str) -> Placement:
     return Placement() if mesh is None else OnMesh(mesh, shard)
 
 
-def _member(model: Any, loss_fn: Any, optimizer: Any) -> Member:
+def _member(model: Any, loss_fn: Any, optimizer: Any, pack: Pack) -> Member:
+    require_pack(pack)
     if not callable(loss_fn):
         raise BadTypeError(f"loss_fn must be a function of (model, *batch), got {type(loss_fn).__name__}.")
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if not isinstance(optimizer, Optimizer):
-        return Member(model, Optimizer(model, optimizer))
+        return Member(model, Optimizer(model, optimizer), loss_fn, np.zeros(2, np.uint32), pack)
     optimizer.sync(model)
-    return Member(model, optimizer)
+    return Member(model, optimizer, loss_fn, np.zeros(2, np.uint32), pack)
 
 
-def _members(models: Any, loss_fn: Any, optimizers: Any) -> list[Member]:
+def _members(models: Any, loss_fn: Any, optimizers: Any, pack: Pack) -> list[Member]:
     if isinstance(models, paths.Container) or not isinstance(models, Iterable):
         raise BadTypeError(f"models must be a list of models, got one {type(models).__name__}.")
     models = list(models)
@@ -157,4 +163,6 @@ def _members(models: Any, loss_fn: Any, optimizers: Any) -> list[Member]:
                 raise BadValueError(
                     f"members {owners[id(node)]} and {number} share {what}. Each needs its own."
                 )
-    return [_member(model, loss_fn, optimizer) for model, optimizer in zip(models, optimizers, strict=True)]
+    return [
+        _member(model, loss_fn, optimizer, pack) for model, optimizer in zip(models, optimizers, strict=True)
+    ]

@@ -10,11 +10,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from layerseq.errors import BadTypeError, BadValueError, UsageError, require_count
-from layerseq.graph.tracing import is_tracing
 from layerseq.training import batches
+from layerseq.training.members import Member
 from layerseq.training.progress import Progress
 from layerseq.training.resume import Resume
-from layerseq.training.team import Member, Team
+from layerseq.training.step import validation_step
+from layerseq.training.team import Team
+from layerseq.upstream.traces import is_tracing
 
 
 @dataclasses.dataclass
@@ -118,7 +120,7 @@ def _end_epoch(
     if schedule.held_out:
         _validate(schedule.held_out.chunks(range(epoch, epoch + 1)), list(filter(_active, teams)), progress)
     for team in teams if schedule.callbacks or resume else ():
-        team.give_back()
+        team.give_back(for_long=False)
     for member in [member for team in teams for member in _active(team)]:
         member.epochs = epoch + 1
         member.stopped = _call_back(schedule.callbacks, epoch, member)
@@ -142,12 +144,16 @@ def _validate(chunks: Iterable[batches.Chunk], teams: list[Team], progress: Prog
     sums: dict[Member, dict[str, tuple[Any, int]]] = {
         member: {} for team in teams for member in _active(team)
     }
-    for chunk in chunks:
-        for team in teams:
-            for member, metrics in zip(team.members, team.validate(chunk), strict=True):
+    chunks = list(chunks)
+    for team in teams:
+        for chunk, results in team.apply(validation_step, iter(chunks)):
+            for member, metrics in zip(team.members, results, strict=True):
                 for name, value in metrics.items() if member in sums else ():
                     total, weight = sums[member].get(name, (0, 0))
-                    sums[member][name] = total + value * chunk.examples, weight + chunk.steps * chunk.examples
+                    sums[member][name] = (
+                        total + value.astype(float).sum(0) * chunk.examples,
+                        weight + len(value) * chunk.examples,
+                    )
     for member, totals in sums.items():
         means = {name: total / weight for name, (total, weight) in totals.items()}
         member.log.add_validation(means)

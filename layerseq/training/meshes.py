@@ -1,18 +1,18 @@
 """Where `fit` puts state and batches."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from layerseq.arrays import is_key, spread_of
 from layerseq.errors import BadTypeError
-from layerseq.graph.tracing import is_key, spread_of
+from layerseq.rolling import storage
+from layerseq.training.batches import Chunk
 
 
 class Placement:
@@ -27,12 +27,22 @@ class Placement:
 
     def state(self, arrays: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
         """For each array of the state, its sharding, or None to leave it. `stacked` marks the packs."""
-        mesh = next((s.mesh for s in map(spread_of, arrays) if isinstance(s, NamedSharding)), None)
-        return [spread_of(array) or (mesh and NamedSharding(mesh, PartitionSpec())) for array in arrays]
+        own = list(map(spread_of, arrays))
+        replicated = self.replicated(own)
+        return [sharding or replicated for sharding in own]
 
-    def batch(self, leaf: Any) -> Any:
-        """One leaf of a chunk, placed."""
-        return leaf
+    def replicated(self, shardings: Sequence[Any]) -> NamedSharding | None:
+        """Where small results go when the state has these shardings."""
+        mesh = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
+        return None if mesh is None else NamedSharding(mesh, PartitionSpec())
+
+    def chunk(self, chunk: Chunk) -> Chunk:
+        """A chunk, placed."""
+        return chunk
+
+    def local(self, chunk: Chunk) -> Chunk:
+        """Undoes `chunk`, for a member that takes a step by itself."""
+        return chunk
 
     def final(self, array: jax.Array) -> jax.Array:
         """One array of the state, as the model gets it back."""
@@ -81,7 +91,10 @@ class OnMesh(Placement):
         axes = [axis for axis in range(is_pack, len(shape)) if shape[axis] % self.mesh.size == 0]
         return self._split(axes[-1] if axes and self._shard == "fsdp" and math.prod(shape) else None)
 
-    def batch(self, leaf: Any) -> Any:
+    def chunk(self, chunk: Chunk) -> Chunk:
+        return chunk._replace(leaves=list(map(self._batches, chunk.leaves)))
+
+    def _batches(self, leaf: Any) -> Any:
         # A batch that does not divide is computed whole on every device: padding would change statistics.
         divides = leaf.ndim > 1 and leaf.shape[1] % self.mesh.size == 0 and leaf.size
         return put(leaf, self._split(1 if divides else None))
@@ -97,8 +110,14 @@ class AcrossMembers(OnMesh):
     def _state(self, array: Any, is_pack: bool) -> NamedSharding:
         return self._split(0)
 
-    def batch(self, leaf: Any) -> Any:
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _batches(self, leaf: Any) -> Any:
         return put(leaf, self._split(None))
+
+    def local(self, chunk: Chunk) -> Chunk:
+        return chunk._replace(leaves=[on_host(leaf, jax.device_put) for leaf in chunk.leaves])
 
 
 def put(array: Any, sharding: Any) -> jax.Array:
@@ -106,15 +125,8 @@ def put(array: Any, sharding: Any) -> jax.Array:
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return _copier(sharding)(array)
+        return storage.resharded(array, sharding)
     return on_host(array, lambda data: jax.make_array_from_callback(data.shape, sharding, data.__getitem__))
-
-
-def copy(array: jax.Array) -> jax.Array:
-    """A new array with the same values and sharding."""
-    if array.is_fully_addressable:
-        return jax.device_put(array, spread_of(array), may_alias=False)
-    return _copier(array.sharding)(array)
 
 
 def on_host(array: Any, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
@@ -123,8 +135,3 @@ def on_host(array: Any, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
         data = place(np.asarray(jax.random.key_data(array)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     return place(np.asarray(array))
-
-
-@functools.lru_cache(maxsize=64)
-def _copier(sharding: Any) -> Callable[[jax.Array], jax.Array]:
-    return jax.jit(jnp.copy, out_shardings=sharding)

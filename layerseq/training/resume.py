@@ -5,7 +5,7 @@ from typing import Any
 from layerseq.checkpoint import api, file
 from layerseq.errors import CheckpointError, DivergenceError
 from layerseq.training.history import Log
-from layerseq.training.team import Member
+from layerseq.training.members import Member
 
 
 class Resume:

@@ -1,113 +1,128 @@
-"""Runs many steps in one compiled call, in place, and never applies one that is not finite."""
+"""Runs a step's program many times in one compiled call."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
-from layerseq.graph.jaxprs import ELEMENTWISE, Body, bind, called_by
-from layerseq.training.batches import MOST_STEPS
-from layerseq.training.step import Metrics
+from layerseq.arrays import Leaf, bytes_of
+from layerseq.training.recompute import with_tail
+from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import Jaxpr
 
-# Above this, new state is computed twice, to check and then to keep, rather than held beside the old.
-_RECOMPUTE_BYTES = 1 << 20
+_MOST_LOG_BYTES = 16 << 20
+
+
+class Options(NamedTuple):
+    """All that a runner depends on besides its program and the types of its arguments."""
+
+    changed: tuple[int, ...]  # the parts of the state that a step replaces
+    # When to test that the state is finite: at the end, from a state that is kept; before each step
+    # overwrites a donated state; or never.
+    check: Literal["end", "step", None]
+    room: int  # the most steps in a call
+    members: bool  # whether the state has a leading axis of members
+    shardings: tuple[Any, ...]  # of the changed parts
+    replicated: Any
 
 
 class Ran(NamedTuple):
-    """The outcome of one call. `applied` counts each member's steps, and the metrics have that many rows."""
+    """The outcome of one call.
 
-    arrays: dict[int, jax.Array]
-    metrics: Metrics
-    applied: jax.Array
+    Each log has a row for each step, and then an axis of members if there is one.
+    """
+
+    arrays: list[jax.Array]
+    logs: list[jax.Array]
+    steps: jax.Array
+    finite: jax.Array  # for each member; with the check "step", only the last step can have failed
 
 
-def make_runner(train: Callable[..., Any], ensemble: bool, shardings: Any, replicated: Any) -> Any:
-    """A compiled `run(changing, fixed, chunk, start, stop, alive)` that donates `changing`."""
+def room_for(jaxpr: Jaxpr, changed: int, members: int, most: int) -> int:
+    """How many steps' results may be logged in one call."""
+    return max(
+        1, min(most, _MOST_LOG_BYTES // max(1, members * sum(map(bytes_of, jaxpr.out_avals[changed:]))))
+    )
 
-    def member(
-        changing: dict[int, Any], fixed: dict[int, Any], batch: list[Any], alive: Any
+
+def is_finite(new: Sequence[Leaf], old: Sequence[Leaf], loss: Leaf) -> jax.Array:
+    """Whether the loss and the new state are finite. An infinity that was there before may stay."""
+    pairs = [(a, b) for a, b in zip(new, old, strict=True) if jnp.issubdtype(a.dtype, jnp.inexact)]
+    checks = [(jnp.isfinite(a) | (a == b)).all() for a, b in pairs]
+    return functools.reduce(jnp.logical_and, checks, jnp.isfinite(loss).all())
+
+
+def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
+    """A compiled `run(changing, fixed, seeds, data, rows, span, alive)`.
+
+    It takes the steps from `span[0]` up to `span[1]`, of which the first is the run's batch `span[2]`. Step i
+    gets `data[rows[i]]`, or `data[i]` if `rows` is None.
+    """
+    count = len(options.changed)
+
+    def step(
+        changing: list[Any], fixed: list[Any], seed: Any, alive: Any, shared: list[Any]
     ) -> tuple[Any, ...]:
-        state = [array for _, array in sorted((changing | fixed).items())]
-        size = sum(array.size * array.dtype.itemsize for array in changing.values())
-        if ensemble or size <= _RECOMPUTE_BYTES:
-            new, metrics, finite = train(state, batch)
-            keep = alive & finite
-            return {i: jax.lax.select(keep, new[i], old) for i, old in changing.items()}, metrics, keep
-        (_, metrics, finite), recompute = _with_tail(train, state, batch, len(changing))
-        keep = alive & finite
-        kept = jax.lax.cond(
-            keep, lambda: dict(zip(sorted(changing), recompute(), strict=True)), lambda: changing
-        )
-        return kept, metrics, keep
+        state = list(fixed)
+        for part, array in zip(options.changed, changing, strict=True):
+            state.insert(part, array)
+        inputs = [*state, seed, *shared]
+        if options.check != "step":
+            outputs = jaxprs.evaluate(jaxpr, inputs)
+            return outputs[:count], outputs[count:], alive
+        outputs, recompute = with_tail(jaxpr, inputs, count)
+        keep = alive & is_finite(outputs[:count], changing, outputs[count])
+        return jax.lax.cond(keep, recompute, lambda: changing), outputs[count:], keep
 
-    step = jax.vmap(member, (0, 0, None, 0)) if ensemble else member
+    def settle(new: list[Any], old: list[Any], losses: Any, alive: Any) -> tuple[list[Any], Any]:
+        keep = alive & is_finite(new, old, losses)
+        return [
+            jax.lax.select(keep, *pair) for pair in zip(new, old, strict=True)
+        ] if options.members else new, keep
 
     def run(
-        changing: dict[int, Any], fixed: dict[int, Any], chunk: list[Any], start: Any, stop: Any, alive: Any
+        changing: list[Any], fixed: list[Any], seeds: Any, data: Any, rows: Any, span: Any, alive: Any
     ) -> Ran:
-        def batch(number: Any) -> list[Any]:
-            return [leaf[0] if len(leaf) == 1 else leaf[number] for leaf in chunk]
+        def body(ran: Ran) -> Ran:
+            number = span[0] + ran.steps
+            shared = [span[2] + ran.steps, *(_batch(leaf, rows, number) for leaf in data)]
+            advance = functools.partial(step, shared=shared)
+            arrays, values, finite = (_each(advance, jaxpr) if options.members else advance)(
+                ran.arrays, fixed, seeds, ran.finite
+            )
+            logs = [
+                log.at[ran.steps].set(value, mode="promise_in_bounds", wrap_negative_indices=False)
+                for log, value in zip(ran.logs, values, strict=True)
+            ]
+            return Ran(arrays, logs, ran.steps + 1, finite)
 
-        def body(carry: tuple[Any, Any, Ran]) -> tuple[Any, Any, Ran]:
-            number, alive, ran = carry
-            arrays, metrics, alive = step(ran.arrays, fixed, batch(number), alive)
-            logged = {
-                name: ran.metrics[name].at[number - start].set(value) for name, value in metrics.items()
-            }
-            return number + 1, alive, Ran(arrays, logged, ran.applied + alive.astype(jnp.int32))
+        def goes_on(ran: Ran) -> jax.Array:
+            more = ran.steps < span[1] - span[0]
+            return more & (ran.finite == alive).all() if options.check == "step" else more
 
-        arguments = [array for _, array in sorted((changing | fixed).items())], batch(start)
-        shapes = jax.eval_shape(jax.vmap(train, (0, None)) if ensemble else train, *arguments).metrics
-        logs = {name: jnp.zeros((MOST_STEPS, *shape.shape), shape.dtype) for name, shape in shapes.items()}
-        first = start, alive, Ran(changing, logs, jnp.zeros(alive.shape, jnp.int32))
-        return jax.lax.while_loop(lambda carry: (carry[0] < stop) & carry[1].any(), body, first)[2]
+        logs = [jnp.zeros((options.room, *alive.shape, *t.shape), t.dtype) for t in jaxpr.out_avals[count:]]
+        ran = jax.lax.while_loop(goes_on, body, Ran(changing, logs, jnp.int32(0), alive))
+        if options.check != "end":
+            return ran
+        finish = jax.vmap(settle, (0, 0, 1, 0)) if options.members else settle
+        arrays, finite = finish(ran.arrays, changing, ran.logs[0], alive)
+        return ran._replace(arrays=arrays, finite=finite)
 
-    return jax.jit(run, donate_argnums=0, out_shardings=Ran(shardings, replicated, replicated))
-
-
-def _with_tail(
-    train: Callable[..., Any], state: list[Any], batch: list[Any], count: int
-) -> tuple[Any, Callable[[], Any]]:
-    """Runs a step. The function returned repeats the elementwise end that gave the first `count` outputs.
-
-    The check then needs no array of new values, and the second pass can overwrite the old ones.
-    """
-    jaxpr, shape = jax.make_jaxpr(train, return_shape=True)(state, batch)
-    recipes: dict[int, tuple[Any, Any, list[Any]]] = {}
-    outputs = _record(jaxpr, jax.tree.leaves((state, batch)), recipes)
-
-    def recompute() -> list[Any]:
-        again: dict[int, Any] = {}
-        needed, pending = set(), [id(output) for output in outputs[:count]]
-        while pending:
-            if (key := pending.pop()) in recipes and key not in needed:
-                needed.add(key)
-                pending.extend(map(id, recipes[key][2]))
-        for key, (_, equation, inputs) in recipes.items():
-            if key in needed:
-                (again[key],) = bind(equation, [again.get(id(value), value) for value in inputs])
-        return [again.get(id(output), output) for output in outputs[:count]]
-
-    return jax.tree.unflatten(jax.tree.structure(shape), outputs), recompute
+    shardings = Ran(list(options.shardings), *[options.replicated] * 3)
+    return jax.jit(run, donate_argnums=0 if options.check == "step" else (), out_shardings=shardings)
 
 
-def _record(jaxpr: Any, arguments: Sequence[Any], recipes: dict[int, Any], depth: int = 0) -> list[Any]:
-    """Evaluates a jaxpr, and notes how each result of a cheap operation was made."""
-    body = Body.of(jaxpr)
-    known = body.constants | dict(zip(body.invars, arguments, strict=True))
+def _batch(leaf: Any, rows: Any, number: Any) -> Any:
+    if rows is not None:
+        picked = jax.lax.dynamic_index_in_dim(rows, number, keepdims=False, allow_negative_indices=False)
+        return leaf.at[picked].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return leaf[0] if len(leaf) == 1 else leaf[number]
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if type(atom) is Literal else known[atom] for atom in atoms]
 
-    for equation in body.eqns:
-        inputs = read(equation.invars)
-        if equation.primitive.name == "jit" and (depth == 0 or equation.params["name"] == "_where"):
-            outputs = _record(called_by(equation), inputs, recipes, depth + 1)
-        else:
-            outputs = bind(equation, inputs)
-            if equation.primitive.name in ELEMENTWISE and all(outputs[0] is not value for value in inputs):
-                recipes[id(outputs[0])] = outputs[0], equation, inputs
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return read(body.outvars)
+def _each(function: Callable[..., Any], jaxpr: Jaxpr) -> Callable[..., Any]:
+    """`function` for every member."""
+    if jaxprs.contains(jaxpr, jaxprs.draws_from_one_key):
+        return lambda *arguments: jax.lax.map(lambda own: function(*own), arguments)
+    return jax.vmap(function)

@@ -1,211 +1,232 @@
 """Models that train in one compiled program: a single model, or the members of a vectorized ensemble."""
 
-import dataclasses
+import contextlib
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
+from layerseq.arrays import Leaf, bytes_of, spread_of, type_of
 from layerseq.containers import checks
-from layerseq.errors import DivergenceError
-from layerseq.execution.cache import Recent
-from layerseq.graph.specs import Spec
-from layerseq.graph.tracing import spread_of
-from layerseq.optim.optimizer import Optimizer
-from layerseq.training.batches import MOST_STEPS, Chunk
-from layerseq.training.history import Log
-from layerseq.training.interrupts import uninterrupted
-from layerseq.training.meshes import Placement
-from layerseq.training.runner import make_runner
-from layerseq.training.state import State
-from layerseq.training.step import Reshaped, Steps
+from layerseq.graph.specs import decode
+from layerseq.rolling import storage
+from layerseq.runtime import cache
+from layerseq.runtime.cache import Trace
+from layerseq.runtime.hold import MOST_BYTES_KEPT
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.jit import finish
+from layerseq.training.batches import Chunk
+from layerseq.training.members import Alone, Member, Ready, Stacked, Step
+from layerseq.training.meshes import Placement, put
+from layerseq.training.runner import Options, Ran, is_finite, make_runner, room_for
+from layerseq.training.step import train_step
+from layerseq.upstream.traces import is_on
 
 # A call cannot be interrupted, so it is kept about this short.
 _SECONDS_PER_CALL = 0.5
-_STEPS: Recent[tuple[Steps, dict[Any, Any]]] = Recent(32)
-
-
-@dataclasses.dataclass(eq=False)
-class Member:
-    """One model in training."""
-
-    model: Any
-    optimizer: Optimizer
-    log: Log = dataclasses.field(default_factory=Log)
-    epochs: int = 0  # completed
-    stopped: bool = False
-    error: DivergenceError | None = None
-
-    def diverge(self, loss: float) -> None:
-        """Stops the member at its next step, which is not applied."""
-        cause = (
-            f"the loss is {loss}" if not np.isfinite(loss) else "the loss is finite, but its update is not"
-        )
-        self.stopped = True
-        self.error = DivergenceError(
-            f"training diverged at step {self.log.steps}: {cause}. The model and the optimizer are as they "
-            "were before it. Try a lower learning rate or gradient clipping, and check the data for NaN.",
-            self.log.steps,
-            self.log.history(),
-        )
 
 
 class Team:
     """Trains its members on the chunks that it is given. It holds their arrays until `give_back`."""
 
-    def __init__(
-        self, members: list[Member], loss_fn: Callable[..., Any], placement: Placement, ensemble: bool
-    ):
-        self.members, self._loss_fn, self._placement, self._ensemble = members, loss_fn, placement, ensemble
-        self._state: State | None = None
-        self._compiled: dict[Any, Any] = {}
+    def __init__(self, members: list[Member], placement: Placement, is_stacked: bool):
+        self.members, self._placement, self._is_stacked = members, placement, is_stacked
+        self._held = Stacked(members, placement) if is_stacked else Alone(members[0], placement)
+        self._width = self._held.width if isinstance(self._held, Stacked) else 1
+        self._seeds = self._column([member.seed for member in members], members[0].seed)
         self._stride = 1
 
-    def take(self) -> State:
-        """The members' packed state."""
-        if self._state is None:
-            roots = [(member.model, member.optimizer, self._loss_fn) for member in self.members]
-            self._state = State(roots, self._placement, self._ensemble)
-        return self._state
+    def give_back(self, check: bool = True, for_long: bool = True) -> None:
+        """Makes the models and optimizers current. Unless it is `for_long`, taking them again is quick."""
+        with cache.LOCK:
+            self._held.give_back(check, for_long)
 
-    def give_back(self, check: bool = True) -> None:
-        """Makes the models and optimizers current."""
-        with uninterrupted():
-            state, self._state = self._state, None
-            if state is not None:
-                state.restore()
-        if state is not None and check:
-            state.require_untouched()
+    def ready(self, step: Step, chunk: Chunk) -> Ready:
+        """Traces a step for the batches of a chunk."""
+        with cache.LOCK:
+            return self._held.ready(step, chunk.form())
 
     def train(self, chunk: Chunk, on_steps: Callable[[int, float], None]) -> None:
         """Takes the chunk's steps."""
-        leaves, start = [self._placement.batch(leaf) for leaf in chunk.leaves], 0
+        chunk, start = self._placement.chunk(chunk), 0
         while start < chunk.steps and not all(member.stopped for member in self.members):
-            state = self.take()
-            signature = (
-                state.signature,
-                chunk.spec,
-                *((leaf.shape, leaf.dtype, spread_of(leaf)) for leaf in leaves),
-            )
-            if signature not in self._compiled:
-                self._compiled[signature] = self._compile(state, chunk.spec, leaves)
-            runner, changing = self._compiled[signature]
-            stop = start + 1 if runner is None else min(chunk.steps, start + self._stride)
-            if runner is None:
-                loss = self._reshape(state, chunk.spec, [leaf[min(start, len(leaf) - 1)] for leaf in leaves])
+            ready = None if is_on("disable_jit") else self.ready(train_step, chunk)
+            if ready is None or not _is_regular(ready.trace):
+                steps, loss = 1, self._step_apart(chunk, start)
             else:
-                loss = self._run(state, runner, changing, leaves, start, stop)
-            on_steps(stop - start, loss)
-            start = stop
+                steps, loss = self._steps(ready, chunk, start)
+            on_steps(steps, loss)
+            start += steps
 
-    def validate(self, chunk: Chunk) -> list[dict[str, np.ndarray]]:
-        """Each member's sum of each metric over the chunk's batches."""
-        state = self.take()
-        steps, variants = self._steps(state, chunk.spec)
-        if "validate" not in variants:
-            variants["validate"] = jax.jit(jax.vmap(steps.validate, (0, None)))
-        evaluate = variants["validate"] if self._ensemble else steps.validate
-        totals: dict[str, Any] = {}
-        for number in range(chunk.steps):
-            batch = [self._placement.batch(leaf[number : number + 1]) for leaf in chunk.leaves]
-            with self._placement.context():
-                metrics = state.fetch(evaluate(state.arrays, [leaf[0] for leaf in batch]))
-            for name, value in metrics.items():
-                totals[name] = totals.get(name, 0) + np.asarray(
-                    value, np.result_type(value.dtype, np.float64)
+    def apply(self, step: Step, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, list[Any]]]:
+        """Each member's results of `step`, with a row for each batch. The state advances in a copy."""
+        advanced: dict[int, Leaf] = {}
+        for whole in chunks:
+            chunk, start = self._placement.chunk(whole), 0
+            while start < chunk.steps:
+                ready = self.ready(step, chunk)
+                arrays = [advanced.get(number, array) for number, array in enumerate(ready.arrays)]
+                run, room = self._runner(ready._replace(arrays=arrays), chunk, None)
+                steps = min(room, chunk.steps - start)
+                with checks.collecting() as failures:
+                    ran = run(start, steps)
+                    logs = jax.device_get(ran.logs)
+                if failures:
+                    raise failures[0]
+                advanced.update(zip(ready.trace.changed, ran.arrays, strict=True))
+                yield (
+                    whole,
+                    [_result(ready.trace, self._rows(logs, steps, i)) for i in range(len(self.members))],
                 )
-        return [
-            {name: self._of(total, index) for name, total in totals.items()}
-            for index in range(len(self.members))
-        ]
+                start += steps
 
-    def _of(self, array: Any, member: int) -> Any:
-        return array[member] if self._ensemble else array
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        # Those two switches would blame the whole loop.
+        with self._placement.context(), jax.debug_nans(False), jax.debug_infs(False):
+            yield
 
-    def _steps(self, state: State, spec: Spec) -> tuple[Steps, dict[Any, Any]]:
-        holding = state.holdings[0]
-        steps, variants = _STEPS.get((holding.key, spec), lambda: (Steps(holding.layout), {}))
-        steps.specs = holding.graph.blueprint, spec
-        return steps, variants
+    def _column(self, values: list[Any], padding: Any) -> np.ndarray:
+        return np.array(values + [padding] * (self._width - len(values)) if self._is_stacked else values[0])
 
-    def _alive(self, state: State) -> np.ndarray:
-        flags = [not member.stopped for member in self.members]
-        return np.array(flags + [False] * (state.width - len(flags)) if self._ensemble else flags[0])
+    def _rows(self, logs: list[np.ndarray], steps: int, member: int) -> list[np.ndarray]:
+        return [log[:steps, member] if self._is_stacked else log[:steps] for log in logs]
 
-    def _compile(self, state: State, spec: Spec, leaves: list[Any]) -> tuple[Any, list[int]]:
-        """The compiled runner (None if the step changes the state's form) and the arrays that it changes."""
-        steps, variants = self._steps(state, spec)
-        with self._placement.context():
-            train = jax.vmap(steps.train, (0, None)) if self._ensemble else steps.train
-            shape = jax.eval_shape(
-                lambda arrays, leaves: train(arrays, [leaf[0] for leaf in leaves]), state.arrays, leaves
+    def _runner(self, ready: Ready, chunk: Chunk, check: Any) -> tuple[Callable[[int, int], Ran], int]:
+        """A compiled function of the first step in the chunk and the number of steps, and the most it
+        may take.
+        """
+        program, changed = ready.trace.program, ready.trace.changed
+        room = room_for(program.jaxpr, len(changed), self._width, chunk.room)
+        shardings = tuple(ready.shardings[number] for number in changed)
+        options = Options(
+            changed, check, room, self._is_stacked, shardings, self._placement.replicated(ready.shardings)
+        )
+        runner = program.variant(options, functools.partial(make_runner, options=options))
+        alive = self._column([not member.stopped for member in self.members], False)
+
+        def arguments(start: int, steps: int) -> tuple[Any, ...]:
+            arrays, span = (
+                dict(enumerate(ready.arrays)),
+                np.array([start, start + steps, chunk.first + start], np.int32),
             )
-            if isinstance(shape, Reshaped):
-                return None, []
-            changing = sorted(shape.arrays)
-            shardings = {index: state.shardings[index] for index in changing}
-            key = (self._ensemble, *shardings.items())
-            if key not in variants:
-                variants[key] = make_runner(steps.train, self._ensemble, shardings, state.replicated)
-            arguments = (*state.split(changing), leaves, np.int32(0), np.int32(0), self._alive(state))
-            return variants[key].lower(*arguments).compile(), changing
+            changing = [arrays.pop(number) for number in changed]
+            return changing, list(arrays.values()), self._seeds, chunk.leaves, chunk.rows, span, alive
 
-    def _run(
-        self, state: State, runner: Any, changing: list[int], leaves: list[Any], start: int, stop: int
-    ) -> float:
-        with uninterrupted(), checks.collecting() as failures:
-            state.own(changing)
-            began, alive = time.perf_counter(), self._alive(state)
-            ran = runner(*state.split(changing), leaves, np.int32(start), np.int32(stop), alive)
-            state.replace(ran.arrays)
-            metrics, applied = jax.device_get((ran.metrics, ran.applied))
-            if jax.process_count() == 1:  # Processes must agree on every call, and their clocks do not.
-                seconds = max(time.perf_counter() - began, 1e-6) / (stop - start)
-                self._stride = int(np.clip(_SECONDS_PER_CALL / seconds, 1, MOST_STEPS))
-            columns = {
-                name: np.moveaxis(rows, 1, 0) if self._ensemble else rows for name, rows in metrics.items()
-            }
-            loss = self._log(columns, applied, stop - start)
-        if failures:
-            raise failures[0]
-        return loss
+        def run(start: int, steps: int) -> Ran:
+            with self._context():
+                return runner(*arguments(start, steps))
 
-    def _log(self, metrics: dict[str, np.ndarray], applied: np.ndarray, wanted: int) -> float:
-        """Records some steps, and returns the mean of the last losses."""
-        losses = []
-        for index, member in enumerate(self.members):
-            if not member.stopped:
-                count, rows = (
-                    int(self._of(applied, index)),
-                    {n: self._of(m, index) for n, m in metrics.items()},
+        def warm(_: Any) -> bool:  # Compiling takes long, so it is done where Ctrl-C works.
+            with self._context():
+                return bool(runner.lower(*arguments(0, 0)).compile())
+
+        if not is_on("disable_jit"):
+            forms = [(leaf.shape, leaf.dtype, spread_of(leaf)) for leaf in chunk.leaves]
+            program.variant((options, self._width, np.shape(chunk.rows), *forms), warm)
+        return run, room
+
+    def _steps(self, ready: Ready, chunk: Chunk, start: int) -> tuple[int, float]:
+        """Takes as many steps as suit one call. Returns their number and the last loss."""
+        trace = ready.trace
+        donate = sum(bytes_of(type_of(ready.arrays[number])) for number in trace.changed) > MOST_BYTES_KEPT
+        run, room = self._runner(ready, chunk, "step" if donate else "end")
+        # A failed call is taken again in shorter pieces, which would repeat its effects.
+        steps = (
+            1 if trace.program.jaxpr.effects and not donate else min(self._stride, room, chunk.steps - start)
+        )
+        while True:
+            with uninterrupted(), checks.collecting() as failures:
+                self._held.claim(ready, donate)
+                began = time.perf_counter()
+                try:
+                    ran = run(start, steps)
+                    if donate:
+                        self._held.keep(trace.changed, ran.arrays)
+                    logs, done, finite = jax.device_get(ran[1:])
+                except Exception:
+                    if donate or steps == 1:
+                        raise
+                    steps //= 2
+                    continue
+                finite = np.reshape(finite, -1)[: len(self.members)]
+                is_sound = not failures and all(
+                    ok or m.stopped for ok, m in zip(finite, self.members, strict=True)
                 )
-                member.log.add_steps({name: values[:count].copy() for name, values in rows.items()})
-                losses.append(float(rows["loss"][min(count, wanted - 1)]))
-                if count < wanted:
-                    member.diverge(losses[-1])
+                if not is_sound and not donate and steps > 1:
+                    self._stride = steps = steps // 2
+                    continue
+                if not (is_sound or failures or donate) and (is_on("debug_nans") or is_on("debug_infs")):
+                    return 1, self._step_apart(chunk, start, eager=True)  # So that JAX names the operation.
+                if not donate and not failures and finite.any():
+                    self._held.keep(trace.changed, ran.arrays)
+                self._pace((time.perf_counter() - began) / done)
+                if failures:
+                    done, finite = done - 1, np.ones_like(finite)
+                losses = [
+                    member.record(_result(trace, self._rows(logs, done, index)), finite[index])
+                    for index, member in enumerate(self.members)
+                    if done and not member.stopped
+                ]
+            if failures:
+                raise failures[0]
+            return int(done), sum(losses) / len(losses)
+
+    def _pace(self, seconds: float) -> None:
+        stride = np.int32(min(_SECONDS_PER_CALL / max(seconds, 1e-6), 1 << 20))
+        # Processes must agree on every call, and their clocks do not.
+        self._stride = max(
+            1, int(multihost_utils.broadcast_one_to_all(stride) if self._placement.is_shared else stride)
+        )
+
+    def _step_apart(self, chunk: Chunk, number: int, eager: bool = False) -> float:
+        """One step that changes more than arrays, or is not compiled. It goes through the models."""
+        eager = eager or is_on("disable_jit")
+        if isinstance(self._held, Stacked):
+            self.give_back()
+            chunk = self._placement.local(chunk)
+        losses = []
+        for alone in self._held.each if isinstance(self._held, Stacked) else [self._held]:
+            if alone.member.stopped:
+                continue
+            with cache.LOCK, alone.context():
+                call = alone.member.call(train_step, chunk.form())
+                given = [alone.member.seed, np.int32(chunk.first + number), *chunk.batch(number)]
+                if eager:
+                    arrays = alone.read(call)
+                    outputs, trace = cache.observe(
+                        alone.state, call, list(map(jax.numpy.asarray, arrays + given))
+                    )
+                else:
+                    trace, arrays, _ = alone.ready(train_step, chunk.form())
+                    outputs = trace.program.jitted()(*arrays, *given)
+                count = len(trace.changed)
+                leaves = trace.restore(outputs[count:], storage.unstack)
+                metrics = decode(trace.changes.result, iter(leaves), ())
+                others = [leaf for leaf in leaves[len(metrics) :] if isinstance(leaf, jax.Array)]
+                old = [*(arrays[part] for part in trace.changed), *[np.nan] * len(others)]
+                finite = is_finite([*outputs[:count], *others], old, metrics["loss"])
+                if replicated := self._placement.replicated([spread_of(finite)]):
+                    finite, metrics = jax.tree.map(lambda array: put(array, replicated), (finite, metrics))
+                finite, metrics = jax.device_get((finite, metrics))
+                with uninterrupted():
+                    alone.release()
+                    if finite:
+                        finish(alone.state, trace, outputs)
+                    losses.append(
+                        alone.member.record({n: np.asarray(v)[None] for n, v in metrics.items()}, finite)
+                    )
         return sum(losses) / len(losses)
 
-    def _reshape(self, state: State, spec: Spec, batch: list[Any]) -> float:
-        """One step that changes the form of the state. It goes through the models, member by member."""
-        steps, _ = self._steps(state, spec)
-        results = []
-        with self._placement.context():
-            for index in range(len(self.members)):
-                results.append(steps.train([self._of(array, index) for array in state.arrays], batch))
-        fetched = state.fetch([(result.metrics, result.finite) for result in results])
-        with uninterrupted():
-            self.give_back()
-            for member, holding, result, (_, finite) in zip(
-                self.members, state.holdings, results, fetched, strict=True
-            ):
-                if finite and not member.stopped:
-                    holding.graph.apply(result.parcel.note, result.parcel.open())
-            rows = jax.tree.map(
-                lambda *values: np.stack(values)[:, None], *[metrics for metrics, _ in fetched]
-            )
-            applied = np.array([finite for _, finite in fetched], int)
-            if not self._ensemble:
-                rows, applied = jax.tree.map(lambda array: array[0], (rows, applied))
-            return self._log(rows, applied, 1)
+
+def _is_regular(trace: Trace) -> bool:
+    """Whether a step changes nothing but the values of arrays, so that it can run in a compiled loop."""
+    return not (trace.changes.edits or trace.changes.targets)
+
+
+def _result(trace: Trace, logs: list[np.ndarray]) -> Any:
+    return decode(trace.changes.result, iter(logs), ())

@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,15 +105,10 @@ def test_explain_lists_packed_runs_at_any_nesting():
     assert "6 x (Block)" in str(ls.explain(model, inputs()))
 
 
-def with_other_rate():
-    model = blocks(2, dropout=0.1)
-    model[1].dropout.rate = 0.2
+def with_other_activation():
+    model = blocks(4)
+    model[2].activation = jnp.sin
     return model
-
-
-def with_iterator():
-    numbers = itertools.count()
-    return ls.Sequential([lambda x: x + next(numbers)] * 4)
 
 
 @pytest.mark.parametrize(
@@ -123,14 +116,12 @@ def with_iterator():
     [
         (lambda: blocks(3), "fewer than 4 repeats", "pack=True"),
         (lambda: blocks(8, pack=False), "pack=False", "auto"),
-        (with_other_rate, "'dropout/rate' is 0.1 against 0.2", "make them alike"),
-        (with_iterator, "hidden state", "side effect"),
-        (lambda: ls.Sequential([lambda x: jnp.tile(x, 2)] * 6), "the carry keeps changing", "fixed shape"),
         (
-            lambda: ls.Sequential([block.__call__ for block in blocks(2)]),
-            "bound methods",
-            "modules themselves",
+            with_other_activation,
+            "layers 1 and 2 first differ in '1': tanh of float32[5, 4] against sin",
+            "numbers",
         ),
+        (lambda: ls.Sequential([lambda x: jnp.tile(x, 2)] * 6), "the carry keeps changing", "fixed shape"),
     ],
 )
 def test_explain_gives_the_reason_and_the_fix(make, reason, fix):

@@ -1,0 +1,80 @@
+"""Questions about arrays and their types."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from layerseq.upstream.jaxprs import ArrayType
+from layerseq.upstream.traces import is_tracer
+
+# A JAX or NumPy array, a tracer, or a Python number.
+Leaf = Any
+
+
+class Placeholder:
+    """Stands in a Variable for an array that is kept elsewhere."""
+
+    type: ArrayType
+
+
+_ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+
+
+def is_array_type(kind: type) -> bool:
+    """Whether values of this type are arrays or numbers."""
+    return kind in (int, float, complex) or issubclass(kind, _ARRAYS)
+
+
+def type_of(leaf: Leaf) -> ArrayType:
+    """A leaf's JAX type: its shape, dtype and weak type, and its sharding under Explicit axes."""
+    return leaf.type if isinstance(leaf, Placeholder) else jax.typeof(leaf)
+
+
+def abstract(kind: ArrayType) -> jax.ShapeDtypeStruct:
+    """An abstract array of this type."""
+    sharding = None if kind.sharding.mesh.empty else kind.sharding
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+
+def bytes_of(kind: ArrayType) -> int:
+    """The size of an array of this type."""
+    return kind.size * kind.dtype.itemsize
+
+
+def spread_of(leaf: Any) -> Any:
+    """A concrete array's sharding if it spans several devices, else None."""
+    if is_tracer(leaf) or not issubclass(type(leaf), jax.Array):
+        return None
+    return leaf.sharding if leaf.sharding.num_devices > 1 else None
+
+
+def kind_of(leaf: Any) -> Hashable:
+    """What two leaves must share to be rows of one array."""
+    return type_of(leaf), spread_of(leaf)
+
+
+def describe(value: Any) -> str:
+    """A value's shapes and dtypes in short: `float32[8, 4]`, `(int32[8], 'train')`."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}[{', '.join(map(str, np.shape(value)))}]"
+    if isinstance(value, dict):
+        brackets, items = "{}", [f"{key}: {describe(item)}" for key, item in list(value.items())[:7]]
+    elif isinstance(value, tuple | list):
+        brackets, items = "()" if isinstance(value, tuple) else "[]", [describe(item) for item in value[:7]]
+    else:
+        return repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
+    return brackets[0] + ", ".join(items[:6] + ["..."] * (len(items) > 6)) + brackets[1]
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether `value` is a floating or complex number or array."""
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
+        return jax.dtypes.issubdtype(value.dtype, np.inexact)
+    return isinstance(value, float | complex)
+
+
+def is_key(array: Any) -> bool:
+    """Whether `array` holds typed random keys."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

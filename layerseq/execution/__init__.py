@@ -1,1 +1,0 @@
-"""`jit`: packs on entry, writes back on exit, and caches between calls."""

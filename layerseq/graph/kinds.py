@@ -1,0 +1,467 @@
+"""How to read, write and copy each kind of object that has an identity."""
+
+import array
+import collections
+import contextlib
+import contextvars
+import functools
+import gc
+import operator
+import pickle
+import random
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from layerseq import functions
+from layerseq.arrays import Placeholder
+from layerseq.functions import MISSING
+from layerseq.graph.watch import Watch
+from layerseq.keys import Identity, Private, digest
+from layerseq.upstream import flax
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_CODE = (types.FunctionType, staticmethod, classmethod, property)
+
+
+class Contents(NamedTuple):
+    """What an object refers to. The first items have the `names`."""
+
+    names: tuple[Any, ...]
+    items: list[Any]
+
+    def is_same(self, other: "Contents") -> bool:
+        """Whether both hold the very same objects."""
+        same_size = len(self.names) == len(other.names) and len(self.items) == len(other.items)
+        return same_size and all(map(operator.is_, [*self.names, *self.items], [*other.names, *other.items]))
+
+
+class Kind:
+    """An object of a class written in C. It counts by its identity, and by what it shows the collector."""
+
+    can_write = False
+    base: Any = None  # the builtin container that the class derives from
+    # Whether `stamp` has state to tell that `read` cannot.
+    has_stamp = False
+
+    def __init__(self, cls: type):
+        self.cls = cls
+
+    def head(self, node: Any) -> Hashable:
+        """What counts besides the contents."""
+        return Identity(node)
+
+    def read(self, node: Any) -> Contents:
+        if isinstance(node, weakref.ref | contextvars.ContextVar):
+            return Contents((), [node() if isinstance(node, weakref.ref) else node.get(None)])
+        return Contents((), gc.get_referents(node))
+
+    def write(self, node: Any, contents: Contents) -> None:
+        raise NotImplementedError
+
+    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+        """An object to `write` a copy of `node` into. `swap` gives the copy of a closure cell."""
+        return object.__new__(self.cls)
+
+    def stamp(self, node: Any) -> Hashable:
+        raise NotImplementedError
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        watch.readers.append(lambda: self.read(node).items)
+
+
+class Sealed(Kind):
+    """An object that counts by its identity alone: a JAX array, a logger, a file."""
+
+    def read(self, node: Any) -> Contents:
+        return Contents((), [])
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        pass
+
+
+class Stamped(Kind):
+    """An object whose state is bytes, not references: a random generator, an iterator, a buffer."""
+
+    has_stamp = True
+
+    def stamp(self, node: Any) -> Hashable:
+        if isinstance(node, Iterator):
+            return operator.length_hint(node, -1), repr(node)
+        return digest(np.frombuffer(pickle.dumps(node), np.uint8))
+
+
+class Jitted(Sealed):
+    """A function under `jax.jit`."""
+
+    def read(self, node: Any) -> Contents:
+        return Contents((), [node.__wrapped__])
+
+
+class Tensor(Sealed):
+    """A PyTorch tensor, which counts its own writes."""
+
+    has_stamp = True
+
+    def stamp(self, node: Any) -> Hashable:
+        return -1 if node.is_inference() else node._version
+
+
+class NumPyArray(Sealed):
+    """A NumPy array counts by its bytes, unless nothing can write to it."""
+
+    has_stamp = True
+
+    def head(self, node: Any) -> Hashable:
+        return self.cls
+
+    def read(self, node: Any) -> Contents:
+        return Contents((), list(node.flat) if node.dtype.kind == "O" else [])
+
+    def stamp(self, node: Any) -> Hashable:
+        return digest(np.asarray(node)) if is_writable(node) and not node.dtype.hasobject else Identity(node)
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        if node.dtype.kind == "O":
+            Kind.watch(self, node, watch)
+
+
+def is_writable(node: Any) -> bool:
+    """Whether a NumPy array, or the one that it is a view of, can be written to."""
+    return isinstance(node, np.ndarray) and (node.flags.writeable or is_writable(node.base))
+
+
+class Instance(Kind):
+    """An object that is its attributes and slots, and its items if it is a builtin container."""
+
+    can_write = True
+
+    def __init__(self, cls: type):
+        super().__init__(cls)
+        self.base = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+        self.has_dict = bool(cls.__dictoffset__)
+        self.slots = [
+            member
+            for base in cls.__mro__
+            if _is_python(base) or base is collections.defaultdict
+            for member in vars(base).values()
+            if isinstance(member, types.MemberDescriptorType)
+        ]
+        self.code = [] if functions.is_framework(cls) else [cls]
+
+    def head(self, node: Any) -> Hashable:
+        return (self.cls, node.maxlen) if self.base is collections.deque else self.cls
+
+    def _attributes(self, node: Any) -> dict[str, Any]:
+        return object.__getattribute__(node, "__dict__") if self.has_dict else {}
+
+    def _extras(self, node: Any) -> list[Any]:
+        extras = []
+        for slot in self.slots:
+            try:
+                extras.append(slot.__get__(node))
+            except AttributeError:
+                extras.append(MISSING)
+        return extras + [self._attributes(node)] * bool(self.base and self.has_dict) + self.code
+
+    def read(self, node: Any) -> Contents:
+        if self.base in (list, set, collections.deque):
+            return Contents((), [*self.base.__iter__(node), *self._extras(node)])
+        pairs = dict(self.base.items(node)) if self.base else self._attributes(node)
+        return Contents(tuple(pairs), [*pairs.values(), *self._extras(node)])
+
+    def write(self, node: Any, contents: Contents) -> None:
+        names, items = contents
+        count = len(items) - len(self._extras(node))
+        self._write_items(node, names, items[:count])
+        for slot, item in zip(self.slots, items[count:], strict=False):
+            if item is not MISSING:
+                slot.__set__(node, item)
+            else:
+                with contextlib.suppress(AttributeError):
+                    slot.__delete__(node)
+        if self.base and self.has_dict:
+            object.__setattr__(node, "__dict__", items[count + len(self.slots)])
+
+    def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
+        base: Any = self.base or dict
+        target = node if self.base else self._attributes(node)
+        base.clear(target)
+        if issubclass(base, dict):
+            for name, item in zip(names, items, strict=True):
+                base.__setitem__(target, name, item)
+        else:
+            (set.update if base is set else base.extend)(target, items)
+
+    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+        made = next(base for base in self.cls.__mro__ if not _is_python(base)).__new__(self.cls)  # type: ignore[call-overload]
+        if self.base is collections.deque:
+            self.base.__init__(made, (), node.maxlen)
+        return made
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        if self.cls is self.base:
+            (watch.dicts if issubclass(self.base, dict) else watch.sequences).append(node)
+        elif self.base:
+            watch.readers.append(lambda: [item for part in self.read(node) for item in part])
+        else:
+            watch.dicts.append(self._attributes(node))
+            if self.slots:  # A weak reference, where there can be one, lets a cache outlive a model.
+                weak = weakref.ref(node) if self.cls.__weakrefoffset__ else lambda: node
+                watch.readers.append(lambda: self._extras(weak()))
+
+
+class Module(Instance):
+    """An NNX module. Its attributes are sorted, as Flax's transforms leave them, unless order is meaning."""
+
+    def read(self, node: Any) -> Contents:
+        names, attributes = flax.attributes_of(node), vars(node)
+        if not isinstance(node, nnx.Dict):
+            names.sort()
+        return Contents(tuple(names), [*map(attributes.__getitem__, names), *self._extras(node)])
+
+    def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
+        gone = set(flax.attributes_of(node)).difference(() if isinstance(node, nnx.Dict) else names)
+        for name in gone:
+            del vars(node)[name]
+        vars(node).update(zip(names, items, strict=True))
+
+
+class Variable(Kind):
+    """An NNX Variable: its value, then its metadata."""
+
+    can_write = True
+
+    def __init__(self, cls: type):
+        super().__init__(cls)
+        self.code = [] if functions.is_framework(cls) else [cls]
+
+    def head(self, node: Any) -> Hashable:
+        return self.cls
+
+    def read(self, node: Any) -> Contents:
+        metadata = flax.metadata_of(node)
+        names = sorted(metadata)
+        return Contents(
+            ("value", *names), [flax.value_of(node), *map(metadata.__getitem__, names), *self.code]
+        )
+
+    def write(self, node: Any, contents: Contents) -> None:
+        flax.set_value(node, contents.items[0])
+        if not self.read(node).is_same(contents):
+            flax.set_metadata(node, dict(zip(contents.names[1:], contents.items[1:], strict=False)))
+
+    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+        made = super().blank(node, swap)
+        flax.set_metadata(made, {})
+        return made
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        watch.variables.append(node)
+
+
+class Partial(Instance):
+    """A `functools.partial`."""
+
+    def _extras(self, node: Any) -> list[Any]:
+        return [node.func, node.args, node.keywords, *self.code]
+
+    def write(self, node: Any, contents: Contents) -> None:
+        names, items = contents
+        state = (*items[len(names) : len(names) + 3], dict(zip(names, items, strict=False)))
+        functools.partial.__setstate__(node, state)  # type: ignore[attr-defined]
+
+    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+        return functools.partial.__new__(self.cls, print)
+
+
+class Cell(Kind):
+    """A variable of a closure."""
+
+    can_write = True
+
+    def head(self, node: Any) -> Hashable:
+        return self.cls
+
+    def read(self, node: Any) -> Contents:
+        return Contents((), [functions.content(node)])
+
+    def write(self, node: Any, contents: Contents) -> None:
+        node.cell_contents = contents.items[0]
+        if contents.items[0] is MISSING:
+            del node.cell_contents
+
+    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+        return types.CellType()
+
+
+class Function(Kind):
+    """A function: its closure cells, the globals that it names, its defaults and its attributes."""
+
+    can_write = True
+    _FIELDS = ("__defaults__", "__kwdefaults__", "__dict__")
+    _COPIED = ("__name__", "__qualname__", "__module__")
+
+    def head(self, node: Any) -> Hashable:
+        return node.__code__, node.__globals__.get("__name__")
+
+    def _globals(self, node: Any) -> tuple[str, ...]:
+        return () if functions.is_framework(node) else functions.names_in(node.__code__).globals
+
+    def read(self, node: Any) -> Contents:
+        named = self._globals(node)
+        items = [node.__globals__.get(name, MISSING) for name in named]
+        items += [node.__defaults__, node.__kwdefaults__, node.__dict__, *(node.__closure__ or ())]
+        return Contents((*named, *self._FIELDS, *node.__code__.co_freevars), items)
+
+    def write(self, node: Any, contents: Contents) -> None:
+        named = self._globals(node)
+        for name, item in zip(named, contents.items, strict=False):
+            if item is MISSING:
+                node.__globals__.pop(name, None)
+            else:
+                node.__globals__[name] = item
+        for field, item in zip(self._FIELDS, contents.items[len(named) :], strict=False):
+            setattr(node, field, item)
+
+    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+        cells = tuple(map(swap, node.__closure__ or ()))
+        made = types.FunctionType(node.__code__, dict(node.__globals__), closure=cells)
+        for field in self._COPIED:
+            setattr(made, field, getattr(node, field))
+        return made
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        named, scope = self._globals(node), node.__globals__
+        watch.readers.append(
+            lambda: [node.__code__, node.__defaults__, node.__kwdefaults__, *map(scope.get, named)]
+        )
+
+
+class Class(Kind):
+    """A class of the user's: its methods, its settings and its bases."""
+
+    def read(self, node: Any) -> Contents:
+        members = {
+            name: member
+            for name, member in vars(node).items()
+            if not name.startswith(("__", "_abc_", "_pytree__"))
+            or isinstance(member, _CODE)
+            or callable(member)
+        }
+        return Contents(tuple(members), [*members.values(), *node.__bases__])
+
+    def watch(self, node: Any, watch: Watch) -> None:
+        watch.dicts.append(vars(node))
+
+
+class Global(NamedTuple):
+    """One attribute of a Python module, as a node of its own: only those that are mentioned are read."""
+
+    scope: dict[str, Any]
+    name: str
+
+
+class ModuleAttribute(Kind):
+    can_write = True
+
+    def head(self, node: Global) -> Hashable:
+        return node.scope.get("__name__")
+
+    def read(self, node: Global) -> Contents:
+        return Contents((node.name,), [node.scope.get(node.name, MISSING)])
+
+    def write(self, node: Global, contents: Contents) -> None:
+        node.scope[node.name] = contents.items[0]
+
+
+def _is_python(cls: type) -> bool:
+    """Whether a class was made by a class statement, so that it has no state which Python cannot see."""
+    is_builtin = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not is_builtin
+
+
+# Objects of these packages take output, and no result depends on them.
+_SINKS = frozenset(
+    [
+        "IPython",
+        "_io",
+        "_pytest",
+        "_thread",
+        "asyncio",
+        "concurrent",
+        "hypothesis",
+        "io",
+        "ipykernel",
+        "logging",
+        "matplotlib",
+        "multiprocessing",
+        "queue",
+        "_queue",
+        "rich",
+        "socket",
+        "tensorboard",
+        "tensorboardX",
+        "tensorflow",
+        "threading",
+        "tqdm",
+        "typing",
+        "wandb",
+    ]
+)
+_KINDS: tuple[tuple[Any, type[Kind]], ...] = (
+    (nnx.Pytree, Module),
+    (nnx.Variable, Variable),
+    (type, Class),
+    (types.FunctionType, Function),
+    (types.CellType, Cell),
+    (functools.partial, Partial),
+    (Global, ModuleAttribute),
+    (np.ndarray, NumPyArray),
+    (type(jax.jit(abs)), Jitted),
+    (
+        (
+            Private,
+            Placeholder,
+            jax.Array,
+            jax.core.Tracer,
+            types.FrameType,
+            types.TracebackType,
+            types.CodeType,
+        ),
+        Sealed,
+    ),
+    ((np.random.BitGenerator, random.Random, bytearray, array.array), Stamped),
+)
+
+
+def kind_of(node: object) -> Kind:
+    """How to read and write `node`."""
+    return _kind_of_class(type(node))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of_class(cls: type) -> Kind:
+    for bases, kind in _KINDS:
+        if issubclass(cls, bases):
+            return kind(cls)
+    if any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in cls.__mro__):
+        return Tensor(cls)
+    is_sink = functions.package_of(cls.__module__) in _SINKS or cls.__module__.startswith("torch.utils")
+    if is_sink and cls.__name__ != "_local":
+        return Sealed(cls)
+    builtin = next(base for base in cls.__mro__ if not _is_python(base))
+    if cls is not object and builtin in (
+        object,
+        types.SimpleNamespace,
+        collections.defaultdict,
+        *_CONTAINERS,
+    ):
+        return Instance(cls)
+    return Stamped(cls) if issubclass(cls, Iterator) else Kind(cls)

@@ -1,0 +1,57 @@
+"""Hashable stand-ins for values that must not be compared with their own `==`."""
+
+import hashlib
+import weakref
+from collections.abc import Hashable
+
+import numpy as np
+
+
+class Immutable:
+    """The base of layerseq's own descriptions, which never change and have an exact `==`."""
+
+
+class Private:
+    """The base of layerseq's caches, on whose contents no result depends."""
+
+
+class Identity:
+    """Equals only the key of the same object, and does not keep that alive if it can help it."""
+
+    __slots__ = ("_get", "_hash")
+
+    def __init__(self, value: object):
+        self._get = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+        self._hash = id(value)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Identity and self._get() is other._get() is not None)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class Key:
+    """A large key that is hashed once, and compared in full only once with each equal key."""
+
+    def __init__(self, value: Hashable):
+        self.value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Key) or self._hash != other._hash:
+            return False
+        if self.value is not other.value and self.value != other.value:
+            return False
+        other.value = self.value
+        return True
+
+
+def digest(array: np.ndarray) -> Hashable:
+    """A key for the dtype, the shape and the bytes of an array."""
+    if array.nbytes <= 64:
+        return array.dtype, array.shape, array.tobytes()
+    flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.dtype, array.shape, hashlib.sha1(flat.data, usedforsecurity=False).digest()

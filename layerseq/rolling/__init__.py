@@ -1,0 +1,1 @@
+"""Finds the repeats in a trace, and replaces them with scans. It knows nothing of modules."""

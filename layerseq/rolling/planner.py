@@ -1,0 +1,209 @@
+"""Decides which repeats of a jaxpr become scans, and which steps are computed again."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from layerseq.arrays import bytes_of
+from layerseq.rolling import remat as recompute
+from layerseq.rolling import runs
+from layerseq.rolling.repeats import Items, Stretch
+from layerseq.rolling.runs import Pack, Run
+from layerseq.rolling.scope import Fold, Remat, Scope
+from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Values
+from layerseq.rolling.tokens import Tokens
+from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import Jaxpr
+
+# Outside our containers, "auto" scans a loop that is no chain of layers only from this many repeats.
+_FEWEST_OTHER_REPEATS = 16
+_FEWEST_NESTED_STEPS = 4
+
+
+class Found(NamedTuple):
+    """A run, and why it stays a loop if it does."""
+
+    steps: list[Step]
+    repeats: int
+    in_container: bool
+    obstacle: str | None
+
+
+class Planner:
+    """Plans jaxprs for one trace. With `found`, it also lists there every run that it considered."""
+
+    def __init__(self, scope: Scope, found: list[Found] | None = None):
+        self._scope, self._found = scope, found
+        self.tokens = Tokens()
+        self._nested: dict[int, Plan] = {}
+
+    def plan(self, jaxpr: Jaxpr, differentiated: int = 0) -> Plan:
+        """The plan for a jaxpr. Its first `differentiated` outputs are about to be differentiated."""
+        values = Values(jaxpr, self.tokens, self._scope.order, differentiated)
+        stretch = Stretch(values, values.steps, values.outputs)
+        return Plan(values, self._code(stretch, 0, len(values.steps), 0, self._scope.pack))
+
+    def _code(self, stretch: Stretch, start: int, stop: int, depth: int, pack: Pack) -> list[Part]:
+        """Plans steps that lie in `depth` layers. A call of a container is one item among them."""
+
+        def fold_at(position: int) -> object:
+            layers = stretch.steps[position].layers
+            return layers[depth].fold if len(layers) > depth else position
+
+        items = _items(stretch, start, stop, fold_at)
+        parts: list[Part] = []
+        for first, last, scan, body in self._divide(items, pack, depth, None):
+            step = stretch.steps[items.bounds[first]]
+            if scan and body:
+                parts.append(scan._replace(body=self._code(body, 0, len(body.steps), depth, "auto")))
+            elif len(step.layers) == depth:
+                parts.append(self._step(step))
+            else:
+                parts += self._fold(
+                    stretch, items.bounds[first], items.bounds[last], depth, step.layers[depth].fold
+                )
+        return parts
+
+    def _fold(self, stretch: Stretch, start: int, stop: int, depth: int, fold: Fold) -> list[Part]:
+        """Plans one call of a container."""
+        if fold.pack is None:
+            return list(stretch.steps[start:stop])
+        items = _items(stretch, start, stop, lambda position: id(stretch.steps[position].layers[depth]))
+        remat = fold.remat if self._scope.order else None
+        parts: list[Part] = []
+        for is_loop, group in itertools.groupby(
+            self._divide(items, fold.pack, depth, fold), lambda p: not p[2]
+        ):
+            if is_loop:
+                layers = [(items.bounds[first], items.bounds[last]) for first, last, _, _ in group]
+                parts += self._layers(stretch, layers, depth, remat, fold.length)
+                continue
+            for _, _, scan, body in group:
+                assert scan and body
+                inner = self._fold(body, 0, len(body.steps), depth, Fold("auto"))
+                parts.append(scan._replace(body=inner, remat=remat or scan.remat))
+        return parts
+
+    def _layers(
+        self, stretch: Stretch, layers: list[tuple[int, int]], depth: int, remat: Remat, length: int
+    ) -> list[Part]:
+        """Plans layers that stay in a loop."""
+
+        def saved(body: list[Part], start: int, stop: int) -> list[Part]:
+            return body if remat is None else [Checkpoint(body, stretch.read_after(start, stop), remat)]
+
+        planned = [saved(self._code(stretch, *span, depth + 1, self._scope.pack), *span) for span in layers]
+        size, parts = recompute.segment_length(length) if remat == "sqrt" else 1, []
+        for first in range(0, len(layers), size):
+            segment, spans = (
+                list(itertools.chain(*planned[first : first + size])),
+                layers[first : first + size],
+            )
+            parts += saved(segment, spans[0][0], spans[-1][1]) if len(spans) > 1 else segment
+        return parts
+
+    def _step(self, step: Step) -> Part:
+        bodies = jaxprs.bodies_of(step.equation)
+        if not any(map(_may_repeat, bodies)):
+            return step
+        for body in bodies:
+            if id(body) not in self._nested:
+                self._nested[id(body)] = self.plan(body)
+        plans = [self._nested[id(body)] for body in bodies]
+        return step if all(plan.is_plain for plan in plans) else Nested(step, plans)
+
+    def _divide(
+        self, items: Items, pack: Pack, depth: int, fold: Fold | None
+    ) -> list[tuple[int, int, Scan | None, Stretch | None]]:
+        """The items in order, as ranges: single items, and runs with their scans and the steps of
+        a repeat.
+        """
+        fewest = 2 if pack is True or self._found is not None else runs.FEWEST_REPEATS
+        chosen: dict[int, tuple[int, int, Scan | None, Stretch | None]] = {}
+        taken, refused = np.zeros(len(items), bool), []
+        # The range that saves the most steps comes first. An estimate is checked when its turn comes.
+        queue: list[tuple[int, int, int, int, bool]] = []
+
+        def offer(start: int, stop: int, period: int, is_checked: bool) -> None:
+            if (count := (stop - start) // period) >= fewest:
+                saving = (count - 1) * (items.bounds[start + period] - items.bounds[start])
+                heapq.heappush(queue, (-saving, period, start, stop, is_checked))
+
+        if len(items) >= fewest and (pack is not False or self._found is not None):
+            for start, stop, period in items.periodic(fewest):
+                offer(start, stop, period, False)
+        while queue:
+            _, period, start, stop, is_checked = heapq.heappop(queue)
+            if taken[start:stop].any():
+                free = np.flatnonzero(np.diff(np.concatenate([[True], taken[start:stop], [True]])))
+                for low, high in free.reshape(-1, 2).tolist():
+                    offer(start + low, start + high, period, False)
+            elif not is_checked:
+                # What comes before a loop, such as a stem, often ends as its layers do.
+                for run in items.runs(start, stop, period, latest=fold is None):
+                    offer(run.start, run.stop, period, True)
+            else:
+                run = items.in_steps(Run(start, period, (stop - start) // period))
+                scan, body = items.stretch.scan_of(run)
+                reason = self._obstacle(scan, body, pack, depth, fold)
+                found = Found(
+                    list(items.stretch.steps[run.start : run.stop]), run.repeats, bool(fold), reason
+                )
+                if reason is not None:
+                    refused.append((start, stop, found))
+                    continue
+                if self._scope.order and not any(step.equation.effects for step in body.steps):
+                    scan = scan._replace(remat=recompute.default_for_scan())
+                taken[start:stop], chosen[start] = True, (start, stop, scan, body)
+                self._report(found)
+        single = np.flatnonzero(~taken).tolist()
+        for start, stop, found in refused:
+            if not taken[start:stop].any():
+                taken[start:stop] = True
+                self._report(found)
+        return sorted(
+            [*chosen.values(), *((item, item + 1, None, None) for item in single)], key=lambda p: p[0]
+        )
+
+    def _report(self, found: Found) -> None:
+        if self._found is not None:
+            self._found.append(found)
+
+    def _obstacle(self, scan: Scan, body: Stretch, pack: Pack, depth: int, fold: Fold | None) -> str | None:
+        values = body.values
+        own = [c[0] for c in scan.rows.values() if c[0] in values.given or c[0] in values.constants]
+        size = sum(bytes_of(values.types[value]) for value in own)
+        inner = depth + (fold is not None)
+        nested = max((layer.fold.length for step in body.steps for layer in step.layers[inner:]), default=0)
+        if (
+            (reason := runs.obstacle(pack, scan.repeats, size, nested, self._scope.held_twice))
+            or fold
+            or pack is True
+        ):
+            return reason
+        is_costly = any(
+            jaxprs.matches(s.equation, lambda e: e.primitive.name in jaxprs.PRODUCTS) for s in body.steps
+        )
+        has_weights = any(not _is_number(values, value) for value in own)
+        if scan.carries and (is_costly or has_weights):
+            return None
+        if scan.repeats >= _FEWEST_OTHER_REPEATS and (scan.carries or is_costly):
+            return None
+        return "the compiler does better with a loop of so little work"
+
+
+def _is_number(values: Values, value: int) -> bool:
+    return value in values.constants and not values.types[value].shape
+
+
+def _items(stretch: Stretch, start: int, stop: int, key: Callable[[int], object]) -> Items:
+    """The steps from `start` to `stop`, grouped where neighbours have the same key."""
+    return Items(stretch, [*(next(group) for _, group in itertools.groupby(range(start, stop), key)), stop])
+
+
+def _may_repeat(jaxpr: Jaxpr) -> bool:
+    inner = (body for equation in jaxpr.eqns for body in jaxprs.bodies_of(equation))
+    return len(jaxpr.eqns) >= _FEWEST_NESTED_STEPS or any(map(_may_repeat, inner))

@@ -1,0 +1,145 @@
+"""A jaxpr as a list of steps over numbered values, and the plans that are made of them."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from jax.extend.core import Literal
+
+from layerseq.rolling.scope import Layer, Remat
+from layerseq.rolling.tokens import Tokens, constant_key, live_equations
+from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import ArrayType, Atom, Body, Equation, Jaxpr
+
+Value = int
+
+
+class Step(NamedTuple):
+    """One equation. Steps with the same token do the same to their inputs."""
+
+    equation: Equation
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    token: int
+    layers: tuple[Layer, ...]  # those that it lies in, outermost first
+
+
+class Carry(NamedTuple):
+    """A value that a repeat takes from an earlier one: `slot` is `source` of `len(first)` repeats ago."""
+
+    slot: Value
+    first: tuple[Value, ...]
+    source: Value
+
+
+class Scan(NamedTuple):
+    """Repeats of `body`. A column has one value for each repeat."""
+
+    body: "list[Part]"
+    repeats: int
+    carries: list[Carry]
+    rows: dict[Value, tuple[Value, ...]]  # the column that feeds each slot
+    emitted: dict[Value, tuple[Value, ...]]  # the column that each value of the body stands for
+    last: dict[Value, Value]  # values of the last repeat, by the slot of the carry that ends with them
+    remat: Remat
+
+
+class Checkpoint(NamedTuple):
+    """Steps that the backward pass computes again."""
+
+    body: "list[Part]"
+    outputs: list[Value]
+    remat: Remat
+
+
+class Nested(NamedTuple):
+    """Control flow with something to roll inside."""
+
+    step: Step
+    bodies: "list[Plan]"
+
+
+Part = Step | Scan | Checkpoint | Nested
+
+
+class Values:
+    """The values of one jaxpr. Equal constants are one value."""
+
+    def __init__(self, jaxpr: Jaxpr, tokens: Tokens, order: int, differentiated: int):
+        """The first `differentiated` outputs are about to be differentiated by all the inputs."""
+        body = Body.of(jaxpr)
+        self.types: list[ArrayType] = []
+        self.constants: dict[Value, Any] = {}
+        self._numbers: dict[Hashable, Value] = {}
+        self._captured = body.constants
+        self.inputs = [self._value(variable) for variable in body.invars]
+        equations = live_equations(body)
+        reaching = _reaching(equations, body.outvars[:differentiated]) if differentiated else None
+        # What is given, as opposed to computed: parameters, above all.
+        self.given = set(self.inputs)
+        varied = set(self.inputs if differentiated else ())
+        self.steps: list[Step] = []
+        numbers: dict[Hashable, int] = {}
+        for equation in equations:
+            inputs, outputs = (
+                tuple(map(self._value, equation.invars)),
+                tuple(map(self._value, equation.outvars)),
+            )
+            layers = jaxprs.scopes_of(equation, Layer)
+            if equation.primitive.name == "unstack" and (
+                inputs[0] in self.given or inputs[0] in self.constants
+            ):
+                self.given.update(outputs)
+                varied.update(outputs if inputs[0] in varied else ())
+            # A scan has one backward pass for all its repeats. So a frozen layer, or one that the loss does
+            # not reach, is unlike the others: it must not pay for theirs, nor multiply their zeros by its
+            # infinities.
+            is_reaching = reaching is None or id(equation) in reaching
+            key = (
+                tokens.equation(equation, order),
+                tuple([(self.types[value], value in varied) for value in inputs]),
+                tuple([(layer.fold.pack, id(layer.fold.remat)) for layer in layers]),
+                is_reaching,
+            )
+            self.steps.append(Step(equation, inputs, outputs, numbers.setdefault(key, len(numbers)), layers))
+        self.outputs = [self._value(atom) for atom in body.outvars]
+
+    def new(self, kind: ArrayType) -> Value:
+        """A value that no step has yet."""
+        self.types.append(kind)
+        return len(self.types) - 1
+
+    def _value(self, atom: Atom) -> Value:
+        if type(atom) is not Literal and atom not in self._captured:
+            value = self._numbers.get(atom)
+            return self._numbers.setdefault(atom, self.new(atom.aval)) if value is None else value
+        constant = atom.val if type(atom) is Literal else self._captured[atom]
+        if id(constant) not in self._numbers or self.types[self._numbers[id(constant)]] != atom.aval:
+            key = atom.aval, constant_key(constant)
+            if key not in self._numbers:
+                self._numbers[key] = self.new(atom.aval)
+                self.constants[self._numbers[key]] = constant
+            self._numbers[id(constant)] = self._numbers[key]
+        return self._numbers[id(constant)]
+
+
+class Plan(NamedTuple):
+    """How to compute a jaxpr."""
+
+    values: Values
+    parts: list[Part]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the jaxpr's own steps, and nothing else."""
+        return all(type(part) is Step for part in self.parts)
+
+
+def _reaching(equations: list[Equation], outputs: list[Atom]) -> set[int]:
+    """The ids of the equations that a gradient of `outputs` may flow through."""
+    needed, found = {atom for atom in outputs if type(atom) is not Literal}, set()
+    for equation in reversed(equations):
+        if not needed.isdisjoint(equation.outvars):
+            found.add(id(equation))
+            if equation.primitive.name != "stop_gradient":
+                needed.update([atom for atom in equation.invars if type(atom) is not Literal])
+    return found

@@ -1,0 +1,122 @@
+"""Stacks and unstacks concrete arrays.
+
+Both work in chunks through one small compiled function: a single operation on hundreds of arrays
+takes seconds to compile.
+"""
+
+import ctypes
+import functools
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from layerseq.arrays import bytes_of, spread_of, type_of
+
+_STACKED_ROWS = 16
+# Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
+_UNSTACKED_ROWS = 128
+_CHUNK_BYTES = 8 << 20
+_LARGE_BYTES = 32 << 20
+
+
+def stack(rows: Sequence[Any]) -> jax.Array:
+    """The rows as one new array, each sharded as it was."""
+    sharding = stacked_sharding(spread_of(rows[0]))
+    size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
+    is_large = make_room(len(rows) * bytes_of(type_of(rows[0])))
+    pack = _compiled(_repeat, sharding)(rows[0], len(rows))
+    for start in starts:
+        pack = _compiled(_fill, sharding)(pack, list(rows[start : start + size]), start)
+        if is_large:  # Queued calls hold their temporary memory, and keep their rows from being freed.
+            jax.block_until_ready(pack)
+    return pack
+
+
+def unstack(pack: jax.Array) -> list[jax.Array]:
+    """The rows of `pack` as new arrays."""
+    sharding = row_sharding(spread_of(pack))
+    size, starts = _chunks(len(pack), jax.ShapeDtypeStruct(pack.shape[1:], pack.dtype), _UNSTACKED_ROWS)
+    is_local = sharding is None and jax.sharding.get_abstract_mesh().empty
+    rows: list[jax.Array] = []
+    for start in starts:
+        positions = range(start, start + size)
+        rows[start:] = _compiled(_take, sharding)(
+            pack, _on_device(positions) if is_local else list(positions)
+        )
+    return rows
+
+
+def copy(array: jax.Array) -> jax.Array:
+    """A new array with the same values and sharding."""
+    if array.is_fully_addressable:
+        return jax.device_put(array, spread_of(array), may_alias=False)
+    return resharded(array, array.sharding)
+
+
+def resharded(array: jax.Array, sharding: Any) -> jax.Array:
+    """A copy with this sharding. Unlike `jax.device_put`, it may move data between processes."""
+    return _compiled(jnp.copy, sharding)(array)
+
+
+def make_room(size: int) -> bool:
+    """Whether `size` bytes are many. If so, the memory of freed rows goes back to the system first.
+
+    glibc keeps small freed blocks for itself, yet maps large ones anew, so a process would hold both.
+    """
+    if size >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return size >= _LARGE_BYTES
+
+
+def stacked_sharding(sharding: Any) -> NamedSharding | None:
+    """The sharding of a stack of arrays that have `sharding`."""
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
+
+
+def row_sharding(sharding: Any) -> NamedSharding | None:
+    """The sharding of the rows of an array that has `sharding`."""
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
+
+
+def _chunks(count: int, row: Any, most: int) -> tuple[int, list[int]]:
+    """A chunk size, and where each chunk starts. The last one overlaps, so that all have one size."""
+    size = max(1, min(count, most, _CHUNK_BYTES // max(1, bytes_of(row))))
+    return size, [min(start, count - size) for start in range(0, count, size)]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Any, sharding: NamedSharding | None) -> Any:
+    if function is _fill:
+        return jax.jit(function, donate_argnums=0, out_shardings=sharding)
+    return jax.jit(function, static_argnums=1 if function is _repeat else (), out_shardings=sharding)
+
+
+@functools.lru_cache(maxsize=256)
+def _on_device(positions: range) -> list[jax.Array]:
+    return jax.device_put([np.int32(position) for position in positions])
+
+
+def _repeat(row: jax.Array, count: int) -> jax.Array:
+    return jax.lax.broadcast(row, (count,))
+
+
+def _fill(pack: jax.Array, rows: list[jax.Array], start: int) -> jax.Array:
+    if type_of(pack).weak_type:  # dynamic_update_slice would make it strong.
+        return pack.at[start + jnp.arange(len(rows))].set(jnp.stack(rows))
+    return jax.lax.dynamic_update_slice_in_dim(pack, jnp.stack(rows), start, 0)
+
+
+def _take(pack: jax.Array, positions: list[Any]) -> list[jax.Array]:
+    # Each position is an argument, so that all rows share one kernel.
+    return [
+        jax.lax.dynamic_index_in_dim(pack, p, keepdims=False, allow_negative_indices=False) for p in positions
+    ]

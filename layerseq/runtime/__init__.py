@@ -1,0 +1,1 @@
+"""Owns packed state between compiled calls, and decides when to trace and to compile again."""

@@ -1,0 +1,66 @@
+"""How Flax stores modules and Variables, and ties each to the trace that may change it."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flax import nnx
+
+_TRACE, DATA_FLAGS = "_pytree__state", "_pytree__nodes"
+# What Flax keeps on every module for its own use.
+BOOKKEEPING = frozenset({_TRACE, DATA_FLAGS})
+# The type of the mapping under `DATA_FLAGS`, which says of each attribute whether it is data.
+DataFlags: type[Mapping[str, bool]] = type(vars(nnx.Module())[DATA_FLAGS])
+
+value_of: Callable[[nnx.Variable[Any]], Any] = operator.attrgetter("_raw_value")
+metadata_of: Callable[[nnx.Variable[Any]], dict[str, Any]] = operator.attrgetter("_var_metadata")
+# These two pass by Flax's hooks and its check of the trace.
+set_value: Callable[[nnx.Variable[Any], Any], None] = vars(nnx.Variable)["_raw_value"].__set__
+set_metadata: Callable[[nnx.Variable[Any], dict[str, Any]], None] = vars(nnx.Variable)[
+    "_var_metadata"
+].__set__
+_variable_trace = vars(nnx.Variable)["_trace_state"]
+
+
+def attributes_of(module: nnx.Pytree) -> list[str]:
+    """The names of a module's attributes, without the one that ties it to a trace."""
+    return [name for name in vars(module) if name != _TRACE]
+
+
+def flags_of(flags: Any) -> tuple[tuple[str, bool], ...]:
+    """The contents of a `DataFlags`."""
+    return tuple(sorted(flags._mapping.items()))
+
+
+def is_mutable_array(variable: Any) -> bool:
+    """Whether a Variable was made with `hijax=True` or `ref=True`, so that JAX itself tracks its writes."""
+    return not issubclass(type(variable), nnx.Variable) or metadata_of(variable).get("ref", False)
+
+
+def present_ties() -> tuple[object, object]:
+    """What ties a module, and what ties a Variable, to the present trace."""
+    state = vars(nnx.Module())[_TRACE]
+    return state, state.trace_state
+
+
+def ties_of(node: object) -> tuple[object, object]:
+    """What ties `node` to its trace, in the form of `present_ties`."""
+    if isinstance(node, nnx.Pytree):
+        return vars(node)[_TRACE], None
+    return None, _variable_trace.__get__(node) if issubclass(type(node), nnx.Variable) else None
+
+
+def tie(node: object, ties: tuple[object, object]) -> None:
+    """Ties `node` to the trace that `ties` came from, if it is a module or a Variable."""
+    if isinstance(node, nnx.Pytree):
+        vars(node)[_TRACE] = ties[0]
+    elif issubclass(type(node), nnx.Variable):
+        _variable_trace.__set__(node, ties[1])
+
+
+def require_writable(node: Any) -> None:
+    """Lets Flax refuse a write from another trace than the node's own."""
+    if isinstance(node, nnx.Pytree):
+        node._check_valid_context(lambda: f"Cannot mutate '{type(node).__name__}' from different trace level")
+    elif issubclass(type(node), nnx.Variable):
+        node._check_can_update()

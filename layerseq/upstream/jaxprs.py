@@ -1,0 +1,168 @@
+"""Reads and replays jaxprs in the same way on every supported JAX version."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr as OpenJaxpr
+
+Equation = JaxprEqn
+Jaxpr = Any  # Open or closed: JAX 0.12 has one class for both.
+Atom = Any  # A variable or a literal of a jaxpr.
+ArrayType = Any  # What `jax.typeof` gives.
+Name = TypeVar("Name", bound=str)
+
+CUSTOM_RULES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+}
+_CALLS = frozenset({"jit", "closed_call", "core_call", "remat", "remat2", "checkpoint", *CUSTOM_RULES})
+# Operations that XLA fuses into one pass over memory, and so cost little to repeat.
+ELEMENTWISE = frozenset(
+    "abs add broadcast_in_dim convert_element_type div erf exp integer_pow logistic max min mul neg "  # noqa: SIM905
+    "rsqrt select_n sign sqrt square sub tanh".split()
+)
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+
+
+class Body(NamedTuple):
+    """A jaxpr with its constants."""
+
+    constants: dict[Atom, Any]
+    invars: list[Atom]
+    eqns: list[Equation]
+    outvars: list[Atom]
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr) -> "Body":
+        inner: Any = getattr(jaxpr, "jaxpr", jaxpr)
+        constants = dict(zip(inner.constvars, getattr(jaxpr, "consts", None) or (), strict=True))
+        return cls(constants, inner.invars, inner.eqns, inner.outvars)
+
+
+def types_of(atoms: Sequence[Atom]) -> list[ArrayType]:
+    """The type of each variable or literal."""
+    return [atom.aval for atom in atoms]
+
+
+def is_jaxpr(value: object) -> bool:
+    """Whether a parameter of an equation is a jaxpr."""
+    return isinstance(value, OpenJaxpr | ClosedJaxpr)
+
+
+def called_by(equation: Equation) -> Jaxpr | None:
+    """The jaxpr that an equation does nothing but call, or None."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+
+
+def contains(jaxpr: Jaxpr, test: Callable[[Equation], bool]) -> bool:
+    """Whether an equation of `jaxpr`, at any depth, passes `test`."""
+    return any(matches(equation, test) for equation in jaxpr.eqns)
+
+
+def matches(equation: Equation, test: Callable[[Equation], bool]) -> bool:
+    """Whether `equation`, or one inside it, passes `test`."""
+    return test(equation) or any(contains(inner, test) for inner in jaxprs_in_params(equation.params))
+
+
+def draws_from_one_key(equation: Equation) -> bool:
+    """Whether `jax.vmap` would make the equation draw all its random numbers from the first key."""
+    if equation.primitive.name in ("random_bits", "random_split", "random_fold_in"):
+        return "rbg" in str(types_of(equation.invars)[0].dtype)
+    return equation.primitive.name == "rng_bit_generator"
+
+
+def bind(equation: Equation, arguments: Sequence[Any]) -> list[Any]:
+    """The outputs of an equation for these inputs, under its own named scopes and source line."""
+    source = equation.source_info
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scopes), equation.ctx.manager:
+        outputs = equation.primitive.bind(*arguments, **equation.primitive.get_bind_params(equation.params))
+    return list(outputs) if equation.primitive.multiple_results else [outputs]
+
+
+def evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
+    """The outputs of a closed jaxpr."""
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments)
+
+
+def with_own_constants(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with copies of its NumPy constants. JAX reads them when it lowers, which may be much later."""
+    if all(isinstance(constant, jax.Array) for constant in jaxpr.consts):
+        return jaxpr
+    copies = [c if isinstance(c, jax.Array) else np.array(c) for c in jaxpr.consts]
+    shapes = [atom.aval for atom in Body.of(jaxpr).invars]
+    return jax.make_jaxpr(lambda *arrays: jax.core.eval_jaxpr(jaxpr.jaxpr, copies, *arrays))(*shapes)
+
+
+def scopes_of(equation: Equation, kind: type[Name]) -> tuple[Name, ...]:
+    """The names of this class that `jax.named_scope` was given around an equation, outermost first."""
+    return tuple([scope.name for scope in equation.source_info.name_stack.stack if type(scope.name) is kind])
+
+
+def with_weak_type(array: Any, wanted: ArrayType) -> Any:
+    """`array`, weak or strong as `wanted` is. Stacking and scanning do not keep that."""
+    if jax.typeof(array).weak_type == wanted.weak_type:
+        return array
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=wanted.dtype, weak_type=wanted.weak_type, sharding=None)
+
+
+def scan_parts(equation: Equation) -> tuple[slice, slice, slice]:
+    """Where a scan's constants, carry and rows lie among its inputs."""
+    body = Body.of(equation.params["jaxpr"])
+
+    def unstacked(outer: list[Atom], inner: list[Atom]) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    carried, fixed = unstacked(equation.outvars, body.outvars), unstacked(equation.invars, body.invars)
+    return slice(fixed - carried), slice(fixed - carried, fixed), slice(fixed, None)
+
+
+def bodies_of(equation: Equation) -> Sequence[Jaxpr]:
+    """The jaxprs of an equation that `with_bodies` can replace."""
+    name, params = equation.primitive.name, equation.params
+    if name == "cond":
+        return () if params.get("branches_platforms") else params["branches"]
+    if name == "while":
+        return params["cond_jaxpr"], params["body_jaxpr"]
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        return () if any(isinstance(s, jax.sharding.Sharding) for s in shardings) else (params["jaxpr"],)
+    if name == "remat2":
+        return () if params["differentiated"] else (params["jaxpr"],)
+    return (params["jaxpr"],) if name == "scan" else ()
+
+
+def with_bodies(
+    equation: Equation, bodies: Sequence[Callable[[list[Any]], list[Any]]], inputs: list[Any]
+) -> list[Any]:
+    """The outputs of an equation, with these functions in place of its `bodies_of`."""
+    name, params = equation.primitive.name, equation.params
+    if name == "cond":
+        return jax.lax.switch(inputs[0], [lambda body=body: body(inputs[1:]) for body in bodies])
+    if name == "while":
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return jax.lax.while_loop(
+            lambda carry: bodies[0](inputs[:first] + carry)[0],
+            lambda carry: bodies[1](inputs[first:second] + carry),
+            inputs[second:],
+        )
+    if name == "remat2":
+        keep_apart = params["prevent_cse"] is not False
+        return jax.checkpoint(lambda: bodies[0](inputs), policy=params["policy"], prevent_cse=keep_apart)()
+    if name == "jit":
+        return bodies[0](inputs)
+    constants, start, rows = (inputs[part] for part in scan_parts(equation))
+
+    def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = bodies[0](constants + carry + row)
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    last, emitted = jax.lax.scan(step, start, rows, params["length"], params["reverse"], params["unroll"])
+    return last + emitted

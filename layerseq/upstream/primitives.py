@@ -1,0 +1,70 @@
+"""layerseq's two primitives. Defining one takes JAX's interpreter tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+# The identity, which marks a value as coming from a branch that may not have been chosen. It survives into
+# the backward pass, where `autodiff.usage` reads its flag. Under vmap the flag is true if any example's is.
+gate_p = Primitive("layerseq_gate")
+# The identity on a flag. When compiled code finds the flag set, it calls `report(detail)` on the host.
+alarm_p = Primitive("layerseq_alarm")
+
+
+def gate(value: Any, chosen: Any) -> Any:
+    """`value`, marked if it can have a gradient."""
+    return gate_p.bind(value, chosen) if jnp.issubdtype(value.dtype, jnp.inexact) else value
+
+
+def _transpose_gate(cotangent: Any, value: Any, chosen: Any) -> tuple[Any, None]:
+    return (cotangent if type(cotangent) is ad.Zero else gate_p.bind(cotangent, chosen)), None
+
+
+def _batch_gate(axis: Any, arguments: tuple[Any, Any], dimensions: tuple[Any, Any]) -> tuple[Any, Any]:
+    return gate_p.bind(arguments[0], jnp.any(arguments[1])), dimensions[0]
+
+
+gate_p.def_impl(lambda value, chosen: value)
+gate_p.def_abstract_eval(lambda value, chosen: value)
+mlir.register_lowering(gate_p, lambda context, value, chosen: [value])
+ad.defjvp(gate_p, lambda tangent, value, chosen: gate_p.bind(tangent, chosen), None)
+ad.primitive_transposes[gate_p] = _transpose_gate
+batching.fancy_primitive_batchers[gate_p] = _batch_gate
+
+
+def _sound(failed: Any, detail: Any, *, report: Callable[[np.ndarray], None]) -> Any:
+    if np.any(failed):
+        report(np.asarray(detail)[np.asarray(failed)][0])
+    return failed
+
+
+def _lower_alarm(context: Any, failed: Any, detail: Any, *, report: Callable[[np.ndarray], None]) -> Any:
+    if context.module_context.lowering_parameters.for_export:  # An exported function cannot call Python.
+        return [failed]
+
+    def check(failed: jax.Array, detail: jax.Array) -> jax.Array:
+        def call() -> jax.Array:
+            flags = jax.ShapeDtypeStruct(failed.shape, bool)
+            return failed | jax.pure_callback(lambda *a: _sound(*a, report=report), flags, failed, detail)
+
+        return jax.lax.cond(failed.any(), call, lambda: failed)
+
+    return mlir.lower_fun(check, multiple_results=False)(context, failed, detail)
+
+
+def _batch_alarm(axis: Any, arguments: Any, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
+    if all(dimension is None for dimension in dimensions):
+        return alarm_p.bind(*arguments, **params), None
+    pairs = zip(arguments, dimensions, strict=True)
+    return alarm_p.bind(*(batching.bdim_at_front(*pair, axis.size) for pair in pairs), **params), 0
+
+
+alarm_p.def_impl(_sound)
+alarm_p.def_abstract_eval(lambda failed, detail, report: failed)
+mlir.register_lowering(alarm_p, _lower_alarm, cacheable=False)
+batching.fancy_primitive_batchers[alarm_p] = _batch_alarm

@@ -1,0 +1,54 @@
+"""Which JAX trace is active, and what JAX's own caches are keyed by."""
+
+import contextlib
+import itertools
+from typing import Literal
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+
+_EPOCH = jax.make_user_context()
+_epochs = itertools.count()
+
+
+def current_trace() -> object:
+    """A value that is equal only within one level of one transform."""
+    return get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Whether a JAX transform is active."""
+    return get_opaque_trace_state() != _EAGER
+
+
+def is_tracer(value: object) -> bool:
+    """Whether `value` is an array inside a JAX transform."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_on(switch: Literal["disable_jit", "debug_nans", "debug_infs", "debug_key_reuse"]) -> bool:
+    """Whether one of JAX's debugging switches is set."""
+    return getattr(jax.config, f"jax_{switch}")
+
+
+def fresh_caches() -> contextlib.AbstractContextManager[None]:
+    """Makes JAX trace every function anew.
+
+    JAX caches the trace of `jax.checkpoint(layer)` or of a branch of `cond` by the function's identity,
+    with whatever weights and settings it read at the time.
+    """
+    return _EPOCH(next(_epochs))
+
+
+@jax.tree_util.register_static
+class _Token:
+    pass
+
+
+@jax.jit
+def configuration() -> object:
+    """One object for each setting of JAX's options (64 bits, precision, mesh), until `jax.clear_caches`."""
+    return _Token()

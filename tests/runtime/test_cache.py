@@ -1,0 +1,185 @@
+"""How often a function is traced and compiled, and how many bytes are kept."""
+
+import argparse
+import gc
+import threading
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import layerseq as ls
+from layerseq.rolling import storage
+from layerseq.runtime import cache
+from layerseq.training import team
+from tests.helpers import (
+    arrays,
+    assert_close,
+    assert_same_bits,
+    blocks,
+    compilations,
+    inputs,
+    moments,
+    square,
+    train_step,
+)
+
+
+def counting(module, name):
+    return mock.patch.object(module, name, side_effect=getattr(module, name))
+
+
+def pair(depth=5, **options):
+    model = blocks(depth, **options)
+    return model, ls.Optimizer(model, optax.adam(0.01))
+
+
+def test_a_change_is_traced_and_only_another_program_is_compiled():
+    settings, log = argparse.Namespace(scale=1.0, note="a"), []
+
+    @ls.jit
+    def function(model, x):
+        log.append(settings.note)
+        return settings.scale * square(model, x)
+
+    model, x, counts = blocks(5), inputs(), []
+    function(model, x)
+    for change in ({}, {"note": "b"}, {}, {"scale": 2.0}, {"scale": 1.0}):
+        vars(settings).update(change)
+        log_size = len(log)
+        with compilations() as compiled:
+            function(model, x)
+        counts.append((len(log) - log_size, len(compiled)))
+    assert counts == [(0, 0), (1, 0), (0, 0), (1, 1), (1, 0)]
+
+
+def test_like_models_and_switching_modes_share_their_traces():
+    step, x = ls.jit(lambda m, o, x: (m.train(), train_step(m, o, x))), inputs()
+    evaluate = ls.jit(lambda m, x: (m.eval(), square(m, x)))
+    for seed in range(3):
+        with counting(cache, "_trace") as traced:
+            model, optimizer = pair(seed=seed, dropout=0.1)
+            for _ in range(2):
+                step(model, optimizer, x), evaluate(model, x)
+        assert traced.call_count == (0 if seed else 3)
+
+
+def test_jaxs_own_options_are_part_of_the_key():
+    function = ls.jit(lambda: jnp.zeros(()))
+    with jax.enable_x64(True):
+        wide = function()
+    assert (wide.dtype, function().dtype) == (jnp.float64, jnp.float32)
+
+
+def test_tracing_call_after_call_is_reported_with_its_cause():
+    class Trainer:
+        steps = 0
+
+        @ls.jit
+        def double(self, x):
+            return 2 * x
+
+    trainer = Trainer()
+    with pytest.warns(RuntimeWarning, match=r"'double' is traced again .* 'steps' is 7 against 8") as warned:
+        for trainer.steps in range(20):
+            trainer.double(1.0)
+    assert len(warned) == 1
+
+
+def test_packs_are_stacked_once_for_all_functions():
+    (model, optimizer), step, loss = pair(), ls.jit(train_step), ls.jit(square)
+    step(model, optimizer, inputs())
+    with counting(storage, "stack") as stacked:
+        for _ in range(2):
+            step(model, optimizer, inputs()), loss(model, inputs())
+        assert not stacked.called
+        model[2].linear.bias[...] += 1
+        loss(model, inputs())
+    assert stacked.call_count == 1
+
+
+def live_bytes():
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def test_hold_keeps_the_weights_once_and_unstacks_only_at_the_end():
+    before, step = live_bytes(), ls.jit(train_step)
+    (model, optimizer), x = pair(8, width=64), inputs(2, 64)
+    size = sum(array.nbytes for array in ls.parameters(model).values())
+    step(model, optimizer, x)
+    assert (live_bytes() - before) // size == 4  # The rows, their packs and two moments.
+    with ls.hold(model, optimizer), counting(storage, "unstack") as unstacked:
+        step(model, optimizer, x), step(model, optimizer, x)
+        assert (live_bytes() - before) // size == 3
+        assert not unstacked.called
+    assert (live_bytes() - before) // size == 3
+
+
+@pytest.mark.parametrize("donated", [False, True])
+def test_hold_equals_plain_calls_however_the_block_ends(donated, monkeypatch):
+    if donated:
+        monkeypatch.setattr("layerseq.runtime.jit.MOST_BYTES_KEPT", 0)
+    (model, optimizer), (twin, plain), step = pair(dropout=0.3), pair(dropout=0.3), ls.jit(train_step)
+    taken, copies = jax.tree.leaves(model), arrays(model)
+
+    def work(model, optimizer):
+        losses = [step(model, optimizer, inputs()), ls.jit(square)(model[1:3], inputs())]
+        model[1].linear.bias.set_value(jnp.ones(4))
+        losses.append(step(model, optimizer, inputs()))
+        del model[0]
+        return [*losses, step(model, optimizer, inputs())]
+
+    with pytest.raises(KeyError), ls.hold(model, optimizer):
+        losses = work(model, optimizer)
+        for read in (
+            lambda: model(inputs()),
+            lambda: ls.parameters(model),
+            lambda: np.asarray(model[0].linear.bias),
+        ):
+            with pytest.raises(ls.LayerseqError, match=r"ls\.hold holds"):
+                read()
+        raise KeyError
+    assert_close(losses, work(twin, plain))
+    assert_close((arrays(model), moments(optimizer, model)), (arrays(twin), moments(plain, twin)))
+    assert_same_bits(taken, copies)
+
+
+def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
+    """Checking the new state needs no copy of it, so the temporary memory is about that of the gradient."""
+    monkeypatch.setattr(team, "MOST_BYTES_KEPT", 0)
+    (model, optimizer), (twin, plain), x = pair(8, width=256), pair(8, width=256), inputs(2, 256)
+    size, compiled, compile_ = 8 * 257 * 256 * 4, [], jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: compiled.append(compile_(self)) or True)
+    with pytest.raises(ls.DivergenceError, match="step 2"):
+        ls.fit(model, square, [(x,), (x,), (x * np.nan,)], optimizer)
+    (memory,) = (program.memory_analysis() for program in compiled)
+    assert memory.alias_size_in_bytes >= 3 * size
+    assert memory.temp_size_in_bytes < 2 * size
+    for _ in range(2):
+        ls.jit(train_step)(twin, plain, x)
+    assert_close(moments(optimizer, model), moments(plain, twin))
+
+
+def test_threads_may_share_a_model():
+    model, function, results = blocks(5), ls.jit(square), {}
+    threads = [
+        threading.Thread(target=lambda n=n: results.update({n: function(model, inputs(n, 4))}))
+        for n in range(1, 5)
+    ]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert_close(results, {n: square(model, inputs(n, 4)) for n in range(1, 5)})
+
+
+def test_a_variable_is_never_a_constant_of_the_program():
+    teacher = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    function = ls.jit(lambda x: teacher(x))
+    function(inputs())
+    teacher.kernel[...] += 1
+    with counting(cache, "_trace") as traced:
+        assert_close(function(inputs()), teacher(inputs()))
+    assert not traced.called

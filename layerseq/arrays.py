@@ -32,10 +32,21 @@ def type_of(leaf: Leaf) -> ArrayType:
     return leaf.type if isinstance(leaf, Placeholder) else jax.typeof(leaf)
 
 
-def abstract(kind: ArrayType) -> jax.ShapeDtypeStruct:
-    """An abstract array of this type."""
-    sharding = None if kind.sharding.mesh.empty else kind.sharding
-    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+def is_on_host(leaf: Leaf) -> bool:
+    """Whether an array lies in the host's memory, as with `memory_kind="pinned_host"`."""
+    return type_of(leaf).memory_space == jax.memory.Space.Host
+
+
+def on_device(leaf: Leaf) -> Leaf:
+    """`leaf` in the device's memory. JAX computes only with arrays that lie in the same."""
+    return jax.device_put(leaf, jax.memory.Space.Device) if is_on_host(leaf) else leaf
+
+
+def placed_as(array: jax.Array, old: Leaf) -> jax.Array:
+    """`array` in the memory that `old` lies in."""
+    return (
+        jax.device_put(array, jax.memory.Space.Host) if is_on_host(old) and not is_on_host(array) else array
+    )
 
 
 def bytes_of(kind: ArrayType) -> int:

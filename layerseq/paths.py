@@ -1,5 +1,6 @@
 """Paths: the names of modules and Variables, by attribute and position, joined with `/`."""
 
+import difflib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -63,6 +64,12 @@ def join(parts: Iterable[Any]) -> str:
     return "/".join(map(str, parts))
 
 
+def suggestion(path: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that names the known path which is nearest to `path`."""
+    nearest = difflib.get_close_matches(path, list(known), 1, cutoff=0)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
 def name_of(layer: Any) -> str:
     """A layer's function name or class name."""
     if isinstance(layer, nnx.Pytree):
@@ -88,6 +95,11 @@ def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
     return [(key_part(keys[0]), child) for keys, child in pairs], treedef
 
 
+def has_own_view(value: Any) -> bool:
+    """Whether `value` is a pytree of ours for other libraries, and says in `_open` what we should see."""
+    return "_open" in vars(type(value)) and type(value).__module__.startswith("layerseq.")
+
+
 def children(value: Any) -> list[tuple[str | int, Any]]:
     """The labelled children of a module or a pytree: layers in order, then attributes by name.
 
@@ -95,6 +107,8 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
     """
     if type(value) is dict:  # JAX cannot sort keys of mixed types.
         return _by_label([(key_part(jax.tree_util.DictKey(key)), item) for key, item in value.items()])
+    if has_own_view(value):
+        return []
     if not isinstance(value, nnx.Pytree):
         opened = open_pytree(value)
         return opened[0] if opened else []

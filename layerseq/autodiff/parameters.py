@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import describe
-from layerseq.autodiff.structure import FROZEN, Parameters, is_frozen, path_mismatch, shape_mismatch
-from layerseq.autodiff.tangent import STALE, Origin, Tangent
+from layerseq.arrays import describe, on_device
+from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
+from layerseq.autodiff.tangent import STALE, Origin, Tangent, Used
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.rolling.rows import map_rows
 
 
-def parameters(model: nnx.Module, wrt: Any = nnx.Param) -> dict[str, jax.Array]:
+def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Array]:
     """A dict from path to floating or complex array, in layer order. A tied parameter appears once.
 
     >>> list(ls.parameters(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))))
@@ -25,14 +25,14 @@ def parameters(model: nnx.Module, wrt: Any = nnx.Param) -> dict[str, jax.Array]:
     return dict(zip(found.structure.paths, found.values(), strict=True))
 
 
-def zero_tangent(model: nnx.Module, wrt: Any = nnx.Param) -> Tangent:
+def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
     """The zero of this model's tangents: zeros of every parameter's shape, all unused.
 
     >>> ls.zero_tangent(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
     Tangent(2 parameters, 2 unused: {'bias': float32[3], 'kernel': float32[2, 3]})
     """
     found = Parameters(model, wrt)
-    zeros = map_rows(jnp.zeros_like, found.values())
+    zeros = map_rows(lambda value: jnp.zeros_like(on_device(value)), found.values())
     return Tangent(found.structure, zeros, [False] * len(zeros), Origin.of(model, found))
 
 
@@ -92,12 +92,39 @@ def covered_by(tangent: Any, model: Any) -> Parameters:
     return Parameters(model, lambda parts, node: isinstance(node, nnx.Param) or paths.join(parts) in keys)
 
 
+def share_of(tangent: Any, model: Any, whole: Parameters, own: Parameters) -> tuple[list[Any], list[Used]]:
+    """A tangent's array and flag for each of `own`.
+
+    It is one of `whole`, or of any other set that has them.
+    """
+    failure = None
+    for covered in (whole, None):
+        found = covered or covered_by(tangent, model)
+        position = {id(variable): number for number, variable in enumerate(found.variables)}
+        try:
+            arrays, used = _align(tangent, model, found)
+        except StructureError as error:
+            failure = failure or error
+            continue
+        if all(id(variable) in position for variable in own.variables):
+            break
+    else:
+        raise failure or StructureError("the tangent lacks some of the optimizer's parameters." + STALE)
+    picked = [position[id(variable)] for variable in own.variables]
+    return [arrays[number] for number in picked], [used[number] for number in picked]
+
+
 def align(tangent: Any, model: Any, found: Parameters) -> tuple[list[Any], list[Any]]:
     """A tangent's array and used flag for each of `found`, or an error if it does not fit them."""
+    arrays, used = _align(tangent, model, found)
+    return arrays, tangent._used if isinstance(tangent, Tangent) else used
+
+
+def _align(tangent: Any, model: Any, found: Parameters) -> tuple[list[Any], list[Used]]:
     names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
         tangent._require_match(found.structure, values, Origin.of(model, found), "the model")
-        return tangent._arrays, tangent._used
+        return tangent._arrays, tangent._flags
     if isinstance(tangent, nnx.State):
         tangent = _from_state(tangent, model, found)
     elif type(tangent) is type(model):  # What jax.grad gives.

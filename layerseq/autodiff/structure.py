@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Placeholder, abstract, is_array_type, is_inexact, type_of
+from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.functions import package_of
 from layerseq.graph.encoder import mutable_array_error
@@ -17,6 +17,8 @@ from layerseq.keys import Immutable
 from layerseq.upstream.jaxprs import ArrayType
 
 FROZEN = "frozen"
+# Any NNX filter: a class of Variable, a tag, a function of path and Variable, or a combination.
+Filter = nnx.filterlib.Filter
 
 
 class Structure(Immutable):
@@ -33,6 +35,9 @@ class Structure(Immutable):
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Structure, (self.paths, self.serials)  # The hash of a string differs from process to process.
 
     def __repr__(self) -> str:
         return f"Structure({len(self.paths)} parameters)"
@@ -95,7 +100,7 @@ def is_frozen(variable: Any) -> bool:
 class Parameters:
     """The floating and complex Variables of a model that match a filter, in layer order."""
 
-    def __init__(self, model: Any, wrt: Any):
+    def __init__(self, model: Any, wrt: Filter):
         require_module(model)
         matches = nnx.filterlib.to_predicate(wrt)
         found: dict[str, Any] = {}
@@ -109,6 +114,13 @@ class Parameters:
                     raise StructureError(f"two parameters have the path '{path}'. Rename a layer or a key.")
         self.structure = Structure(list(found), serials)
         self.variables = list(found.values())
+
+    @classmethod
+    def known(cls, structure: Structure, variables: Sequence[Any]) -> "Parameters":
+        """These Variables, under the paths of `structure`."""
+        found = object.__new__(cls)
+        found.structure, found.variables = structure, list(variables)
+        return found
 
     def values(self) -> list[Any]:
         """The present value of each, as a JAX array."""
@@ -139,7 +151,7 @@ def _refuse_foreign(parts: paths.Parts, value: Any) -> None:
 
 def _is_parameter(path: str, value: Any) -> bool:
     if isinstance(value, Placeholder):
-        value = abstract(value.type)
+        return jnp.issubdtype(value.type.dtype, jnp.inexact)
     if is_array_type(type(value)):
         return jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.inexact)
     if any(is_array_type(type(leaf)) and _is_parameter(path, leaf) for leaf in jax.tree.leaves(value)):

@@ -1,5 +1,6 @@
 """`Tangent`: a direction in the parameter space of one model."""
 
+import contextlib
 import functools
 import operator
 import weakref
@@ -10,11 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq import paths
 from layerseq.arrays import describe
+from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
-from layerseq.rolling.rows import Layout, map_rows
+from layerseq.rolling.rows import Layout, map_rows, stack
 from layerseq.upstream.traces import is_tracer, is_tracing
+
+# True, False, a Boolean array where a Switch decides at run time, or None where only the values can tell.
+Used = Any
 
 STALE = " It was taken from another model, or before the model was edited: take a new gradient."
 
@@ -48,8 +54,9 @@ class Tangent(Mapping[str, jax.Array]):
     >>> (2 * tangent)["0/bias"].tolist()
     [2.0]
 
-    Tangents come from `ls.grad`, `ls.vjp` and `ls.zero_tangent`. They have `+`, `-`, `*` and `/` by a
-    scalar, builtin `sum`, `dot` and `norm`. `==` is identity.
+    All tangents of one model have one treedef, whose leaves are exactly the arrays. They come from `ls.grad`,
+    `ls.vjp` and `ls.zero_tangent`. They have `+`, `-`, `*` and `/` by a scalar, builtin `sum`, `dot` and
+    `norm`. `==` is identity.
     """
 
     __array_ufunc__ = None  # Makes `np.float32(2) * tangent` reach __rmul__.
@@ -57,13 +64,24 @@ class Tangent(Mapping[str, jax.Array]):
     __hash__ = object.__hash__
 
     def __init__(
-        self, structure: Structure, arrays: Sequence[Any], used: Sequence[Any], origin: Origin | None
+        self, structure: Structure, arrays: Sequence[Any], used: Sequence[Used], origin: Origin | None
     ):
-        self._structure = structure
-        self._arrays = list(arrays)
-        # True, False, or a Boolean array where a Switch decides at run time.
-        self._used = list(used)
-        self._origin = origin
+        self._structure, self._arrays, self._flags, self._origin = structure, list(arrays), list(used), origin
+        self._leaves: list[Any] | None = None
+        # Whether it is the gradient of a loss that used none of the parameters.
+        self.is_of_constant = False
+
+    @property
+    def _used(self) -> list[Any]:
+        """The flags, read from the values where JAX has rebuilt the tangent."""
+        if all(flag is not None for flag in self._flags):
+            return self._flags
+        layout = Layout.of(self._arrays)
+        pairs = zip(layout.parts, layout.pack(self._arrays), strict=True)
+        with _where_they_are(self._arrays):
+            return layout.unpack(
+                [(marks.is_used if isinstance(p, int) else marks.rows_are_used)(a) for p, a in pairs]
+            )
 
     def __getitem__(self, path: str) -> jax.Array:
         if path not in self._structure.index:
@@ -83,8 +101,8 @@ class Tangent(Mapping[str, jax.Array]):
         """The paths that the loss did not depend on. A gradient that merely equals zero is used."""
         if any(map(is_tracer, self._used)):
             raise UsageError(
-                "a Switch with a traced index decides at run time what is unused. "
-                "Return the tangent from the jitted function, and read `unused` outside."
+                "what is unused is known only at run time, under a traced Switch or once JAX has rebuilt a "
+                "tangent. Return the tangent from the jitted function, and read `unused` outside."
             )
         flags = jax.device_get(self._used)
         return frozenset(path for path, used in zip(self, flags, strict=True) if not np.any(used))
@@ -112,7 +130,7 @@ class Tangent(Mapping[str, jax.Array]):
         return self._combine(operator.sub, other)
 
     def __neg__(self) -> "Tangent":
-        return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._used, self._origin)
+        return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._flags, self._origin)
 
     def __mul__(self, scalar: Any) -> "Tangent":
         return self._scale(operator.mul, scalar)
@@ -123,7 +141,7 @@ class Tangent(Mapping[str, jax.Array]):
         return self._scale(operator.truediv, scalar)
 
     def __repr__(self) -> str:
-        known = not any(map(is_tracer, self._used))
+        known = all(isinstance(a, jax.Array) and not is_tracer(a) for a in self._arrays)
         counts = f"{len(self)} parameters" + (f", {len(self.unused)} unused" if known else "")
         shown = [f"'{path}': {describe(a)}" for path, a in zip(self, self._arrays[:3], strict=False)]
         return f"Tangent({counts}: {{{', '.join(shown + ['...'] * (len(self) > 3))}}})"
@@ -165,21 +183,86 @@ class Tangent(Mapping[str, jax.Array]):
         ]
         return Tangent(self._structure, arrays, self._used, self._origin)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        key = jax.tree_util.DictKey
-        children = [(key(path), array) for path, array in zip(self, self._arrays, strict=True)]
-        static = tuple(used if isinstance(used, bool) else None for used in self._used)
-        flags = zip(self, self._used, static, strict=True)
-        children += [(key(f"{path} is used"), used) for path, used, known in flags if known is None]
-        return children, (self._structure, static)
+    def under(self, path: str) -> "Tangent":
+        """The tangent of one submodule, with paths that start there.
+
+        >>> model = ls.Sequential({"body": nnx.Linear(2, 2, rngs=nnx.Rngs(0))})
+        >>> list(ls.zero_tangent(model).under("body"))
+        ['bias', 'kernel']
+
+        Args:
+            path: The submodule's path. A tied parameter is only under its first.
+
+        Raises:
+            BadKeyError: If no parameter lies under `path`.
+        """
+        prefix = f"{path}/" if path != "" else ""
+        picked = [number for number, name in enumerate(self) if name.startswith(prefix)]
+        serials = {
+            n[len(prefix) :]: s for n, s in self._structure.serials.items() if f"{n}/".startswith(prefix)
+        }
+        if not picked and not serials:
+            places = {name.rsplit("/", cut)[0] for name in self for cut in range(1, name.count("/") + 1)}
+            raise BadKeyError(
+                f"the tangent has no parameter under '{path}'.{paths.suggestion(str(path), places)}"
+            )
+        structure = Structure([self._structure.paths[number][len(prefix) :] for number in picked], serials)
+        return Tangent(structure, [self._arrays[n] for n in picked], [self._flags[n] for n in picked], None)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
+        leaves = self._leaves or self._marked()
+        if not any(map(is_tracer, leaves)):
+            self._leaves = leaves
+        return list(zip(map(jax.tree_util.DictKey, self), leaves, strict=True)), self._structure
+
+    def _marked(self) -> list[Any]:
+        """The arrays, with the flags in the signs of their zeros."""
+        if all(flag is None for flag in self._flags):
+            return self._arrays
+        layout = Layout.of(self._arrays)
+        with _where_they_are([*self._arrays, *self._flags]):
+            flags = [
+                self._flags[part]
+                if isinstance(part, int)
+                else _stacked([self._flags[index] for index in part])
+                for part in layout.parts
+            ]
+            triples = zip(layout.parts, layout.pack(self._arrays), flags, strict=True)
+            return layout.unpack(
+                [(marks.marked if isinstance(p, int) else marks.marked_rows)(a, f) for p, a, f in triples]
+            )
 
     @classmethod
-    def tree_unflatten(cls, label: Any, children: Sequence[Any]) -> "Tangent":
-        structure, static = label
-        flags = iter(children[len(static) :])
-        return cls(
-            structure, children[: len(static)], [next(flags) if s is None else s for s in static], None
+    def tree_unflatten(cls, structure: Structure, children: Sequence[Any]) -> "Tangent":
+        return cls(structure, children, [None] * len(children), None)
+
+    def _open(self) -> tuple[list[Any], Any, Callable[[list[Any]], "Tangent"]]:
+        """Through layerseq's own transforms the flags stay exact."""
+        structure, known = (
+            self._structure,
+            tuple(f if isinstance(f, bool | None) else ... for f in self._flags),
         )
+
+        def build(children: list[Any]) -> Tangent:
+            supply = iter(children[len(known) :])
+            return Tangent(
+                structure, children[: len(known)], [next(supply) if f is ... else f for f in known], None
+            )
+
+        traced = [flag for flag in self._flags if not isinstance(flag, bool | None)]
+        return [*self._arrays, *traced], (structure, known), build
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tangent, (self._structure, self._arrays, self._flags, None)
+
+
+def _where_they_are(values: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """Keeps operations on concrete arrays out of any trace that happens to be active."""
+    return contextlib.nullcontext() if any(map(is_tracer, values)) else jax.ensure_compile_time_eval()
+
+
+def _stacked(flags: list[Any]) -> Any:
+    return np.array(flags) if all(isinstance(flag, bool) for flag in flags) else stack(flags)
 
 
 def _either(a: Any, b: Any) -> Any:

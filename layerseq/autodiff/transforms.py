@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import describe, is_array_type
+from layerseq.arrays import describe, is_array_type, on_device
 from layerseq.autodiff.parameters import align, covered_by
-from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Origin, Tangent
 from layerseq.autodiff.usage import used_outputs
 from layerseq.errors import BadTypeError
@@ -80,13 +80,17 @@ class _Call:
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)
         if conjugate:
             packs = [jnp.conj(pack) if jnp.iscomplexobj(pack) else pack for pack in packs]
-        flags = self.layout.unpack(used, _split_flags)
+        flags = self.layout.unpack(list(map(_or_nonzero, used, packs)), _split_flags)
         found = dict(zip(self.active, zip(self.layout.unpack(packs), flags, strict=True), strict=True))
         frozen = [index for index in range(len(self.values)) if index not in found]
-        zeros = map_rows(jnp.zeros_like, [self.values[index] for index in frozen])
+        zeros = map_rows(
+            lambda value: jnp.zeros_like(on_device(value)), [self.values[index] for index in frozen]
+        )
         found.update((index, (zero, False)) for index, zero in zip(frozen, zeros, strict=True))
         arrays, used = ([found[index][side] for index in range(len(found))] for side in (0, 1))
-        return Tangent(self.found.structure, arrays, used, self.origin), *rest
+        tangent = Tangent(self.found.structure, arrays, used, self.origin)
+        tangent.is_of_constant = bool(flags) and not frozen and all(flag is False for flag in flags)
+        return tangent, *rest
 
 
 def call_with(
@@ -100,6 +104,13 @@ def call_with(
     with Loan(graph, leaves, graph.leading_to(numbers, graph.root.children[:1])) as loan:
         copy, args = loan.root[0]
         return f(copy, *args)
+
+
+def _or_nonzero(flags: Any, gradient: jax.Array) -> Any:
+    """A derivative rule may add to a gradient that no chosen branch reaches."""
+    if not isinstance(flags, jax.Array):
+        return flags
+    return flags | jnp.any(jnp.abs(gradient) > 0, tuple(range(flags.ndim, gradient.ndim)))
 
 
 def _split_flags(flags: Any) -> list[Any]:
@@ -119,7 +130,9 @@ def require_scalar(loss: Any, hint: str = "") -> None:
         raise BadTypeError(f"the loss must be a real scalar, got {describe(loss)}. {fix}")
 
 
-def value_and_grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.Param) -> Callable[..., Any]:
+def value_and_grad(
+    f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param
+) -> Callable[..., Any]:
     """A function that gives `f(model, *args)` and its gradient, a `Tangent`.
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -154,7 +167,7 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.
     return gradient
 
 
-def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.Param) -> Callable[..., Any]:
+def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param) -> Callable[..., Any]:
     """Like `value_and_grad`, but gives only the `Tangent`, or `(tangent, aux)` with `has_aux`.
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -172,7 +185,7 @@ def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Any = nnx.Param) -> 
 
 
 def vjp(
-    f: Callable[..., Any], model: Any, *args: Any, wrt: Any = nnx.Param
+    f: Callable[..., Any], model: Any, *args: Any, wrt: Filter = nnx.Param
 ) -> tuple[Any, Callable[..., Any]]:
     """`f(model, *args)` and its pullback, which gives a `Tangent` and a cotangent for each argument.
 

@@ -10,10 +10,17 @@ from jax.extend.core import Literal
 
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
-from layerseq.upstream.jaxprs import Body, bind, called_by, contains, scan_parts
+from layerseq.upstream.jaxprs import (
+    PRODUCTS,
+    Body,
+    bind,
+    called_by,
+    contains,
+    keeps_zeros,
+    over_shards,
+    scan_parts,
+)
 from layerseq.upstream.primitives import gate_p
-
-_PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
 
 def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | None]) -> list[Any]:
@@ -64,6 +71,10 @@ def _static(jaxpr: Any, inputs: Sequence[Flag]) -> list[Flag]:
         flags = [read(atom) for atom in equation.invars]
         if (inner := called_by(equation)) is not None:
             outputs = _static(inner, flags)
+        elif equation.primitive.name == "shard_map":  # A shard's rows are not the array's.
+            outputs = [
+                fl.collapse(f) for f in _static(equation.params["jaxpr"], [fl.collapse(f) for f in flags])
+            ]
         elif equation.primitive.name == "cond":
             branches = [_static(branch, flags[1:]) for branch in equation.params["branches"]]
             outputs = [fl.highest(column) for column in zip(*branches, strict=True)]
@@ -81,8 +92,10 @@ def _level(equation: Any, flags: list[Flag]) -> int:
         return LIVE
     # A custom rule may return a gradient that ignores the cotangent, so only a proven zero is unused.
     name = equation.primitive.name
-    if (name in _PRODUCTS and ZERO in levels) or (name == "div" and levels[0] == ZERO):
+    if (name in (*PRODUCTS, "mul") and ZERO in levels) or (name == "div" and levels[0] == ZERO):
         return ZERO
+    if not keeps_zeros(equation):
+        return OTHER
     dtypes = [getattr(atom.aval, "dtype", bool) for atom in equation.invars]
     floats = [
         level for level, dtype in zip(levels, dtypes, strict=True) if jnp.issubdtype(dtype, jnp.inexact)
@@ -128,6 +141,15 @@ def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tu
         return [_only_if(values[1], flags[0])], values[:1]
     if (inner := called_by(equation)) is not None:
         return _dynamic(Body.of(inner), flags, values)
+    if equation.primitive.name == "shard_map" and contains(equation.params["jaxpr"], _is_gate):
+
+        def inside(levels: list[Any], values: list[Any]) -> tuple[list[Any], list[Any]]:
+            flags, outputs = _dynamic(Body.of(equation.params["jaxpr"]), levels, values)
+            return [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], outputs
+
+        return over_shards(
+            equation, inside, [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], values
+        )
     if equation.primitive.name == "scan":
         return _dynamic_scan(equation, flags, values)
     if equation.primitive.name == "cond":

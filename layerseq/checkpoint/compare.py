@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint.encode import MAPPINGS, Description
-from layerseq.checkpoint.optimizers import subject_of
+from layerseq.checkpoint.optimizers import options_of, subject_of
 from layerseq.checkpoint.versions import may_be_bare
 from layerseq.errors import StructureError
 
@@ -156,11 +156,10 @@ class Pairing:
                     self._fields(ours, theirs, path, self._bare if may_be_bare(node, name) else self._value)
 
     def _optimizer(self, saved: dict[str, Any], target: dict[str, Any], path: str) -> None:
-        for option in ("unused", "accumulate"):
-            if saved[option] != target[option]:
-                self._fail(
-                    path, f"an optimizer with {option}={saved[option]!r}", f"{option}={target[option]!r}"
-                )
+        wanted = vars(options_of(target))
+        for option, value in vars(options_of(saved)).items():
+            if value != wanted[option]:
+                self._fail(path, f"an optimizer with {option}={value!r}", f"{option}={wanted[option]!r}")
         ours, theirs = (subject_of({**record, "serials": {}}) for record in (saved, target))
         if mismatch := ours.mismatch(theirs, "the saved optimizer", "the target"):
             raise StructureError(mismatch)

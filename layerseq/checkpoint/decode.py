@@ -181,9 +181,7 @@ def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
 
 
 def _fill_optimizer(node: Optimizer, record: dict[str, Any], decoder: Decoder, tx: Any) -> None:
-    node._configure(
-        tx or optimizers.MISSING, decoder.value(record["wrt"]), record["unused"], record["accumulate"]
-    )
+    node.configure(tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
     optimizers.restore(node, record, decoder.value)()
 
 

@@ -45,6 +45,7 @@ class Description:
         self.unloadable: list[str] = []
         self._numbers: dict[int, int] = {}
         self._places = {id(node): parts for parts, node in paths.walk(root)}
+        self._reached = set(self._places)
         self._depth = 0
         top = self.value(root, ())
         records = [self._record(node) for node in self.nodes]  # The list grows as it is read.
@@ -156,7 +157,7 @@ class Description:
         record: dict[str, Any] = {"class": self._name(type(node), parts), "path": paths.join(parts)}
         if isinstance(node, Optimizer):
             record["optimizer"] = optimizers.describe(
-                node, lambda value, *more: self.value(value, parts + more)
+                node, lambda value, *more: self.value(value, parts + more), self._reached
             )
         elif isinstance(node, nnx.Variable):
             record["value"] = self.value(node.get_raw_value(), parts)

@@ -20,7 +20,7 @@ from layerseq.checkpoint import shards
 from layerseq.checkpoint.tensors import as_bytes
 from layerseq.errors import BadTypeError, CheckpointError, MissingFileError, StorageError
 
-FORMAT = 1
+FORMAT = 2
 MOST_HEADER_BYTES = 100_000_000
 MOST_NESTING = 100
 _VERSION, _ARCHITECTURE, _CHECKSUM = "layerseq_format", "layerseq_architecture", "layerseq_checksum"
@@ -89,7 +89,7 @@ class Reader:
                 "Upgrade layerseq."
             )
         text = metadata.get(_ARCHITECTURE, "")
-        if version != str(FORMAT) or metadata.get(_CHECKSUM) != _digest(text):
+        if version not in ("1", "2") or metadata.get(_CHECKSUM) != _digest(text):
             raise CheckpointError(f"'{path}' is corrupt: its architecture does not match its checksum.")
         self.architecture = json.loads(text)
         if set(handle.keys()) != self.architecture["crc32"].keys():

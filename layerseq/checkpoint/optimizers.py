@@ -1,20 +1,25 @@
 """Optimizers in a file: state by slot and path, and enough about the transformation to catch a wrong one."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import is_key
+from layerseq.arrays import is_key, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import parse_dtype
 from layerseq.errors import StructureError, UsageError
-from layerseq.optim.optimizer import Optimizer, Subject, copy_among, link_of
-from layerseq.optim.slots import Skeleton
+from layerseq.optim import initial
+from layerseq.optim.link import Link
+from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.settings import Edited, Options, Subject
+from layerseq.optim.slots import Key, Skeleton
 from layerseq.rolling import storage
 from layerseq.upstream import optax as parts
 
@@ -22,21 +27,23 @@ from layerseq.upstream import optax as parts
 def sync_all(root: Any) -> None:
     """Brings each optimizer under `root` up to date with its model, and links it to that model."""
     places = dict(paths.walk(root))
-    nodes = list(places.values())
-    for optimizer in (node for node in nodes if isinstance(node, Optimizer)):
-        modules = {place for place, node in places.items() if isinstance(node, nnx.Module)}
-        outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
-        link = link_of(optimizer)
-        is_saved = link and any(node is link.model for node in nodes)
-        model = None if is_saved else copy_among(optimizer, outermost)
-        model = link.model if model is None and link else model
-        if model is not None:
+    nodes = set(map(id, places.values()))
+    for optimizer in (node for node in places.values() if isinstance(node, Optimizer)):
+        link, model = optimizer.link(), None
+        if link is None or nodes.isdisjoint(map(id, (link.model, *link.variables))):
+            modules = {place for place, node in places.items() if isinstance(node, nnx.Module)}
+            outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
+            model = optimizer.copy_among(outermost)
+        if (model := link.model if model is None and link else model) is not None:
             optimizer.sync(model)
 
 
-def describe(optimizer: Optimizer, encode: Callable[..., Any]) -> dict[str, Any]:
-    """The record of an optimizer. `encode(value, *path)` gives a value's JSON."""
-    state, store, subject = [], optimizer._store, optimizer._subject
+def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[int]) -> dict[str, Any]:
+    """The record of an optimizer.
+
+    `encode(value, *path)` gives a value's JSON, and `saved` has the nodes' ids.
+    """
+    state, store, subject, options = [], optimizer._store, optimizer._subject, optimizer._options
     for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
         for (slot, owner), piece in zip(
             bucket.pieces(), _rows(array) if bucket.stacked else [array], strict=True
@@ -45,11 +52,22 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any]) -> dict[str, Any]
             if isinstance(piece, np.ndarray):
                 entry[1]["kind"] = "weak" if array.weak_type else "jax"
             state.append([slot, owner, entry])
+    link = optimizer.link()
+    is_with_model = link is not None and all(id(variable) in saved for variable in link.variables)
     return {
         "wrt": encode(optimizer.wrt, "wrt"),
-        "unused": optimizer.unused,
-        "accumulate": optimizer.accumulate,
-        "grown": optimizer._grown,
+        "unused": options.unused,
+        "accumulate": options.accumulate,
+        "ema": options.ema,
+        "master": options.master,
+        "counters": dict(options.counters),
+        "wide": optimizer._wide,
+        "grown": optimizer._edited.grown,
+        "reordered": optimizer._edited.reordered,
+        "updates": optimizer.steps(),
+        "is_part": link is not None and link.role == "part",
+        "model": encode(link.model) if link and id(link.model) in saved else None,
+        "variables": encode(link.variables) if link and is_with_model else None,
         "parameters": [
             [p, list(s), d] for p, (s, d) in zip(subject.structure.paths, subject.shapes, strict=True)
         ],
@@ -58,6 +76,12 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any]) -> dict[str, Any]
         "steps": parts.names(optimizer.tx),
         "state": state,
     }
+
+
+def options_of(record: dict[str, Any]) -> Options:
+    """The options of a saved optimizer. Format 1 has only the first two."""
+    later = record.get("ema"), record.get("master", False), record.get("counters")
+    return Options.checked(record["unused"], record["accumulate"], *later)
 
 
 def _rows(array: Any) -> list[Any]:
@@ -78,22 +102,80 @@ def subject_of(record: dict[str, Any]) -> Subject:
 
 def restore(optimizer: Optimizer, record: dict[str, Any], decode: Callable[[Any], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
-    subject = subject_of(record)
+    subject, wide = subject_of(record), record.get("wide") is True
+    entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
+    if not all(entry[0] == "array" for entry in entries.values()):
+        raise ValueError("an optimizer's state has something other than arrays")
     skeleton = (
-        Skeleton(None, (), ()) if optimizer.tx is MISSING else _checked_skeleton(optimizer, subject, record)
+        Skeleton(None, (), ())
+        if optimizer.tx is MISSING
+        else _checked_skeleton(optimizer, subject, record, entries)
     )
-    pieces = {(slot, owner): decode(entry) for slot, owner, entry in record["state"]}
-    return lambda: optimizer._adopt(subject, skeleton, pieces, bool(record["grown"]))
+    arrays = {id(entry): decode(entry) for entry in {id(entry): entry for entry in entries.values()}.values()}
+    pieces = {key: arrays[id(entry)] for key, entry in entries.items()}
+    link, updates = optimizer.link(), jnp.int32(operator.index(record.get("updates", 0)))
+    if link is None and record.get("variables") is not None:
+        link = Link(decode(record["model"]), decode(record["variables"]))
+        is_typed = isinstance(link.model, nnx.Pytree | None) and type(link.variables) is tuple
+        if not is_typed or [isinstance(v, nnx.Variable) for v in link.variables] != [True] * len(
+            subject.shapes
+        ):
+            raise ValueError("an optimizer is linked to something other than its parameters")
+    elif link is not None:
+        pieces = _placed_as_before(pieces, optimizer)
+
+    def put_in() -> None:
+        optimizer._wide = wide
+        optimizer.adopt(
+            subject, skeleton, pieces, Edited(bool(record["grown"]), record.get("reordered") is True)
+        )
+        optimizer.clock().set_raw_value(updates)
+        if link is not None:
+            optimizer.relink(
+                link._replace(role="part" if record.get("is_part") or link.role == "part" else None)
+            )
+
+    return put_in
 
 
-def _checked_skeleton(optimizer: Optimizer, subject: Subject, record: dict[str, Any]) -> Skeleton:
+def _placed_as_before(pieces: dict[Key, Any], optimizer: Optimizer) -> dict[Key, Any]:
+    """Loaded pieces, on the devices and in the memory where the optimizer has its own."""
+    for bucket, array in zip(optimizer._store.index.buckets, optimizer._store.arrays(), strict=True):
+        if getattr(array, "committed", False):
+            place = (
+                storage.row_sharding(spread_of(array))
+                if bucket.stacked and spread_of(array)
+                else array.sharding
+            )
+            for key in bucket.pieces():
+                if (
+                    key in pieces
+                    and not pieces[key].committed
+                    and pieces[key].shape == array.shape[bucket.stacked :]
+                ):
+                    pieces[key] = jax.device_put(pieces[key], place)
+    return pieces
+
+
+def _checked_skeleton(
+    optimizer: Optimizer, subject: Subject, record: dict[str, Any], entries: dict[Key, Any]
+) -> Skeleton:
     values = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
-    skeleton, expected = optimizer._fresh(subject.structure.paths, values)
-    saved = {(slot, owner): tuple(entry[1]["shape"]) for slot, owner, entry in record["state"]}
-    shapes = {key: np.shape(piece) for key, piece in expected.items()}
+    wide = record.get("wide") is True
+    skeleton, expected = initial.described(
+        optimizer.tx, optimizer._options, wide, subject.structure.paths, values
+    )
+    for leaf in skeleton.leaves:  # In format 1, Adan and AdEMAMix have one count for all parameters.
+        if leaf.counted and (leaf.slot, None) in entries:
+            entries.update(
+                dict.fromkeys([(leaf.slot, path) for path in leaf.counted], entries.pop((leaf.slot, None)))
+            )
+    saved = {key: tuple(entry[1]["shape"]) for key, entry in entries.items()}
+    shapes = {key: kind.shape for key, kind in expected.items()}
     fix = "Pass the transformation that it was trained with."
     for key in {**saved, **shapes}:
-        if saved.get(key) != shapes.get(key):
+        is_deferred = key in shapes and key[1] is not None and saved.get(key) == (0,)
+        if saved.get(key) != shapes.get(key) and not is_deferred:
             ours, theirs = (f"shape {s[key]}" if key in s else "nothing" for s in (saved, shapes))
             name = "/".join(filter(None, key))
             raise StructureError(

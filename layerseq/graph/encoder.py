@@ -208,11 +208,10 @@ class Encoder:
 
 
 def open_value(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
-    """The children of a pytree, its static part, and the function that rebuilds it; None for other objects.
-
-    A class whose pytree form is meant for other libraries says in `_open` what layerseq should see.
+    """The children of a pytree, its static part, and the function that rebuilds it; None for other
+    objects.
     """
-    if "_open" in vars(type(value)) and functions.is_framework(type(value)):
+    if paths.has_own_view(value):
         return value._open()
     pairs, treedef = paths.open_pytree(value) or ([], None)
     if treedef is None or treedef.node_data()[1] is value:  # A leaf, or made with `register_static`.

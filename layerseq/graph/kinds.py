@@ -191,7 +191,7 @@ class Instance(Kind):
 
     def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
         base: Any = self.base or dict
-        target = node if self.base else self._attributes(node)
+        target: Any = node if self.base else self._attributes(node)
         base.clear(target)
         if issubclass(base, dict):
             for name, item in zip(names, items, strict=True):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.optim.program import Node, Program, Select, Value
-from layerseq.upstream.jaxprs import bind
+from layerseq.upstream.jaxprs import bind, draws_from_one_key, matches
 
 # For each fold: how to reduce an axis, how to join two results, and what an absent term counts as.
 _FOLDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[Any], Any]]] = {
@@ -97,6 +97,9 @@ class Evaluation:
             return apply(*map(self.one, inputs))
         owners = sorted(node.owners)
         arrays = [self._whole(v) if v.owner is None else self._take(v, owners) for v in inputs]
+        if type(node.operation) is not Select and matches(node.operation, draws_from_one_key):
+            own = {number: arrays[number] for number, value in enumerate(inputs) if value.owner is not None}
+            return jax.lax.map(lambda row: apply(*(row.get(n, array) for n, array in enumerate(arrays))), own)
         return jax.vmap(apply, [None if v.owner is None else 0 for v in inputs])(*arrays)
 
     def _fold(self, name: str, terms: list[Value]) -> Any:

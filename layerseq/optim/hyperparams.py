@@ -10,6 +10,7 @@ import numpy as np
 from layerseq.arrays import spread_of
 from layerseq.errors import BadKeyError, BadValueError
 from layerseq.optim.store import Store
+from layerseq.runtime.packs import current_value, set_current_value
 
 
 class Hyperparams(Mapping[str, Any]):
@@ -34,10 +35,11 @@ class Hyperparams(Mapping[str, Any]):
         return self._slots[name]
 
     def __getitem__(self, name: str) -> jax.Array:
-        return self._store.variable(self._slot(name)).get_raw_value()
+        return current_value(self._store.variable(self._slot(name)))
 
     def __setitem__(self, name: str, value: Any) -> None:
-        slot, old = self._slot(name), self[name]
+        slot = self._slot(name)
+        old = current_value(self._store.variable(slot))
         schedule = "hyperparams_states".join(slot.rsplit("hyperparams", 1)) + "/"
         if any((other + "/").startswith(schedule) for other in self._all):
             raise BadValueError(
@@ -51,7 +53,7 @@ class Hyperparams(Mapping[str, Any]):
             new = new.astype(old.dtype)
         if sharding := spread_of(old):
             new = jax.device_put(new, sharding)
-        self._store.variable(slot).set_raw_value(new)
+        set_current_value(self._store.variable(slot), new)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._slots)

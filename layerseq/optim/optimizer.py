@@ -1,119 +1,101 @@
 """`Optimizer`: any Optax transformation, with state that follows the model's layers."""
 
+import contextlib
 import functools
-import inspect
-import operator
-import types
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
-from layerseq import functions
-from layerseq.autodiff.parameters import align
-from layerseq.autodiff.structure import Parameters, Structure
+from layerseq.arrays import type_of
+from layerseq.autodiff.parameters import share_of
+from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
-from layerseq.errors import BadTypeError, StructureError, UsageError, require_choice, require_count
+from layerseq.errors import BadTypeError, StructureError, UsageError
 from layerseq.graph.graph import Graph
-from layerseq.keys import Immutable
-from layerseq.optim import accumulate as accumulator
+from layerseq.optim import copies, initial
+from layerseq.optim.apply import apply, warn_of_futility
 from layerseq.optim.hyperparams import Hyperparams
-from layerseq.optim.slots import Key, Skeleton, dissect, working
-from layerseq.optim.step import Settings, compiled_step, step, summarise
+from layerseq.optim.link import Link, Linked
+from layerseq.optim.settings import Counters, Edited, Options, Subject
+from layerseq.optim.slots import Key, Skeleton
 from layerseq.optim.store import Store
-from layerseq.rolling import scope
 from layerseq.rolling.rows import Layout
-from layerseq.runtime.packs import Held
-from layerseq.runtime.state import Follower, HeldError
-from layerseq.upstream import flax
-from layerseq.upstream.traces import is_tracing
+from layerseq.runtime.notices import warn
+from layerseq.runtime.packs import Held, current_value
+from layerseq.runtime.state import HeldError
+from layerseq.upstream.traces import is_tracer, is_tracing
 
-Shapes = tuple[tuple[tuple[int, ...], str], ...]
-
-
-class Link(NamedTuple):
-    """The very model and Variables that an optimizer last saw."""
-
-    model: nnx.Module
-    variables: tuple[nnx.Variable[Any], ...]
+Model = TypeVar("Model", bound=nnx.Module)
 
 
-class _Linked(Follower):
-    """The link is in a slot, where Flax does not look. So its copies of an optimizer have none."""
-
-    __slots__ = ("_link",)
-    _link: Link
-
-
-class Subject(Immutable):
-    """The parameters that an optimizer has state for."""
-
-    def __init__(self, structure: Structure, shapes: Shapes):
-        self.structure, self.shapes = structure, shapes
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Subject) and (self.structure, self.shapes) == (other.structure, other.shapes)
-
-    def __hash__(self) -> int:
-        return hash(self.structure)
-
-    @classmethod
-    def of(cls, found: Parameters) -> "Subject":
-        return cls(found.structure, tuple((kind.shape, kind.dtype.name) for kind in found.types()))
-
-    def mismatch(self, other: "Subject", ours: str, theirs: str) -> str | None:
-        """A sentence on how the two differ, or None."""
-        if found := self.structure.mismatch(other.structure, ours, theirs):
-            return found
-        for path, a, b in zip(self.structure.paths, self.shapes, other.shapes, strict=True):
-            if a != b:
-                return (
-                    f"'{path}' is {a[1]} of shape {a[0]} in {ours}, but {b[1]} of shape {b[0]} in {theirs}."
-                )
-        return None
-
-
-class Optimizer(_Linked, nnx.Pytree):
-    """Applies an Optax transformation to a model, and keeps its state per parameter.
+class Optimizer(Linked, nnx.Pytree):
+    """Applies an Optax transformation to a model or a part of one, and keeps its state per parameter.
 
     >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
     >>> optimizer = ls.Optimizer(model, optax.adamw(1e-2))
     >>> optimizer.update(model, ls.grad(lambda model: model(jnp.ones(2)).sum())(model))
 
-    `tx` sees the flat dict that `ls.parameters(model, wrt)` gives. With `unused="skip"`, a parameter that
-    the loss did not use keeps its bits, and so do its moments and its step count. With `"zero"` it gets a
-    zero gradient. A frozen parameter is always skipped. `accumulate=k` applies the mean of every k tangents.
+    State follows each layer object through edits of the model, and a new layer starts fresh. A frozen
+    parameter is always skipped, and takes no memory until it first trains.
 
-    State follows each layer object through edits of the model, and a new layer starts fresh.
+    Args:
+        model: The module to train: a whole model, a submodule or a slice. Given a larger model later, the
+            optimizer trains only this part of it.
+        tx: The transformation. It sees the flat dict that `ls.parameters(model, wrt)` gives.
+        wrt: An NNX filter for the Variables to train.
+        unused: With "skip", a parameter that the loss did not use stays exactly as it is, and so do its
+            moments and its step count. With "zero", it gets a zero gradient.
+        accumulate: Applies the mean of every so many tangents.
+        ema: The decay of a moving average of the weights, which `averaged` gives.
+        master: Keeps float32 copies of 16-bit weights, so that small updates add up.
+        counters: For each step counter in the state of a transformation of your own, by name, whether it
+            counts for each "parameter" or is "global".
+
+    Raises:
+        BadTypeError: If `tx` is no Optax transformation, or `model` no NNX module.
+        BadValueError: If an option is out of range.
     """
 
     __slots__ = ()
+    _options: Options
 
     def __init__(
         self,
         model: nnx.Module,
         tx: optax.GradientTransformation,
-        wrt: Any = nnx.Param,
-        unused: str = "skip",
+        wrt: Filter = nnx.Param,
+        unused: Literal["skip", "zero"] = "skip",
         accumulate: int = 1,
+        *,
+        ema: float | None = None,
+        master: bool = False,
+        counters: Counters | None = None,
     ):
-        self._configure(tx, wrt, unused, accumulate)
+        self.configure(tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
         found = Parameters(model, wrt)
-        self._adopt(Subject.of(found), *self._fresh(found.structure.paths, found.values()), grown=False)
-        self._relink(model, found)
+        self._wide = initial.needs_float32(self.tx, self._options, found.structure.paths, found.values())
+        self.adopt(Subject.of(found), *self._fresh(found), Edited())
+        self._skeleton.require_declared(dict(self._options.counters))
+        self.relink(Link(model, tuple(found.variables)))
 
-    def _configure(self, tx: Any, wrt: Any, unused: str, accumulate: int) -> None:
-        if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-            raise BadTypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3); got {tx!r}.")
-        require_choice("unused", unused, "skip", "zero")
-        self.accumulate = require_count("accumulate", accumulate)
-        self.tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
-        self.wrt = tuple(wrt) if isinstance(wrt, list) else wrt
-        self.unused = unused
+    @property
+    def unused(self) -> str:
+        """What happens to a parameter that the loss did not use: "skip" or "zero"."""
+        return self._options.unused
+
+    @unused.setter
+    def unused(self, value: str) -> None:
+        self._options = self._options.with_unused(value)
+
+    @property
+    def accumulate(self) -> int:
+        """How many tangents make one update."""
+        return self._options.accumulate
 
     @property
     def hyperparams(self) -> Hyperparams:
@@ -126,45 +108,97 @@ class Optimizer(_Linked, nnx.Pytree):
         >>> optimizer = ls.Optimizer(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), optax.adam(1e-2))
         >>> list(optimizer.state_of("kernel"))
         ['0/count', '0/mu', '0/nu']
+
+        Args:
+            path: The parameter's path in the optimizer's own module.
+
+        Raises:
+            StructureError: If the optimizer has no such parameter.
         """
+        names = self._subject.structure.paths
         if path not in self._subject.structure.index:
             raise StructureError(f"the optimizer has no parameter '{path}'.")
         pairs = zip(self._store.index.buckets, self._store.arrays(), strict=True)
-        return {b.slot: a[b.owners.index(path)] if b.stacked else a for b, a in pairs if path in b.owners}
+        state = {b.slot: a[b.owners.index(path)] if b.stacked else a for b, a in pairs if path in b.owners}
+        shapes, link = dict(zip(names, self._subject.shapes, strict=True)), self.link()
+        if deferred := [slot for slot, piece in state.items() if initial.is_deferred(piece, shapes[path][0])]:
+            values = (
+                [v.get_raw_value() for v in link.variables]
+                if link
+                else [jnp.zeros(*s) for s in shapes.values()]
+            )
+            pieces = initial.fresh(self.tx, self._options, self._wide, names, values, set(names) - {path})[1]
+            state.update((slot, pieces[slot, path]) for slot in deferred)
+        return state
+
+    def averaged(self, model: Model) -> Model:
+        """A copy of the model with the moving average of the weights, and its own present statistics.
+
+        >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = ls.Optimizer(model, optax.sgd(1.0), ema=0.75)
+        >>> optimizer.update(model, {"bias": jnp.ones(1), "kernel": jnp.ones((1, 1))})
+        >>> model.bias[...].tolist(), optimizer.averaged(model).bias[...].tolist()
+        ([-1.0], [-0.25])
+
+        Args:
+            model: The model that is trained. Weights that the optimizer has not seen are copied as they are.
+
+        Raises:
+            UsageError: If the optimizer was built without `ema`.
+        """
+        if self._options.ema is None:
+            raise UsageError("this optimizer keeps no average. Build it with ema=, such as ema=0.999.")
+        graph = Graph(model)
+        leaves = list(graph.leaves)
+        for variable, average in self.averages(model):
+            leaves[graph.starts[graph.numbers[id(variable)]]] = average
+        if held := next((leaf for leaf in leaves if type(leaf) is Held), None):
+            held.__jax_array__()
+        return graph.copy(leaves)
 
     def sync(self, model: nnx.Module) -> None:
-        """Follows edits of the model. Only a function under `jax.jit` or `nnx.jit` needs this first."""
+        """Follows edits of the model, and serves all of it.
+
+        A function under `jax.jit` or `nnx.jit` needs this first.
+
+        Args:
+            model: The optimizer's module after an edit, or a new one that holds some of its layers.
+
+        Raises:
+            StructureError: If the model is unrelated, and has other parameters.
+            UsageError: Inside a transform.
+        """
         if is_tracing():
             raise UsageError("sync cannot run inside a transform, where layers are copies. Call it before.")
-        self._follow(model, Parameters(model, self.wrt))
+        with self._all_or_nothing():
+            self._follow(model, Parameters(model, self.wrt))
 
     def update(self, model: nnx.Module, tangent: Mapping[str, Any], **extra: Any) -> None:
-        """Takes one step, in place. `extra` goes to the transformation.
+        """Takes one step, in place.
 
-        `tangent` is a `Tangent`, or `nnx.grad`'s result or a dict by path, in which all counts as used.
+        Args:
+            model: The optimizer's module, or a larger model that holds it.
+            tangent: The gradient by `model`: a `Tangent`, or `nnx.grad`'s result or a dict by path, in which
+                all counts as used. The optimizer takes its share.
+            **extra: Further arguments for the transformation, such as `value`.
+
+        Raises:
+            StructureError: If the tangent does not fit the model, or the model the optimizer.
+            BadValueError: If the transformation cannot skip an unused parameter, or follow an edit.
         """
-        found = Parameters(model, self.wrt)
-        gradients, used = align(tangent, model, found)
-        before, link = dict(vars(self)), link_of(self)
-        self._follow(model, found)
-        try:
-            self._apply(found, gradients, used, extra)
-        except BaseException:
-            vars(self).update(before)
-            if link:
-                object.__setattr__(self, "_link", link)
-            raise
-
-    def keywords(self) -> frozenset[str]:
-        """Which of `value`, `grad` and `value_fn` a part of the transformation can take."""
-        offered, taken = frozenset({"value", "grad", "value_fn"}), set[str]()
-        for function in Graph(self.tx.update).nodes:
-            if isinstance(function, types.FunctionType):
-                parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
-                taken.update(p.name for i, p in enumerate(parameters) if i > 2 or p.kind is p.KEYWORD_ONLY)
-                takes_any = len(parameters) > 2 and parameters[-1].kind is parameters[-1].VAR_KEYWORD
-                taken.update(offered if takes_any and not functions.is_framework(function) else ())
-        return offered & taken
+        with self._all_or_nothing():
+            whole = Parameters(model, self.wrt)
+            own = self.meet(model, whole)
+            gradients, used = share_of(tangent, model, whole, own)
+            warn_of_futility(model, tangent, own, self.wrt)
+            for name, value in extra.items():
+                if isinstance(value, Tangent):
+                    extra[name] = dict(
+                        zip(own.structure.paths, share_of(value, model, whole, own)[0], strict=True)
+                    )
+            apply(self, own, gradients, used, extra)
+            if (clock := getattr(self, "_clock", None)) is not None:
+                clock.set_raw_value(clock.get_raw_value() + 1)
 
     def __repr__(self) -> str:
         count = len(self._subject.shapes)
@@ -172,75 +206,142 @@ class Optimizer(_Linked, nnx.Pytree):
 
     __str__ = __repr__
 
-    def _fresh(self, names: tuple[str, ...], values: list[Any]) -> tuple[Skeleton, dict[Key, Any]]:
-        def initial(values: list[Any]) -> dict[Key, Any]:
-            tree = dict(zip(names, map(working, values), strict=True))
-            skeleton, pieces = dissect(self.tx.init(tree), names)
-            skeletons.append(skeleton)
-            return pieces | (accumulator.initial(tree) if self.accumulate > 1 else {})
+    # What follows is the interface for the rest of layerseq.
 
-        skeletons: list[Skeleton] = []
-        if any(isinstance(value, jax.ShapeDtypeStruct) for value in values):
-            pieces = jax.eval_shape(lambda values: OrderedDict(initial(values)), values)
-        else:
-            pieces = initial(values)
-        return skeletons[0], pieces
+    def configure(self, tx: optax.GradientTransformation, wrt: Filter, options: Options) -> None:
+        """Sets all that is no state."""
+        if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+            raise BadTypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3); got {tx!r}.")
+        self.tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
+        self.wrt = tuple(wrt) if isinstance(wrt, list) else wrt
+        self._options = options
 
-    def _adopt(self, subject: Subject, skeleton: Skeleton, pieces: Mapping[Key, Any], grown: bool) -> None:
-        self._store = Store(pieces)
-        self._subject, self._skeleton, self._grown = subject, skeleton, grown
+    def adopt(self, subject: Subject, skeleton: Skeleton, pieces: Mapping[Key, Any], edited: Edited) -> None:
+        """Replaces the state."""
+        self._store = nnx.data(Store(pieces))
+        self._subject, self._skeleton, self._edited = subject, skeleton, edited
 
-    def _relink(self, model: Any, found: Parameters) -> None:
-        link = link_of(self)
-        if not (link and link.model is model and _are_same(link.variables, found.variables)):
-            object.__setattr__(self, "_link", Link(model, tuple(found.variables)))
+    def relink(self, link: Link) -> None:
+        """Makes these the Variables that the state belongs to."""
+        object.__setattr__(self, "_link", link)
+        self.clock()
 
-    def _preparation(self, roots: Sequence[Any], columns: list[list[Any]]) -> Callable[[], None] | None:
-        action = self._sync_for(roots) or self._regroup_as(columns)
-        if action and any(type(array) is Held for array in self._store.arrays()):
-            raise HeldError
-        return action
+    def clock(self) -> nnx.Variable[Any]:
+        """The Variable that counts the updates."""
+        if not hasattr(self, "_clock"):
+            object.__setattr__(self, "_clock", nnx.OptState(jnp.zeros((), jnp.int32)))
+        return self._clock
 
-    def _sync_for(self, roots: Sequence[Any]) -> Callable[[], None] | None:
-        """The sync that a call needs. One that would move state to another model is left to `update`."""
-        link = link_of(self)
-        if link and any(root is link.model for root in roots):
-            found = Parameters(link.model, self.wrt)
-            if _are_same(link.variables, found.variables) and Subject.of(found) == self._subject:
-                return None
-            if any(type(flax.value_of(variable)) is Held for variable in found.variables):
-                raise HeldError
-            return functools.partial(self.sync, link.model)
-        model = copy_among(self, roots) if link is None or any(root is self for root in roots) else None
-        return None if model is None else functools.partial(self.sync, model)
+    def catch_up(self) -> None:
+        """Sets the clock to Optax's own step counts if those are ahead, as they are in Flax's copies."""
+        slots = {leaf.slot for leaf in self._skeleton.leaves if leaf.slot.endswith("count")}
+        pairs = zip(self._store.index.buckets, self._store.arrays(), strict=True)
+        counts = [array for b, array in pairs if b.slot in slots and jnp.issubdtype(array.dtype, jnp.integer)]
+        steps = max((int(np.max(array.addressable_data(0), initial=0)) for array in counts), default=0)
+        if steps > self.steps():
+            self.clock().set_raw_value(jnp.int32(steps))
 
-    def _regroup_as(self, columns: list[list[Any]]) -> Callable[[], None] | None:
-        if not (link := link_of(self)):
-            return None
-        path_of = dict(zip(map(id, link.variables), self._subject.structure.paths, strict=True))
-        named = [tuple(path_of[id(v)] for v in column if id(v) in path_of) for column in columns]
-        groups = tuple(sorted(group for group in named if len(group) > 1))
-        return None if groups == self._store.index.groups else functools.partial(self._store.regroup, groups)
+    def steps(self) -> int:
+        """How many updates it has made."""
+        return int(current_value(self.clock()).addressable_data(0))
 
-    def _follow(self, model: Any, found: Parameters) -> None:
-        subject, old = Subject.of(found), self._subject
-        link = link_of(self)
+    def averages(self, model: nnx.Module) -> Iterator[tuple[nnx.Variable[Any], jax.Array]]:
+        """Each Variable of `model` that has a moving average, with that in its own dtype."""
+        found, link = Parameters(model, self.wrt), self.link()
+        variables = link.variables if link else ()
+        present = set(map(id, Parameters(model, nnx.Everything()).variables))
+        if self._options.ema is not None and present.isdisjoint(map(id, variables)):
+            self._require_copy(found)
+            variables = tuple(found.variables)
+        by_path = dict(zip(self._subject.structure.paths, variables, strict=False))
+        for (_, path), average in self._store.pieces(copies.AVERAGE):
+            kind = type_of(by_path[str(path)].get_raw_value())
+            if id(by_path[str(path)]) in present and average.shape == kind.shape:
+                yield by_path[str(path)], average.astype(kind.dtype)
+
+    def meet(self, model: nnx.Module, whole: Parameters) -> Parameters:
+        """The parameters to train when given `model`, of which `whole` has all. The state follows them."""
+        link = self.link()
+        if link is None or link.model is model:
+            return self._follow(model, whole)
+        own = self._own_parameters(link)
+        inside = set(map(id, Parameters(model, nnx.Everything()).variables))
+        is_part = bool(own.variables) and inside.issuperset(map(id, own.variables))
+        if not is_part or ({*map(id, whole.variables)} == {*map(id, own.variables)} and link.role != "part"):
+            return self._follow(model, whole)
+        if link.role == "whole" or (
+            link.role is None and not is_tracer(current_value(self.clock())) and self.steps()
+        ):
+            warn(
+                "this optimizer has stepped its own module, and now trains all of a larger model that holds "
+                "it. Call optimizer.sync(model) first if you mean that; to train only the part, build a new "
+                "Optimizer."
+            )
+            return self._follow(model, whole)
+        if link.role is None:
+            self.relink(link._replace(role="part"))
+        return self._follow(link.model, own)
+
+    def _own_parameters(self, link: Link) -> Parameters:
+        if link.model is None:
+            return Parameters.known(self._subject.structure, link.variables)
+        return Parameters(link.model, self.wrt)
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before, link = dict(vars(self)), self.link()
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            if link:
+                self.relink(link)
+            raise
+
+    def _fresh(self, found: Parameters) -> tuple[Skeleton, dict[Key, Any]]:
+        names = found.structure.paths
+        frozen = {path for path, is_frozen in zip(names, found.frozen(), strict=True) if is_frozen}
+        skeleton, pieces = initial.fresh(self.tx, self._options, self._wide, names, found.values(), frozen)
+        return skeleton, initial.placed(pieces, dict(zip(names, found.variables, strict=True)))
+
+    def _require_copy(self, found: Parameters) -> None:
+        """For a copy of the model or of the optimizer, only paths can tell what belongs where."""
+        if mismatch := self._subject.mismatch(Subject.of(found), "the optimizer", "the model"):
+            raise StructureError(
+                mismatch + (_IN_TRANSFORM if is_tracing() and not self.link() else _UNRELATED)
+            )
+
+    def _follow(self, model: nnx.Module | None, found: Parameters) -> Parameters:
+        subject, old, link = Subject.of(found), self._subject, self.link()
         was = {id(variable): number for number, variable in enumerate(link.variables if link else ())}
         sources = [was.get(id(variable)) for variable in found.variables]
-        if link is None or (link.model is not model and not any(s is not None for s in sources)):
-            # A copy of the model or of the optimizer: only paths can tell what belongs where.
-            if mismatch := old.mismatch(subject, "the optimizer", "the model"):
-                raise StructureError(mismatch + (_IN_TRANSFORM if is_tracing() and not link else _UNRELATED))
-            if is_tracing():
-                return
-        elif sources == list(range(len(was))) and (subject.structure.paths, subject.shapes) == (
-            old.structure.paths,
-            old.shapes,
-        ):
-            self._subject = old if subject == old else subject
-        else:
+        is_copy = link is None or (link.model is not model and all(source is None for source in sources))
+        if is_copy:
+            self._require_copy(found)
+            sources = list(range(len(sources)))
+        is_same = (subject.structure.paths, subject.shapes) == (old.structure.paths, old.shapes)
+        if not is_same or sources != list(range(len(sources))) or self._has_thawed(found):
             self._migrate(subject, found, sources)
-        self._relink(model, found)
+        elif subject != old:
+            self._subject = subject
+        if not (link and link.model is model and link.is_of(found.variables)) and not (
+            is_copy and is_tracing()
+        ):
+            self.relink(
+                Link(model, tuple(found.variables), link.role if link and link.model is model else None)
+            )
+        return found
+
+    def _has_thawed(self, found: Parameters) -> bool:
+        """Whether a parameter that has no moments yet is about to train."""
+        shapes, index, frozen = self._subject.shapes, found.structure.index, found.frozen()
+        return any(
+            not frozen[index[owner]] and 0 not in shapes[index[owner]][0]
+            for bucket, array in zip(self._store.index.buckets, self._store.arrays(), strict=True)
+            if type_of(array).shape[bucket.stacked :] == (0,)
+            for owner in bucket.owners
+            if owner is not None
+        )
 
     def _migrate(self, subject: Subject, found: Parameters, sources: list[int | None]) -> None:
         names, old = subject.structure.paths, self._subject
@@ -248,82 +349,81 @@ class Optimizer(_Linked, nnx.Pytree):
         for path, source, (shape, _) in zip(names, sources, subject.shapes, strict=True):
             if source is not None and old.shapes[source][0] == shape:
                 renamed[old.structure.paths[source]] = path
-        skeleton, pieces = self._fresh(names, found.values())
-        grown = self._grown or len(renamed) - 1 < len(names)
+        skeleton, pieces = self._fresh(found)
+        grown = self._edited.grown or len(renamed) - 1 < len(names)
         for (slot, owner), value in self._store.pieces():
             key = (slot, renamed.get(owner, ""))
-            if key in pieces and np.shape(pieces[key]) == value.shape:
+            if key not in pieces or (owner and value.shape == (0,)):
+                continue
+            if np.shape(pieces[key]) == value.shape or (owner and np.shape(pieces[key]) == (0,)):
                 pieces[key] = value
-            elif key in pieces:
+            else:
                 grown = True
-        self._adopt(subject, skeleton, pieces, grown)
+        # Optax sees the parameters sorted by path.
+        reordered = self._edited.reordered or [
+            renamed.get(path) for path in sorted(old.structure.paths)
+        ] != sorted(names)
+        self.adopt(subject, skeleton, pieces, Edited(grown, reordered))
         stacked = [part for part in Layout.of(found.values()).parts if not isinstance(part, int)]
         self._store.regroup(tuple(sorted(tuple(names[index] for index in part) for part in stacked)))
 
-    def _apply(self, found: Parameters, gradients: list[Any], used: list[Any], extra: dict[str, Any]) -> None:
-        names, values, frozen = found.structure.paths, found.values(), found.frozen()
-        index = found.structure.index
-        layout = Layout.grouped(len(names), [[index[p] for p in group] for group in self._store.index.groups])
-        members = [(part,) if isinstance(part, int) else part for part in layout.parts]
-        flags = [[summarise([column[i] for i in group]) for group in members] for column in (used, frozen)]
-        skip = self.unused == "skip"
-        idle = [path for path, a, b in zip(names, used, frozen, strict=True) if skip and (a is not True or b)]
-        extra = {name: dict(value) if isinstance(value, Tangent) else value for name, value in extra.items()}
-        settings = Settings(
-            self._skeleton,
-            self._store.index.buckets,
-            names,
-            tuple(tuple(names[i] for i in group) for group in members),
-            skip,
-            self.accumulate,
-            idle[0] if idle else None,
-            self._grown,
-        )
-        run: Any = step
-        if not is_tracing():  # Flags become arguments, so that a change of task compiles little.
-            run = compiled_step
-            flags = [
-                [
-                    np.broadcast_to(f, len(g)) if isinstance(f, bool) else f
-                    for f, g in zip(c, members, strict=True)
-                ]
-                for c in flags
-            ]
-        packs = layout.pack(values)
-        with scope.finished("update"):
-            arrays = list(zip(packs, layout.pack(gradients), *flags, strict=True))
-            new, state = run(settings, self.tx, extra, arrays, self._store.arrays())
-        changed = [a is not b for a, b in zip(new, packs, strict=True)]
-        moved = layout.unpack(new)
-        for group, is_changed in zip(members, changed, strict=True):
-            for i in group if is_changed else ():
-                found.variables[i].set_raw_value(moved[i])
-        self._store.assign(state)
-
-
-def link_of(optimizer: Optimizer) -> Link | None:
-    """The model that an optimizer last saw. A copy of an optimizer has seen none."""
-    return getattr(optimizer, "_link", None)
-
-
-def copy_among(optimizer: Optimizer, roots: Sequence[Any]) -> nnx.Module | None:
-    """The one module among `roots` that has the optimizer's parameters by path and shares none by
-    identity.
-    """
-    link = link_of(optimizer)
-    known = set(map(id, link.variables if link else ()))
-    candidates = [(root, Parameters(root, optimizer.wrt)) for root in roots if isinstance(root, nnx.Module)]
-    if any(not known.isdisjoint(map(id, found.variables)) for _, found in candidates):
+    def _preparation(
+        self, roots: Sequence[Any], graph: Graph, columns: list[list[Any]]
+    ) -> Callable[[], None] | None:
+        if action := self._sync_for(roots) or self._regroup_as(columns):
+            if any(type(array) is Held for array in self._store.arrays()):
+                raise HeldError
+            return action
+        # A trace cannot read the clock, so it is told beforehand what `meet` will want to know.
+        if (link := self.link()) and link.role is None:
+            known = set(map(id, link.variables))
+            if (
+                any(isinstance(v, nnx.Param) and id(v) not in known for v in graph.variables.values())
+                and self.steps()
+            ):
+                return functools.partial(self.relink, link._replace(role="whole"))
         return None
-    alike = [root for root, found in candidates if Subject.of(found) == optimizer._subject]
-    return alike[0] if len(alike) == 1 else None
+
+    def _sync_for(self, roots: Sequence[Any]) -> Callable[[], None] | None:
+        """The sync that a call on the optimizer's own model needs. Any other is left to `update`."""
+        link = self.link()
+        if link and link.model is not None and any(root is link.model for root in roots):
+            found = Parameters(link.model, self.wrt)
+            if (
+                link.is_of(found.variables)
+                and Subject.of(found) == self._subject
+                and not self._has_thawed(found)
+            ):
+                return None
+            if any(type(variable.get_raw_value()) is Held for variable in found.variables):
+                raise HeldError
+            return functools.partial(self.sync, link.model)
+        model = self.copy_among(roots) if link is None or any(root is self for root in roots) else None
+        return None if model is None else functools.partial(self.sync, model)
+
+    def _regroup_as(self, columns: list[list[Any]]) -> Callable[[], None] | None:
+        if not (link := self.link()):
+            return None
+        path_of = dict(zip(map(id, link.variables), self._subject.structure.paths, strict=True))
+        named = [tuple(path_of[id(v)] for v in column if id(v) in path_of) for column in columns]
+        groups = tuple(sorted(group for group in named if len(group) > 1))
+        return None if groups == self._store.index.groups else functools.partial(self._store.regroup, groups)
+
+    def copy_among(self, roots: Sequence[Any]) -> nnx.Module | None:
+        """The one module among `roots` that has the same parameters by path, if none has any by identity."""
+        link = self.link()
+        known = set(map(id, link.variables if link else ()))
+        candidates = [(root, Parameters(root, self.wrt)) for root in roots if isinstance(root, nnx.Module)]
+        if any(not known.isdisjoint(map(id, found.variables)) for _, found in candidates):
+            return None
+        alike = [root for root, found in candidates if Subject.of(found) == self._subject]
+        return alike[0] if len(alike) == 1 else None
 
 
-def _are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
-
-
-_IN_TRANSFORM = " If the model was edited, call optimizer.sync(model) before the jitted function."
+_IN_TRANSFORM = (
+    " If the model was edited, call optimizer.sync(model) before the jitted function. An optimizer for a part"
+    " needs that part and its own tangent there."
+)
 _UNRELATED = (
     " The optimizer cannot follow an edit of a copy: call optimizer.sync(model) after copying either,"
     " and before the edit. For another model, build another Optimizer."

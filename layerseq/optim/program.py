@@ -73,6 +73,7 @@ class Program:
         self.stands_for = stands_for  # owners that were traced in place of several
         self.nodes: list[Node] = []
         self.couples = False  # whether parameters' state is mixed in a way that cannot leave one out
+        self.joins = False  # whether several parameters are laid end to end in one array
         self._known: dict[Hashable, Node] = {}
         self._tokens = Tokens()
 
@@ -149,6 +150,7 @@ class Program:
 
         stateful = any(value.node.stateful for value in inputs)
         self.couples |= len(owners) > 1 and stateful
+        self.joins |= len(owners) > 1 and name == "concatenate"
         owner = None if effects else owner
         if owner is None and not owners.isdisjoint(self.stands_for):
             raise StandInError

@@ -1,6 +1,6 @@
 """Takes an Optax state apart by the parameter that each leaf belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import optax
 from layerseq import paths
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
+from layerseq.upstream.optax import is_own_counter
 
 # A piece of state: its slot, and the path of its parameter or None if it is global.
 Key = tuple[str, str | None]
@@ -25,6 +26,8 @@ class Leaf(NamedTuple):
     counted: tuple[str, ...] = ()
     # Whether it is a global number that lies beside per-parameter state, and so describes that state.
     beside: bool = False
+    # Whether it is an integer of a transformation that is not Optax's, and nobody has said what it counts.
+    undeclared: bool = False
 
 
 class Skeleton(Immutable):
@@ -43,6 +46,17 @@ class Skeleton(Immutable):
     def __hash__(self) -> int:
         return self._hash
 
+    def undeclared(self) -> list[str]:
+        """The names of the counters that the user should declare."""
+        return [leaf.slot.rpartition("/")[2] for leaf in self.leaves if leaf.undeclared]
+
+    def require_declared(self, counters: Mapping[str, str]) -> None:
+        """Raises if `counters` names something that the state does not have."""
+        slots = [leaf.slot for leaf in self.leaves if leaf.owner is None]
+        for name in counters:
+            if not any(name in (slot, slot.rpartition("/")[2]) for slot in slots):
+                raise BadValueError(f"counters has {name!r}, but the state has only {slots}.")
+
     def __deepcopy__(self, memo: Any) -> "Skeleton":
         return self
 
@@ -50,21 +64,30 @@ class Skeleton(Immutable):
         return f"Skeleton({', '.join(self.kinds)})"
 
 
-def working(value: Any) -> Any:
+def working(value: Any, wide: bool) -> Any:
     """`value` as Optax gets it. Squared gradients and Adam's epsilon underflow in float16."""
-    return value.astype(jnp.float32) if value.dtype == jnp.float16 else value
+    return (
+        value.astype(jnp.float32)
+        if value.dtype == jnp.float16 or (wide and value.dtype.itemsize < 4)
+        else value
+    )
 
 
-def outline(tx: Any, names: tuple[str, ...], values: list[Any]) -> Skeleton:
+def outline(tx: Any, names: tuple[str, ...], values: list[Any], counters: Mapping[str, str]) -> Skeleton:
     """The skeleton of the state that `tx` would make for these parameters."""
     found = []
     jax.eval_shape(
-        lambda values: found.append(dissect(tx.init(dict(zip(names, values, strict=True))), names)[0]), values
+        lambda values: found.append(
+            dissect(tx.init(dict(zip(names, values, strict=True))), names, counters)[0]
+        ),
+        values,
     )
     return found[0]
 
 
-def dissect(state: Any, names: tuple[str, ...]) -> tuple[Skeleton, dict[Key, Any]]:
+def dissect(
+    state: Any, names: tuple[str, ...], counters: Mapping[str, str]
+) -> tuple[Skeleton, dict[Key, Any]]:
     """The skeleton and the pieces of a state that was made for parameters with these paths."""
     keys = set(names)
 
@@ -95,13 +118,32 @@ def dissect(state: Any, names: tuple[str, ...]) -> tuple[Skeleton, dict[Key, Any
                     pieces[leaves[-1].slot, path] = value
             continue
         owners = tuple(siblings.get(where[:-1], ())) if where and np.ndim(node) == 0 else ()
-        if owners and (paths.key_part(where[-1]) == "count" or jnp.result_type(node) == jnp.bool_):
-            leaves.append(Leaf(slot, None, counted=owners))
-            pieces.update({(slot, path): node for path in owners})
+        name = slot.rpartition("/")[2]
+        declared = counters.get(slot, counters.get(name))
+        known = is_own_counter(_holder(state, where), name) if "hyperparams" not in slot else False
+        is_integer = np.ndim(node) == 0 and jnp.issubdtype(jnp.result_type(node), jnp.integer)
+        undeclared = is_integer and declared is None and known is None
+        is_counted = known or name == "count" or (owners and jnp.result_type(node) == jnp.bool_)
+        if (
+            counted := (owners or names)
+            if declared == "parameter"
+            else owners
+            if is_counted and not declared
+            else ()
+        ):
+            leaves.append(Leaf(slot, None, counted=counted, undeclared=undeclared))
+            pieces.update({(slot, path): node for path in counted})
         else:
-            leaves.append(Leaf(slot, None, beside=bool(owners)))
+            leaves.append(Leaf(slot, None, beside=bool(owners) and not declared, undeclared=undeclared))
             pieces[slot, None] = node
     return Skeleton(jax.tree.structure(state), tuple(leaves), kinds), pieces
+
+
+def _holder(state: Any, where: Any) -> Any:
+    """The part of a state that a leaf lies directly in."""
+    for key in where[:-1]:
+        state = dict(paths.children(state))[paths.key_part(key)]
+    return state
 
 
 def _slot(where: Any) -> str:

@@ -1,13 +1,13 @@
 """Holds optimizer state in NNX Variables, stacked as the model's parameters are packed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import kind_of
+from layerseq.arrays import is_on_host, kind_of
 from layerseq.keys import Immutable
 from layerseq.optim.slots import Key
 from layerseq.rolling import rows
@@ -43,13 +43,34 @@ class Index(Immutable):
         return self._hash
 
 
-class Store(nnx.Pytree):
-    """The pieces of an optimizer's state."""
+@jax.tree_util.register_pytree_with_keys_class
+class Store:
+    """The pieces of an optimizer's state.
+
+    To JAX and Flax it always has one Variable for each piece: it is unstacked when they look.
+    """
+
+    index: Index
+    variables: list[nnx.Variable[Any]]
 
     def __init__(self, pieces: Mapping[Key, Any]):
-        self.index = Index((), ())
-        self.variables: list[Any] = nnx.data([])
         self._hold({Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, ())
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Index]:
+        self.regroup(())
+        # Orbax makes file names of these.
+        names = [f"{bucket.slot}:{bucket.owners[0] or ''}".replace("/", "|") for bucket in self.index.buckets]
+        return list(zip(map(jax.tree_util.DictKey, names), self.variables, strict=True)), self.index
+
+    @classmethod
+    def tree_unflatten(cls, index: Index, variables: Sequence[Any]) -> "Store":
+        store = object.__new__(cls)
+        store.index, store.variables = index, list(variables)
+        return store
+
+    def _open(self) -> tuple[list[Any], Index, Callable[[list[Any]], "Store"]] | None:
+        """To layerseq it is a plain object."""
+        return None
 
     def arrays(self) -> list[Any]:
         """The array of each bucket."""
@@ -64,10 +85,13 @@ class Store(nnx.Pytree):
         """The Variable of a global slot."""
         return self.variables[self.index.buckets.index(Bucket(slot, (None,)))]
 
-    def pieces(self) -> Iterator[tuple[Key, Any]]:
-        """Every piece, unstacked."""
+    def pieces(self, slot: str | None = None) -> Iterator[tuple[Key, Any]]:
+        """Every piece, or those of one slot, unstacked."""
         for bucket, array in zip(self.index.buckets, self.arrays(), strict=True):
-            yield from zip(bucket.pieces(), rows.unstack(array) if bucket.stacked else [array], strict=True)
+            if slot in (None, bucket.slot):
+                yield from zip(
+                    bucket.pieces(), rows.unstack(array) if bucket.stacked else [array], strict=True
+                )
 
     def regroup(self, groups: Groups) -> None:
         """Stacks the state of each group of parameters, and unstacks all other state.
@@ -88,7 +112,7 @@ class Store(nnx.Pytree):
             self._hold(held, self.index.groups if any(b.stacked for b in held) else ())
         wanted: dict[Any, list[Any]] = {}
         for (slot, (owner,)), variable in held.items():
-            if owner in group_of:
+            if owner in group_of and not is_on_host(variable.get_raw_value()):
                 wanted.setdefault((slot, group_of[owner], kind_of(variable.get_raw_value())), []).append(
                     owner
                 )

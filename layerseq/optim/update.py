@@ -8,15 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.arrays import abstract, type_of
+from layerseq.arrays import on_device, type_of
 from layerseq.optim.evaluate import Evaluation
 from layerseq.optim.program import Counted, Program, SharedCountError, StandInError, Value
-from layerseq.optim.slots import Key, Skeleton, outline, working
+from layerseq.optim.slots import Key, Skeleton, outline
 from layerseq.optim.store import Bucket
-from layerseq.upstream.optax import is_uniform
-
-# They gather gradients over several calls on one clock, which an idle parameter cannot pause.
-_GATHERING = ("MultiStepsState", "ApplyEvery")
+from layerseq.upstream.optax import GATHERING, is_uniform
 
 
 class Group(NamedTuple):
@@ -34,6 +31,7 @@ class Result(NamedTuple):
     values: list[Any]
     state: list[Any]
     couples: bool  # whether the transformation ties parameters together, so that none can be left out
+    joins: bool  # whether it lays them end to end in one array
 
 
 class Traced(NamedTuple):
@@ -59,7 +57,14 @@ def where_active(active: Any, new: Any, old: Any, stacked: bool) -> Any:
 class Update:
     """The update that `tx` would make on the flat dict of parameters."""
 
-    def __init__(self, skeleton: Skeleton, groups: Sequence[Group], state: Mapping[Bucket, Any]):
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        groups: Sequence[Group],
+        state: Mapping[Bucket, Any],
+        counters: Mapping[str, str],
+    ):
+        self.counters = counters
         self.skeleton, self.groups, self.state = skeleton, groups, state
         self.paths = [path for group in groups for path in group.paths]
         self.owner: dict[Any, Any] = {None: None, **{path: k for k, path in enumerate(self.paths)}}
@@ -84,7 +89,7 @@ class Update:
         results = Evaluation(program, [*steps.values(), *pieces.values()], self.active)
 
         def gather(values: list[Value]) -> Any:
-            return results.many(values) if len(values) > 1 else results.one(values[0])
+            return on_device(results.many(values) if len(values) > 1 else results.one(values[0]))
 
         values = []
         for group in self.groups:
@@ -98,7 +103,7 @@ class Update:
                 active = self.active([self.owner[path] for path in bucket.owners])
                 new = where_active(active, new, old, bucket.stacked)
             state.append(new)
-        return Result(values, state, program.couples)
+        return Result(values, state, program.couples, program.joins)
 
     def _stand_ins(self, tx: Any) -> dict[int, list[int]]:
         """Where it is safe, a group's second row stands for the rest: tracing every row takes seconds."""
@@ -119,9 +124,11 @@ class Update:
             return self._analyse(Program(self.group_of, stands_for), traced, own_counts=False)
 
     def _trace(self, tx: Any, names: tuple[str, ...], extra: dict[str, Any]) -> Traced:
-        types = [(_one(working(g.gradient), g.paths), _one(working(g.value), g.paths)) for g in self.groups]
+        types = [(_one(g.gradient, g.paths), _one(g.value, g.paths)) for g in self.groups]
         gradients, values = ([types[self.group_of[self.owner[p]]][side] for p in names] for side in (0, 1))
-        skeleton = self.skeleton if len(names) == len(self.paths) else outline(tx, names, values)
+        skeleton = (
+            self.skeleton if len(names) == len(self.paths) else outline(tx, names, values, self.counters)
+        )
 
         def update(gradients: list[Any], values: list[Any], leaves: list[Any]) -> Any:
             trees = [dict(zip(names, arrays, strict=True)) for arrays in (gradients, values)]
@@ -145,10 +152,10 @@ class Update:
 
         gradients, values = [], []
         for group in self.groups:
-            gradient = working(group.gradient)
+            gradient = group.gradient
             gradient = where_active(group.active, gradient, jnp.zeros_like(gradient), len(group.paths) > 1)
             gradients += inputs(gradient, group.paths, False)
-            values += inputs(working(group.value), group.paths, True)
+            values += inputs(group.value, group.paths, True)
         arguments: list[Any] = [side[self.owner[path]] for side in (gradients, values) for path in names]
         old: dict[Key, Value] = {}
         for bucket, array in self.state.items():
@@ -163,7 +170,7 @@ class Update:
                 arguments += inputs(jnp.max(jnp.stack(counts)), [None], False)
 
         outputs = program.inline(jaxpr, arguments)
-        program.couples |= not own_counts or any(kind in _GATHERING for kind in skeleton.kinds)
+        program.couples |= not own_counts or not GATHERING.isdisjoint(skeleton.kinds)
 
         def settle(value: Any, path: str | None) -> dict[Any, Value]:
             """The result for `path`, and for all that it stands for."""
@@ -190,4 +197,4 @@ class Update:
 
 def _one(array: Any, owners: Sequence[Any]) -> Any:
     """The type of one owner's part of `array`."""
-    return abstract(type_of(array[0] if len(owners) > 1 else array))
+    return type_of(array[0] if len(owners) > 1 else array)

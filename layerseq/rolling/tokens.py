@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from layerseq import functions
-from layerseq.arrays import abstract, is_key
+from layerseq.arrays import is_key
 from layerseq.keys import Identity, digest
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
@@ -94,10 +94,8 @@ class Tokens:
             outputs, pullback = jax.vjp(apply, *[inputs[i] for i in free])
             return outputs, pullback(cotangents)
 
-        shapes = list(map(abstract, kinds))
-        outputs = [
-            abstract(t) for t in jaxprs.types_of(equation.outvars) if jnp.issubdtype(t.dtype, jnp.inexact)
-        ]
+        shapes = kinds
+        outputs = [t for t in jaxprs.types_of(equation.outvars) if jnp.issubdtype(t.dtype, jnp.inexact)]
         try:
             traced = jax.make_jaxpr(derivative)(shapes, [shapes[i] for i in free], outputs)
         except Exception as error:  # A rule that cannot be read is like no other, and fails if it is needed.

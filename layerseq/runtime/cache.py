@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, abstract, type_of
+from layerseq.arrays import Leaf, type_of
 from layerseq.graph.encoder import Encoder, Mode
 from layerseq.graph.loan import Changes, Kept, Loan
 from layerseq.graph.specs import Spec, decode
@@ -20,6 +20,7 @@ from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.tokens import Tokens
+from layerseq.runtime import notices
 from layerseq.runtime.state import State
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
@@ -88,6 +89,7 @@ class Trace(NamedTuple):
     restore: Callable[..., list[Leaf]]  # makes the leaves of `changes` from the other outputs
     # For each node that `changes` speaks of, its number now or a box with itself; None if nothing has moved.
     numbers: tuple[int | list[Any], ...] | None = None
+    warnings: frozenset[str] = frozenset()
 
     def nodes(self, state: State) -> list[Any]:
         """The nodes to apply `changes` to."""
@@ -111,9 +113,14 @@ def lookup(state: State, call: Call, types: Sequence[ArrayType]) -> tuple[State,
         key = (state.key, is_personal and state.identities, rest)
         if trace := _TRACES.get(key):
             _TRACES.move_to_end(key)
+            for message in sorted(trace.warnings - state.warned):
+                notices.warn(message)
+            state.warned |= trace.warnings
             return state, trace, False
 
-    trace, is_personal = _trace(state, call, types, order)
+    with notices.recorded() as warnings:
+        trace, is_personal = _trace(state, call, types, order)
+    trace = trace._replace(warnings=frozenset(warnings))
     if not state.is_current():
         # What the function itself wrote to Python objects, such as a log, is no reason to trace it again.
         after = State(call.roots, state.pack, state.held_twice)
@@ -121,6 +128,7 @@ def lookup(state: State, call: Call, types: Sequence[ArrayType]) -> tuple[State,
             return state, trace, True
         numbers = [after.graph.numbers.get(id(node), [node]) for node in state.graph.nodes]
         state, trace = after, trace._replace(numbers=tuple(numbers))
+    state.warned |= trace.warnings
     if not state.has_tracers and not any(map(traces.is_tracer, trace.program.jaxpr.consts)):
         # A program that calls a user's function when it runs cannot serve for a like function.
         _TRACES[state.key, is_personal and state.identities, rest] = trace
@@ -163,7 +171,7 @@ def _is_like(a: Leaf, b: Leaf) -> bool:
 
 
 def _trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> tuple[Trace, bool]:
-    settings, shapes, observed = Scope(state.pack, state.held_twice, order), list(map(abstract, types)), []
+    settings, shapes, observed = Scope(state.pack, state.held_twice, order), types, []
 
     def function(*arrays: Leaf) -> list[Leaf]:
         with scope.entered(settings):

@@ -94,13 +94,13 @@ def execute(state: State, trace: Trace, arrays: list[Leaf]) -> Any:
     held = {number: holding for number, holding in zip(trace.changed, holdings, strict=True) if holding}
     if sum(bytes_of(type_of(arrays[number])) for number in held) <= MOST_BYTES_KEPT:
         outputs = trace.program.jitted()(*arrays)
-        return finish(state, trace, _as_sharded(outputs, [arrays[number] for number in trace.changed]))
+        return finish(state, trace, as_sharded(outputs, [arrays[number] for number in trace.changed]))
     with uninterrupted():
         for number, holding in held.items():
             holding.own()
             arrays[number] = holding.array
         outputs = trace.program.jitted(tuple(held))(*arrays)
-        return finish(state, trace, _as_sharded(outputs, [arrays[number] for number in trace.changed]))
+        return finish(state, trace, as_sharded(outputs, [arrays[number] for number in trace.changed]))
 
 
 def finish(state: State, trace: Trace, outputs: Sequence[Leaf]) -> Any:
@@ -122,7 +122,7 @@ def finish(state: State, trace: Trace, outputs: Sequence[Leaf]) -> Any:
     return result
 
 
-def _as_sharded(outputs: list[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]:
+def as_sharded(outputs: list[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]:
     """Puts new state back where its old value was, if the compiler chose otherwise."""
     for number, sharding in enumerate(map(spread_of, old)):
         if sharding is not None and outputs[number].sharding != sharding:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import bytes_of, kind_of, type_of
+from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.graph import kinds
 from layerseq.graph.graph import Graph
 from layerseq.graph.specs import Branch
@@ -32,7 +32,7 @@ def layout_of(graph: Graph, pack: Pack, held_twice: bool) -> Layout:
     for siblings, setting in _lists(graph, pack) if len(claimed) < len(graph.leaves) else ():
         if setting is not False and len(siblings) >= (2 if setting is True else runs.FEWEST_REPEATS):
             for column in _columns(graph, siblings, setting, held_twice):
-                if claimed.isdisjoint(column):
+                if claimed.isdisjoint(column) and not is_on_host(graph.leaves[column[0]]):
                     claimed.update(column)
                     columns.append(column)
     return Layout.grouped(len(graph.leaves), columns)

@@ -49,6 +49,24 @@ def _remember(rows: Sequence[Leaf], pack: Any) -> None:
     _BESIDE[key] = [weakref.ref(row, drop) for row in rows], pack
 
 
+def current_value(variable: Any) -> Leaf:
+    """The array of a Variable that is in no pack, also in `ls.hold`."""
+    value = flax.value_of(variable)
+    if type(value) is not Held:
+        return value
+    value.holding.is_owned = False
+    return value.holding.array
+
+
+def set_current_value(variable: Any, array: jax.Array) -> None:
+    """Sets the array of a Variable that is in no pack. It stays held if it can."""
+    value = flax.value_of(variable)
+    if type(value) is Held and value.type == type_of(array):
+        value.holding.replace(array, is_owned=False)
+    else:
+        variable.set_raw_value(array)
+
+
 class Holding:
     """The array of one Variable, or the pack of several, which have a `Held` in its place meanwhile."""
 

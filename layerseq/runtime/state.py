@@ -33,7 +33,9 @@ class Follower:
 
     __slots__ = ()
 
-    def _preparation(self, roots: Sequence[Any], columns: list[list[Any]]) -> Callable[[], None] | None:
+    def _preparation(
+        self, roots: Sequence[Any], graph: Graph, columns: list[list[Any]]
+    ) -> Callable[[], None] | None:
         """What must be done before a call with these arguments, if anything.
 
         `columns` has each pack's Variables.
@@ -47,7 +49,7 @@ class State:
     def __init__(self, roots: Sequence[Any], pack: Pack = "auto", held_twice: bool = True):
         self.pack, self.held_twice = pack, held_twice
         self._walk(roots)
-        for _ in range(2):  # To follow an edit first, and then to stack as the edited model is.
+        for _ in range(3):  # To follow an edit, to stack as the edited model is, and to take notes.
             if not (actions := self._preparations(roots)):
                 break
             del self.graph  # It would keep all of the old state alive while the new is stacked.
@@ -61,6 +63,7 @@ class State:
         self._stamps, self._watch = graph.stamps(), graph.watch()
         self.key = Key((graph.key(), self._stamps, self.layout, pack, held_twice))
         self._checks_keys = is_on("debug_key_reuse")
+        self.warned: set[str] = set()
         self.has_tracers = any(map(is_tracer, graph.nodes))
         self._roots = [(i, graph.numbers[id(root)]) for i, root in enumerate(roots) if can_detach(root)]
         graph.forget_values()
@@ -82,7 +85,9 @@ class State:
         followers = [] if is_tracing() else [node for node in self.graph.nodes if isinstance(node, Follower)]
         variables, stacked = self.graph.variables, [p for p in self.layout.parts if not isinstance(p, int)]
         columns = [[variables[index] for index in part] for part in stacked if part[0] in variables]
-        return [action for follower in followers if (action := follower._preparation(roots, columns))]
+        return [
+            action for follower in followers if (action := follower._preparation(roots, self.graph, columns))
+        ]
 
     def _require_readable(self) -> None:
         for number in self.graph.stamped:

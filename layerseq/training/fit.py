@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.optimizer import Optimizer
@@ -141,8 +142,10 @@ def _member(model: Any, loss_fn: Any, optimizer: Any, pack: Pack) -> Member:
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if not isinstance(optimizer, Optimizer):
-        return Member(model, Optimizer(model, optimizer), loss_fn, np.zeros(2, np.uint32), pack)
-    optimizer.sync(model)
+        optimizer = Optimizer(model, optimizer)
+    own = optimizer.meet(model, Parameters(model, optimizer.wrt))
+    if own.variables and all(own.frozen()):
+        warnings.warn("every parameter that the optimizer has is frozen, so nothing trains.", stacklevel=3)
     return Member(model, optimizer, loss_fn, np.zeros(2, np.uint32), pack)
 
 

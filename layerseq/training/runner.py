@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, bytes_of
+from layerseq.arrays import Leaf, bytes_of, on_device
 from layerseq.training.recompute import with_tail
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Jaxpr
@@ -49,8 +49,8 @@ def room_for(jaxpr: Jaxpr, changed: int, members: int, most: int) -> int:
 
 def is_finite(new: Sequence[Leaf], old: Sequence[Leaf], loss: Leaf) -> jax.Array:
     """Whether the loss and the new state are finite. An infinity that was there before may stay."""
-    pairs = [(a, b) for a, b in zip(new, old, strict=True) if jnp.issubdtype(a.dtype, jnp.inexact)]
-    checks = [(jnp.isfinite(a) | (a == b)).all() for a, b in pairs]
+    pairs = [(on_device(a), b) for a, b in zip(new, old, strict=True) if jnp.issubdtype(a.dtype, jnp.inexact)]
+    checks = [(jnp.isfinite(a) | (a == on_device(b))).all() for a, b in pairs]
     return functools.reduce(jnp.logical_and, checks, jnp.isfinite(loss).all())
 
 

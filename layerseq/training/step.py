@@ -15,6 +15,7 @@ from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import call_with, require_scalar, value_and_grad
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim.optimizer import Optimizer
+from layerseq.upstream.optax import keywords
 
 Metrics = dict[str, jax.Array]
 Loss = Callable[..., Any]
@@ -25,9 +26,9 @@ def train_step(model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: An
     loss_of = functools.partial(_evaluate, loss_fn)
     (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
     offered = {"value": loss, "grad": tangent}
-    wanted = optimizer.keywords()
+    wanted = keywords(optimizer.tx)
     if "value_fn" in wanted:
-        found = Parameters(model, optimizer.wrt)
+        found = optimizer.meet(model, Parameters(model, optimizer.wrt))
         offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
     optimizer.update(model, tangent, **{name: value for name, value in offered.items() if name in wanted})
     return _loggable(metrics)

@@ -25,6 +25,13 @@ ELEMENTWISE = frozenset(
     "abs add broadcast_in_dim convert_element_type div erf exp integer_pow logistic max min mul neg "  # noqa: SIM905
     "rsqrt select_n sign sqrt square sub tanh".split()
 )
+# Operations that give zeros when all their floating operands are zeros.
+LINEAR = frozenset(
+    "add add_any all_gather broadcast_in_dim complex concatenate conj convert_element_type copy cumsum "  # noqa: SIM905
+    "device_put dynamic_slice dynamic_update_slice fft imag layerseq_gate name neg pad psum psum_invariant "
+    "pvary real reduce_precision reduce_sum reduce_window_sum reshape reshard rev scatter scatter-add "
+    "select_n sharding_constraint slice split squeeze stack sub tile transpose unstack".split()
+)
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
 
@@ -68,6 +75,39 @@ def contains(jaxpr: Jaxpr, test: Callable[[Equation], bool]) -> bool:
 def matches(equation: Equation, test: Callable[[Equation], bool]) -> bool:
     """Whether `equation`, or one inside it, passes `test`."""
     return test(equation) or any(contains(inner, test) for inner in jaxprs_in_params(equation.params))
+
+
+def keeps_zeros(equation: Equation) -> bool:
+    """Whether an equation is known to give zeros when all its floating operands are zeros."""
+    if equation.primitive.name == "gather":
+        return (
+            equation.params["mode"] != jax.lax.GatherScatterMode.FILL_OR_DROP
+            or equation.params["fill_value"] == 0
+        )
+    return equation.primitive.name in LINEAR
+
+
+def over_shards(
+    equation: Equation,
+    function: Callable[..., tuple[list[Any], list[Any]]],
+    numbers: list[Any],
+    inputs: list[Any],
+) -> tuple[list[Any], list[Any]]:
+    """`function(numbers, inputs)` in place of a `shard_map`'s body.
+
+    Of its first results, the largest are kept.
+    """
+    params, whole = equation.params, jax.sharding.PartitionSpec()
+    axes = params["newly_manual_axes"]
+
+    def body(numbers: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        numbers, outputs = function(numbers, inputs)
+        return [jax.lax.pmax(number, tuple(sorted(axes))) for number in numbers], outputs
+
+    specs = {"in_specs": (whole, list(params["in_specs"])), "out_specs": (whole, list(params["out_specs"]))}
+    return jax.shard_map(body, mesh=params["mesh"], axis_names=axes, check_vma=params["check_vma"], **specs)(
+        numbers, inputs
+    )
 
 
 def draws_from_one_key(equation: Equation) -> bool:

@@ -1,13 +1,15 @@
 """What an Optax transformation is made of, read from the closures of its functions."""
 
+import functools
+import inspect
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import optax
 
-from layerseq.functions import captured
+from layerseq.functions import captured, is_framework, package_of
 
 # These treat all parameters alike, whatever their paths and however many there are.
 _UNIFORM = (
@@ -27,6 +29,35 @@ _UNIFORM = (
     optax.with_extra_args_support,
 )
 _PLAIN = (type(None), int, float, np.number, np.dtype, type)
+
+
+INJECTED = frozenset({"InjectHyperparamsState", "InjectStatefulHyperparamsState"})
+# They gather gradients over several calls on one clock, which an idle parameter cannot pause.
+GATHERING = frozenset({"MultiStepsState", "ApplyEvery"})
+# The step counts for bias correction that are not called `count`.
+_COUNTERS = frozenset(
+    {("ScaleByAdanState", "t"), ("ScaleByAdemamixState", "count_m2"), ("ScaleBySimplifiedAdEMAMixState", "t")}
+)
+
+
+def is_own_counter(state: Any, field: str) -> bool | None:
+    """Whether a field of a state counts a parameter's own steps under an odd name; None if it is not
+    Optax's.
+    """
+    if package_of(type(state).__module__) != "optax" or field == "inner_state":
+        return None
+    return (type(state).__name__, field) in _COUNTERS
+
+
+def keywords(tx: Any) -> frozenset[str]:
+    """Which of `value`, `grad` and `value_fn` some part of `tx` can take."""
+    offered, taken = frozenset({"value", "grad", "value_fn"}), set[str]()
+    for function in (part for part in _parts(tx.update, everything=True) if isinstance(part, FunctionType)):
+        parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        taken.update(p.name for i, p in enumerate(parameters) if i > 2 or p.kind is p.KEYWORD_ONLY)
+        takes_any = len(parameters) > 2 and parameters[-1].kind is parameters[-1].VAR_KEYWORD
+        taken.update(offered if takes_any and not is_framework(function) else ())
+    return offered & taken
 
 
 def names(tx: Any) -> list[str]:
@@ -49,8 +80,11 @@ def _maker(part: Any) -> str:
     return part.__qualname__.partition(".")[0] if is_optax else ""
 
 
-def _parts(tx: Any, skipped: tuple[str, ...] = ()) -> Iterator[Any]:
-    """Optax's functions in `tx` and all that they capture, with tuples and lists opened."""
+def _parts(tx: Any, skipped: tuple[str, ...] = (), everything: bool = False) -> Iterator[Any]:
+    """Optax's functions in `tx` and all that they capture, with tuples and lists opened.
+
+    With `everything`, a user's functions, methods and partials are opened too.
+    """
     seen, pending = set(), [tx]
     while pending:
         part = pending.pop()
@@ -61,7 +95,11 @@ def _parts(tx: Any, skipped: tuple[str, ...] = ()) -> Iterator[Any]:
             pending.extend(part)
             continue
         yield part
-        if _maker(part):
+        if everything and isinstance(part, MethodType):
+            pending.extend([part.__func__, getattr(part.__self__, "__dict__", None)])
+        elif everything and isinstance(part, functools.partial):
+            pending.extend([part.func, part.args, part.keywords])
+        elif _maker(part) or (everything and isinstance(part, FunctionType)):
             pending.extend(value for name, value in captured(part).items() if name not in skipped)
         elif isinstance(part, dict):
             pending.extend(part.values())

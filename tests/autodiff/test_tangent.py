@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.flatten_util import ravel_pytree
 
 import layerseq as ls
 from layerseq import testing
@@ -41,6 +42,20 @@ def test_tangents_form_a_vector_space(pair, a, b):
         np.testing.assert_allclose(u.dot(v), sum(np.vdot(u[path], v[path]) for path in u), 1e-9, 1e-12)
         assert (v + w).unused == v.unused & w.unused
         assert (u + zero).unused == u.unused
+
+        add = jax.jit(lambda *terms: jax.tree.map(jnp.add, *terms))
+        stacked = jax.tree.map(lambda *rows: jnp.stack(rows), u, v, w)
+        flat, unravel = ravel_pytree(u)
+        for left, right in [
+            (add(add(u, v), w), u + (v + w)),
+            (add(zero, v), v),
+            (jax.lax.scan(lambda total, term: (total + term, None), zero, stacked, length=3)[0], u + v + w),
+            (jax.lax.cond(a > b, lambda: u, lambda: w), u if a > b else w),
+            (optax.tree.scale(-2.0, v), -2 * v),
+            (unravel(flat / 4), u / 4),
+        ]:
+            assert_close(dict(left), dict(right), 1e-9)
+            assert left.unused == right.unused
 
 
 def test_a_tangent_is_a_mapping_and_a_pytree():

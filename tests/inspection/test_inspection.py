@@ -107,7 +107,7 @@ def test_explain_lists_packed_runs_at_any_nesting():
 
 def with_other_activation():
     model = blocks(4)
-    model[2].activation = jnp.sin
+    model[1].activation, model[2].activation = jnp.sin, jnp.cos
     return model
 
 
@@ -118,7 +118,7 @@ def with_other_activation():
         (lambda: blocks(8, pack=False), "pack=False", "auto"),
         (
             with_other_activation,
-            "layers 1 and 2 first differ in '1': tanh of float32[5, 4] against sin",
+            "layers 0 and 1 first differ in '0': tanh of float32[5, 4] against sin",
             "numbers",
         ),
         (lambda: ls.Sequential([lambda x: jnp.tile(x, 2)] * 6), "the carry keeps changing", "fixed shape"),

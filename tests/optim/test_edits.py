@@ -30,17 +30,27 @@ sides, positions = st.sampled_from(["net_a", "net_b"]), st.integers(0, 7)
 
 
 class Editing(RuleBasedStateMachine):
-    """The reference is one plain Optax optimizer for each Linear, kept by the Linear's identity."""
+    """The reference is one plain Optax optimizer, float32 copy and average for each Linear, kept by
+    identity.
+    """
 
-    @initialize()
-    def start(self):
-        self.model = siblings(3, pack=True)
-        self.optimizer = ls.Optimizer(self.model, TX)
-        self.states, self.frozen, self.seed = {}, set(), 10
+    @initialize(part=st.booleans(), master=st.booleans())
+    def start(self, part, master):
+        self.model, self.part, self.dtype = (
+            siblings(3, pack=True),
+            part,
+            jnp.bfloat16 if master else jnp.float32,
+        )
+        self.states, self.frozen, self.seed, self.weights, self.averages = {}, set(), 10, {}, {}
+        for net in (self.model.net_a, self.model.net_b):
+            net[:] = [self.block() for _ in net]
+        self.optimizer = ls.Optimizer(self.model.net_a if part else self.model, TX, ema=0.9, master=master)
 
     def block(self):
         self.seed += 1
-        return Block(nnx.Rngs(self.seed))
+        block = Block(nnx.Rngs(0))
+        block.linear = linear(self.seed, param_dtype=self.dtype)
+        return block
 
     def pick(self, side, position):
         net = getattr(self.model, side)
@@ -106,13 +116,39 @@ class Editing(RuleBasedStateMachine):
                 total += x
             return jnp.mean(total**2)
 
-        for i, gradient in enumerate(jax.grad(loss)(expected)):
-            if layers[i] in active and layers[i] not in self.frozen:
-                state = self.states.get(layers[i]) or TX.init(expected[i])
-                updates, self.states[layers[i]] = TX.update(gradient, state, expected[i])
-                expected[i] = optax.apply_updates(expected[i], updates)
+        served = [layer.linear for net in nets[: 2 - self.part] for layer in net if isinstance(layer, Block)]
+        for kept in (self.states, self.weights, self.averages):  # A layer that left the part starts afresh.
+            for layer in kept.keys() - served:
+                del kept[layer]
+        for layer, value, gradient in zip(layers, expected, jax.grad(loss)(expected), strict=True):
+            weights = self.weights.setdefault(layer, widened(value))
+            if layer in served and layer in active and layer not in self.frozen:
+                state = self.states.get(layer) or TX.init(weights)
+                updates, self.states[layer] = TX.update(widened(gradient), state, weights)
+                self.weights[layer] = optax.apply_updates(weights, updates)
+            if layer in served:
+                self.averages[layer] = optax.incremental_update(
+                    self.weights[layer], self.averages.get(layer, weights), 0.1
+                )
         step(self.model, self.optimizer, inputs(), both=both)
-        assert_close([(layer.kernel[...], layer.bias[...]) for layer in layers], expected, 1e-4)
+        average = self.optimizer.averaged(self.model)
+        copies = [
+            layer.linear
+            for net in (average.net_a, average.net_b)
+            for layer in net
+            if isinstance(layer, Block)
+        ]
+        # Where a rounding of bfloat16 goes the other way, it is off by one step.
+        tolerance = 1e-4 if self.dtype == jnp.float32 else 2**-7
+        for layer, copy in zip(layers, copies, strict=True):
+            actual = [widened((found.kernel[...], found.bias[...])) for found in (layer, copy)]
+            assert_close(
+                actual, [self.weights[layer], self.averages.get(layer, self.weights[layer])], tolerance
+            )
+
+
+def widened(arrays):
+    return tuple(array.astype(jnp.float32) for array in arrays)
 
 
 TestEditing = Editing.TestCase
@@ -171,7 +207,8 @@ def test_inside_another_jit_an_edit_needs_sync(edit):
 def test_state_follows_layers_into_a_new_container():
     model, optimizer = trained()
     longer = ls.Sequential(linear()) + model
-    STEP(longer, optimizer, inputs())
+    with pytest.warns(UserWarning, match=r"optimizer\.sync\(model\)"):
+        STEP(longer, optimizer, inputs())
     assert [int(optimizer.state_of(path)["0/count"]) for path in ("0/bias", "1/linear/bias")] == [1, 4]
 
 

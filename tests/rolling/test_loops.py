@@ -172,17 +172,9 @@ def test_layers_that_the_loss_does_not_reach_give_it_no_nan():
 
 
 def test_a_scan_recomputes_elementwise_operations():
-    def temporary(remat):
-        model = blocks(32, activation=nnx.gelu, remat=remat)
-        return (
-            ls.jit(ls.grad(square))
-            .lower(model, inputs(4096, 4))
-            .compile()
-            .memory_analysis()
-            .temp_size_in_bytes
-        )
-
-    assert temporary(None) < temporary(jax.checkpoint_policies.everything_saveable) / 2
+    """A block keeps its input, its product and little else. Without that it keeps five arrays or more."""
+    lowered = ls.jit(ls.grad(square)).lower(blocks(32, activation=nnx.gelu), inputs(4096, 4))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 3.5 * 32 * inputs(4096, 4).nbytes
 
 
 def test_explain_reports_own_loops_and_its_fix_works():

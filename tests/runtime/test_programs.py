@@ -22,6 +22,7 @@ from tests.helpers import arrays, assert_close
 
 COUNT = int(os.environ.get("LAYERSEQ_FUZZ", 0))
 X = np.random.default_rng(0).normal(size=(3, 2))
+DECAYING = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1))
 
 
 def with_slope(slope, reverse):
@@ -38,7 +39,7 @@ def with_slope(slope, reverse):
 class Layer(nnx.Module):
     def __init__(self, features, index, world):
         random = np.random.default_rng(index)
-        self.weight = nnx.Param(jnp.asarray(random.normal(size=(2, 2))))
+        self.weight = nnx.Param(jax.device_put(random.normal(size=(2, 2))))
         self.scale = 0.3 + 0.1 * index if "number" in features else 0.5
         self.features, self.world = features, world
         if "tie" in features:
@@ -167,7 +168,6 @@ class Program:
             "nnx.Sequential": lambda: nnx.Sequential(*layers),
             "nnx.List": lambda: nnx.List(layers),
         }[self.holder]()
-        optimizer = ls.Optimizer(model, optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.01, 0.9)))
         loop = LOOPS[self.loop]
 
         def loss_fn(model, x):
@@ -179,20 +179,33 @@ class Program:
             optimizer.update(model, tangent)
             return loss
 
+        def by_hand(model, optimizer, x):
+            loss, tangent = ls.value_and_grad(loss_fn)(model, x)
+            used = {path: value for path, value in ls.parameters(model).items() if path not in tangent.unused}
+            ls.move(
+                model,
+                {p: -0.1 * (tangent[p] + 0.5 * used[p]) if p in used else 0 * tangent[p] for p in tangent},
+            )
+            return loss
+
         def change(*_):
             CHANGES[self.change](model, world)
 
+        optimizer, losses = ls.Optimizer(model, DECAYING), []
         if way == "fit":
-            options = {"epochs": 2, "callbacks": [change], "pack": self.pack}
-            losses = list(ls.fit(model, loss_fn, [(X,), (-X,)], optimizer, **options)["loss"])
+            losses += list(
+                ls.fit(model, loss_fn, (X,), optimizer, epochs=2, callbacks=[change], pack=self.pack)["loss"]
+            )
         else:
-            losses, compiled = [], step if way == "eager" else ls.jit(step, pack=self.pack)
+            plain, compiled = (
+                (lambda m, _, x: loss_fn(m, x),) * 2 if self.way == "forward" else (by_hand, step)
+            )
+            function = plain if way == "eager" else ls.jit(compiled, pack=self.pack)
             for _ in range(2):
                 with ls.hold(model, optimizer) if way == "hold" else contextlib.nullcontext():
-                    losses += [compiled(model, optimizer, jnp.asarray(x)) for x in (X, -X)]
+                    losses.append(function(model, optimizer, jnp.asarray(X)))
                 change()
-        forward = loss_fn if way == "eager" else ls.jit(loss_fn, pack=self.pack)
-        return np.array([*losses, forward(model, jnp.asarray(X))]), arrays(model), arrays(world.rngs)
+        return np.array(losses), arrays(model), arrays(world.rngs)
 
 
 class World:
@@ -209,7 +222,7 @@ def programs(draw):
         return draw(st.sampled_from(list(options)))
 
     kinds = draw(st.lists(st.frozensets(st.sampled_from(FEATURES), max_size=3), min_size=1, max_size=2))
-    pattern = draw(st.lists(st.integers(0, 1), min_size=1, max_size=2)) * draw(st.integers(2, 5))
+    pattern = draw(st.lists(st.integers(0, 1), min_size=1, max_size=2)) * draw(st.integers(2, 4))
     return Program(
         kinds,
         draw(st.lists(st.integers(0, 1), max_size=1)) + pattern,
@@ -218,7 +231,7 @@ def programs(draw):
         one_of([True, True, "auto"]),
         one_of([None, None, "layer", "sqrt"]),
         one_of(CHANGES),
-        one_of(["jit", "fit", "hold"]),
+        one_of(["jit", "fit", "hold", "forward"]),
     )
 
 

@@ -1,0 +1,39 @@
+"""The two copies of the weights that an optimizer may keep: their moving average, and float32 masters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from layerseq.optim.settings import Options
+from layerseq.optim.slots import Key, working
+
+AVERAGE, MASTER = "ema", "master"
+
+
+def has_master(value: Any, options: Options) -> bool:
+    """Whether a weight has a float32 copy."""
+    return options.master and value.dtype.itemsize < 4
+
+
+def initial(values: Mapping[str, Any], options: Options) -> dict[Key, Any]:
+    """Both copies of these weights. An average in 16 bits would round its small steps away."""
+    pieces: dict[Key, Any] = {}
+    for path, value in values.items():
+        if options.ema is not None:
+            pieces[AVERAGE, path] = jnp.array(working(value, True), working(value, True).dtype)
+        if has_master(value, options):
+            pieces[MASTER, path] = value.astype(jnp.float32)
+    return pieces
+
+
+def current_master(master: Any, value: Any, stacked: bool) -> Any:
+    """The master, or the weight itself in each row that was written to from outside."""
+    axes = tuple(range(stacked, value.ndim))
+    is_ours = jnp.all(master.astype(value.dtype) == value, axes, keepdims=True)
+    return jnp.where(is_ours, master, value.astype(master.dtype))
+
+
+def averaged(old: Any, new: Any, decay: float) -> Any:
+    """The average after one more update. In this form, that of a weight which never moves keeps its bits."""
+    return old + (1 - decay) * (new.astype(old.dtype) - old)

@@ -6,6 +6,7 @@ from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, jvp, value_and_grad, vjp
 from layerseq.checkpoint.api import load, save
 from layerseq.containers.branches import Parallel, Splat, Zip
+from layerseq.containers.layers import DropPath, flatten
 from layerseq.containers.merges import add, agree, concat
 from layerseq.containers.mlp import mlp
 from layerseq.containers.sequential import Residual, Sequential, differentiable_reduce
@@ -18,10 +19,16 @@ from layerseq.optim.optimizer import Optimizer
 from layerseq.runtime.hold import hold
 from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
+from layerseq.training.history import History
+from layerseq.training.inference import evaluate, predict
+from layerseq.training.stopping import EarlyStopping
 
 __all__ = [
     "CheckpointError",
     "DivergenceError",
+    "DropPath",
+    "EarlyStopping",
+    "History",
     "LayerseqError",
     "Optimizer",
     "Parallel",
@@ -36,10 +43,12 @@ __all__ = [
     "agree",
     "concat",
     "differentiable_reduce",
+    "evaluate",
     "explain",
     "first_nonfinite",
     "fit",
     "fit_ensemble",
+    "flatten",
     "flows",
     "freeze",
     "grad",
@@ -50,6 +59,7 @@ __all__ = [
     "mlp",
     "move",
     "parameters",
+    "predict",
     "save",
     "summary",
     "testing",

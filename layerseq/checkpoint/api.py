@@ -1,8 +1,10 @@
 """`save` and `load`."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -77,11 +79,24 @@ def load(
         raise BadValueError("into= has its own arrays and transformations; it excludes abstract= and tx=.")
     if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
         raise BadTypeError(f"device must be a jax.Device or a Sharding, got {device!r}.")
+    with _opened(source) as reader:
+        if into is None:
+            return rebuild(reader, allow, abstract, device, tx)
+        return fill(reader, into, allow, device)
+
+
+def read(path: FilePath, into: Any, before_writing: Callable[[Any], None]) -> None:
+    """Loads into an object. `before_writing` sees the result first, and may refuse it by raising."""
+    with _opened(file.as_path(path)) as reader:
+        fill(reader, into, (), None, before_writing)
+
+
+@contextlib.contextmanager
+def _opened(source: Path) -> Iterator[file.Reader]:
+    """A reader, with any fault of the file as a `CheckpointError`."""
     try:
         with file.opened(source) as reader:
-            if into is None:
-                return rebuild(reader, allow, abstract, device, tx)
-            return fill(reader, into, allow, device)
+            yield reader
     except (LayerseqError, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except RecursionError:
@@ -94,7 +109,7 @@ def load(
 
 def peek(path: FilePath, key: str) -> Any:
     """One plain value of a saved dict, or None if the file has no such entry."""
-    with file.opened(file.as_path(path)) as reader:
+    with _opened(file.as_path(path)) as reader:
         match reader.architecture["root"]:
             case ["dict", keys, entries] if key in keys:
                 return Decoder(reader, Resolver([], ()), False, None).value(entries[keys.index(key)])

@@ -6,10 +6,11 @@ from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint.encode import MAPPINGS, Description
 from layerseq.checkpoint.optimizers import options_of, subject_of
 from layerseq.checkpoint.versions import may_be_bare
+from layerseq.containers.modes import MODE_FLAGS
 from layerseq.errors import StructureError
 
 # These are state, like weights: they are loaded, not compared.
-RESTORED = ("deterministic", "use_running_average", "_serials", "_issued")
+RESTORED = (*MODE_FLAGS, "_serials", "_issued")
 # These change speed and memory, never results: the target keeps its own.
 _KEPT = ("pack", "remat")
 

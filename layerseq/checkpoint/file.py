@@ -41,12 +41,25 @@ def _crc(tensor: np.ndarray) -> int:
     return zlib.crc32(as_bytes(tensor).data, zlib.crc32(f"{tensor.dtype.name}{list(tensor.shape)}".encode()))
 
 
+def require_writable(path: Path) -> None:
+    """Makes the folder of `path`, and raises unless a save to it can work."""
+    try:
+        if path.exists() and not path.is_file():
+            raise OSError(
+                f"it is {'a directory' if path.is_dir() else 'a pipe or a device'}, not a regular file"
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise StorageError(f"cannot save to '{path}': {error}.") from error
+
+
 def write(path: Path, architecture: dict[str, Any], tensors: dict[str, Any]) -> None:
     """Replaces `path` in one step, or leaves it as it was."""
     spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, jax.Array)}
     local = {name: tensor for name, tensor in tensors.items() if name not in spread}
+    require_writable(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         record = shards.write(path, spread) if spread else None
         if jax.process_index() == 0:
             with ThreadPoolExecutor() as pool:

@@ -15,6 +15,7 @@ from layerseq.checkpoint.decode import Decoder
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.file import Reader
 from layerseq.checkpoint.versions import adapt, may_be_bare
+from layerseq.runtime.interrupts import uninterrupted
 
 
 class _Filler(Decoder):
@@ -41,7 +42,9 @@ class _Filler(Decoder):
         return opened[1].unflatten(self.items(entry[2])) if opened else value
 
 
-def fill(reader: Reader, target: Any, allow: Any, device: Any) -> Any:
+def fill(
+    reader: Reader, target: Any, allow: Any, device: Any, before_writing: Callable[[Any], None] | None = None
+) -> Any:
     """Gives `target` the file's state, and returns it, with the file's plain values in it."""
     decoder = _Filler(reader, allow, device, Description(target))
     records = reader.architecture["nodes"]
@@ -56,10 +59,13 @@ def fill(reader: Reader, target: Any, allow: Any, device: Any) -> Any:
         else:
             writes.append(functools.partial(vars(node).update, _module_state(node, record, decoder)))
     loaded = decoder.value(reader.architecture["root"])
-    for write in writes:
-        write()
-    for node in decoder.nodes.values():
-        adapt(node)
+    if before_writing:
+        before_writing(loaded)
+    with uninterrupted():
+        for write in writes:
+            write()
+        for node in decoder.nodes.values():
+            adapt(node)
     return _in_place(target, loaded)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq.containers.branches import Parallel, Splat, Zip
+from layerseq.containers.layers import DropPath, flatten
 from layerseq.containers.merges import add, agree, concat
 from layerseq.containers.sequential import Residual, Sequential
 from layerseq.containers.switch import Switch
@@ -21,7 +22,20 @@ from layerseq.optim.optimizer import Optimizer
 
 _REGISTERED: dict[str, Any] = {
     f"layerseq.{item.__name__}": item
-    for item in (Sequential, Residual, Parallel, Zip, Splat, Switch, Optimizer, add, agree, concat)
+    for item in (
+        Sequential,
+        Residual,
+        Parallel,
+        Zip,
+        Splat,
+        Switch,
+        Optimizer,
+        add,
+        agree,
+        concat,
+        DropPath,
+        flatten,
+    )
 }
 _TOUCH_FILES = ("load", "save", "from", "file", "print", "feed")
 _NNX_EXTRAS = (

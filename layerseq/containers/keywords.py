@@ -3,13 +3,16 @@
 import difflib
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
 
+from layerseq import paths
 from layerseq.errors import BadTypeError
+from layerseq.functions import package_of
 from layerseq.paths import name_of
+from layerseq.runtime.notices import warn
 
 # Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
@@ -25,13 +28,10 @@ class Router(nnx.Module):
 def accepted(layer: Any) -> frozenset[str]:
     """The keywords that `layer`, or any layer in it, has a parameter for."""
     if not isinstance(layer, nnx.Pytree):
-        inner = inspect.unwrap(layer)
-        while isinstance(inner, functools.partial):
-            inner = inner.func
-        if (getattr(inner, "__module__", None) or "").partition(".")[0] in ("jax", "jaxlib"):
+        if _is_jaxs(layer):
             return frozenset()
         names = _parameters(layer, 1)[0]
-        return names - {"mask"} if isinstance(inner, _NORMS) else names
+        return names - {"mask"} if isinstance(_innermost(layer), _NORMS) else names
     names, has_kwargs = _method_parameters(type(layer).__call__)
     if isinstance(layer, Router) and has_kwargs:
         return names.union(*map(accepted, layer._receivers()))
@@ -55,6 +55,37 @@ def require_takers(container: Router, kwargs: Mapping[str, Any]) -> None:
         close = difflib.get_close_matches(name, names, 1)
         hint = f"Did you mean '{close[0]}'?" if close else f"Its layers take {sorted(names) or 'none'}."
         raise BadTypeError(f"no layer of this {name_of(container)} takes the keyword '{name}'. {hint}")
+    for parts, layer in _catch_alls(container):
+        if missed := sorted(kwargs.keys() - accepted(layer) - {"index"}):
+            warn(
+                f"the layer '{paths.join(parts)}' ({name_of(layer)}) takes **kwargs, and does not get "
+                f"'{missed[0]}': a keyword goes only to the layers that name it. Give it the parameter "
+                f"{missed[0]}=None."
+            )
+
+
+def _catch_alls(router: Router) -> Iterator[tuple[paths.Parts, Any]]:
+    """The layers that take any keyword, and may well hand it on to one that needs it."""
+    labels = paths.labels_of(router) if isinstance(router, paths.Container) else ["layer"]
+    for label, layer in zip([*labels, "merge"], router._receivers(), strict=False):
+        if isinstance(layer, Router):
+            yield from (((label, *parts), inner) for parts, inner in _catch_alls(layer))
+        elif isinstance(layer, nnx.Pytree):
+            if _method_parameters(type(layer).__call__)[1]:
+                yield (label,), layer
+        elif not _is_jaxs(layer) and _parameters(layer, 1)[1]:
+            yield (label,), layer
+
+
+def _innermost(function: Any) -> Any:
+    inner = inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    return inner
+
+
+def _is_jaxs(function: Any) -> bool:
+    return package_of(getattr(_innermost(function), "__module__", None)) in ("jax", "jaxlib")
 
 
 def _parameters(function: Any, positional: int) -> tuple[frozenset[str], bool]:

@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from layerseq.optim.slots import Key
-from layerseq.optim.store import Bucket
+from layerseq.optim.store import Bucket, Store
 from layerseq.optim.update import Group, where_active
+from layerseq.runtime.packs import current_value
 
 _SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
 
@@ -20,6 +21,11 @@ def initial(values: Mapping[str, Any]) -> dict[Key, Any]:
         pieces[_SUM, path] = jnp.zeros_like(value, jnp.promote_types(value.dtype, jnp.float32))
         pieces[_USED, path] = unused
     return pieces
+
+
+def waiting(store: Store) -> int:
+    """How many tangents have been gathered and not yet applied."""
+    return int(current_value(store.variable(_CALLS)).addressable_data(0))
 
 
 def gather(

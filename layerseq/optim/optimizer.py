@@ -247,10 +247,12 @@ class Optimizer(Linked, nnx.Pytree):
 
     def averages(self, model: nnx.Module) -> Iterator[tuple[nnx.Variable[Any], jax.Array]]:
         """Each Variable of `model` that has a moving average, with that in its own dtype."""
+        if self._options.ema is None:
+            return
         found, link = Parameters(model, self.wrt), self.link()
         variables = link.variables if link else ()
         present = set(map(id, Parameters(model, nnx.Everything()).variables))
-        if self._options.ema is not None and present.isdisjoint(map(id, variables)):
+        if present.isdisjoint(map(id, variables)):
             self._require_copy(found)
             variables = tuple(found.variables)
         by_path = dict(zip(self._subject.structure.paths, variables, strict=False))

@@ -1,66 +1,65 @@
-"""Turns the user's data into chunks: several like batches, stacked, for one call."""
+"""Turns the user's data into chunks: several like batches, for one compiled call."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import describe, is_key
 from layerseq.errors import BadTypeError, BadValueError
+from layerseq.graph import kinds
 from layerseq.graph.encoder import Encoder, Mode
+from layerseq.graph.graph import Graph
 from layerseq.graph.specs import Spec, decode
 from layerseq.paths import is_node
+from layerseq.training import inputs
+from layerseq.training.prefetch import read_ahead
 
-MOST_STEPS = 128
-_MOST_BYTES = 1 << 20
+# Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
+MOST_BYTES_ON_DEVICE = 512 << 20
+_MOST_STEPS = 1024
+_MOST_INDICES = 1 << 16
+_MOST_STREAMED_STEPS = 128
+_STREAMED_BYTES = 1 << 20, 16 << 20  # the least and the most in a chunk that has several batches
+_SAMPLED_BYTES = 16 << 20
 
 
 class Chunk(NamedTuple):
-    """`steps` batches. Each leaf's leading axis may have room to spare, or be 1 to repeat one batch."""
+    """`steps` batches, with `room` for more.
+
+    Batch i is `leaf[rows[i]]` of each leaf. Without `rows` it is `leaf[i]`, or `leaf[0]` if there is no
+    other.
+    """
 
     spec: Spec
+    objects: list[Any]  # the things in a batch that are no arrays, and have an identity
     leaves: list[Any]
+    rows: Any
     steps: int
-    examples: int  # in each batch
-    objects: list[Any]
-    rows: Any = None
-    first: int = 0
-    room: int = MOST_STEPS
+    room: int
+    first: int  # how many batches came before
+    lengths: tuple[int, ...]  # of the arrays and lists in a batch
 
     def form(self) -> Any:
         """One batch, with abstract arrays."""
-        shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in self.leaves]
-        return decode(self.spec, iter(shapes), self.objects)
+        size = () if self.rows is None else self.rows.shape[1:]
+        shapes = [jax.ShapeDtypeStruct((*size, *leaf.shape[1:]), leaf.dtype) for leaf in self.leaves]
+        return self.filled(shapes)
+
+    def filled(self, leaves: list[Any]) -> Any:
+        """One batch, with these arrays."""
+        return decode(self.spec, iter(leaves), self.objects)
 
     def batch(self, number: int) -> list[Any]:
-        return [leaf[min(number, len(leaf) - 1)] for leaf in self.leaves]
-
-
-def _as_array(value: Any, name: str) -> Any:
-    """`value` as JAX will see it, if it is an array of NumPy, JAX, PyTorch or pandas; else as it is."""
-    if isinstance(value, jax.Array) or not hasattr(value, "__array__"):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind in "OSUMm":
-        raise BadTypeError(
-            f"{name} has an array of dtype {array.dtype}. JAX takes numbers and Booleans only."
-        )
-    return array
-
-
-def _narrowed(array: Any, name: str) -> Any:
-    if not isinstance(array, np.ndarray):
-        return array
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    with np.errstate(over="ignore"):  # An infinite input shows as a divergence.
-        narrow = array.astype(dtype, copy=False)
-    if dtype != array.dtype and dtype.kind in "iu" and not np.array_equal(narrow, array):
-        raise BadValueError(
-            f"{name} has integers that do not fit in {dtype}. Rescale them, or set jax_enable_x64."
-        )
-    return narrow
+        """The arrays of one batch."""
+        return [
+            leaf[min(number, len(leaf) - 1) if self.rows is None else self.rows[number]]
+            for leaf in self.leaves
+        ]
 
 
 def _encode(batch: Any) -> tuple[Spec, list[Any], list[Any]]:
@@ -68,42 +67,80 @@ def _encode(batch: Any) -> tuple[Spec, list[Any], list[Any]]:
     spec = encoder.encode(batch, Mode.TREE)
     if any(map(is_node, encoder.nodes)):
         raise BadTypeError("a batch holds an NNX module or Variable. Make it part of the model instead.")
-    return spec, encoder.leaves, encoder.nodes
+    return spec, encoder.nodes, encoder.leaves
 
 
-def _map(function: Any, tree: Any, lists_are_arrays: bool) -> Any:
-    """Like `jax.tree.map`, but dicts keep their order."""
-    if isinstance(tree, Mapping):
-        return {key: _map(function, item, lists_are_arrays) for key, item in tree.items()}
+class Source:
+    """Batches without end, epoch after epoch.
 
-    def is_leaf(node: Any) -> bool:
-        return isinstance(node, Mapping) or (lists_are_arrays and isinstance(node, list))
+    It has given `index` batches of epoch `epoch`, and `done` in all.
+    """
 
-    def visit(node: Any) -> Any:
-        return _map(function, node, lists_are_arrays) if isinstance(node, Mapping) else function(node)
+    size: int | None = None  # examples
+    steps: int | None = None  # batches in an epoch
+    epoch = index = done = 0
 
-    return jax.tree.map(visit, tree, is_leaf=is_leaf)
+    def seek(self, epoch: int, index: int, done: int) -> None:
+        """Goes to a position."""
+        self.epoch, self.index, self.done = epoch, index, done
+
+    def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
+        """The next batches: `most` of them, or up to the start of epoch `until`."""
+        raise NotImplementedError
+
+    def whole(self) -> Iterator[Chunk]:
+        """The batches of one epoch, numbered from 0."""
+        self.seek(self.epoch, 0, 0)
+        return self.read(until=self.epoch + 1)
+
+    def peek(self) -> Chunk:
+        """The first batch of the next epoch, without using it up."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> int | None:
+        """A checksum of a sample of the data, where that can be read without harm."""
+        return None
+
+    def expose_to(self, code: Any) -> None:
+        """Tells that this code will run between reads, and may write to the data."""
+
+    def close(self) -> None:
+        """Ends any reading ahead."""
 
 
-class Arrays:
+class Arrays(Source):
     """A tuple of arrays, cut along the first axis."""
 
-    def __init__(self, name: str, data: tuple[Any, ...], batch_size: int | None, seed: int | None):
+    size: int
+    steps: int
+
+    def __init__(
+        self, name: str, data: tuple[Any, ...], batch_size: int | None, seed: int | None, stream: bool
+    ):
         def convert(value: Any) -> Any:
             try:
-                array = _as_array(np.asarray(value) if isinstance(value, list | range) else value, name)
+                array = inputs.as_array(np.asarray(value) if isinstance(value, list) else value, name)
             except ValueError as error:
                 raise BadValueError(f"{name} has a list that is no rectangular array: {error}") from None
             if not np.ndim(array):
                 raise BadValueError(
                     f"{name} has {describe(value)}, with no axis of examples to cut batches from."
                 )
-            # Batches are gathered on the host, so that compiled code does not depend on the data's length.
-            array = array if is_key(array) else np.asarray(array)
-            return _narrowed(array, name) if jnp.issubdtype(array.dtype, jnp.integer) else array
+            if not isinstance(array, np.memmap):
+                inputs.require_fitting(array, name)
+            self._given.append(value)
+            is_here = (
+                isinstance(array, jax.Array)
+                and not stream
+                and array.sharding.num_devices == 1
+                and not array.committed
+            )
+            return array if is_here or is_key(array) or isinstance(array, np.ndarray) else np.asarray(array)
 
-        self._name = name
-        self._spec, self._leaves, self._objects = _encode(_map(convert, data, lists_are_arrays=True))
+        self._name, self._seed, self._given = name, seed, list[Any]()
+        self._spec, self._objects, self._leaves = _encode(
+            inputs.map_leaves(convert, data, lambda n: isinstance(n, list))
+        )
         lengths = [len(leaf) for leaf in self._leaves]
         if len(set(lengths)) > 1:
             raise BadValueError(
@@ -113,68 +150,172 @@ class Arrays:
             raise BadValueError(f"{name} is empty: it has no examples.")
         self.size = lengths[0]
         self._batch = min(batch_size or self.size, self.size)
-        self._seed = seed
-        self.steps: int | None = -(-self.size // self._batch)
-        row_bytes = sum(leaf.dtype.itemsize * (leaf.size // self.size) for leaf in self._leaves)
-        self._room = max(1, min(MOST_STEPS, _MOST_BYTES // max(1, row_bytes * self._batch)))
+        self.steps = -(-self.size // self._batch)
+        on_host = [leaf for leaf in self._leaves if isinstance(leaf, np.ndarray)]
+        size = sum(leaf.size * inputs.narrow_dtype(leaf).itemsize for leaf in on_host)
+        self._is_streamed = (
+            stream or size > MOST_BYTES_ON_DEVICE or any(isinstance(a, np.memmap) for a in on_host)
+        )
+        if self._is_streamed and self.steps > 1:
+            least, most = (limit // max(1, size // self.steps) for limit in _STREAMED_BYTES)
+            self._room = max(
+                1, min(_MOST_STREAMED_STEPS, most, max(least, 1 << (self.steps - 1).bit_length()))
+            )
+        else:
+            self._room = (
+                _MOST_STEPS if self.steps == 1 else max(1, min(_MOST_STEPS, _MOST_INDICES // self._batch))
+            )
+        self._on_device: list[jax.Array] | None = None
+        self._is_exposed = False
+        self._order: tuple[int, np.ndarray] = -1, np.zeros(0, int)
 
-    def chunks(self, epochs: range) -> Iterator[Chunk]:
-        """The batches of these epochs, in order. A short last batch keeps its own size."""
-        if self._batch == self.size:
-            whole = [_narrowed(leaf[None], self._name) for leaf in self._leaves]
-            for start in range(0, len(epochs), MOST_STEPS):
-                yield Chunk(self._spec, whole, min(MOST_STEPS, len(epochs) - start), self.size, self._objects)
-            return
-        full = self.size // self._batch * self._batch
-        waiting = np.zeros((0, self._batch), np.intp)
-        for epoch in epochs:
-            order = np.arange(self.size)
-            if self._seed is not None:
-                order = np.random.default_rng([self._seed, epoch]).permutation(self.size)
-            waiting = np.concatenate([waiting, order[:full].reshape(-1, self._batch)])
-            must_flush = full < self.size or epoch == epochs[-1]
-            while len(waiting) >= (1 if must_flush else self._room):
-                yield self._gather(waiting[: self._room], self._room)
-                waiting = waiting[self._room :]
-            if full < self.size:
-                yield self._gather(order[None, full:], 1)
+    def expose_to(self, code: Any) -> None:
+        on_host = [leaf for leaf in self._leaves if kinds.is_writable(leaf)]
+        if on_host and not self._is_streamed:
+            nodes = Graph(code).nodes
+            arrays = [node for node in nodes if isinstance(node, np.ndarray)]
+            self._is_exposed = not set(map(id, nodes)).isdisjoint(map(id, self._given)) or any(
+                np.may_share_memory(array, leaf) for array in arrays for leaf in on_host
+            )
 
-    def _gather(self, rows: np.ndarray, room: int) -> Chunk:
-        leaves = []
-        for leaf in self._leaves:
-            if isinstance(leaf, np.ndarray):
-                taken = _narrowed(leaf[rows], self._name)
-                leaves.append(taken if len(rows) == room else np.empty((room, *taken.shape[1:]), taken.dtype))
-                leaves[-1][: len(rows)] = taken
-            else:
-                leaves.append(leaf[np.resize(rows, (room, rows.shape[1]))])
-        return Chunk(self._spec, leaves, len(rows), rows.shape[1], self._objects)
+    def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
+        if self._is_exposed:
+            self._on_device = None
+        left = int(min(most, (until - self.epoch) * self.steps - self.index))
+        while left > 0:
+            chunk = self._chunk(left)
+            left -= chunk.steps
+            epochs, index = divmod(self.index + chunk.steps, self.steps)
+            self.seek(self.epoch + epochs, index, self.done + chunk.steps)
+            yield chunk
+
+    def peek(self) -> Chunk:
+        return self._chunk(1)
+
+    def fingerprint(self) -> int:
+        return _checksum(self._leaves, _SAMPLED_BYTES)
+
+    def _chunk(self, most: int) -> Chunk:
+        """The next like batches. A short last batch keeps its own size."""
+        full, spare = divmod(self.size, self._batch)
+        steps, room = min(most, self._room), self._room
+        if self.steps == 1:
+            return Chunk(
+                self._spec, self._objects, self._arrays(), None, steps, room, self.done, (self.size,)
+            )
+        if self.index == full:
+            rows, steps, room = self._rows_of(self.epoch)[None, -spare:], 1, 1
+        else:
+            steps = min(steps, full - self.index) if spare else steps
+            rows = np.zeros((room, self._batch), np.int32 if self.size < 2**31 else np.int64)
+            filled, start = 0, self.index
+            for epoch in range(self.epoch, self.epoch + (start + steps - 1) // full + 1):
+                part = self._rows_of(epoch)[: full * self._batch].reshape(full, -1)[
+                    start : start + steps - filled
+                ]
+                rows[filled : filled + len(part)], filled, start = part, filled + len(part), 0
+        if not self._is_streamed:
+            return Chunk(
+                self._spec, self._objects, self._arrays(), rows, steps, room, self.done, rows.shape[1:]
+            )
+        leaves = [self._gathered(leaf, rows, steps) for leaf in self._leaves]
+        return Chunk(self._spec, self._objects, leaves, None, steps, room, self.done, rows.shape[1:])
+
+    def _rows_of(self, epoch: int) -> np.ndarray:
+        if self._order[0] != epoch and (self._seed is not None or self._order[0] < 0):
+            is_plain = self._seed is None
+            self._order = (
+                epoch,
+                np.arange(self.size)
+                if is_plain
+                else np.random.default_rng([self._seed or 0, epoch]).permutation(self.size),
+            )
+        return self._order[1]
+
+    def _arrays(self) -> list[Any]:
+        """All the data: on the device unless it is streamed, and as a list of one batch if it is one."""
+        if self._on_device is not None:
+            return self._on_device
+        arrays = [
+            inputs.narrowed(leaf[None] if self.steps == 1 else leaf, self._name) for leaf in self._leaves
+        ]
+        if not self._is_streamed:
+            arrays = self._on_device = jax.device_put(arrays)
+        return arrays
+
+    def _gathered(self, leaf: Any, rows: np.ndarray, steps: int) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf[rows]
+        if self._seed is None and rows[steps - 1, -1] - rows[0, 0] + 1 == rows[:steps].size:
+            taken = leaf[rows[0, 0] : rows[steps - 1, -1] + 1].reshape(steps, rows.shape[1], *leaf.shape[1:])
+        else:
+            taken = leaf[rows[:steps]]
+        taken = inputs.narrowed(taken, self._name)
+        if steps == len(rows):
+            return taken
+        padded = np.empty((len(rows), *taken.shape[1:]), taken.dtype)
+        padded[:steps] = taken
+        return padded
 
 
-class Batches:
-    """Any other iterable of batches. It is never read ahead."""
+class Batches(Source):
+    """Any other iterable of batches. It is read ahead only by `prefetch` batches."""
 
-    size = None
-
-    def __init__(self, name: str, data: Iterable[Any]):
-        self._name, self._data = name, data
+    def __init__(self, name: str, data: Iterable[Any], prefetch: int):
+        self._name, self._data, self._prefetch = name, data, prefetch
+        self._open: Any = None
         try:
-            self.steps: int | None = len(data)  # type: ignore[arg-type]
+            self.steps = len(data)  # type: ignore[arg-type]
         except TypeError:
             self.steps = None
         if self.steps == 0:
             raise BadValueError(f"{name} is empty: it has no batches.")
 
-    def chunks(self, epochs: range) -> Iterator[Chunk]:
-        """One chunk for each batch."""
-        for epoch in epochs:
-            empty = True
-            for batch in self._data:
-                empty = False
-                yield self._chunk(batch)
-            if empty:
-                hint = " It may hand out a generator that is spent; make a new one in __iter__." * (epoch > 0)
-                raise BadValueError(f"{self._name} is empty: it gave no batches in epoch {epoch + 1}.{hint}")
+    def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
+        stop = self.done + most
+        while self.done < stop and self.epoch < until:
+            if self._open is None:
+                # After a resume, an iterator goes on from where it is, and anything else starts again.
+                passed = 0 if isinstance(self._data, Iterator) else self.index
+                self._open = read_ahead(
+                    map(self._chunk, itertools.islice(self._data, passed, None)), self._prefetch
+                )
+            chunk = next(self._open, None)
+            if chunk is not None:
+                self.seek(self.epoch, self.index + 1, self.done + 1)
+                yield chunk._replace(first=self.done - 1)
+            elif self.index:
+                self.close()
+                self.seek(self.epoch + 1, 0, self.done)
+            else:
+                raise self._empty()
+
+    def _empty(self) -> BadValueError:
+        if isinstance(self._data, Iterator) and self.done:
+            return BadValueError(f"{self._name} is an iterator that ran out after {self.done} batches.")
+        hint = " It may hand out a generator that is spent; make a new one in __iter__." * (self.epoch > 0)
+        return BadValueError(f"{self._name} is empty: it gave no batches in epoch {self.epoch + 1}.{hint}")
+
+    def peek(self) -> Chunk:
+        iterator = iter(self._data)
+        for batch in iterator:
+            if iterator is self._data:
+                self._data = itertools.chain([batch], iterator)
+            return self._chunk(batch)
+        raise self._empty()
+
+    def fingerprint(self) -> int | None:
+        if not isinstance(self._data, Sequence):
+            return None
+        sample = [self._data[number] for number in range(0, len(self._data), -(-len(self._data) // 64))]
+        return _checksum(
+            [leaf[0] for batch in sample for leaf in self._chunk(batch).leaves], _SAMPLED_BYTES // 64
+        )
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open.close()
+        self._open = None
 
     def _chunk(self, batch: Any) -> Chunk:
         if not isinstance(batch, tuple | list | Mapping):
@@ -183,34 +324,49 @@ class Batches:
                 "Pass arrays in a tuple, data=(x, y), or yield tuples such as (x,)."
             )
         arguments = (batch,) if isinstance(batch, Mapping) else tuple(batch)
-        spec, leaves, objects = _encode(
-            _map(lambda value: _as_array(value, self._name), arguments, lists_are_arrays=False)
+        arguments = inputs.map_leaves(
+            lambda value: inputs.as_array(value, self._name), arguments, lambda _: False
         )
-        examples = next((len(leaf) for leaf in leaves if np.ndim(leaf)), 1)
-        if all(np.shape(leaf)[:1] == (0,) for leaf in leaves if np.ndim(leaf)) and not examples:
+        spec, objects, leaves = _encode(arguments)
+        lengths = tuple(inputs.lengths_in(arguments))
+        if lengths and not any(lengths):
             raise BadValueError(f"{self._name} gave an empty batch: {describe(arguments)}.")
         arrays = [
-            leaf if isinstance(leaf, jax.Array) else _narrowed(np.asarray(leaf), self._name)
-            for leaf in leaves
+            a if isinstance(a, jax.Array) else inputs.narrowed(np.asarray(a), self._name) for a in leaves
         ]
-        return Chunk(spec, [array[None] for array in arrays], 1, max(examples, 1), objects)
+        return Chunk(spec, objects, [array[None] for array in arrays], None, 1, 1, 0, lengths)
 
 
-Source = Arrays | Batches
+def _checksum(leaves: Iterable[Any], most_bytes: int) -> int:
+    total = 0
+    for leaf in (jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in leaves):
+        sample = leaf[:: leaf.nbytes // most_bytes + 1] if leaf.ndim else leaf
+        total = zlib.crc32(np.asarray(sample).tobytes(), total)
+    return total
 
 
-def source(name: str, data: Any, batch_size: int | None, seed: int | None, epochs: int) -> Source:
-    """The source for `data`, shuffled by `seed` if it is made of arrays."""
-    if isinstance(data, tuple):
-        return Arrays(name, data, batch_size, seed)
-    if hasattr(data, "__array__") or isinstance(data, Mapping | str) or not isinstance(data, Iterable):
+def source(
+    name: str,
+    data: Any,
+    batch_size: int | None,
+    seed: int | None = None,
+    stream: bool = False,
+    prefetch: int = 0,
+) -> Source:
+    """The source for `data`.
+
+    Arrays are shuffled by `seed`, and with `stream` never put on the device whole.
+    """
+    if isinstance(data, tuple | Mapping):
+        return Arrays(name, data if isinstance(data, tuple) else (data,), batch_size, seed, stream)
+    if (
+        hasattr(data, "__array__")
+        or hasattr(data, "toarray")
+        or isinstance(data, str)
+        or not isinstance(data, Iterable)
+    ):
         raise BadTypeError(
-            f"{name} must be a tuple of arrays, such as (x, y) or (x,), or an iterable of batches; "
-            f"got {describe(data)}."
+            f"{name} must be a tuple of arrays, such as (x, y) or (x,), a dict of arrays, or an iterable of "
+            f"batches; got {describe(data)}."
         )
-    if isinstance(data, Iterator) and epochs > 1:
-        raise BadValueError(
-            f"{name} is a generator or iterator, which would be spent in epoch 2. "
-            "Pass a list, a DataLoader or another object that can be iterated again, or use epochs=1."
-        )
-    return Batches(name, data)
+    return Batches(name, data, prefetch)

@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import numpy as np
+import optax
 from flax import nnx
 
 from layerseq import paths
@@ -15,33 +15,39 @@ from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.optimizer import Optimizer
 from layerseq.rolling.runs import Pack, require_pack
 from layerseq.training.history import History
-from layerseq.training.loop import Schedule, run
-from layerseq.training.members import Member
-from layerseq.training.meshes import AcrossMembers, OnMesh, Placement
+from layerseq.training.loop import Loop, Schedule
+from layerseq.training.members import Member, seed_of
+from layerseq.training.meshes import AcrossMembers, placement_for
+from layerseq.training.step import Loss, supplied
 from layerseq.training.team import Team
 
 Callback = Callable[[int, Any, History], Any]
+AnyOptimizer = Optimizer | optax.GradientTransformation
 
 
 def fit(
     model: nnx.Module,
-    loss_fn: Callable[..., Any],
+    loss_fn: Loss,
     data: Any,
-    optimizer: Any,
+    optimizer: AnyOptimizer,
     *,
-    epochs: int = 1,
+    epochs: int | None = None,
+    steps: int | None = None,
+    every: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
     validation: Any = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
+    nonfinite: Literal["raise", "skip"] = "raise",
+    prefetch: int = 0,
     mesh: jax.sharding.Mesh | None = None,
-    shard: str = "data",
-    progress: bool | None = None,
+    shard: Literal["data", "fsdp"] = "data",
     pack: Pack = "auto",
+    progress: bool | None = None,
 ) -> History:
-    """Trains `model` in place, and returns a dict of the loss and each metric per step.
+    """Trains a model in place.
 
     >>> model, x = ls.mlp([1, 8, 1], rngs=nnx.Rngs(0)), jnp.linspace(-1, 1, 20)[:, None]
     >>> def loss_fn(model, x, y):
@@ -50,20 +56,59 @@ def fit(
     >>> history["loss"].shape
     (30,)
 
-    - `loss_fn(model, *batch)` returns a scalar, or a scalar and a dict of metrics.
-    - `data` and `validation` are tuples of arrays, cut by `batch_size`, or other iterables of batch tuples.
-    - `optimizer` is an `ls.Optimizer` or a bare Optax transformation.
-    - `callback(epoch, model, history)` runs after each epoch, counted from 0. Returning True stops.
-    - `checkpoint` is a file to save to after each epoch, and to resume from if it exists.
-    - `mesh` splits each batch over devices; `shard="fsdp"` splits parameters and optimizer state too.
+    After any exception, the model and the optimizer hold the last completed step, and the exception's
+    `history` has the steps so far.
 
-    A step that is not finite is not applied, and raises `DivergenceError`. After any exception, the model
-    and the optimizer hold the last completed step.
+    Args:
+        model: Any NNX module.
+        loss_fn: A function of `(model, *batch)` that returns a scalar, or a scalar and a dict of metrics. If
+            it has keyword-only parameters `key` or `step` without defaults, it gets a new random key, and the
+            optimizer's count of steps.
+        data: A tuple or a dict of arrays, or any other iterable of batches.
+        optimizer: An `ls.Optimizer`, or an Optax transformation for a fresh one.
+        epochs: How many passes over the data; 1 by default.
+        steps: How many batches in all, in place of `epochs`. The data repeats as needed, and may be endless.
+        every: Validates, calls back and saves after each so many steps and at the end, in place of each
+            epoch.
+        batch_size: Cuts arrays into batches; by default they are one. A short last batch keeps its own size.
+        shuffle: Whether arrays are taken in a new order each epoch.
+        seed: Decides that order, and the `key`.
+        validation: Data to compute the loss on, in eval mode, and with the averaged weights if there are any.
+        callbacks: Functions of `(epoch, model, history)`, with the epoch from 0, or with `every` the number
+            of steps done. They may edit the model. Returning True stops the run.
+        checkpoint: A file to save to, and to resume from if it exists.
+        nonfinite: Whether a step that is not finite raises, or is left out. 100 of those in a row raise.
+        prefetch: How many batches of an iterable a thread reads ahead.
+        mesh: Splits each batch over these devices.
+        shard: With "fsdp", parameters and optimizer state are split too.
+        pack: When to scan loops outside layerseq's containers: "auto" (where it pays), True or False.
+        progress: Whether to show a bar. By default it shows on a terminal and in a notebook.
+
+    Returns:
+        The loss and each metric per step, and those of each validation.
+
+    Raises:
+        DivergenceError: If the loss or the new state of a step is not finite. That step is not applied.
+        LayerseqError: For bad input, before the first step.
     """
-    schedule = Schedule(data, epochs, batch_size, shuffle, seed, validation, callbacks, checkpoint, progress)
-    placement = _placement(mesh, shard)
-    member = _member(model, loss_fn, optimizer, pack)
-    run(schedule, [Team([member], placement, False)], False, placement.is_shared)
+    schedule = Schedule(
+        data,
+        epochs,
+        steps,
+        every,
+        batch_size,
+        shuffle,
+        seed,
+        validation,
+        callbacks,
+        checkpoint,
+        prefetch,
+        progress,
+        mesh is not None,
+    )
+    placement = placement_for(mesh, shard)
+    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, nonfinite)
+    Loop(schedule, [Team([member], placement, False)], False, placement.is_shared).run()
     if member.error:
         raise member.error
     return member.log.history()
@@ -71,52 +116,85 @@ def fit(
 
 def fit_ensemble(
     models: Iterable[nnx.Module],
-    loss_fn: Callable[..., Any],
+    loss_fn: Loss,
     data: Any,
-    optimizers: Any,
+    optimizers: Iterable[AnyOptimizer] | optax.GradientTransformation,
     *,
-    method: str = "vectorized",
-    epochs: int = 1,
+    method: Literal["vectorized", "parallel", "sequential"] = "vectorized",
+    epochs: int | None = None,
+    steps: int | None = None,
+    every: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
     validation: Any = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
+    nonfinite: Literal["raise", "skip"] = "raise",
+    prefetch: int = 0,
     mesh: jax.sharding.Mesh | None = None,
-    shard: str = "data",
-    progress: bool | None = None,
+    shard: Literal["data", "fsdp"] = "data",
     pack: Pack = "auto",
+    progress: bool | None = None,
 ) -> list[History]:
-    """Trains each model as `fit` would alone, all on the same batches, and returns their histories.
+    """Trains each model as `fit` would alone, all on the same batches. The other keywords are `fit`'s.
 
     >>> models = [ls.mlp([1, 8, 1], rngs=nnx.Rngs(seed)) for seed in range(3)]
     >>> histories = ls.fit_ensemble(models, lambda m, x: m(x).var(), (jnp.ones((4, 1)),), optax.sgd(0.1))
     >>> len(histories)
     3
 
-    `optimizers` has one entry per model, or is one Optax transformation for all. `method` is "vectorized"
-    (one vmapped program), "parallel" (that program, split over the devices of `mesh` or over all) or
-    "sequential" (one member after another at each batch, which also suits unlike members).
+    Each member gets a `key` of its own. Callbacks are called for each member, and stop only that one. A
+    member that diverges stops too: there is a warning, and its history's `error` holds the `DivergenceError`.
 
-    Callbacks are called for each member, and stop only that one. A member that diverges stops too: there
-    is a warning, and its history's `error` holds the `DivergenceError`.
+    Args:
+        models: The members.
+        loss_fn: As for `fit`.
+        data: As for `fit`.
+        optimizers: One for each model, or one Optax transformation for all.
+        method: "vectorized" is one vmapped program. "parallel" splits that over the devices of `mesh`, or
+            over all. "sequential" takes one member after another at each batch, and also suits unlike
+            members.
+
+    Returns:
+        Each member's history.
+
+    Raises:
+        StructureError: If members that are to be vectorized are not alike.
     """
     require_choice("method", method, "sequential", "vectorized", "parallel")
-    schedule = Schedule(data, epochs, batch_size, shuffle, seed, validation, callbacks, checkpoint, progress)
-    placement = _placement(mesh, shard)
+    is_spread = mesh is not None or method == "parallel"
+    schedule = Schedule(
+        data,
+        epochs,
+        steps,
+        every,
+        batch_size,
+        shuffle,
+        seed,
+        validation,
+        callbacks,
+        checkpoint,
+        prefetch,
+        progress,
+        is_spread,
+    )
+    placement = placement_for(mesh, shard)
     if method != "sequential" and (shard == "fsdp" or (method == "vectorized" and mesh is not None)):
         raise BadValueError(
             f'method="{method}" does not shard a member over a mesh. Use method="sequential" for that, '
             'or method="parallel" with shard="data" to spread the members over it.'
         )
-    members = _members(models, loss_fn, optimizers, pack)
+    members = [
+        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack, nonfinite)
+        for number, (model, optimizer) in enumerate(_pairs(models, optimizers))
+    ]
     if method == "sequential":
         teams = [Team([member], placement, False) for member in members]
     else:
         placement = AcrossMembers(mesh) if method == "parallel" else placement
         teams = [Team(members, placement, True)]
-    run(schedule, teams, True, placement.is_shared)
+    Loop(schedule, teams, True, placement.is_shared).run()
 
     histories = [member.log.history() for member in members]
     for number, (member, history) in enumerate(zip(members, histories, strict=True)):
@@ -126,30 +204,25 @@ def fit_ensemble(
     return histories
 
 
-def _placement(mesh: Any, shard: str) -> Placement:
-    require_choice("shard", shard, "data", "fsdp")
-    if mesh is None and shard == "fsdp":
-        raise BadValueError(
-            'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
-        )
-    return Placement() if mesh is None else OnMesh(mesh, shard)
-
-
-def _member(model: Any, loss_fn: Any, optimizer: Any, pack: Pack) -> Member:
+def _member(
+    model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: Any, pack: Pack, nonfinite: str
+) -> Member:
     require_pack(pack)
+    require_choice("nonfinite", nonfinite, "raise", "skip")
     if not callable(loss_fn):
         raise BadTypeError(f"loss_fn must be a function of (model, *batch), got {type(loss_fn).__name__}.")
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
-    if not isinstance(optimizer, Optimizer):
+    if isinstance(optimizer, Optimizer):
+        optimizer.meet(model, Parameters(model, optimizer.wrt))
+        if supplied(loss_fn):
+            optimizer.catch_up()
+    else:
         optimizer = Optimizer(model, optimizer)
-    own = optimizer.meet(model, Parameters(model, optimizer.wrt))
-    if own.variables and all(own.frozen()):
-        warnings.warn("every parameter that the optimizer has is frozen, so nothing trains.", stacklevel=3)
-    return Member(model, optimizer, loss_fn, np.zeros(2, np.uint32), pack)
+    return Member(model, optimizer, loss_fn, seed, pack, skips=nonfinite == "skip")
 
 
-def _members(models: Any, loss_fn: Any, optimizers: Any, pack: Pack) -> list[Member]:
+def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:
     if isinstance(models, paths.Container) or not isinstance(models, Iterable):
         raise BadTypeError(f"models must be a list of models, got one {type(models).__name__}.")
     models = list(models)
@@ -159,13 +232,12 @@ def _members(models: Any, loss_fn: Any, optimizers: Any, pack: Pack) -> list[Mem
     if len(optimizers) != len(models):
         raise BadValueError(f"there are {len(models)} models, but {len(optimizers)} optimizers.")
     owners: dict[int, int] = {}
-    for number, pair in enumerate(zip(models, optimizers, strict=True)):
+    pairs = list(zip(models, optimizers, strict=True))
+    for number, pair in enumerate(pairs):
         for parts, node in paths.walk(pair):
             if isinstance(node, nnx.Variable | Optimizer) and owners.setdefault(id(node), number) != number:
                 what = f"'{paths.join(parts[1:])}'" if parts[0] == 0 else "an optimizer"
                 raise BadValueError(
                     f"members {owners[id(node)]} and {number} share {what}. Each needs its own."
                 )
-    return [
-        _member(model, loss_fn, optimizer, pack) for model, optimizer in zip(models, optimizers, strict=True)
-    ]
+    return pairs

@@ -30,6 +30,13 @@ from layerseq.training.step import Loss
 # `train_step` or another function of that form.
 Step = Callable[..., Any]
 
+_MOST_SKIPS = 100
+
+
+def seed_of(seed: int, member: int) -> np.ndarray:
+    """The data of the key that a member's other keys come from."""
+    return np.random.SeedSequence([seed, member]).generate_state(2)
+
 
 @dataclasses.dataclass(eq=False)
 class Member:
@@ -39,9 +46,9 @@ class Member:
     optimizer: Optimizer | None
     loss_fn: Loss
     seed: np.ndarray
-    pack: Pack
+    pack: Pack = "auto"
+    skips: bool = False  # whether it goes on after a step that is not finite
     log: Log = dataclasses.field(default_factory=Log)
-    epochs: int = 0  # completed
     stopped: bool = False
     error: DivergenceError | None = None
 
@@ -53,13 +60,20 @@ class Member:
         loss, count = float(metrics["loss"][-1]), len(metrics["loss"]) - (not is_finite)
         self.log.add_steps({name: values[:count].copy() for name, values in metrics.items()})
         if not is_finite:
-            self._diverge(loss)
+            position, skipped = self.log.steps + len(self.log.skipped), self.log.skipped
+            if not self.skips or skipped[1 - _MOST_SKIPS :] == list(
+                range(position + 1 - _MOST_SKIPS, position)
+            ):
+                self._diverge(loss)
+            else:
+                skipped.append(position)
         return loss
 
     def _diverge(self, loss: float) -> None:
         cause = (
             f"the loss is {loss}" if not np.isfinite(loss) else "the loss is finite, but its update is not"
         )
+        cause += f", for the {_MOST_SKIPS}th time in a row" * self.skips
         self.stopped = True
         self.error = DivergenceError(
             f"training diverged at step {self.log.steps}: {cause}. The model and the optimizer are as they "
@@ -79,6 +93,14 @@ class Ready(NamedTuple):
     trace: Trace
     arrays: list[Leaf]
     shardings: list[Any]  # None where an array is on one device
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the step changes nothing but the values of arrays, so that it can run in a
+        compiled loop.
+        """
+        changes = self.trace.changes
+        return not (changes.edits or changes.targets or changes.created)
 
 
 class Alone:
@@ -103,7 +125,7 @@ class Alone:
         self._require_untouched()
         is_same = list(map(id, call.roots)) == list(map(id, self._roots))
         if not (is_same and self.state.is_current() and (arrays := self.state.read()) is not None):
-            self._start(State(call.roots, self.member.pack, held_twice=False), call)
+            self._start(State(call.roots, self.member.pack, held_twice=self.member.optimizer is None), call)
             self._hold([number for number, part in enumerate(self.state.parts) if len(part) > 1])
             return self.state.read() or []
         return arrays
@@ -116,6 +138,8 @@ class Alone:
         self._own = set(hold.parts_in(state, self._nodes))
 
     def _hold(self, parts: Sequence[int]) -> None:
+        if self.member.optimizer is None:  # Nothing is trained, so the model keeps its arrays.
+            return
         if parts := [number for number in parts if number in self._own and not self.state.holding(number)]:
             with uninterrupted():
                 hold.take(self.state, parts, "fit", self._holdings)
@@ -146,7 +170,7 @@ class Alone:
         self._hold(moved)
         for number in moved:
             arrays[number] = put(arrays[number], shardings[number])
-            if holding := self.state.holding(number):
+            if self.member.optimizer and (holding := self.state.holding(number)):
                 holding.replace(arrays[number], is_owned=False)
         with self._placement.context():
             trace = self.trace(call, arrays, before if before is not self._state else None)
@@ -275,15 +299,20 @@ class Stacked:
         try:
             with uninterrupted():
                 parts = sorted(number for number in self._changed if not self._arrays[number].is_deleted())
-                rows = [storage.unstack(self._local(self._arrays[number])) for number in parts]
-                for position, alone in enumerate(self.each if parts else ()):
-                    alone.keep(parts, [column[position] for column in rows])
+                for alone, rows in zip(
+                    self.each, self.shares([self._arrays[n] for n in parts]), strict=False
+                ):
+                    alone.keep(parts, rows)
                 self._arrays, self._changed = [], set()
             for alone in self.each:
                 alone.give_back(check, for_long)
         finally:
             for alone in self.each if not self._changed else ():
                 alone.release()
+
+    def shares(self, arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
+        """Each member's row of each array."""
+        return list(map(list, zip(*(storage.unstack(self._local(array)) for array in arrays), strict=True)))
 
     def _local(self, array: jax.Array) -> jax.Array:
         """Members that were spread over devices come back as `fit` would leave them, on the default one."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from layerseq.arrays import is_key, spread_of
-from layerseq.errors import BadTypeError
+from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.rolling import storage
 from layerseq.training.batches import Chunk
 
@@ -118,6 +118,16 @@ class AcrossMembers(OnMesh):
 
     def local(self, chunk: Chunk) -> Chunk:
         return chunk._replace(leaves=[on_host(leaf, jax.device_put) for leaf in chunk.leaves])
+
+
+def placement_for(mesh: Mesh | None, shard: str) -> Placement:
+    """The placement that these arguments ask for."""
+    require_choice("shard", shard, "data", "fsdp")
+    if mesh is None and shard == "fsdp":
+        raise BadValueError(
+            'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
+        )
+    return Placement() if mesh is None else OnMesh(mesh, shard)
 
 
 def put(array: Any, sharding: Any) -> jax.Array:

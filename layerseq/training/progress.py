@@ -9,7 +9,8 @@ import jax
 class Progress:
     """Counts steps on a bar: by default on a terminal or in a notebook, and in one process only."""
 
-    def __init__(self, wanted: bool | None, total: int | None, done: int):
+    def __init__(self, wanted: bool | None, total: int | None, done: int, only_if_long: bool = False):
+        delay = 2 if only_if_long and wanted is None else 0
         if wanted is None:
             wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._bar: Any = None
@@ -17,7 +18,7 @@ class Progress:
         if wanted and jax.process_index() == 0:
             from tqdm.auto import tqdm  # In a notebook, importing it loads the widgets.
 
-            self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True)
+            self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True, delay=delay)
 
     def advance(self, steps: int, **values: float) -> None:
         """Moves the bar on, and shows these values beside it."""

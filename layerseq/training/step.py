@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,11 +20,35 @@ from layerseq.upstream.optax import keywords
 
 Metrics = dict[str, jax.Array]
 Loss = Callable[..., Any]
+Clock = tuple[jax.Array, jax.Array]  # the member's seed, and the position of the batch
 
 
-def train_step(model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: Any, batch: Any) -> Metrics:
+def supplied(loss_fn: Loss) -> list[str]:
+    """Which of `key` and `step` a loss asks for."""
+    try:
+        parameters = inspect.signature(loss_fn).parameters.values()
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return []
+    return [
+        p.name
+        for p in parameters
+        if p.name in ("key", "step") and p.kind is p.KEYWORD_ONLY and p.default is p.empty
+    ]
+
+
+def _keywords(loss_fn: Loss, optimizer: Optimizer | None, seed: Any, position: Any) -> dict[str, Any]:
+    """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
+    if not (wanted := supplied(loss_fn)):
+        return {}
+    count = jnp.int32(0) if optimizer is None else optimizer.clock().get_raw_value()
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position is not None)
+    values = {"key": jax.random.fold_in(key, count if position is None else position), "step": count}
+    return {name: values[name] for name in wanted}
+
+
+def train_step(model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: Clock, batch: Any) -> Metrics:
     """Takes one step, and gives the loss and the metrics."""
-    loss_of = functools.partial(_evaluate, loss_fn)
+    loss_of = functools.partial(_evaluate, loss_fn, _keywords(loss_fn, optimizer, clock[0], None))
     (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
     offered = {"value": loss, "grad": tangent}
     wanted = keywords(optimizer.tx)
@@ -35,28 +60,54 @@ def train_step(model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: An
 
 
 def validation_step(
-    model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: Any, batch: Any
+    model: nnx.Module, optimizer: Optimizer | None, loss_fn: Loss, clock: Clock, batch: Any
 ) -> Metrics:
-    """The loss and the metrics in eval mode."""
+    """The loss and the metrics in eval mode, with the averaged weights if there are any."""
+    averages = list(optimizer.averages(model)) if optimizer else []
+    own = [(variable, variable.get_raw_value()) for variable, _ in averages]
+    for variable, average in averages:
+        variable.set_raw_value(average)
     with _evaluating(model):
-        return _loggable(_evaluate(loss_fn, model, *batch)[1])
+        metrics = _evaluate(loss_fn, _keywords(loss_fn, optimizer, *clock), model, *batch)[1]
+    for variable, value in own:
+        variable.set_raw_value(value)
+    return _loggable(metrics)
+
+
+def prediction_step(
+    model: nnx.Module, optimizer: None, call: Callable[..., Any], clock: Clock, batch: Any
+) -> Any:
+    """The model's output in eval mode, each array as one output of the program."""
+    with _evaluating(model):
+        return jax.tree.map(jnp.copy, call(model, *batch))
 
 
 @contextlib.contextmanager
 def _evaluating(model: nnx.Module) -> Iterator[None]:
-    """Puts the model in eval mode for the time of the block."""
+    """Puts the model in eval mode for the time of the block, and drops what it sows there."""
     before = [(node, dict(vars(node))) for _, node in paths.walk(model) if isinstance(node, nnx.Module)]
     if isinstance(model, nnx.Module):
         model.eval()
-    modes = [(node, {k: v for k, v in old.items() if vars(node).get(k, v) is not v}) for node, old in before]
+    modes = [{name: v for name, v in old.items() if vars(node).get(name, v) is not v} for node, old in before]
+    sown = [
+        (v, v.get_raw_value()) for _, old in before for v in old.values() if isinstance(v, nnx.Intermediate)
+    ]
     yield
-    for node, old in modes:
-        vars(node).update(old)
+    for variable, value in sown:
+        variable.set_raw_value(value)
+    for (node, old), mode in zip(before, modes, strict=True):
+        vars(node).update(mode)
+        for name in [
+            name for name, v in vars(node).items() if name not in old and isinstance(v, nnx.Intermediate)
+        ]:
+            delattr(node, name)
 
 
-def _evaluate(loss_fn: Loss, model: nnx.Module, *batch: Any) -> tuple[Any, dict[str, Any]]:
+def _evaluate(
+    loss_fn: Loss, keywords: dict[str, Any], model: nnx.Module, *batch: Any
+) -> tuple[Any, dict[str, Any]]:
     """The loss, and a dict of it and the metrics."""
-    result = loss_fn(model, *batch)
+    result = loss_fn(model, *batch, **keywords)
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping):
         raise BadTypeError(

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from layerseq.training.members import Alone, Member, Ready, Stacked, Step
 from layerseq.training.meshes import Placement, put
 from layerseq.training.runner import Options, Ran, is_finite, make_runner, room_for
 from layerseq.training.step import train_step
+from layerseq.training.trial import Trial
 from layerseq.upstream.traces import is_on
 
 # A call cannot be interrupted, so it is kept about this short.
@@ -34,7 +36,7 @@ class Team:
     """Trains its members on the chunks that it is given. It holds their arrays until `give_back`."""
 
     def __init__(self, members: list[Member], placement: Placement, is_stacked: bool):
-        self.members, self._placement, self._is_stacked = members, placement, is_stacked
+        self.members, self.placement, self._is_stacked = members, placement, is_stacked
         self._held = Stacked(members, placement) if is_stacked else Alone(members[0], placement)
         self._width = self._held.width if isinstance(self._held, Stacked) else 1
         self._seeds = self._column([member.seed for member in members], members[0].seed)
@@ -45,58 +47,58 @@ class Team:
         with cache.LOCK:
             self._held.give_back(check, for_long)
 
-    def ready(self, step: Step, chunk: Chunk) -> Ready:
-        """Traces a step for the batches of a chunk."""
+    def ready(self, step: Step, chunk: Chunk, replaced: Mapping[int, Leaf] | None = None) -> Ready:
+        """Traces a step for the batches of a chunk.
+
+        `replaced` has arrays of the same types for some parts.
+        """
         with cache.LOCK:
-            return self._held.ready(step, chunk.form())
+            ready = self._held.ready(step, chunk.form())
+        for number, array in (replaced or {}).items():
+            ready.arrays[number] = array
+        return ready
+
+    def names(self, step: Step, chunk: Chunk) -> list[str]:
+        """The names of the metrics that a step gives."""
+        return list(decode(self.ready(step, chunk).trace.changes.result, itertools.repeat(None), ()))
+
+    def trial(self, step: Step) -> Trial:
+        """A pass of `step` that leaves the members as they are."""
+        return Trial(self, step)
+
+    def apart(self, arrays: list[Leaf]) -> list[tuple[Alone, list[Leaf]]]:
+        """Each member, with its own share of the team's arrays."""
+        if isinstance(self._held, Alone):
+            return [(self._held, arrays)]
+        return list(zip(self._held.each, self._held.shares(arrays), strict=False))
 
     def train(self, chunk: Chunk, on_steps: Callable[[int, float], None]) -> None:
         """Takes the chunk's steps."""
-        chunk, start = self._placement.chunk(chunk), 0
+        chunk, start = self.placement.chunk(chunk), 0
         while start < chunk.steps and not all(member.stopped for member in self.members):
             ready = None if is_on("disable_jit") else self.ready(train_step, chunk)
-            if ready is None or not _is_regular(ready.trace):
+            if ready is None or not ready.is_regular:
                 steps, loss = 1, self._step_apart(chunk, start)
             else:
                 steps, loss = self._steps(ready, chunk, start)
             on_steps(steps, loss)
             start += steps
 
-    def apply(self, step: Step, chunks: Iterator[Chunk]) -> Iterator[tuple[Chunk, list[Any]]]:
-        """Each member's results of `step`, with a row for each batch. The state advances in a copy."""
-        advanced: dict[int, Leaf] = {}
-        for whole in chunks:
-            chunk, start = self._placement.chunk(whole), 0
-            while start < chunk.steps:
-                ready = self.ready(step, chunk)
-                arrays = [advanced.get(number, array) for number, array in enumerate(ready.arrays)]
-                run, room = self._runner(ready._replace(arrays=arrays), chunk, None)
-                steps = min(room, chunk.steps - start)
-                with checks.collecting() as failures:
-                    ran = run(start, steps)
-                    logs = jax.device_get(ran.logs)
-                if failures:
-                    raise failures[0]
-                advanced.update(zip(ready.trace.changed, ran.arrays, strict=True))
-                yield (
-                    whole,
-                    [_result(ready.trace, self._rows(logs, steps, i)) for i in range(len(self.members))],
-                )
-                start += steps
-
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
         # Those two switches would blame the whole loop.
-        with self._placement.context(), jax.debug_nans(False), jax.debug_infs(False):
+        with self.placement.context(), jax.debug_nans(False), jax.debug_infs(False):
             yield
 
     def _column(self, values: list[Any], padding: Any) -> np.ndarray:
         return np.array(values + [padding] * (self._width - len(values)) if self._is_stacked else values[0])
 
-    def _rows(self, logs: list[np.ndarray], steps: int, member: int) -> list[np.ndarray]:
-        return [log[:steps, member] if self._is_stacked else log[:steps] for log in logs]
+    def result(self, trace: Trace, logs: list[np.ndarray], steps: int, member: int) -> Any:
+        """What a step returned for one member, with a row for each of some steps."""
+        rows = [log[:steps, member] if self._is_stacked else log[:steps] for log in logs]
+        return decode(trace.changes.result, iter(rows), ())
 
-    def _runner(self, ready: Ready, chunk: Chunk, check: Any) -> tuple[Callable[[int, int], Ran], int]:
+    def runner(self, ready: Ready, chunk: Chunk, check: Any) -> tuple[Callable[[int, int], Ran], int]:
         """A compiled function of the first step in the chunk and the number of steps, and the most it
         may take.
         """
@@ -104,7 +106,7 @@ class Team:
         room = room_for(program.jaxpr, len(changed), self._width, chunk.room)
         shardings = tuple(ready.shardings[number] for number in changed)
         options = Options(
-            changed, check, room, self._is_stacked, shardings, self._placement.replicated(ready.shardings)
+            changed, check, room, self._is_stacked, shardings, self.placement.replicated(ready.shardings)
         )
         runner = program.variant(options, functools.partial(make_runner, options=options))
         alive = self._column([not member.stopped for member in self.members], False)
@@ -134,7 +136,7 @@ class Team:
         """Takes as many steps as suit one call. Returns their number and the last loss."""
         trace = ready.trace
         donate = sum(bytes_of(type_of(ready.arrays[number])) for number in trace.changed) > MOST_BYTES_KEPT
-        run, room = self._runner(ready, chunk, "step" if donate else "end")
+        run, room = self.runner(ready, chunk, "step" if donate else "end")
         # A failed call is taken again in shorter pieces, which would repeat its effects.
         steps = (
             1 if trace.program.jaxpr.effects and not donate else min(self._stride, room, chunk.steps - start)
@@ -168,7 +170,7 @@ class Team:
                 if failures:
                     done, finite = done - 1, np.ones_like(finite)
                 losses = [
-                    member.record(_result(trace, self._rows(logs, done, index)), finite[index])
+                    member.record(self.result(trace, logs, done, index), finite[index])
                     for index, member in enumerate(self.members)
                     if done and not member.stopped
                 ]
@@ -180,7 +182,7 @@ class Team:
         stride = np.int32(min(_SECONDS_PER_CALL / max(seconds, 1e-6), 1 << 20))
         # Processes must agree on every call, and their clocks do not.
         self._stride = max(
-            1, int(multihost_utils.broadcast_one_to_all(stride) if self._placement.is_shared else stride)
+            1, int(multihost_utils.broadcast_one_to_all(stride) if self.placement.is_shared else stride)
         )
 
     def _step_apart(self, chunk: Chunk, number: int, eager: bool = False) -> float:
@@ -188,7 +190,7 @@ class Team:
         eager = eager or is_on("disable_jit")
         if isinstance(self._held, Stacked):
             self.give_back()
-            chunk = self._placement.local(chunk)
+            chunk = self.placement.local(chunk)
         losses = []
         for alone in self._held.each if isinstance(self._held, Stacked) else [self._held]:
             if alone.member.stopped:
@@ -210,7 +212,7 @@ class Team:
                 others = [leaf for leaf in leaves[len(metrics) :] if isinstance(leaf, jax.Array)]
                 old = [*(arrays[part] for part in trace.changed), *[np.nan] * len(others)]
                 finite = is_finite([*outputs[:count], *others], old, metrics["loss"])
-                if replicated := self._placement.replicated([spread_of(finite)]):
+                if replicated := self.placement.replicated([spread_of(finite)]):
                     finite, metrics = jax.tree.map(lambda array: put(array, replicated), (finite, metrics))
                 finite, metrics = jax.device_get((finite, metrics))
                 with uninterrupted():
@@ -221,12 +223,3 @@ class Team:
                         alone.member.record({n: np.asarray(v)[None] for n, v in metrics.items()}, finite)
                     )
         return sum(losses) / len(losses)
-
-
-def _is_regular(trace: Trace) -> bool:
-    """Whether a step changes nothing but the values of arrays, so that it can run in a compiled loop."""
-    return not (trace.changes.edits or trace.changes.targets)
-
-
-def _result(trace: Trace, logs: list[np.ndarray]) -> Any:
-    return decode(trace.changes.result, iter(logs), ())

@@ -67,6 +67,13 @@ def names(tx: Any) -> list[str]:
     return sorted(found - vars(optax.schedules).keys() - {"chain", "with_extra_args_support"})
 
 
+def numbers(tx: Any) -> list[str]:
+    """The numbers that `tx` was made with, such as its rate."""
+    return sorted(
+        {repr(float(part)) for part in _parts(tx, everything=True) if isinstance(part, float | np.floating)}
+    )
+
+
 def is_uniform(tx: Any) -> bool:
     """Whether what `tx` does to one parameter is known to show what it does to all like ones."""
     makers = {maker.__name__ for maker in _UNIFORM}

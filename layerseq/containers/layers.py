@@ -1,0 +1,60 @@
+"""Two layers that Flax lacks."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq.arrays import describe
+from layerseq.errors import BadTypeError, BadValueError
+
+
+def flatten(x: Any) -> jax.Array:
+    """Joins all axes after the first into one.
+
+    >>> ls.flatten(jnp.ones((5, 2, 3))).shape
+    (5, 6)
+
+    Args:
+        x: An array with an axis of examples.
+
+    Raises:
+        BadValueError: For a scalar.
+    """
+    if not jnp.ndim(x):
+        raise BadValueError(f"flatten keeps the first axis, but got {describe(x)}.")
+    return jnp.reshape(x, (len(x), math.prod(x.shape[1:])))
+
+
+class DropPath(nnx.Dropout):
+    """Stochastic depth: in training, zeroes whole examples, and scales up the others to keep the mean.
+
+    >>> rngs = nnx.Rngs(0)
+    >>> block = ls.Residual(nnx.Linear(2, 2, rngs=rngs), ls.DropPath(0.1, rngs=rngs))
+
+    Put it last in a residual branch. In eval mode it is the identity.
+
+    Args:
+        rate: The chance that an example is dropped, from 0 up to but not including 1.
+        rngs: Where its random stream comes from.
+
+    Raises:
+        BadValueError: If the rate is out of range.
+    """
+
+    def __init__(self, rate: float, *, rngs: nnx.Rngs):
+        if not 0 <= rate < 1:
+            raise BadValueError(f"the rate of DropPath must be at least 0 and below 1, got {rate}.")
+        if not isinstance(rngs, nnx.Rngs | nnx.RngStream):
+            raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {type(rngs).__name__}.")
+        super().__init__(float(rate), rngs=rngs)
+
+    def __call__(self, x: Any, *, deterministic: bool | None = None) -> jax.Array:  # type: ignore[override]
+        if self.deterministic if deterministic is None else deterministic:
+            return x
+        # A rate of 0 draws a mask too, so that a schedule which starts there is one scan.
+        assert self.rngs is not None
+        kept = jax.random.bernoulli(self.rngs(), 1 - self.rate, jnp.shape(x)[:1] + (1,) * (jnp.ndim(x) - 1))
+        return jnp.where(kept, x / (1 - self.rate), 0)

@@ -1,0 +1,139 @@
+"""`evaluate` and `predict`."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from layerseq.arrays import describe
+from layerseq.autodiff.structure import require_module
+from layerseq.errors import BadValueError, UsageError, require_count
+from layerseq.training import batches
+from layerseq.training.averages import Means, Weights
+from layerseq.training.batches import Chunk, Source
+from layerseq.training.members import Member, Step, seed_of
+from layerseq.training.meshes import placement_for
+from layerseq.training.progress import Progress
+from layerseq.training.step import Loss, prediction_step, validation_step
+from layerseq.training.team import Team
+from layerseq.upstream.traces import is_tracing
+
+_BATCH_SIZE = 256
+
+
+def evaluate(
+    model: nnx.Module,
+    loss_fn: Loss,
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    seed: int = 0,
+    mesh: jax.sharding.Mesh | None = None,
+    progress: bool | None = None,
+) -> dict[str, Any]:
+    """The mean loss and metrics of a model in eval mode. The model is left as it was.
+
+    >>> model, x = ls.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0))), jnp.ones((1000, 1))
+    >>> ls.evaluate(model, lambda model, x: model(x).mean(), (x,))
+    {'loss': 1.0}
+
+    Args:
+        model: Any NNX module. State that a call changes goes on from batch to batch, in a copy.
+        loss_fn: As for `fit`. Its `step` is 0.
+        data: A tuple or dict of arrays, or an iterable of batches.
+        batch_size: How many examples of the arrays to take at a time; 256 by default.
+        seed: Decides each batch's `key`, as in `fit`'s validation.
+        mesh: Splits each batch over these devices.
+        progress: Whether to show a bar. By default, long work shows one on a terminal and in a notebook.
+
+    Returns:
+        "loss" and each metric, as a float or a NumPy array. Each batch counts by its number of examples.
+
+    Raises:
+        BadValueError: If the data is empty, or it is unclear how many examples a batch has.
+    """
+    member = Member(model, None, loss_fn, seed_of(require_count("seed", seed, 0), 0))
+    means, weights = Means(), Weights("data")
+    for chunk, metrics in _results(validation_step, member, _source(data, batch_size), mesh, progress):
+        means.add(metrics, weights.of(chunk.lengths))
+    return {name: mean if np.ndim(mean) else mean.item() for name, mean in means.result().items()}
+
+
+def predict(
+    model: nnx.Module,
+    data: Any,
+    *,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    """The outputs of a model in eval mode, for every example in order. The model is left as it was.
+
+    >>> ls.predict(ls.mlp([2, 8, 3], dropout=0.5, rngs=nnx.Rngs(0)), jnp.ones((1000, 2))).shape
+    (1000, 3)
+
+    Args:
+        model: A callable NNX module. State that a call changes goes on from batch to batch, in a copy.
+        data: One array, a dict of arrays, or a tuple with one for each positional argument.
+        batch_size: How many examples to take at a time; 256 by default.
+        progress: Whether to show a bar. By default, long work shows one on a terminal and in a notebook.
+        **kwargs: Keywords for every call. They are not cut into batches.
+
+    Returns:
+        A NumPy array, or a pytree of them if the model gives one.
+
+    Raises:
+        BadValueError: If the data is empty, or an output does not have one row for each example.
+    """
+    source = _source(data if isinstance(data, tuple | Mapping) else (data,), batch_size)
+    member = Member(model, None, functools.partial(_call, kwargs), seed_of(0, 0))
+    outputs, filled = None, 0
+    for chunk, results in _results(prediction_step, member, source, None, progress):
+        leaves, structure = jax.tree.flatten(results)
+        if outputs is None:
+            outputs = [np.empty((source.size or 0, *leaf.shape[2:]), leaf.dtype) for leaf in leaves]
+        for output, leaf in zip(outputs, leaves, strict=True):
+            if leaf.shape[1:] != (chunk.lengths[0], *output.shape[1:]):
+                raise BadValueError(
+                    f"predict joins outputs along their first axis, but a batch of {chunk.lengths[0]} "
+                    f"examples gave {describe(leaf[0])}."
+                )
+            output[filled : filled + len(leaf) * leaf.shape[1]] = leaf.reshape(
+                len(leaf) * leaf.shape[1], *leaf.shape[2:]
+            )
+        filled += len(leaves[0]) * chunk.lengths[0] if leaves else 0
+    return jax.tree.unflatten(structure, outputs or [])
+
+
+def _call(kwargs: dict[str, Any], model: Any, *inputs: Any) -> Any:
+    return model(*inputs, **kwargs)
+
+
+def _source(data: Any, batch_size: int | None) -> Source:
+    if is_tracing():
+        raise UsageError(
+            "evaluate and predict cannot run inside jit or another transform. Call the model there."
+        )
+    size = _BATCH_SIZE if batch_size is None else require_count("batch_size", batch_size)
+    source = batches.source("data", data, size, stream=True)
+    if batch_size is not None and not isinstance(source, batches.Arrays):
+        raise BadValueError("batch_size cuts arrays, but data has ready batches. Drop batch_size.")
+    return source
+
+
+def _results(
+    step: Step, member: Member, source: Source, mesh: Any, wanted: bool | None
+) -> Iterator[tuple[Chunk, Any]]:
+    require_module(member.model)
+    trial = Team([member], placement_for(mesh, "data"), is_stacked=False).trial(step)
+    progress = Progress(wanted, source.steps, 0, only_if_long=True)
+    try:
+        for chunk in source.whole():
+            for (results,) in trial.run(chunk):
+                yield chunk, results
+            progress.advance(chunk.steps)
+    finally:
+        progress.close()

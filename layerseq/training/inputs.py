@@ -1,0 +1,114 @@
+"""Turns the arrays that people have into the arrays that JAX takes, or says why it cannot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.functions import package_of
+
+
+def _is_from(value: Any, package: str) -> bool:
+    return any(package_of(base.__module__) == package for base in type(value).__mro__)
+
+
+def as_array(value: Any, name: str) -> Any:
+    """`value` in NumPy if it is an array of NumPy, PyTorch or pandas, or a column; else as it is."""
+    if isinstance(value, jax.Array | str | bytes):
+        return value
+    if _is_from(value, "scipy") and hasattr(value, "toarray"):
+        raise BadTypeError(
+            f"{name} has a SciPy sparse matrix. Pass matrix.toarray(), or yield dense batches."
+        )
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise BadTypeError(
+            f"{name} has a masked array, and JAX has no masks. Pass array.filled(...), and the mask beside "
+            "it."
+        )
+    if _is_from(value, "torch") and hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float().numpy().astype(jnp.bfloat16) if str(value.dtype) == "torch.bfloat16" else value
+    if isinstance(value, Sequence) and not isinstance(value, list | tuple):
+        value = np.asarray(value[:])
+    if not hasattr(value, "__array__"):
+        return value
+    array = value if isinstance(value, np.memmap) else np.asarray(value)
+    if array.dtype.kind == "O" and _is_from(value, "pandas"):
+        array = _from_table(value, name)
+    if array.dtype.names:
+        raise BadTypeError(
+            f"{name} has a structured array. Pass its fields apart, as in (array[{array.dtype.names[0]!r}], "
+            "...)."
+        )
+    if array.dtype.kind in "OSUMm":
+        raise BadTypeError(
+            f"{name} has an array of dtype {array.dtype}. JAX takes numbers and Booleans only."
+        )
+    return array
+
+
+def _from_table(table: Any, name: str) -> np.ndarray:
+    """A table whose columns have several dtypes, or a column of one of pandas's own."""
+    for label, column in table.items() if table.ndim == 2 else [(table.name, table)]:
+        if column.dtype.kind not in "biuf" or column.isna().any():
+            fault = "has missing values" if column.dtype.kind in "biuf" else f"has the dtype {column.dtype}"
+            raise BadTypeError(
+                f"the column {label!r} of {name} {fault}. JAX takes numbers and Booleans only."
+            )
+    return table.to_numpy(dtype=float)
+
+
+def narrow_dtype(array: Any) -> Any:
+    """The dtype that JAX will give an array."""
+    return (
+        jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+        if isinstance(array, np.ndarray)
+        else array.dtype
+    )
+
+
+def require_fitting(array: Any, name: str) -> None:
+    """Raises if JAX would wrap some of an array's integers around."""
+    dtype = narrow_dtype(array)
+    if dtype != array.dtype and dtype.kind in "iu" and array.size:
+        limits = np.iinfo(dtype)
+        if array.min() < limits.min or array.max() > limits.max:
+            raise BadValueError(
+                f"{name} has integers that do not fit in {dtype}. Rescale them, or set jax_enable_x64."
+            )
+
+
+def narrowed(array: Any, name: str) -> Any:
+    """An array in the dtype that JAX will give it."""
+    if not isinstance(array, np.ndarray):
+        return array
+    require_fitting(array, name)
+    with np.errstate(over="ignore"):  # An infinite input shows as a divergence.
+        return np.asarray(array).astype(narrow_dtype(array), copy=False)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """Like `jax.tree.map`, but mappings become dicts and keep their order."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, item, is_leaf) for key, item in tree.items()}
+
+    def visit(node: Any) -> Any:
+        return map_leaves(function, node, is_leaf) if isinstance(node, Mapping) else function(node)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Mapping) or is_leaf(node))
+
+
+def lengths_in(batch: Any) -> list[int]:
+    """The length of each array, and of each list of numbers or strings, in a batch."""
+
+    def is_column(node: Any) -> bool:
+        return isinstance(node, list) and all(
+            isinstance(i, int | float | str | np.generic) or is_column(i) for i in node
+        )
+
+    return [
+        len(leaf) for leaf in jax.tree.leaves(batch, is_leaf=is_column) if is_column(leaf) or np.ndim(leaf)
+    ]

@@ -1,25 +1,22 @@
-"""Loads DistilGPT-2 into a Sequential, edits it while it trains, saves it, and reloads it in a new process.
+"""Loads DistilGPT-2 by path, patches its activations, and trains and saves LoRA adapters alone.
 
 It needs `pip install ".[gpt2]"`, and downloads about 350 MB from Hugging Face.
 """
 
-import argparse
-import subprocess
-import sys
-from pathlib import Path
-
+import common
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import optax
+import torch
 from flax import nnx
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import layerseq as ls
 
 NAME = "distilbert/distilgpt2"
-TEXT = (
-    "A stack of layers is a list. You can add a layer, take one out, or swap two of them, "
-    "and the optimizer remembers what it knew about each of the others."
-)
+PROMPTS = [f"When John and Mary went to the store, {giver} gave a drink to" for giver in ("John", "Mary")]
+TEXT = "A stack of layers is a list. You can add a layer, take one out, or swap two of them."
 
 
 class Embedding(nnx.Module):
@@ -41,19 +38,11 @@ class Block(nnx.Module):
         up, down = nnx.Linear(width, 4 * width, rngs=rngs), nnx.Linear(4 * width, width, rngs=rngs)
         self.mlp = ls.Sequential({"c_fc": up, "gelu": nnx.gelu, "c_proj": down})
 
-    def __call__(self, x, mask):
-        parts = jnp.split(self.attn.c_attn(self.ln_1(x)), 3, -1)
+    def __call__(self, x):
+        parts, mask = jnp.split(self.attn.c_attn(self.ln_1(x)), 3, -1), nnx.make_causal_mask(x[..., 0])
         query, key, value = (part.reshape(*x.shape[:-1], self.heads, -1) for part in parts)
         x = x + self.attn.c_proj(nnx.dot_product_attention(query, key, value, mask=mask).reshape(x.shape))
         return x + self.mlp(self.ln_2(x))
-
-
-class Head(nnx.Module):
-    def __init__(self, table):
-        self.table = table  # Tied to the embedding.
-
-    def __call__(self, x):
-        return self.table.attend(x)
 
 
 def layer_norm(config, rngs):
@@ -68,78 +57,73 @@ def converted(reference):
         ls.Sequential([Block(config, rngs) for _ in range(config.n_layer)]),
     )
     model = ls.Sequential(
-        {"embed": embed, "h": blocks, "ln_f": layer_norm(config, rngs), "head": Head(embed.wte)}
+        {"embed": embed, "h": blocks, "ln_f": layer_norm(config, rngs), "head": embed.wte.attend}
     )
-    weights, steps = reference.transformer.state_dict(), {}
-    for path, old in ls.parameters(model).items():
-        *owner, kind = path.removeprefix("embed/").split("/")
-        steps[path] = weights[".".join([*owner, "bias" if kind == "bias" else "weight"])].numpy() - old
-    ls.move(model, along=steps)
+    names = {p: p.removeprefix("embed/").replace("/", ".").rpartition(".") for p in ls.parameters(model)}
+    weights = reference.transformer.state_dict()
+    ls.assign(
+        model, {p: weights[f"{n[0]}.{'bias' if n[2] == 'bias' else 'weight'}"] for p, n in names.items()}
+    )
     return model
 
 
 @ls.jit
-def logits_of(model, tokens):
-    return model(tokens, mask=nnx.make_causal_mask(tokens))
+def patched(model, tokens, clean, chosen):
+    """The last logits, with the clean run's outputs in the blocks and at the tokens that are chosen."""
+    patch = {
+        p: lambda h, p=p, at=at: jnp.where(at[:, None], clean[p], h)
+        for p, at in zip(clean, chosen, strict=True)
+    }
+    return ls.capture(model, "h/*", patch)(tokens)[0][0, -1]
+
+
+def sweep(model, reference, tokenizer, path):
+    clean, corrupt = (np.array([tokenizer.encode(prompt)]) for prompt in PROMPTS)
+    (mary, john), seen = tokenizer.encode(" Mary John"), ls.capture(model, "h/*")(clean)[1]
+    choices = np.eye(len(seen) * clean.size, dtype=bool).reshape(len(seen), clean.size, len(seen), clean.size)
+    logits = np.array([[patched(model, corrupt, seen, chosen) for chosen in row] for row in choices])
+
+    kept, at = [], torch.tensor(choices[2, 9, 2])[:, None]
+    with (
+        torch.no_grad(),
+        reference.transformer.h[2].register_forward_hook(
+            lambda _, __, h: kept.append(h) or torch.where(at, kept[0], h)
+        ),
+    ):
+        expected = [reference(torch.tensor(tokens)).logits[0, -1].numpy() for tokens in (clean, corrupt)][1]
+    print(f"patched logits differ from PyTorch's hooks by {np.abs(logits[2, 9] - expected).max():.1e}")
+
+    figure, axes = plt.subplots(figsize=(8, 4))
+    figure.colorbar(axes.imshow(logits[..., mary] - logits[..., john]), label="logit of Mary minus John")
+    axes.set_xticks(range(clean.size), [tokenizer.decode(token) for token in corrupt[0]], rotation=60)
+    axes.set(ylabel="block", title='Patching in one output of the run where "John gave"')
+    common.save_plot(figure, path)
+
+
+def with_adapters(model):
+    targets, rngs = ls.layers(model, "h/*/attn/c_attn").items(), nnx.Rngs(0)
+    ls.replace(
+        model, {p: nnx.LoRA(t.in_features, 4, t.out_features, base_module=t, rngs=rngs) for p, t in targets}
+    )
+    return model
 
 
 def loss_fn(model, tokens):
-    logits = model(tokens, mask=nnx.make_causal_mask(tokens))
-    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
-
-
-def train(label, model, optimizer, tokens):
-    losses = ls.fit(model, loss_fn, (tokens,), optimizer, epochs=5)["loss"]
-    print(f"{label}: loss {losses[0]:.2f} -> {losses[-1]:.2f}", flush=True)
-
-
-def transformation():
-    return optax.adamw(5e-5)
-
-
-def operate(path):
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    reference = AutoModelForCausalLM.from_pretrained(NAME).eval()
-    tokens = np.array([AutoTokenizer.from_pretrained(NAME).encode(TEXT)], np.int32)
-    model = converted(reference)
-    with torch.no_grad():
-        expected = reference(torch.tensor(tokens)).logits.numpy()
-    error = np.abs(logits_of(model, tokens) - expected).max()
-    print(f"largest difference from Transformers' logits: {error:.1e}")
-    assert error < 1e-3
-
-    frozen = ls.Sequential(model["embed"], model["h"][:3])
-    ls.freeze(frozen)
-    before, optimizer = ls.parameters(frozen), ls.Optimizer(model, transformation())
-    train("6 blocks, 3 frozen", model, optimizer, tokens)
-    del model["h"][4]
-    train("5 blocks, same optimizer", model, optimizer, tokens)
-    kept = all(np.array_equal(before[path], now) for path, now in ls.parameters(frozen).items())
-    print(f"frozen weights kept their bits: {kept}", flush=True)
-    ls.save(path, {"run": (model, optimizer), "tokens": tokens, "logits": logits_of(model, tokens)})
-
-
-def reload(path):
-    saved = ls.load(path, allow=[Embedding, Block, Head], tx=transformation())
-    model, optimizer = saved["run"]
-    same = np.array_equal(logits_of(model, saved["tokens"]), saved["logits"])
-    print(f"new process: {len(model['h'])} blocks, same logits: {same}")
-    train("resumed", model, optimizer, saved["tokens"])
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--file", type=Path, default=Path("out/gpt2.safetensors"), help="the checkpoint")
-    parser.add_argument("--reload", action="store_true", help="only load the checkpoint, and go on training")
-    options = parser.parse_args()
-    if options.reload:
-        reload(options.file)
-    else:
-        operate(options.file)
-        subprocess.run([sys.executable, __file__, "--reload", "--file", options.file], check=True)
+    return optax.softmax_cross_entropy_with_integer_labels(model(tokens)[:, :-1], tokens[:, 1:]).mean()
 
 
 if __name__ == "__main__":
-    main()
+    out = common.parser(__doc__).parse_args().out
+    reference, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(NAME).eval(),
+        AutoTokenizer.from_pretrained(NAME),
+    )
+    model, data = converted(reference), (np.array([tokenizer.encode(TEXT)]),)
+    sweep(model, reference, tokenizer, out / "gpt2_surgery.png")
+
+    optimizer = ls.Optimizer(with_adapters(model), optax.adam(1e-3), wrt=nnx.LoRAParam)
+    first = ls.fit(model, loss_fn, data, optimizer, steps=20)["loss"][0]
+    ls.save(out / "adapters.safetensors", ls.parameters(model, nnx.LoRAParam))
+    ls.assign(base := with_adapters(converted(reference)), out / "adapters.safetensors", strict=False)
+    trained, loaded = (ls.evaluate(net, loss_fn, data)["loss"] for net in (model, base))
+    print(f"loss {first:.2f} -> {trained:.2f}, and {loaded:.2f} with the saved adapters on a new base")

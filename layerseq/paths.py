@@ -49,9 +49,14 @@ def is_node(value: object) -> bool:
     return issubclass(type(value), nnx.Pytree | nnx.Variable)
 
 
+def unwrapped(layer: Any) -> Any:
+    """A layer as it was given to its container."""
+    return layer.function if type(layer) is Bare else layer
+
+
 def layers_of(container: Container) -> list[Any]:
     """The layers of a container, in order."""
-    return [layer.function if type(layer) is Bare else layer for layer in container._layers]
+    return list(map(unwrapped, container._layers))
 
 
 def labels_of(container: Container) -> list[str | int]:

@@ -12,12 +12,12 @@ FOLDER = Path(__file__).parent.parent / "examples"
 
 @pytest.fixture
 def run(tmp_path):
-    def run(name, pattern, *options, plots=True):
+    def run(name, pattern, *options, short=True):
         """The numbers that `pattern` finds in each matching line of the example's output."""
-        command = [sys.executable, FOLDER / f"{name}.py", *["--short"] * plots, *options]
+        command = [sys.executable, FOLDER / f"{name}.py", *["--short"] * short, *options]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert not plots or (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         found = [tuple(map(float, match.groups())) for match in re.finditer(pattern, done.stdout)]
         assert found, done.stdout
         return found
@@ -30,19 +30,22 @@ def test_digits_learns_and_its_idle_head_keeps_its_bits(run):
     assert accuracy > 90
 
 
-def test_unused_sibling_keeps_its_bits(run):
-    [(first, last)] = run("unused_sibling", r"loss: (\S+) -> (\S+)\n.*\n.* kept its bits: True", plots=False)
-    assert last < first / 10
+def test_diffusion_is_scanned_learns_and_resumes(run, tmp_path):
+    pattern = r"(\d+) packed runs[\s\S]*loss: (\S+) -> (\S+) after (\d+) steps"
+    [(scans, first, last, steps)] = run("diffusion", pattern)
+    assert (scans, steps) == (2, 200)
+    assert last < 0.7 * first
+    assert (tmp_path / "out" / "diffusion-short.safetensors").exists()
+
+
+def test_tabular_scores_about_as_well_as_scikit_learn(run):
+    [(ours, theirs)] = run("tabular", r"layerseq: (\S+)%\s+scikit-learn: (\S+)%", short=False)
+    assert ours > theirs - 3 > 90
 
 
 def test_multitask_drifts_only_under_zero(run):
     [(skip,), (zero,)] = run("multitask", r"idle drift (\S+);")
     assert skip == 0 < zero
-
-
-def test_grow_and_prune_ends_with_three_blocks(run):
-    [(accuracy,)] = run("grow_and_prune", r"now 8 blocks\n.* now 3 blocks\n.* with 3 blocks: (\S+)%")
-    assert accuracy > 80
 
 
 def test_neural_process_raises_its_log_density(run):

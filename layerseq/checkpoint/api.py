@@ -1,10 +1,8 @@
 """`save` and `load`."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ from layerseq.checkpoint.decode import Decoder, rebuild
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.fill import fill
 from layerseq.checkpoint.names import Resolver
-from layerseq.errors import BadTypeError, BadValueError, CheckpointError, LayerseqError, UsageError
+from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.upstream.traces import is_tracing
 
 FilePath = str | os.PathLike[str]
@@ -27,8 +25,17 @@ def save(path: FilePath, obj: Any) -> None:
     >>> len(ls.load(folder / "model.safetensors"))
     3
 
-    A lambda or a local class cannot be rebuilt from a file. All weights are saved all the same, with a
-    warning that loading will need `into=`. Under `jax.distributed`, every process must call it.
+    Under `jax.distributed`, every process must call it.
+
+    Args:
+        path: A local file. Its folder is made if need be.
+        obj: A module, an optimizer, or lists, tuples and dicts of these and of plain values. A lambda or a
+            local class cannot be rebuilt from a file: all weights are saved, with a warning that loading
+            needs `into=`.
+
+    Raises:
+        StorageError: If the file cannot be written. An earlier file there is untouched.
+        BadValueError: If `path` is a URL, or an array is abstract.
     """
     if unloadable := write(path, obj):
         more = f" and {len(unloadable) - 3} more" if len(unloadable) > 3 else ""
@@ -69,17 +76,29 @@ def load(
     >>> ls.save(folder / "run.safetensors", (model, ls.Optimizer(model, optax.adam(1e-3))))
     >>> model, optimizer = ls.load(folder / "run.safetensors", tx=optax.adam(1e-3))
 
-    `allow` lists your own classes and functions that the file may name. `tx` is the Optax transformation of
-    the optimizers in the file, or a list with one for each. `into` fills an existing object of exactly the
-    saved architecture, or raises and leaves it untouched. `abstract=True` gives shapes and dtypes in place
-    of arrays. `device` places the arrays; one that a sharding cannot divide is replicated on its mesh.
+    Args:
+        path: A file that `save` or `fit` wrote.
+        into: An object of exactly the saved architecture, to fill in place. If it does not fit, it is
+            untouched.
+        allow: Your own classes and functions that the file may name.
+        abstract: Gives shapes and dtypes in place of arrays, and reads no weights.
+        device: Where the arrays go. One that a sharding cannot divide is replicated on its mesh.
+        tx: The Optax transformation of the optimizers in the file, or a list with one for each.
+
+    Returns:
+        The saved object, or `into` with the file's plain values in it.
+
+    Raises:
+        CheckpointError: If the file is damaged, foreign or too new, or names code that is not allowed.
+        StructureError: If `into` or `tx` does not fit the file.
+        MissingFileError: If there is no file.
     """
     source = file.as_path(path)
     if into is not None and (abstract or tx is not None):
         raise BadValueError("into= has its own arrays and transformations; it excludes abstract= and tx=.")
     if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
         raise BadTypeError(f"device must be a jax.Device or a Sharding, got {device!r}.")
-    with _opened(source) as reader:
+    with file.opened(source) as reader:
         if into is None:
             return rebuild(reader, allow, abstract, device, tx)
         return fill(reader, into, allow, device)
@@ -87,30 +106,14 @@ def load(
 
 def read(path: FilePath, into: Any, before_writing: Callable[[Any], None]) -> None:
     """Loads into an object. `before_writing` sees the result first, and may refuse it by raising."""
-    with _opened(file.as_path(path)) as reader:
+    with file.opened(file.as_path(path)) as reader:
         fill(reader, into, (), None, before_writing)
-
-
-@contextlib.contextmanager
-def _opened(source: Path) -> Iterator[file.Reader]:
-    """A reader, with any fault of the file as a `CheckpointError`."""
-    try:
-        with file.opened(source) as reader:
-            yield reader
-    except (LayerseqError, MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except RecursionError:
-        raise CheckpointError(
-            f"'{source}' nests values more than {file.MOST_NESTING} deep, the limit."
-        ) from None
-    except Exception as error:
-        raise CheckpointError(f"'{source}' cannot be loaded, and may be corrupt: {error!r}.") from error
 
 
 def peek(path: FilePath, key: str) -> Any:
     """One plain value of a saved dict, or None if the file has no such entry."""
-    with _opened(file.as_path(path)) as reader:
+    with file.opened(file.as_path(path)) as reader:
         match reader.architecture["root"]:
             case ["dict", keys, entries] if key in keys:
-                return Decoder(reader, Resolver([], ()), False, None).value(entries[keys.index(key)])
+                return Decoder(reader, Resolver([], ()), False, None).plain(entries[keys.index(key)])
     return None

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from layerseq.autodiff.structure import FROZEN
-from layerseq.checkpoint.encode import MAPPINGS, Description
+from layerseq.checkpoint.encode import MAPPINGS, Description, has_inner_code
 from layerseq.checkpoint.optimizers import options_of, subject_of
 from layerseq.checkpoint.versions import may_be_bare
 from layerseq.containers.modes import MODE_FLAGS
@@ -32,7 +32,8 @@ def holds(entry: Any, *tags: str) -> bool:
 class Pairing:
     """For each node, name, array and opaque entry of a file, its counterpart in the target."""
 
-    def __init__(self, architecture: dict[str, Any], target: Description):
+    def __init__(self, architecture: dict[str, Any], target: Description, version: int):
+        self._version = version
         self._saved, self._target = architecture["nodes"], target
         self.nodes: dict[int, int] = {}
         self.names: dict[str, Any] = {}
@@ -52,7 +53,8 @@ class Pairing:
         place = f"at '{path}'" if path else "at the top level"
         raise StructureError(
             f"{place}, the file has {saved}, but the target has {target}. "
-            "Load into the architecture that was saved, or load without into=."
+            "Load into the architecture that was saved, load without into=, or take only the weights with "
+            "ls.assign(model, path)."
         )
 
     def _differ(self, path: str, saved: Any, target: Any) -> NoReturn:
@@ -93,11 +95,14 @@ class Pairing:
             self._name(saved[1], target[1], path)
             self._parts(saved[2:], target[2:], path, inner)
         elif tag is not None:
-            if any(
+            is_partial = (
+                tag == "opaque" and self._version == 1 and has_inner_code(self._target.opaque[id(target)])
+            )
+            if not (is_partial and set(saved[1].split()) <= set(target[1].split())) and any(
                 not isinstance(a, list) and repr(a) != repr(b) for a, b in zip(saved, target, strict=True)
             ):
                 self._differ(path, saved, target)
-            self._parts(saved[1:], target[1:], path, inner)
+            self._parts(saved[1 + is_partial :], target[1 + is_partial :], path, inner)
             if tag == "opaque":
                 self.opaque[id(saved)] = self._target.opaque[id(target)]
 

@@ -2,15 +2,19 @@
 
 import enum
 import functools
+import graphlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.checkpoint import names, optimizers, tensors
+from layerseq.arrays import is_array_type
+from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.encode import MAPPINGS, SEQUENCES
 from layerseq.checkpoint.file import MOST_NESTING, Reader
 from layerseq.checkpoint.versions import adapt
@@ -25,7 +29,7 @@ class Decoder:
     def __init__(self, reader: Reader, resolve: Callable[[str], Any], abstract: bool, device: Any):
         self.reader, self.resolve, self.abstract, self.device = reader, resolve, abstract, device
         self.nodes: dict[int, Any] = {}
-        self._depth = 0
+        self._depth, self._checked = 0, set[str]()
 
     def value(self, entry: Any) -> Any:
         """The value that `entry` describes."""
@@ -38,6 +42,10 @@ class Decoder:
             return self._compound(entry)
         finally:
             self._depth -= 1
+
+    def plain(self, entry: Any) -> Any:
+        """The value that `entry` describes, which layerseq itself will use, and so must be plain data."""
+        return require_plain(self.value(entry))
 
     def items(self, entries: list[Any]) -> list[Any]:
         """The values of a list."""
@@ -75,13 +83,13 @@ class Decoder:
             case ["bytes", str(digits)]:
                 return bytes.fromhex(digits)
             case ["slice" | "range" as tag, list(bounds)]:
-                return (slice if tag == "slice" else range)(*self.items(bounds))
+                return (slice if tag == "slice" else range)(*map(self.plain, bounds))
             case ["ellipsis"]:
                 return ...
             case ["dtype", str(name)]:
                 return tensors.parse_dtype(name)
             case ["partition_spec", list(axes)]:
-                return jax.sharding.PartitionSpec(*self.items(axes))
+                return jax.sharding.PartitionSpec(*map(self.plain, axes))
             case [str(tag), list(items)] if tag in SEQUENCES:
                 return SEQUENCES[tag](self.items(items))
             case [str(tag), list(keys), list(items)] if tag in MAPPINGS:
@@ -100,17 +108,24 @@ class Decoder:
             ):
                 return tuple.__new__(self.resolve(name), self.items(items))
             case ["initializer", str(name), dict(keywords)] if _is_factory(name):
-                return self.resolve(name)(**self.fields(keywords))
+                return self.resolve(name)(**require_plain(self.fields(keywords)))
             case ["object", str(name), dict(fields)] if not issubclass(
                 self.resolve(name), nnx.Pytree | nnx.Variable
             ):
                 cls = self.resolve(name)
                 made = cls() if cls is types.SimpleNamespace else object.__new__(cls)
                 vars(made).update(self.fields(fields))
+                self.check_class(name, cls, fields)
                 return made
             case ["opaque", str(), list()]:
                 return self.opaque(entry)
         raise ValueError(f"it has the entry {str(entry)[:60]}")
+
+    def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
+        """Warns, once for each class, if it has gained an attribute since the save."""
+        if name not in self._checked:
+            self._checked.add(name)
+            classes.warn_if_grown(cls, fields, self.reader.architecture.get("assigned", {}).get(name))
 
     def subclass(self, name: str, base: Any) -> Any:
         """The class with this name, which must derive from `base`."""
@@ -118,6 +133,27 @@ class Decoder:
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise ValueError(f"it takes {name} for a {base.__name__}")
         return cls
+
+
+def require_plain(value: Any) -> Any:
+    """`value`, if it is made of numbers, strings, arrays, dtypes and builtin containers, which can call
+    nothing.
+    """
+    if type(value) in (list, tuple, dict):
+        for item in [*value, *value.values()] if type(value) is dict else value:
+            require_plain(item)
+    elif isinstance(value, type):
+        if not (
+            issubclass(value, np.generic)
+            or value in (bool, int, float, complex)
+            or type(value) is type(jnp.float32)
+        ):
+            raise ValueError(f"it has the class {value.__name__} where plain data belongs")
+    elif not (
+        type(value) in (str, bool, type(None)) or isinstance(value, np.dtype) or is_array_type(type(value))
+    ):
+        raise ValueError(f"it has a {type(value).__name__} where plain data belongs")
+    return value
 
 
 def _is_factory(name: str) -> bool:
@@ -159,11 +195,12 @@ def rebuild(reader: Reader, allow: Any, abstract: bool, device: Any, tx: Any) ->
             _fill_optimizer(node, record["optimizer"], decoder, transformations.pop(0))
         else:
             _fill_module(node, record, decoder)
+    _require_no_container_in_itself(decoder.nodes.values())
     for node in decoder.nodes.values():
         adapt(node)
     root = decoder.value(reader.architecture["root"])
-    if not abstract:
-        optimizers.sync_all(root)
+    if reader.version == 1:
+        optimizers.link_by_paths(records, decoder.nodes)
     return root
 
 
@@ -192,6 +229,7 @@ def _fill_module(node: Any, record: dict[str, Any], decoder: Decoder) -> None:
     if isinstance(node, paths.Container):
         fields["_layers"] = decoder.items(record["layers"])
         data.add("_layers")
+        require_container_state(fields)
         if not len(fields["_layers"]) == len(fields["_names"]) == len(fields["_serials"]):
             raise ValueError("a container's layers and names differ in number")
     # A bare module learns which attributes are data, so that no setter of the class itself runs.
@@ -199,3 +237,21 @@ def _fill_module(node: Any, record: dict[str, Any], decoder: Decoder) -> None:
     for name in fields:
         setattr(blank, name, nnx.data(None) if name in data else nnx.static(None))
     vars(node).update(vars(blank) | fields)
+    decoder.check_class(record["class"], type(node), fields)
+
+
+def require_container_state(fields: dict[str, Any]) -> None:
+    """Raises unless those of a container's own fields that are among `fields` have their types."""
+    for name, kinds in (("_names", (str, type(None))), ("_serials", (int,))):
+        if type(items := fields.get(name, ())) is not tuple or not all(type(item) in kinds for item in items):
+            raise ValueError(f"a container's {name} are not what layerseq writes")
+    if type(fields.get("_issued", 0)) is not int:
+        raise ValueError("a container's _issued is not what layerseq writes")
+
+
+def _require_no_container_in_itself(nodes: Iterable[Any]) -> None:
+    containers = [node for node in nodes if isinstance(node, paths.Container)]
+    try:
+        graphlib.TopologicalSorter({id(node): map(id, node._layers) for node in containers}).prepare()
+    except graphlib.CycleError:
+        raise ValueError("it has a container that holds itself") from None

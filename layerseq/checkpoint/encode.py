@@ -1,12 +1,14 @@
 """Describes an object as JSON, and collects its arrays under their paths."""
 
 import collections
+import dis
 import enum
 import functools
 import inspect
 import math
+import weakref
 from collections.abc import Iterable
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from layerseq import functions, paths
-from layerseq.checkpoint import names, optimizers, tensors
+from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
 from layerseq.errors import BadValueError
 from layerseq.optim.optimizer import Optimizer
@@ -49,7 +51,8 @@ class Description:
         self._depth = 0
         top = self.value(root, ())
         records = [self._record(node) for node in self.nodes]  # The list grows as it is read.
-        self.architecture = {"root": top, "nodes": records, "names": list(self.named)}
+        assigned = {name: classes.assigned_by(item) for name, item in self.named.items() if ":" in name}
+        self.architecture = {"root": top, "nodes": records, "names": list(self.named), "assigned": assigned}
 
     def value(self, value: Any, parts: paths.Parts) -> Any:
         """The JSON for one value."""
@@ -136,7 +139,12 @@ class Description:
             arguments = {name: item for name, item in functions.captured(value).items() if name in wanted}
             return ["initializer", self._name(factory, parts), self._fields(arguments, parts)]
         if _is_record(value):
-            return ["object", self._name(kind, parts), self._fields(dict(sorted(vars(value).items())), parts)]
+            # NumPyro's transforms remember their inverses through weak references, which they can make again.
+            fields = {
+                k: None if k == "_inv" and type(v) is weakref.ref else v
+                for k, v in sorted(vars(value).items())
+            }
+            return ["object", self._name(kind, parts), self._fields(fields, parts)]
         if hasattr(value, "__jax_array__"):
             value.__jax_array__()  # A value that `fit` has released explains itself.
         self.unloadable.append(f"'{paths.join(parts)}' ({paths.name_of(value)})")
@@ -210,6 +218,19 @@ def _fingerprint(value: Any) -> str:
     if not isinstance(function, FunctionType) or functions.is_framework(function):
         return paths.name_of(value)
     captured = functions.captured(function).values()
-    held = (*function.__code__.co_consts, *(function.__defaults__ or ()), *captured)
+    codes = [function.__code__]
+    for code in codes:  # Python 3.11 gives a comprehension code of its own, and later versions do not.
+        codes.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    held = (*(c for code in codes for c in code.co_consts), *(function.__defaults__ or ()), *captured)
     numbers = [repr(item) for item in held if type(item) in (int, float)]
-    return " ".join([function.__name__, *sorted({*function.__code__.co_names, *numbers})])
+    return " ".join(
+        [function.__name__, *sorted({*(name for code in codes for name in code.co_names), *numbers})]
+    )
+
+
+def has_inner_code(value: Any) -> bool:
+    """Whether a function has a loop or a function in it, whose names format 1 may have left out."""
+    code = getattr(getattr(value, "__func__", value), "__code__", None)
+    if not isinstance(code, CodeType):
+        return False
+    return any(i.opname == "GET_ITER" or isinstance(i.argval, CodeType) for i in dis.get_instructions(code))

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -17,8 +18,16 @@ import safetensors
 import safetensors.numpy
 
 from layerseq.checkpoint import shards
+from layerseq.checkpoint.drafts import draft_folder
 from layerseq.checkpoint.tensors import as_bytes
-from layerseq.errors import BadTypeError, CheckpointError, MissingFileError, StorageError
+from layerseq.errors import (
+    BadTypeError,
+    BadValueError,
+    CheckpointError,
+    LayerseqError,
+    MissingFileError,
+    StorageError,
+)
 
 FORMAT = 2
 MOST_HEADER_BYTES = 100_000_000
@@ -30,7 +39,11 @@ def as_path(path: Any) -> Path:
     """An absolute path, with `~` and links resolved."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise BadTypeError(f"the path comes first and is a str or a Path; got {type(path).__name__}.")
-    return Path(os.fsdecode(path)).expanduser().resolve()
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fsdecode(path)):
+        raise BadValueError(
+            f"'{text}' is a URL, and layerseq reads and writes only local files. Copy the file."
+        )
+    return Path(text).expanduser().resolve()
 
 
 def _digest(text: str) -> str:
@@ -39,6 +52,14 @@ def _digest(text: str) -> str:
 
 def _crc(tensor: np.ndarray) -> int:
     return zlib.crc32(as_bytes(tensor).data, zlib.crc32(f"{tensor.dtype.name}{list(tensor.shape)}".encode()))
+
+
+def _crcs(tensors: list[np.ndarray]) -> list[int]:
+    try:
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(_crc, tensors))
+    except RuntimeError:  # In `atexit`, Python starts no more threads.
+        return list(map(_crc, tensors))
 
 
 def require_writable(path: Path) -> None:
@@ -62,8 +83,7 @@ def write(path: Path, architecture: dict[str, Any], tensors: dict[str, Any]) -> 
     try:
         record = shards.write(path, spread) if spread else None
         if jax.process_index() == 0:
-            with ThreadPoolExecutor() as pool:
-                checksums = dict(zip(local, pool.map(_crc, local.values()), strict=True))
+            checksums = dict(zip(local, _crcs(list(local.values())), strict=True))
             text = json.dumps({**architecture, "crc32": checksums, "shards": record}, separators=(",", ":"))
             _replace(path, local, {_VERSION: str(FORMAT), _ARCHITECTURE: text, _CHECKSUM: _digest(text)})
             shards.remove_old(path, record)
@@ -75,13 +95,18 @@ def write(path: Path, architecture: dict[str, Any], tensors: dict[str, Any]) -> 
 
 
 def _replace(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    with tempfile.TemporaryDirectory(prefix=".layerseq-", dir=path.parent) as folder:
-        draft = Path(folder, "draft")
+    with draft_folder(path.parent) as folder:
+        draft = folder / "draft"
         draft.touch()
         mode = (path if path.exists() else draft).stat().st_mode  # safetensors would make it private.
         safetensors.numpy.save_file(tensors, draft, metadata)
         draft.chmod(mode & 0o777)
         draft.replace(path)
+
+
+def is_ours(handle: Any) -> bool:
+    """Whether an open safetensors file claims to be a layerseq checkpoint."""
+    return not (handle.metadata() or {}).keys().isdisjoint((_VERSION, _ARCHITECTURE, _CHECKSUM))
 
 
 class Reader:
@@ -90,10 +115,10 @@ class Reader:
     def __init__(self, path: Path, handle: Any):
         self.path, self._handle = path, handle
         metadata = handle.metadata() or {}
-        if metadata.keys().isdisjoint((_VERSION, _ARCHITECTURE, _CHECKSUM)):
+        if not is_ours(handle):
             raise CheckpointError(
                 f"'{path}' is a safetensors file, but not a layerseq checkpoint: it has no architecture. "
-                "Read it with the safetensors library."
+                "Take its weights with ls.assign(model, path), or read it with the safetensors library."
             )
         version = metadata.get(_VERSION, "")
         if version.isdecimal() and len(version) < 10 and int(version) > FORMAT:
@@ -104,13 +129,17 @@ class Reader:
         text = metadata.get(_ARCHITECTURE, "")
         if version not in ("1", "2") or metadata.get(_CHECKSUM) != _digest(text):
             raise CheckpointError(f"'{path}' is corrupt: its architecture does not match its checksum.")
-        self.architecture = json.loads(text)
+        self.version, self.architecture = int(version), json.loads(text)
+        self._read: set[str] = set()
         if set(handle.keys()) != self.architecture["crc32"].keys():
             raise CheckpointError(f"'{path}' is corrupt: it has other tensors than its checksum covers.")
         self._shards: dict[str, np.ndarray] | None = None
 
     def tensor(self, name: str) -> np.ndarray:
         """One tensor, checked."""
+        if name in self._read:  # A small file must not be able to ask for much memory.
+            raise ValueError(f"it uses the tensor '{name}' twice")
+        self._read.add(name)
         if name not in self.architecture["crc32"]:
             if self._shards is None:
                 self._shards = shards.read(self.path, self.architecture["shards"])
@@ -124,8 +153,30 @@ class Reader:
 
 
 @contextlib.contextmanager
+def as_corrupt(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong with the contents of a file into a `CheckpointError`."""
+    try:
+        yield
+    except (LayerseqError, MemoryError, Warning, jax.errors.JaxRuntimeError):
+        raise
+    except RecursionError:
+        raise CheckpointError(f"'{path}' nests values more than {MOST_NESTING} deep, the limit.") from None
+    except Exception as error:
+        raise CheckpointError(f"'{path}' cannot be loaded, and may be corrupt: {error!r}.") from error
+
+
+@contextlib.contextmanager
 def opened(path: Path) -> Iterator[Reader]:
-    """A reader for `path`."""
+    """A reader for the checkpoint at `path`."""
+    with as_corrupt(path), opened_plain(path) as handle:
+        yield Reader(path, handle)
+
+
+@contextlib.contextmanager
+def opened_plain(path: Path) -> Iterator[Any]:
+    """The handle of any safetensors file."""
+    if path.is_fifo():
+        raise StorageError(f"could not read '{path}': it is a pipe, not a regular file.")
     try:
         with path.open("rb") as file:
             start, size = file.read(9), os.fstat(file.fileno()).st_size
@@ -148,7 +199,8 @@ def opened(path: Path) -> Iterator[Reader]:
     try:
         handle = safetensors.safe_open(path, "np", backend="pread")
     except safetensors.SafetensorError as error:
-        state = "truncated, or has bytes added" if "not fully covered" in str(error) else "corrupt"
-        raise CheckpointError(f"'{path}' is {state} ({error}).") from error
+        raise CheckpointError(
+            f"'{path}' is corrupt, or is truncated, or has bytes added ({error})."
+        ) from error
     with handle:
-        yield Reader(path, handle)
+        yield handle

@@ -1,7 +1,7 @@
 """Loads a file into an existing object: everything is read and checked before anything is changed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from layerseq import paths
 from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint import names, optimizers, tensors
 from layerseq.checkpoint.compare import RESTORED, Pairing, holds
-from layerseq.checkpoint.decode import Decoder
+from layerseq.checkpoint.decode import Decoder, require_container_state
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.file import Reader
 from layerseq.checkpoint.versions import adapt, may_be_bare
@@ -22,7 +22,7 @@ class _Filler(Decoder):
     """Decodes with the target's own modules, classes and lambdas in place of new ones."""
 
     def __init__(self, reader: Reader, allow: Any, device: Any, target: Description):
-        self.pairing = Pairing(reader.architecture, target)
+        self.pairing = Pairing(reader.architecture, target, reader.version)
         resolver = names.Resolver(reader.architecture["names"], allow)
         resolver.found.update(self.pairing.names)
         super().__init__(reader, resolver, False, device)
@@ -33,6 +33,9 @@ class _Filler(Decoder):
         if device is None and (isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)):
             device = old.sharding  # type: ignore[union-attr]
         return tensors.from_tensor(entry, self.reader.tensor(entry["tensor"]), device)
+
+    def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
+        """The target was compared attribute by attribute."""
 
     def opaque(self, entry: list[Any]) -> Any:
         if id(entry) not in self.pairing.opaque:
@@ -81,7 +84,9 @@ def _module_state(node: Any, record: dict[str, Any], decoder: _Filler) -> dict[s
             ]
             entry = [*entry[:2], items]
         if name in RESTORED or holds(entry, "array"):
-            state[name] = decoder.value(entry)
+            state[name] = decoder.plain(entry) if name in RESTORED else decoder.value(entry)
+    if isinstance(node, paths.Container):
+        require_container_state(state)
     if holds(record.get("layers"), "array"):
         state["_layers"] = decoder.items(record["layers"])
     return state

@@ -11,17 +11,17 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import is_key, spread_of
+from layerseq.arrays import is_array_type, is_key, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import parse_dtype
-from layerseq.errors import StructureError, UsageError
+from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
 from layerseq.optim import initial
 from layerseq.optim.link import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Subject
 from layerseq.optim.slots import Key, Skeleton
 from layerseq.rolling import storage
-from layerseq.upstream import optax as parts
+from layerseq.upstream.optax import names as names_in
 
 
 def sync_all(root: Any) -> None:
@@ -36,6 +36,31 @@ def sync_all(root: Any) -> None:
             model = optimizer.copy_among(outermost)
         if (model := link.model if model is None and link else model) is not None:
             optimizer.sync(model)
+
+
+def link_by_paths(records: list[dict[str, Any]], nodes: dict[int, Any]) -> None:
+    """Links each optimizer of a format 1 file to the one outermost module that has its parameters."""
+    if not any("optimizer" in record for record in records):
+        return
+    at = {str(records[number]["path"]): node for number, node in nodes.items()}
+    modules = sorted(
+        path.split("/") if path else [] for path, node in at.items() if isinstance(node, nnx.Module)
+    )
+    outermost: list[list[str]] = []
+    for parts in modules:
+        if not outermost or parts[: len(outermost[-1])] != outermost[-1]:
+            outermost.append(parts)
+    for optimizer in (node for node in nodes.values() if isinstance(node, Optimizer)):
+        subject, links = optimizer._subject, []
+        for parts in outermost:
+            variables = [at.get(paths.join((*parts, path))) for path in subject.structure.paths]
+            values = [v.get_raw_value() for v in variables if isinstance(v, nnx.Variable)]
+            if [np.shape(v) for v in values if is_array_type(type(v))] == [
+                shape for shape, _ in subject.shapes
+            ]:
+                links.append(Link(at[paths.join(parts)], tuple(variables)))  # type: ignore[arg-type]
+        if len(links) == 1:
+            optimizer.relink(links[0])
 
 
 def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[int]) -> dict[str, Any]:
@@ -73,7 +98,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
         ],
         "serials": subject.structure.serials,
         "optax": optax.__version__,
-        "steps": parts.names(optimizer.tx),
+        "steps": names_in(optimizer.tx),
         "state": state,
     }
 
@@ -81,7 +106,10 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
 def options_of(record: dict[str, Any]) -> Options:
     """The options of a saved optimizer. Format 1 has only the first two."""
     later = record.get("ema"), record.get("master", False), record.get("counters")
-    return Options.checked(record["unused"], record["accumulate"], *later)
+    try:
+        return Options.checked(record["unused"], record["accumulate"], *later)
+    except LayerseqError as error:
+        raise CheckpointError(f"the file's optimizer is corrupt: {error}") from None
 
 
 def _rows(array: Any) -> list[Any]:
@@ -181,7 +209,7 @@ def _checked_skeleton(
             raise StructureError(
                 f"for the optimizer state '{name}', the file has {ours}, but tx has {theirs}. {fix}"
             )
-    if record["optax"] == optax.__version__ and record["steps"] != (steps := parts.names(optimizer.tx)):
+    if record["optax"] == optax.__version__ and record["steps"] != (steps := names_in(optimizer.tx)):
         raise StructureError(
             f"the saved optimizer was made of {record['steps']}, but tx is made of {steps}. {fix}"
         )

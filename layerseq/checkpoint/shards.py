@@ -47,8 +47,11 @@ def read(path: Path, record: dict[str, Any]) -> dict[str, np.ndarray]:
             f"'{path}' keeps its sharded arrays in '{folder}', which is missing. Copy both."
         )
     wanted = {str(i): ocp.RestoreArgs(restore_type=np.ndarray) for i in range(len(record["tensors"]))}
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        arrays = checkpointer.restore(folder, restore_args=wanted)
+    # Each process reads by itself, so none waits for the others.
+    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        arrays = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(restore_args=wanted))
     return {name: arrays[str(i)] for i, name in enumerate(record["tensors"])}
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from flax import nnx
 
+from layerseq.arrays import is_array_type
+
 
 @functools.cache
 def _scales_are_parameters() -> bool:
@@ -27,9 +29,13 @@ def may_be_bare(node: Any, attribute: str) -> bool:
 
 def adapt(node: Any) -> None:
     """Gives a loaded layer the form that the installed Flax would have given it."""
-    if may_be_bare(node, "scales") and node.scales:
-        for key, scale in node.scales.items():
-            if isinstance(scale, nnx.Variable) != _scales_are_parameters():
-                node.scales[key] = (
-                    scale.get_raw_value() if isinstance(scale, nnx.Variable) else nnx.Param(scale)
-                )
+    scales = vars(node).get("scales") if may_be_bare(node, "scales") else None
+    if scales is None:
+        return
+    if type(scales) is not dict or not all(
+        isinstance(s, nnx.Variable) or is_array_type(type(s)) for s in scales.values()
+    ):
+        raise ValueError("a WeightNorm's scales are not a dict of arrays")
+    for key, scale in scales.items():
+        if isinstance(scale, nnx.Variable) != _scales_are_parameters():
+            scales[key] = scale.get_raw_value() if isinstance(scale, nnx.Variable) else nnx.Param(scale)

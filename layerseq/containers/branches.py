@@ -9,8 +9,9 @@ from layerseq import paths
 from layerseq.arrays import describe
 from layerseq.containers.calls import call_layer, inside_layer
 from layerseq.containers.keywords import Router, require_takers, route
-from layerseq.containers.layer_list import Layer, LayerList, stored, unwrapped
+from layerseq.containers.layer_list import Layer, LayerList, stored
 from layerseq.errors import BadTypeError, StructureError
+from layerseq.paths import unwrapped
 
 
 class _Branches(LayerList):

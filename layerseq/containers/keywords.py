@@ -24,6 +24,10 @@ class Router(nnx.Module):
     def _receivers(self) -> list[Any]:
         raise NotImplementedError
 
+    def _keywords(self) -> frozenset[str]:
+        """The keywords that some layer in it takes."""
+        return frozenset().union(*map(accepted, self._receivers()))
+
 
 def accepted(layer: Any) -> frozenset[str]:
     """The keywords that `layer`, or any layer in it, has a parameter for."""
@@ -34,7 +38,7 @@ def accepted(layer: Any) -> frozenset[str]:
         return names - {"mask"} if isinstance(_innermost(layer), _NORMS) else names
     names, has_kwargs = _method_parameters(type(layer).__call__)
     if isinstance(layer, Router) and has_kwargs:
-        return names.union(*map(accepted, layer._receivers()))
+        return names | layer._keywords()
     return names - {"mask"} if isinstance(layer, _NORMS) else names
 
 
@@ -50,11 +54,7 @@ def require_takers(container: Router, kwargs: Mapping[str, Any]) -> None:
     """Raises if there is a keyword that no layer of `container` takes."""
     if not kwargs:
         return
-    names: frozenset[str] = frozenset().union(*map(accepted, container._receivers()))
-    for name in sorted(kwargs.keys() - names):
-        close = difflib.get_close_matches(name, names, 1)
-        hint = f"Did you mean '{close[0]}'?" if close else f"Its layers take {sorted(names) or 'none'}."
-        raise BadTypeError(f"no layer of this {name_of(container)} takes the keyword '{name}'. {hint}")
+    require_among(container._keywords(), kwargs, container)
     for parts, layer in _catch_alls(container):
         if missed := sorted(kwargs.keys() - accepted(layer) - {"index"}):
             warn(
@@ -64,9 +64,21 @@ def require_takers(container: Router, kwargs: Mapping[str, Any]) -> None:
             )
 
 
+def require_among(names: frozenset[str], kwargs: Mapping[str, Any], container: Any) -> None:
+    """Raises if there is a keyword that is not among the `names` that a container's layers take."""
+    for name in sorted(kwargs.keys() - names):
+        close = difflib.get_close_matches(name, names, 1)
+        hint = f"Did you mean '{close[0]}'?" if close else f"Its layers take {sorted(names) or 'none'}."
+        raise BadTypeError(f"no layer of this {name_of(container)} takes the keyword '{name}'. {hint}")
+
+
 def _catch_alls(router: Router) -> Iterator[tuple[paths.Parts, Any]]:
     """The layers that take any keyword, and may well hand it on to one that needs it."""
-    labels = paths.labels_of(router) if isinstance(router, paths.Container) else ["layer"]
+    labels = (
+        paths.labels_of(router)
+        if isinstance(router, paths.Container)
+        else ["net" if hasattr(router, "net") else "layer"]
+    )
     for label, layer in zip([*labels, "merge"], router._receivers(), strict=False):
         if isinstance(layer, Router):
             yield from (((label, *parts), inner) for parts, inner in _catch_alls(layer))

@@ -9,9 +9,11 @@ from typing import Any, Self, overload
 from flax import nnx
 
 from layerseq import paths
+from layerseq.containers import slots
 from layerseq.containers.display import list_repr
 from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
+from layerseq.paths import unwrapped
 from layerseq.upstream.traces import current_trace, is_tracing
 
 Layer = Callable[..., Any]
@@ -31,9 +33,15 @@ def stored(layer: Any, place: str) -> Any:
     return layer if isinstance(layer, nnx.Pytree) or nnx.has_data(layer) else paths.Bare(layer)
 
 
-def unwrapped(layer: Any) -> Any:
-    """The layer that `stored` was given."""
-    return layer.function if type(layer) is paths.Bare else layer
+def require_settable(slot: slots.Slot, value: Any, path: str) -> None:
+    """Raises unless `value` is the kind of thing that may lie at a path."""
+    if isinstance(slot.value, nnx.Variable):
+        if not isinstance(value, nnx.Variable):
+            raise BadTypeError(
+                f"'{path}' is a Variable, got {type(value).__name__}. To set its array, use ls.assign."
+            )
+    elif slot.is_layer_of_container or not isinstance(value, nnx.Module):
+        stored(value, f"the layer for '{path}'")
 
 
 class LayerList(paths.Container, Router, MutableSequence[Any]):
@@ -70,7 +78,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         return iter(paths.layers_of(self))
 
     def __contains__(self, item: object) -> bool:
-        return item in self._names if isinstance(item, str) else item in paths.layers_of(self)
+        return slots.find(self, item) is not None if isinstance(item, str) else item in paths.layers_of(self)
 
     @overload
     def __getitem__(self, key: int | str) -> Any: ...
@@ -79,9 +87,12 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
             return self._like(self._names[key], paths.layers_of(self)[key])
-        return unwrapped(self._layers[self._position(key)])
+        return self._slot(key).value if isinstance(key, str) else unwrapped(self._layers[self._position(key)])
 
     def __setitem__(self, key: int | str | slice, value: Any) -> None:
+        if isinstance(key, str):
+            require_settable(slot := self._slot(key), value, key)
+            return slot.set(value)
         if not isinstance(key, slice):
             position = self._position(key)
             return self._splice(slice(position, position + 1), [self._names[position]], [value])
@@ -96,6 +107,8 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         self._splice(key, names, layers)
 
     def __delitem__(self, key: int | str | slice) -> None:
+        if isinstance(key, str):
+            return self._slot(key).delete()
         if not isinstance(key, slice):
             position = self._position(key)
             key = slice(position, position + 1)
@@ -116,6 +129,16 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     def extend(self, values: Iterable[Layer] | Mapping[str, Layer]) -> None:
         """Puts layers at the end, with their names if they come in a dict or a container."""
         self._splice(slice(len(self), None), *_parse(values))
+
+    def pop(self, index: int | str = -1) -> Any:
+        """Removes the layer at a position, a name or a path, and returns it."""
+        layer = self[index]
+        del self[index]
+        return layer
+
+    def copy(self) -> Self:
+        """A new container with the same layers, which it shares."""
+        return self[:]
 
     def reverse(self) -> None:
         """Reverses the layers. Names stay with their slots."""
@@ -143,6 +166,18 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     def __radd__(self, other: Iterable[Layer]) -> Self:
         return self[:0] + other + self if isinstance(other, Iterable) else NotImplemented
 
+    def __mul__(self, count: int) -> Self:
+        if not hasattr(count, "__index__"):
+            return NotImplemented
+        layers = list(self) * count
+        return self._like([*self._names, *[None] * len(layers)][: len(layers)], layers)
+
+    __rmul__ = __mul__
+
+    def __imul__(self, count: int) -> Self:
+        self[:] = list(self) * count
+        return self
+
     def __repr__(self) -> str:
         return list_repr(self)
 
@@ -153,12 +188,18 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         made._splice(slice(None), list(names), layers)
         return made
 
+    def _slot(self, path: str) -> slots.Slot:
+        if "/" not in path and slots.find(self, path) is None:
+            self._position(path)  # It lists the names.
+        return slots.slot_at(self, path)
+
     def _position(self, key: Any) -> int:
         if isinstance(key, str):
             if key not in self._names:
                 known = [name for name in self._names if name is not None]
                 raise BadKeyError(
-                    f"no layer is named '{key}'; the names are {known}. "
+                    f"no layer is named '{key}'; the names are {known}."
+                    f"{paths.suggestion(key, map(str, paths.labels_of(self)))} "
                     "To add one, use append(layer, name=...)."
                 )
             return self._names.index(key)

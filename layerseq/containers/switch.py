@@ -36,7 +36,7 @@ class Switch(LayerList):
         require_takers(self, kwargs)
         kwargs = {**kwargs, "index": index}
         if isinstance(index, str):
-            return call_layer(self, index, self[index], x, kwargs)
+            return call_layer(self, index, self[self._position(index)], x, kwargs)
         if np.ndim(index) or not jnp.issubdtype(jnp.result_type(index), jnp.integer):
             raise BadTypeError(
                 f"Switch takes one integer index or a name, got {describe(index)}. "

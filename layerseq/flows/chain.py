@@ -1,38 +1,56 @@
 """Runs an invertible layer, or a Sequential of them, in either direction."""
 
+import functools
 import inspect
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import describe
-from layerseq.containers.layer_list import stored, unwrapped
+from layerseq.containers.keywords import Router, accepted, require_among
+from layerseq.containers.layer_list import stored
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError
+from layerseq.paths import unwrapped
 
 _METHODS = ("forward_and_log_det", "inverse_and_log_det")
 
 
-def forward(layer: Any, x: Any) -> tuple[jax.Array, jax.Array]:
+def forward(layer: Any, x: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
     """`layer(x)`, and the log of the absolute determinant of its Jacobian over the last axis.
 
     >>> y, log_det = flows.forward(ls.Sequential(flows.Cumsum(), flows.Permute([2, 1, 0])), jnp.ones(3))
     >>> y.tolist(), float(log_det)
     ([3.0, 2.0, 1.0], 0.0)
+
+    Args:
+        layer: An invertible layer, or a Sequential of them.
+        x: Vectors along the last axis.
+        **kwargs: Each goes to the layers and coupling nets that have a parameter of its name.
+
+    Raises:
+        BadTypeError: If a layer is not invertible, or none takes a keyword.
     """
-    return _start(layer, x, _forward_step)
+    return _start(layer, x, False, kwargs)
 
 
-def inverse(layer: Any, y: Any) -> tuple[jax.Array, jax.Array]:
+def inverse(layer: Any, y: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
     """The `x` that `layer` maps to `y`, and the log-determinant of that inverse map.
 
     >>> flows.inverse(flows.Cumsum(), jnp.array([1.0, 3.0, 6.0]))[0].tolist()
     [1.0, 2.0, 3.0]
+
+    Args:
+        layer: An invertible layer, or a Sequential of them.
+        y: Vectors along the last axis.
+        **kwargs: As for `forward`.
+
+    Raises:
+        BadTypeError: If a layer is not invertible, or none takes a keyword.
     """
-    return _start(layer, y, _inverse_step)
+    return _start(layer, y, True, kwargs)
 
 
 def require_invertible(layer: Any, parts: paths.Parts = ()) -> None:
@@ -50,27 +68,35 @@ def _is_chain(layer: Any) -> bool:
     return isinstance(layer, Sequential) and inspect.unwrap(type(layer).__call__) is Sequential.__call__
 
 
-def _start(layer: Any, value: Any, step: Any) -> tuple[jax.Array, jax.Array]:
+def _start(layer: Any, value: Any, backwards: bool, kwargs: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
     require_invertible(layer)
+    require_among(_keywords(layer), kwargs, layer)
     value = jnp.asarray(value)
     if not value.ndim:
         raise BadValueError(
             "a flow works on the last axis, but got a scalar. Pass an array of shape (..., 1)."
         )
     value = value.astype(value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float)
-    return step((value, jnp.zeros(value.shape[:-1], value.dtype)), layer)
+    return _step(backwards, kwargs, (value, jnp.zeros(value.shape[:-1], value.dtype)), layer)
 
 
-def _forward_step(carry: tuple[Any, Any], layer: Any) -> tuple[Any, Any]:
+def _keywords(layer: Any, methods: tuple[str, ...] = _METHODS) -> frozenset[str]:
+    """The keywords that these methods of a layer take, or those of any layer in it."""
     if _is_chain(layer):
-        return layer.differentiable_reduce(carry, _forward_step)
-    return _add(carry[1], *layer.forward_and_log_det(carry[0]))
+        return frozenset().union(*(_keywords(inner, methods) for inner in layer))
+    inner = layer._keywords() if isinstance(layer, Invertible) else frozenset()
+    return inner.union(*(accepted(getattr(layer, method)) for method in methods))
 
 
-def _inverse_step(carry: tuple[Any, Any], layer: Any) -> tuple[Any, Any]:
+def _step(backwards: bool, kwargs: dict[str, Any], carry: tuple[Any, Any], layer: Any) -> tuple[Any, Any]:
     if _is_chain(layer):
-        return layer[::-1].differentiable_reduce(carry, _inverse_step)
-    return _add(carry[1], *layer.inverse_and_log_det(carry[0]))
+        chain = layer[::-1] if backwards else layer
+        return chain.differentiable_reduce(carry, functools.partial(_step, backwards, kwargs))
+    method = _METHODS[backwards]
+    names = _keywords(layer, (method,)) if kwargs else ()
+    return _add(
+        carry[1], *getattr(layer, method)(carry[0], **{n: v for n, v in kwargs.items() if n in names})
+    )
 
 
 def _add(total: jax.Array, value: jax.Array, log_det: Any) -> tuple[jax.Array, jax.Array]:
@@ -82,11 +108,14 @@ def _add(total: jax.Array, value: jax.Array, log_det: Any) -> tuple[jax.Array, j
     return value, total + log_det
 
 
-class Invertible(nnx.Module):
+class Invertible(Router):
     """The base of the built-in invertible layers: a call goes forward."""
 
-    def __call__(self, x: Any) -> jax.Array:
-        return forward(self, x)[0]
+    def __call__(self, x: Any, **kwargs: Any) -> jax.Array:
+        return forward(self, x, **kwargs)[0]
+
+    def _receivers(self) -> list[Any]:
+        return []
 
 
 class Inverse(Invertible):
@@ -94,14 +123,20 @@ class Inverse(Invertible):
 
     >>> flows.Inverse(flows.Cumsum())(jnp.array([1.0, 3.0, 6.0])).tolist()
     [1.0, 2.0, 3.0]
+
+    Args:
+        layer: An invertible layer, or a Sequential of them.
     """
 
     def __init__(self, layer: Any):
         require_invertible(layer)
         self.layer = unwrapped(stored(layer, "the layer of Inverse"))
 
-    def forward_and_log_det(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return inverse(self.layer, x)
+    def _keywords(self) -> frozenset[str]:
+        return _keywords(self.layer)
 
-    def inverse_and_log_det(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return forward(self.layer, y)
+    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+        return inverse(self.layer, x, **kwargs)
+
+    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+        return forward(self.layer, y, **kwargs)

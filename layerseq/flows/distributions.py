@@ -28,9 +28,17 @@ def _size(distribution: Any, place: str) -> int:
 
 def _log_prob(distribution: Any, x: jax.Array) -> jax.Array:
     """The log-density of the vectors along the last axis."""
-    if distribution.event_shape:
-        return distribution.log_prob(x)
-    return distribution.log_prob(x).sum(-1) if distribution.batch_shape else distribution.log_prob(x[..., 0])
+    x = x if distribution.event_shape or distribution.batch_shape else x[..., 0]
+    # NumPyro looks at the support only while its arguments are checked, which a trace turns off.
+    support: Any = getattr(distribution, "support", None)
+    inside, outside = True, jnp.asarray(-jnp.inf)
+    if hasattr(support, "feasible_like") and not getattr(support, "is_dependent", False):
+        inside = support(x)
+        kept = jnp.expand_dims(inside, tuple(range(-support.event_dim, 0)))
+        x, given = jnp.where(kept, x, support.feasible_like(x)), x
+        outside = jnp.where(jnp.isnan(given).any(tuple(range(-support.event_dim, 0))), jnp.nan, -jnp.inf)
+    density = jnp.where(inside, distribution.log_prob(x), outside)
+    return density.sum(-1) if distribution.batch_shape else density
 
 
 def _sample(distribution: Any, key: jax.Array, shape: Shape) -> jax.Array:
@@ -69,6 +77,9 @@ class Join(_Vector):
     >>> from numpyro.distributions import Normal
     >>> flows.Join(Normal(0.0, 1.0), Normal(jnp.zeros(3), 1.0)).sample(jax.random.key(0), (5,)).shape
     (5, 4)
+
+    Args:
+        *parts: Distributions with NumPyro's interface.
     """
 
     def __init__(self, *parts: Any):
@@ -102,7 +113,9 @@ class Flow(_Vector):
     >>> round(float(walk.log_prob(jnp.zeros(3))), 3)
     -2.757
 
-    The parameters of `transform` train; those of a NumPyro base are constants.
+    Args:
+        base: A scalar or vector distribution with NumPyro's interface. Its numbers are constants.
+        transform: An invertible layer, or a Sequential of them. Its parameters train.
     """
 
     def __init__(self, base: Any, transform: Any):
@@ -111,11 +124,25 @@ class Flow(_Vector):
         self.base = _held(base)
         self.transform = transform
 
-    def log_prob(self, y: Any) -> jax.Array:
-        """The exact log-density of each vector along the last axis."""
-        x, log_det = inverse(self.transform, self._event(y))
-        return _log_prob(self.base, x) + log_det
+    def log_prob(self, y: Any, **kwargs: Any) -> jax.Array:
+        """The exact log-density of each vector along the last axis, and -inf where there can be none.
 
-    def sample(self, key: jax.Array, shape: int | Shape = ()) -> jax.Array:
-        """Draws of shape `shape + event_shape`."""
-        return forward(self.transform, _sample(self.base, key, _shape(shape)))[0]
+        Args:
+            y: The vectors.
+            **kwargs: Each goes to the layers and coupling nets that have a parameter of its name.
+        """
+        y = self._event(y)
+        x, log_det = inverse(self.transform, y, **kwargs)
+        density = _log_prob(self.base, x) + log_det
+        # An inverse gives NaN outside the range of its layer.
+        return jnp.where(jnp.isnan(density) & ~jnp.isnan(y).any(-1), -jnp.inf, density)
+
+    def sample(self, key: jax.Array, shape: int | Shape = (), **kwargs: Any) -> jax.Array:
+        """Draws of shape `shape + event_shape`.
+
+        Args:
+            key: A random key.
+            shape: How many to draw.
+            **kwargs: As for `log_prob`.
+        """
+        return forward(self.transform, _sample(self.base, key, _shape(shape)), **kwargs)[0]

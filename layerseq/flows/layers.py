@@ -9,9 +9,11 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import describe
-from layerseq.containers.layer_list import stored, unwrapped
+from layerseq.containers.keywords import route
+from layerseq.containers.layer_list import stored
 from layerseq.errors import BadValueError, require_count
 from layerseq.flows.chain import Invertible
+from layerseq.paths import unwrapped
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -42,7 +44,11 @@ class Cumsum(Invertible):
 
 
 class Affine(Invertible):
-    """`x * exp(log_scale) + shift`, with both parameters zero at first."""
+    """`x * exp(log_scale) + shift`, with both parameters zero at first.
+
+    Args:
+        features: The length of the last axis.
+    """
 
     def __init__(self, features: int):
         self.shift = nnx.Param(jnp.zeros(require_count("features", features)))
@@ -62,7 +68,10 @@ class Affine(Invertible):
 class Coupling(Invertible):
     """Keeps `x` where `mask` is true, and shifts and scales the rest by a function of what it keeps.
 
-    `net` maps the masked input to twice the features: the shift, then the log-scale.
+    Args:
+        mask: One Boolean for each feature.
+        net: Maps the masked input to twice the features: the shift, then the log-scale. It gets those of the
+            flow's keywords that it has a parameter for, such as `context`.
     """
 
     def __init__(self, mask: Any, net: Callable[..., Any]):
@@ -73,22 +82,25 @@ class Coupling(Invertible):
         self.mask = flags.astype(bool)
         self.net = unwrapped(stored(net, "the net of Coupling"))
 
-    def _terms(self, x: jax.Array) -> Pair:
+    def _receivers(self) -> list[Any]:
+        return [self.net]
+
+    def _terms(self, x: jax.Array, kwargs: dict[str, Any]) -> Pair:
         features = self.mask.shape[0]
         _require_features(self, x, features)
         kept = _along(self.mask, x)
-        terms = self.net(jnp.where(kept, x, 0))
+        terms = self.net(jnp.where(kept, x, 0), **route(self.net, kwargs))
         if jnp.shape(terms) != (*x.shape[:-1], 2 * features):
             raise BadValueError(
                 f"the net of Coupling must give {2 * features} features, got {describe(terms)}."
             )
         return jnp.where(kept, 0, terms[..., :features]), jnp.where(kept, 0, terms[..., features:])
 
-    def forward_and_log_det(self, x: jax.Array) -> Pair:
-        return _affine(x, *self._terms(x))
+    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> Pair:
+        return _affine(x, *self._terms(x, kwargs))
 
-    def inverse_and_log_det(self, y: jax.Array) -> Pair:
-        return _affine_inverse(y, *self._terms(y))
+    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> Pair:
+        return _affine_inverse(y, *self._terms(y, kwargs))
 
 
 def _affine(x: jax.Array, shift: jax.Array, log_scale: jax.Array) -> Pair:
@@ -100,7 +112,11 @@ def _affine_inverse(y: jax.Array, shift: jax.Array, log_scale: jax.Array) -> Pai
 
 
 class Permute(Invertible):
-    """`x[..., order]`."""
+    """`x[..., order]`.
+
+    Args:
+        order: Each of 0 to n - 1, once.
+    """
 
     def __init__(self, order: Any):
         indices = np.asarray(order)

@@ -10,12 +10,12 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import describe
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
-from layerseq.inspection.tree import Place, tree
 from layerseq.rolling import scope
 from layerseq.rolling.planner import Found, Planner
 from layerseq.rolling.runs import FEWEST_REPEATS, find_runs
@@ -63,7 +63,7 @@ class Explanation(Tabular):
         return ["layers", "pattern", "result"], lines, caption
 
 
-def explain(model: nnx.Module, x: Any, **kwargs: Any) -> Explanation:
+def explain(model: nnx.Module, x: Any, *inputs: Any, **kwargs: Any) -> Explanation:
     """Which loops of `model(x, **kwargs)` become scans under `ls.jit`; for each other, the reason and
     the fix.
 
@@ -77,13 +77,14 @@ def explain(model: nnx.Module, x: Any, **kwargs: Any) -> Explanation:
     Args:
         model: A callable NNX module.
         x: Its input. Only shapes and dtypes are used.
+        *inputs: Further positional inputs.
         **kwargs: Keywords for the call.
 
     Returns:
         A table, whose `rows` have `path`, `start`, `stop`, `pattern`, `repeats`, `packed`, `reason` and
         `fix`.
     """
-    graph, settings = Graph((model, x, kwargs)), Scope("auto", held_twice=True, order=1)
+    graph, settings = Graph((model, (x, *inputs), kwargs)), Scope("auto", held_twice=True, order=1)
     # A scalar argument keeps its value, so that a Switch calls the branch that it names.
     traced = {i: leaf for i, leaf in enumerate(graph.leaves) if i >= graph.starts[0] or np.ndim(leaf)}
 

@@ -6,24 +6,26 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import describe
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.containers.modes import is_evaluating
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Call, observe
 from layerseq.inspection.tables import Tabular
-from layerseq.inspection.tree import Place, tree
 from layerseq.rolling.runs import find_runs
 
 _FEWEST_FOLDED = 3
 
 
 class Row(NamedTuple):
-    """One layer. The last three fields are None without a tangent, or without parameters."""
+    """One layer. The three fields about gradients are None without a tangent, or without parameters."""
 
     path: str
     type: str
@@ -36,6 +38,7 @@ class Row(NamedTuple):
     gradient_norm: float | None
     unused: bool | None
     finite: bool | None
+    evaluating: bool = False  # whether it is in eval mode, where that makes a difference
 
 
 class Summary(Tabular):
@@ -88,6 +91,7 @@ class Summary(Tabular):
         marks = {
             "frozen": row.frozen,
             "tied": row.tied,
+            "eval": row.evaluating,
             "unused": row.unused,
             "NOT FINITE": row.finite is False,
         }
@@ -96,13 +100,24 @@ class Summary(Tabular):
         return [path, row.type + times, row.output or "not called", count, norm, notes]
 
 
-def summary(model: nnx.Module, x: Any, *, tangent: Mapping[str, Any] | None = None, **kwargs: Any) -> Summary:
+def summary(
+    model: nnx.Module, x: Any, *inputs: Any, tangent: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Summary:
     """A table of every layer: path, type, output and parameters. It uses shapes only, and changes nothing.
 
     >>> ls.summary(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0)), jnp.ones((5, 2))).rows[0].shape
     (5, 4)
 
-    With a `tangent`, it adds gradient norms, and marks gradients that are unused or not finite.
+    Args:
+        model: A callable NNX module.
+        x: Its input. Only shapes and dtypes are used.
+        *inputs: Further positional inputs.
+        tangent: A gradient. The table then has its norms, and marks those that are unused or not finite.
+        **kwargs: Keywords for the call.
+
+    Returns:
+        A table. `total` is the parameter count, and its `rows` have `path`, `type`, `output`, `shape`,
+        `dtype`, `parameters`, `frozen`, `tied`, `gradient_norm`, `unused`, `finite` and `evaluating`.
     """
     outputs: dict[paths.Parts, tuple[Any, Any, Any]] = {}
 
@@ -110,15 +125,14 @@ def summary(model: nnx.Module, x: Any, *, tangent: Mapping[str, Any] | None = No
         shape, dtype = getattr(call.output, "shape", None), getattr(call.output, "dtype", None)
         outputs.setdefault(call.parts, (describe(call.output), shape, dtype))
 
-    graph = Graph((model, x, kwargs))
+    graph = Graph((model, (x, *inputs), kwargs))
     jax.eval_shape(lambda leaves: observe(note, *graph.copy(leaves)), graph.leaves)
 
     gradients: dict[int, tuple[float, bool]] = {}
     if tangent is not None:
         found = covered_by(tangent, model)
         for variable, array, used in zip(found.variables, *align(tangent, model, found), strict=True):
-            sizes = np.abs(np.asarray(array)).astype(np.float64).ravel()
-            gradients[id(variable)] = float(np.linalg.norm(sizes)), bool(np.any(used))
+            gradients[id(variable)] = _norm(array), bool(jnp.any(used))
 
     root = tree(model)
     places = list(root.everything())
@@ -144,8 +158,23 @@ def summary(model: nnx.Module, x: Any, *, tangent: Mapping[str, Any] | None = No
                 if known
                 else (None, None, None)
             ),
+            _is_evaluating(place),
         )
     return Summary(root, rows, _count(filter(is_frozen, held[()].values())))
+
+
+def _norm(array: jax.Array) -> float:
+    """The Euclidean norm, scaled so that its squares neither overflow nor vanish."""
+    sizes = jnp.abs(array).astype(jnp.promote_types(jnp.abs(array).dtype, jnp.float32))
+    largest = float(jnp.max(sizes, initial=0))
+    return largest * float(jnp.sqrt(jnp.sum((sizes / largest) ** 2))) if 0 < largest < math.inf else largest
+
+
+def _is_evaluating(place: Place) -> bool:
+    """A layer whose insides are not listed answers for them."""
+    inside = [place.layer] if place.children else [node for _, node in paths.walk(place.layer)]
+    modes = [mode for mode in map(is_evaluating, inside) if mode is not None]
+    return bool(modes) and all(modes)
 
 
 def _variables(layer: Any) -> dict[int, Any]:

@@ -10,6 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 _WIDTH = 80
+# A rule under the headers, in ASCII so that any console can print it.
+_RULE = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
 _NUMERIC = ("parameters", "gradient")
 
 
@@ -22,7 +24,7 @@ class Tabular:
 
     def __rich__(self) -> Table:
         headers, rows, caption = self._contents()
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        table = Table(box=_RULE, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         table.caption, table.caption_justify, table.min_width = (
             Text(caption),
             "left",

@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import is_inexact
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Call, observe
-from layerseq.inspection.tree import Place, tree
 from layerseq.upstream.traces import is_tracer
 
 _POINTS = 3
@@ -33,7 +33,7 @@ def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
     is wrong on purpose, as behind `stop_gradient`, fails too.
     """
     with jax.enable_x64(True):
-        graph = Graph((model, x, kwargs))
+        graph = Graph((model, (x,), kwargs))
         leaves = [_widened(leaf) for leaf in graph.leaves]
         pristine, watched = (graph.copy(leaves) for _ in range(2))
         for node in [node for _, node in paths.walk((pristine, watched))]:

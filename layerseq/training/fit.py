@@ -22,14 +22,13 @@ from layerseq.training.step import Loss, supplied
 from layerseq.training.team import Team
 
 Callback = Callable[[int, Any, History], Any]
-AnyOptimizer = Optimizer | optax.GradientTransformation
 
 
 def fit(
     model: nnx.Module,
     loss_fn: Loss,
     data: Any,
-    optimizer: AnyOptimizer,
+    optimizer: Optimizer | optax.GradientTransformation,
     *,
     epochs: int | None = None,
     steps: int | None = None,
@@ -118,7 +117,7 @@ def fit_ensemble(
     models: Iterable[nnx.Module],
     loss_fn: Loss,
     data: Any,
-    optimizers: Iterable[AnyOptimizer] | optax.GradientTransformation,
+    optimizers: Iterable[Optimizer | optax.GradientTransformation] | optax.GradientTransformation,
     *,
     method: Literal["vectorized", "parallel", "sequential"] = "vectorized",
     epochs: int | None = None,

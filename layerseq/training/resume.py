@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from layerseq.checkpoint import api, file
+from layerseq.checkpoint.decode import require_plain
 from layerseq.errors import CheckpointError, DivergenceError
 from layerseq.training.batches import Source
 from layerseq.training.history import Log
@@ -74,7 +75,9 @@ class Resume:
         api.read(self._path, self._contents([None] * len(self._members)), before_writing=self._take_up)
 
     def _take_up(self, loaded: dict[str, Any]) -> None:
-        records = [entry["progress"] for entry in (loaded["members"] if self._ensemble else [loaded])]
+        records = [
+            require_plain(entry["progress"]) for entry in (loaded["members"] if self._ensemble else [loaded])
+        ]
         # Format 1 has whole epochs, and a member that stopped has fewer than the others.
         last = max(records, key=lambda record: record["epochs"])
         index, done = last.get("position", (0, len(last["history"]["loss"])))

@@ -41,6 +41,7 @@ class Team:
         self._width = self._held.width if isinstance(self._held, Stacked) else 1
         self._seeds = self._column([member.seed for member in members], members[0].seed)
         self._stride = 1
+        self._last_sent: dict[int, tuple[np.ndarray, jax.Array]] = {}
 
     def give_back(self, check: bool = True, for_long: bool = True) -> None:
         """Makes the models and optimizers current. Unless it is `for_long`, taking them again is quick."""
@@ -90,6 +91,18 @@ class Team:
         with self.placement.context(), jax.debug_nans(False), jax.debug_infs(False):
             yield
 
+    def _sent(self, arrays: list[Any], replicated: Any) -> list[Any]:
+        """Small arrays on the devices. Those that are as in the last call are there already."""
+        if replicated is not None:
+            return arrays
+        for number, array in enumerate(arrays):
+            last = self._last_sent.get(number)
+            if array is not None and (
+                last is None or not (last[0] is array or (array.size < 64 and np.array_equal(last[0], array)))
+            ):
+                self._last_sent[number] = array, jax.device_put(array)
+        return [None if array is None else self._last_sent[number][1] for number, array in enumerate(arrays)]
+
     def _column(self, values: list[Any], padding: Any) -> np.ndarray:
         return np.array(values + [padding] * (self._width - len(values)) if self._is_stacked else values[0])
 
@@ -117,7 +130,8 @@ class Team:
                 np.array([start, start + steps, chunk.first + start], np.int32),
             )
             changing = [arrays.pop(number) for number in changed]
-            return changing, list(arrays.values()), self._seeds, chunk.leaves, chunk.rows, span, alive
+            seeds, rows, span, living = self._sent([self._seeds, chunk.rows, span, alive], options.replicated)
+            return changing, list(arrays.values()), seeds, chunk.leaves, rows, span, living
 
         def run(start: int, steps: int) -> Ran:
             with self._context():

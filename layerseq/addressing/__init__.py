@@ -1,0 +1,1 @@
+"""Paths as addresses: finding, replacing, loading and probing layers."""

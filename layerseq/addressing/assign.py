@@ -1,0 +1,234 @@
+"""`assign`."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.arrays import Placeholder, describe, is_array_type, is_key
+from layerseq.autodiff.structure import require_module
+from layerseq.checkpoint import weights
+from layerseq.checkpoint.weights import Offer
+from layerseq.containers import slots
+from layerseq.errors import BadTypeError, StructureError
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.training.inputs import as_array
+from layerseq.upstream import flax
+from layerseq.upstream.traces import is_tracer
+
+_SHOWN = 3
+
+
+class Report(NamedTuple):
+    """What `assign` did not set, as sorted lists of paths."""
+
+    missing: list[str]  # the model has them, and the source does not
+    unexpected: list[str]  # the source has them, and the model does not
+    mismatched: list[str]  # both have them, with another shape or kind of number
+
+
+def assign(
+    model: nnx.Module,
+    source: Mapping[str, Any] | nnx.Module | str | os.PathLike[str],
+    strict: bool = True,
+    *,
+    under: str = "",
+) -> Report:
+    """Sets a model's parameters and statistics by path, in place: all that it takes or, if it fails, none.
+
+    >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
+    >>> ls.assign(model, {"2/bias": [7.0], "extra": 1.0}, strict=False)
+    Report(missing=['0/bias', '0/kernel', '2/kernel'], unexpected=['extra'], mismatched=[])
+    >>> model[2].bias[...].tolist()
+    [7.0]
+
+    Values are copied exactly, into the dtype and the sharding that the model has. Freezing, train or eval
+    mode and random streams stay. It runs no code from a file, and reads only the tensors that it takes.
+
+    Args:
+        model: Any NNX module.
+        source: A mapping from path to array, another module, or the path of any safetensors file.
+        strict: Whether the source must fit exactly. A mapping of parameters alone, as `ls.parameters` gives,
+            may leave out all statistics. With False, it takes what fits.
+        under: Takes only what lies under this path of the source, such as "model" in `fit`'s checkpoint.
+
+    Returns:
+        The paths that are `missing`, `unexpected` and `mismatched`.
+
+    Raises:
+        StructureError: If nothing fits, or with `strict` if anything does not.
+        CheckpointError: If the file is damaged.
+    """
+    require_module(model)
+    targets = _arrays_of(model)
+    with _offers(source) as offers:
+        prefix = f"{under}/" if under else ""
+        offers = {
+            path.removeprefix(prefix): offer for path, offer in offers.items() if path.startswith(prefix)
+        }
+        taken, report = _match(targets, offers)
+        has_only_parameters = isinstance(source, Mapping) and all(
+            isinstance(t.variable, nnx.Param) for t in taken
+        )
+        required = [
+            p for p in report.missing if not has_only_parameters or isinstance(targets[p].variable, nnx.Param)
+        ]
+        if not taken or (strict and (required or report.unexpected or report.mismatched)):
+            raise StructureError(_complaint(report._replace(missing=required), targets, offers, bool(taken)))
+        values = [_converted(_read(target, own), target.value) for target, own in taken.items()]
+    for target in taken:
+        flax.require_writable(target.variable)
+    with uninterrupted():
+        for target, value in zip(taken, values, strict=True):
+            if target.variable is None:
+                slots.slot_at(model, target.path).set(value)
+            else:
+                target.variable.set_raw_value(value)
+    return report
+
+
+class _Target:
+    """One array of a model, under its first path.
+
+    An array outside any Variable may be left out by a source.
+    """
+
+    def __init__(self, path: str, variable: nnx.Variable[Any] | None, value: Any):
+        self.path, self.variable, self.value = path, variable, value
+
+
+def _arrays_of(model: nnx.Module) -> dict[str, _Target]:
+    """The arrays of a model, a tied one at each of its paths. Random streams and sown values are left out."""
+    found: dict[str, _Target] = {}
+    tied: dict[int, _Target] = {}
+    pending: list[tuple[paths.Parts, Any, tuple[int, ...]]] = [((), model, ())]
+    while pending:
+        parts, node, above = pending.pop()
+        path, is_variable = paths.join(parts), isinstance(node, nnx.Variable)
+        value = node.get_raw_value() if is_variable else node
+        if isinstance(value, Placeholder):
+            np.asarray(value)  # It explains itself.
+        if (
+            is_variable
+            and is_array_type(type(value))
+            and not isinstance(node, nnx.RngState | nnx.Intermediate)
+        ):
+            found[path] = tied.setdefault(id(node), _Target(path, node, value))
+        elif isinstance(node, jax.Array | np.ndarray) and not is_key(node):
+            found[path] = _Target(path, None, node)
+        elif not is_variable and id(node) not in above:
+            pending.extend(
+                ((*parts, label), c, (*above, id(node))) for label, c in reversed(paths.children(node))
+            )
+    return found
+
+
+@contextlib.contextmanager
+def _offers(source: Any) -> Iterator[dict[str, Offer]]:
+    if isinstance(source, str | bytes | os.PathLike):
+        with weights.offered(source) as offers:
+            yield offers
+    elif isinstance(source, nnx.Module):
+        own = _arrays_of(source)
+        offered = {id(target): _offer(target.value, path) for path, target in own.items()}
+        yield {path: offered[id(target)] for path, target in own.items()}
+    elif isinstance(source, Mapping):
+        yield {path: _offer(value, path) for path, value in _flattened(source, ())}
+    else:
+        raise BadTypeError(
+            f"source must be a mapping from path to array, a module or a file; got {describe(source)}."
+        )
+
+
+def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, (*parts, key))
+        else:
+            yield (
+                paths.join((*parts, key)),
+                value.get_raw_value() if isinstance(value, nnx.Variable) else value,
+            )
+
+
+def _offer(value: Any, path: str) -> Offer:
+    array = as_array(value if hasattr(value, "shape") else np.asarray(value), f"'{path}'")
+    return Offer(array.shape, array.dtype, lambda: array)
+
+
+def _match(
+    targets: dict[str, _Target], offers: dict[str, Offer]
+) -> tuple[dict[_Target, list[Offer]], Report]:
+    taken: dict[_Target, list[Offer]] = {}
+    mismatched = []
+    for path in (path for path in targets if path in offers):
+        if _fits(offers[path], targets[path].value):
+            taken.setdefault(targets[path], []).append(offers[path])
+        else:
+            mismatched.append(path)
+    named = {targets[path] for path in targets.keys() & offers.keys()}
+    missing = {t.path for t in targets.values() if t not in named and t.variable is not None}
+    used = {id(offers[path]) for path in targets.keys() & offers.keys()}
+    unexpected = [path for path, offer in offers.items() if id(offer) not in used]
+    return taken, Report(sorted(missing), sorted(unexpected), sorted(mismatched))
+
+
+def _fits(offer: Offer, value: Any) -> bool:
+    """Whether the shapes are equal, and a cast would lose nothing but precision."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    ranks = [
+        [jnp.issubdtype(dtype, kind) for kind in kinds] for dtype in (offer.dtype, jnp.result_type(value))
+    ]
+    return offer.shape == jnp.shape(value) and any(ranks[0]) and ranks[0].index(True) <= ranks[1].index(True)
+
+
+def _read(target: _Target, offers: list[Offer]) -> Any:
+    first, *others = (offer.read() for offer in {id(offer): offer for offer in offers}.values())
+    if not all(is_tracer(first) or np.array_equal(first, other, equal_nan=True) for other in others):
+        raise StructureError(
+            f"'{target.path}' is tied to another path in the model, but the source has two values."
+        )
+    return first
+
+
+def _converted(array: Any, old: Any) -> Any:
+    """`array` in the dtype and the place of `old`, sharing no memory that can be written to."""
+    if isinstance(old, np.ndarray) and not is_tracer(array):
+        return np.array(array, old.dtype)
+    dtype = jnp.result_type(old)
+    array = jnp.asarray(array, dtype) if isinstance(array, jax.Array) else np.array(array, dtype)
+    if is_tracer(array) or is_tracer(old):
+        return jnp.asarray(array)
+    if (
+        sharding := old.sharding
+        if isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)
+        else None
+    ):
+        return jax.device_put(array, sharding)
+    return jax.device_put(np.asarray(array) if getattr(array, "committed", False) else array)
+
+
+def _complaint(report: Report, targets: dict[str, _Target], offers: dict[str, Offer], has_taken: bool) -> str:
+    def listed(names: list[str], show: Callable[[str], str] = repr) -> str:
+        return ", ".join(map(show, names[:_SHOWN])) + f" and {len(names) - _SHOWN} more" * (
+            len(names) > _SHOWN
+        )
+
+    def contrast(path: str) -> str:
+        return f"'{path}' is {describe(offers[path])} there, and {describe(targets[path].value)} in the model"
+
+    faults = [f"it lacks {listed(report.missing)}."] * bool(report.missing)
+    if report.unexpected:
+        faults.append(
+            f"The model has no {listed(report.unexpected)}.{paths.suggestion(report.unexpected[0], targets)}"
+        )
+    if report.mismatched:
+        faults.append(f"{listed(report.mismatched, contrast)}.")
+    start = "the source does not fit the model:" if has_taken else "nothing in the source fits the model:"
+    return " ".join([start, *faults, *["To take what fits, pass strict=False."] * has_taken])

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from layerseq.upstream.jaxprs import ArrayType
-from layerseq.upstream.traces import is_tracer
+from layerseq.upstream.traces import is_tracer, typeof
 
 # A JAX or NumPy array, a tracer, or a Python number.
 Leaf = Any
@@ -29,7 +29,7 @@ def is_array_type(kind: type) -> bool:
 
 def type_of(leaf: Leaf) -> ArrayType:
     """A leaf's JAX type: its shape, dtype and weak type, and its sharding under Explicit axes."""
-    return leaf.type if isinstance(leaf, Placeholder) else jax.typeof(leaf)
+    return leaf.type if isinstance(leaf, Placeholder) else typeof(leaf)
 
 
 def is_on_host(leaf: Leaf) -> bool:

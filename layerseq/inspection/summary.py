@@ -146,10 +146,13 @@ def summary(
         variables = held[place.parts]
         known = [gradients[key] for key in variables if key in gradients]
         norm = math.hypot(*(norm for norm, _ in known))
+        output, shape, dtype = outputs.get(place.parts, (None, None, None))
         rows[place.parts] = Row(
             paths.join(place.parts),
             paths.name_of(place.layer),
-            *outputs.get(place.parts, (None, None, None)),
+            output,
+            shape,
+            dtype,
             _count(variables.values()),
             bool(variables) and all(map(is_frozen, variables.values())),
             any(holders[key] > 1 for key in variables),

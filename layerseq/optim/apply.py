@@ -36,8 +36,11 @@ def apply(
     is_eager = not is_tracing()
     if is_eager and not store.index.groups and len(names) > _MOST_UNSTACKED:
         store.regroup(_like_groups(names, values, frozen))
-    layout = Layout.grouped(
-        len(names), [[own.structure.index[p] for p in group] for group in store.index.groups]
+    stacked, index = store.index.groups or (), own.structure.index
+    apart = sorted(set(names).difference(*stacked))  # In the order of the store's step counts.
+    layout = Layout(
+        (*(tuple(map(index.__getitem__, group)) for group in stacked), *map(index.__getitem__, apart)),
+        len(names),
     )
     members = [(part,) if isinstance(part, int) else part for part in layout.parts]
     packs, gradient_packs = layout.pack(values), layout.pack(gradients)

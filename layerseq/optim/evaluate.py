@@ -72,7 +72,9 @@ class Evaluation:
             return array
         if len(rows) == 1:
             return jax.lax.broadcast(array, (len(picked),))
-        return array[picked[0]] if len(picked) == 1 else array[np.array(picked)]
+        if picked == list(range(picked[0], picked[-1] + 1)):
+            return array[picked[0]] if len(picked) == 1 else array[picked[0] : picked[-1] + 1]
+        return array[np.array(picked)]
 
     def _stacked(self, values: Sequence[Value]) -> Any:
         """Values of one output of one node, with a leading axis."""

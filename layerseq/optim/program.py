@@ -156,7 +156,13 @@ class Program:
             raise StandInError
         sources = inputs if owner is None else [(value.node, value.output) for value in inputs]
         operation = equation if is_select else self._tokens.equation(equation, 0)
-        key = (operation, tuple(sources), None if owner is None else self.group_of[owner])
+        # Step counts lie in one vector for all groups, and what is computed from them alone stays one.
+        is_number = not is_select and not any(out.aval.shape for out in equation.outvars)
+        key = (
+            operation,
+            tuple(sources),
+            None if owner is None else -1 if is_number else self.group_of[owner],
+        )
         node = None if effects else self._known.get(key)
         if node is None:
             # A global array, such as noise, stays in a parameter's update when its gradient is zero.

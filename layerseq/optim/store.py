@@ -30,9 +30,9 @@ class Bucket(NamedTuple):
 
 
 class Index(Immutable):
-    """The buckets of a store, and the groups of parameters that they follow."""
+    """The buckets of a store, and the groups of parameters that they follow; None if nothing is stacked."""
 
-    def __init__(self, buckets: Sequence[Bucket], groups: Groups):
+    def __init__(self, buckets: Sequence[Bucket], groups: Groups | None):
         self.buckets, self.groups = tuple(buckets), groups
         self._hash = hash((self.buckets, groups))
 
@@ -54,10 +54,12 @@ class Store:
     variables: list[nnx.Variable[Any]]
 
     def __init__(self, pieces: Mapping[Key, Any]):
-        self._hold({Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, ())
+        self._hold(
+            {Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, None
+        )
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Index]:
-        self.regroup(())
+        self.regroup(None)
         # Orbax makes file names of these.
         names = [f"{bucket.slot}:{bucket.owners[0] or ''}".replace("/", "|") for bucket in self.index.buckets]
         return list(zip(map(jax.tree_util.DictKey, names), self.variables, strict=True)), self.index
@@ -93,15 +95,17 @@ class Store:
                     bucket.pieces(), rows.unstack(array) if bucket.stacked else [array], strict=True
                 )
 
-    def regroup(self, groups: Groups) -> None:
+    def regroup(self, groups: Groups | None) -> None:
         """Stacks the state of each group of parameters, and unstacks all other state.
+
+        The step counts of all parameters become one vector, the groups' first and the others' by path.
 
         It goes one bucket at a time, so the state is never held twice and is whole if interrupted.
         """
         if groups == self.index.groups:
             return
-        group_of = {path: number for number, group in enumerate(groups) for path in group}
-        position = {path: i for group in groups for i, path in enumerate(group)}
+        group_of = {path: number for number, group in enumerate(groups or ()) for path in group}
+        position = {path: i for i, path in enumerate(group_of)}
         held = dict(zip(self.index.buckets, self.variables, strict=True))
         for bucket in [bucket for bucket in held if bucket.stacked]:
             values = rows.unstack(held.pop(bucket).get_raw_value())
@@ -109,22 +113,29 @@ class Store:
                 (Bucket(bucket.slot, (o,)), _variable(v)) for o, v in zip(bucket.owners, values, strict=True)
             )
             del values
-            self._hold(held, self.index.groups if any(b.stacked for b in held) else ())
+            self._hold(held, self.index.groups if any(b.stacked for b in held) else None)
         wanted: dict[Any, list[Any]] = {}
         for (slot, (owner,)), variable in held.items():
-            if owner in group_of and not is_on_host(variable.get_raw_value()):
-                wanted.setdefault((slot, group_of[owner], kind_of(variable.get_raw_value())), []).append(
-                    owner
-                )
+            value = variable.get_raw_value()
+            if (
+                groups is not None
+                and owner is not None
+                and not value.ndim
+                and jnp.issubdtype(value.dtype, jnp.integer)
+            ):
+                wanted.setdefault((slot, None, kind_of(value)), []).append(owner)
+            elif owner in group_of and not is_on_host(value):
+                wanted.setdefault((slot, group_of[owner], kind_of(value)), []).append(owner)
+        value = None
         for (slot, _, _), owners in wanted.items():
             if len(owners) > 1:
-                owners.sort(key=position.__getitem__)
+                owners.sort(key=lambda path: (position.get(path, len(position)), path))
                 pack = rows.stack([held.pop(Bucket(slot, (owner,))).get_raw_value() for owner in owners])
                 held[Bucket(slot, tuple(owners))] = _variable(pack)
                 self._hold(held, groups)
         self._hold(held, groups)
 
-    def _hold(self, held: Mapping[Bucket, Any], groups: Groups) -> None:
+    def _hold(self, held: Mapping[Bucket, Any], groups: Groups | None) -> None:
         order = sorted(held, key=lambda bucket: (bucket.slot, bucket.owners[0] or ""))
         vars(self).update(index=Index(order, groups), variables=[held[bucket] for bucket in order])
 

@@ -1,5 +1,6 @@
 """One Optax update over packed parameters and state, leaving out the parameters that are idle."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -73,12 +74,18 @@ class Update:
         self.bucket_of = {key: bucket for bucket in state for key in bucket.pieces()}
 
     def active(self, owners: Sequence[int]) -> Any:
-        """The active flags of some owners of one group."""
-        group = self.groups[self.group_of[owners[0]]]
-        if isinstance(group.active, bool):
-            return group.active
-        picked = [self.row_of[owner] for owner in owners]
-        return group.active if picked == list(range(len(group.paths))) else group.active[np.array(picked)]
+        """The active flags of some owners."""
+        pieces = []
+        for number, own in itertools.groupby(owners, self.group_of.__getitem__):
+            group, picked = self.groups[number], [self.row_of[owner] for owner in own]
+            is_whole = isinstance(group.active, bool) or picked == list(range(len(group.paths)))
+            pieces.append((group.active if is_whole else group.active[np.array(picked)], len(picked)))
+        if len(pieces) == 1 or {flags if isinstance(flags, bool) else None for flags, _ in pieces} in (
+            {True},
+            {False},
+        ):
+            return pieces[0][0]
+        return jnp.concatenate([jnp.broadcast_to(flags, count) for flags, count in pieces])
 
     def run(self, tx: Any, order: Sequence[str], extra: dict[str, Any]) -> Result:
         """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays."""
@@ -107,7 +114,7 @@ class Update:
 
     def _stand_ins(self, tx: Any) -> dict[int, list[int]]:
         """Where it is safe, a group's second row stands for the rest: tracing every row takes seconds."""
-        whole = {group.paths for group in self.groups} | {(None,)}
+        whole = {group.paths for group in self.groups} | {(None,), tuple(self.paths)}
         if not (is_uniform(tx) and all(bucket.owners in whole for bucket in self.state)):
             return {}
         rests = [[self.owner[path] for path in group.paths[1:]] for group in self.groups]

@@ -105,10 +105,19 @@ _TRACES: collections.OrderedDict[Hashable, Trace] = collections.OrderedDict()
 _PROGRAMS: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictionary()
 
 
+def _form(call: Call, types: Sequence[ArrayType]) -> tuple[Hashable, Hashable, int, object]:
+    return call.spec, tuple(types), FOREIGN_ORDER if traces.is_tracing() else 0, traces.configuration()
+
+
+def harmless(state: State, call: Call, types: Sequence[ArrayType]) -> Trace | None:
+    """The known trace of a call, if running it in vain would show nowhere."""
+    trace = _TRACES.get((state.key, False, _form(call, types)))
+    return trace if trace and not trace.program.jaxpr.effects else None
+
+
 def lookup(state: State, call: Call, types: Sequence[ArrayType]) -> tuple[State, Trace, bool]:
     """The trace of a call on arrays of these types, the state that goes with it, and whether it is new."""
-    order = FOREIGN_ORDER if traces.is_tracing() else 0
-    rest = (call.spec, tuple(types), order, traces.configuration())
+    rest = _form(call, types)
     for is_personal in (False, True):
         key = (state.key, is_personal and state.identities, rest)
         if trace := _TRACES.get(key):
@@ -119,7 +128,7 @@ def lookup(state: State, call: Call, types: Sequence[ArrayType]) -> tuple[State,
             return state, trace, False
 
     with notices.recorded() as warnings:
-        trace, is_personal = _trace(state, call, types, order)
+        trace, is_personal = _trace(state, call, types, rest[2])
     trace = trace._replace(warnings=frozenset(warnings))
     if not state.is_current():
         # What the function itself wrote to Python objects, such as a log, is no reason to trace it again.

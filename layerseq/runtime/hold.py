@@ -13,11 +13,13 @@ from layerseq.runtime.cache import LOCK
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.packs import Holding
 from layerseq.runtime.state import State
+from layerseq.runtime.states import States
 from layerseq.upstream.traces import is_tracing
 
 # Up to this size, a call leaves the old state beside the new, so that a failure on the device loses nothing.
 MOST_BYTES_KEPT = 256 << 20
 
+_STATES = States()
 _BLOCKS: list[tuple[Sequence[Any], list[Holding]]] = []
 
 
@@ -58,8 +60,11 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
 
 def _take(objects: Sequence[Any], holdings: list[Holding]) -> None:
     with LOCK, uninterrupted():
-        state = State(objects, held_twice=False)
+        state = _STATES.find(objects)
+        if state is None or not state.is_current() or not state.fits():
+            state = State(objects, held_twice=False)
         take(state, parts_in(state, state_under(state, objects)), "ls.hold", holdings)
+        _STATES.keep(objects, state)
 
 
 def state_under(state: State, objects: Sequence[Any]) -> list[int]:

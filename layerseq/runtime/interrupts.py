@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 _SIGNALS = sorted(number for number in signal.valid_signals() if isinstance(number, signal.Signals))
+_OPEN: list[bool] = []  # Not empty while the main thread is in a block.
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Runs the Python handler of a signal that arrives during the block when the block has ended."""
-    if threading.current_thread() is not threading.main_thread():
+    if _OPEN or threading.current_thread() is not threading.main_thread():
         yield
         return
     handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
@@ -29,9 +30,11 @@ def uninterrupted() -> Iterator[None]:
     try:
         for number in handlers:
             signal.signal(number, defer)
+        _OPEN.append(True)
         yield
     finally:
         try:
+            _OPEN.clear()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         finally:

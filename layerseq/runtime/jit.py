@@ -3,7 +3,6 @@
 import functools
 import inspect
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -21,18 +20,18 @@ from layerseq.runtime import cache, packs
 from layerseq.runtime.cache import Call, Trace
 from layerseq.runtime.hold import MOST_BYTES_KEPT, suspended
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.state import HeldError, State, can_detach
+from layerseq.runtime.state import HeldError, State
+from layerseq.runtime.states import States
 from layerseq.upstream.traces import is_on, is_tracing
 
 Arguments = ParamSpec("Arguments")
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
 
-_MOST_STATES = 16
 _MOST_TRACES_IN_A_ROW = 8
 
 
-class Retraces:
+class Retraces(Private):
     """Warns when call after call is traced again because something outside has changed."""
 
     def __init__(self) -> None:
@@ -52,54 +51,30 @@ class Retraces:
             )
 
 
-class _States(Private):
-    """The states of one function's recent calls, by the identity of their roots."""
-
-    def __init__(self, name: str, pack: Pack):
-        self._name, self._pack, self._retraces = name, pack, Retraces()
-        self._states: dict[tuple[int, ...], tuple[State, list[Any]]] = {}
-
-    def prepare(self, call: Call) -> tuple[State, Trace, list[Leaf]]:
-        """The state and the trace of a call, and the program's inputs."""
-        key = tuple(map(id, call.roots))
-        state, references = self._states.pop(key, (None, []))
-        old, arrays = None, None
-        if state is not None:
-            state.attach(call.roots)
-            arrays = state.read() if state.is_current() else None
-        if state is None or arrays is None:
-            old, state = state, State(call.roots, self._pack)
-            arrays = state.read() or []
-        arrays += call.leaves
-        state, trace, traced = cache.lookup(state, call, list(map(type_of, arrays)))
-        self._retraces.note(self._name, old, state, traced)
-        if not is_tracing():
-            forget = functools.partial(self._states.pop, key)
-            references = references or [weakref.ref(root, forget) for root in call.roots if can_detach(root)]
-            self._states[key] = state, references
-            if len(self._states) > _MOST_STATES:
-                del self._states[next(iter(self._states))]
-        return state, trace, arrays
+def _donated(state: State, trace: Trace, arrays: list[Leaf]) -> dict[int, packs.Holding]:
+    """The parts that a call overwrites in place: none, unless much is held."""
+    held = {number: holding for number in trace.changed if (holding := state.holding(number))}
+    return held if sum(bytes_of(type_of(arrays[number])) for number in held) > MOST_BYTES_KEPT else {}
 
 
-def execute(state: State, trace: Trace, arrays: list[Leaf]) -> Any:
-    """Runs a call and makes its changes: all of them or, if it fails, none."""
-    holdings = [state.holding(number) for number in trace.changed]
+def execute(state: State, trace: Trace, arrays: list[Leaf], outputs: list[jax.Array] | None) -> Any:
+    """Runs a call, unless its `outputs` are there, and makes its changes: all of them or, if it
+    fails, none.
+    """
     if any(type(state.graph.current_leaf(index)) is packs.Held for index in trace.changes.targets):
         raise HeldError
     if is_tracing():
-        if any(holdings):
+        if any(map(state.holding, trace.changed)):
             raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
         return finish(state, trace, trace.program.jitted()(*arrays))
-    held = {number: holding for number, holding in zip(trace.changed, holdings, strict=True) if holding}
-    if sum(bytes_of(type_of(arrays[number])) for number in held) <= MOST_BYTES_KEPT:
-        outputs = trace.program.jitted()(*arrays)
+    if outputs is not None or not (donated := _donated(state, trace, arrays)):
+        outputs = trace.program.jitted()(*arrays) if outputs is None else outputs
         return finish(state, trace, as_sharded(outputs, [arrays[number] for number in trace.changed]))
     with uninterrupted():
-        for number, holding in held.items():
+        for number, holding in donated.items():
             holding.own()
             arrays[number] = holding.array
-        outputs = trace.program.jitted(tuple(held))(*arrays)
+        outputs = trace.program.jitted(tuple(donated))(*arrays)
         return finish(state, trace, as_sharded(outputs, [arrays[number] for number in trace.changed]))
 
 
@@ -143,7 +118,7 @@ class Jitted(Generic[Arguments, Result]):
         self._function, self._pack = function, pack
         self._static = frozenset([static_argnames] if isinstance(static_argnames, str) else static_argnames)
         self._static_positions = _positions(function, self._static) if self._static else ()
-        self._states = _States(f"'{getattr(function, '__name__', 'the function')}'", pack)
+        self._states, self._retraces = States(), Retraces()
 
     @overload
     def __get__(self, instance: None, owner: Any = None) -> Self: ...
@@ -177,9 +152,7 @@ class Jitted(Generic[Arguments, Result]):
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
         """The call, lowered and not run: for `.as_text()` and `.compile().memory_analysis()`."""
         with cache.LOCK:
-            lowered = self._run(
-                self._call(args, kwargs), lambda _, t, arrays: t.program.jitted().lower(*arrays)
-            )
+            lowered = self._run(self._call(args, kwargs), _lower)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -193,12 +166,33 @@ class Jitted(Generic[Arguments, Result]):
     def _inline(self, call: Call) -> Any:
         return call([leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in call.leaves])
 
-    def _run(self, call: Call, action: Callable[[State, Trace, list[Leaf]], Any]) -> Any:
-        state, trace, arrays = self._states.prepare(call)
+    def _run(self, call: Call, action: Callable[..., Any]) -> Any:
+        state, outputs = self._states.find(call.roots), None
         try:
-            return action(state, trace, arrays)
+            arrays = state.read() if state else None
+            if state and state.is_large and arrays is not None and action is execute and not is_tracing():
+                # Looking for changes takes a while in a deep model, so the device starts on what is likely.
+                inputs = arrays + call.leaves
+                early = cache.harmless(state, call, list(map(type_of, inputs)))
+                if early and not _donated(state, early, inputs):
+                    outputs = early.program.jitted()(*inputs)
+            old = None
+            if state is None or arrays is None or not state.is_current():
+                old, state, outputs = state, State(call.roots, self._pack), None
+                arrays = state.read() or []
+            arrays += call.leaves
+            state, trace, traced = cache.lookup(state, call, list(map(type_of, arrays)))
+            self._retraces.note(f"'{getattr(self, '__name__', 'the function')}'", old, state, traced)
+            return action(state, trace, arrays, outputs)
         finally:
-            state.attach(None)
+            if state is not None and is_tracing():
+                state.attach(None)
+            elif state is not None:
+                self._states.keep(call.roots, state)
+
+
+def _lower(state: State, trace: Trace, arrays: list[Leaf], outputs: None) -> jax.stages.Lowered:
+    return trace.program.jitted().lower(*arrays)
 
 
 class _Stage:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from layerseq.arrays import Leaf, is_array_type
+from layerseq.arrays import Leaf, is_array_type, kind_of
 from layerseq.graph import kinds
 from layerseq.graph.difference import place_of
 from layerseq.graph.encoder import Mode
@@ -22,6 +22,7 @@ from layerseq.upstream import flax
 from layerseq.upstream.traces import is_on, is_tracer, is_tracing
 
 _MOST_BYTES_READ = 64 << 20
+_MANY_NODES = 200
 
 
 class HeldError(Exception):
@@ -64,6 +65,7 @@ class State:
         self.key = Key((graph.key(), self._stamps, self.layout, pack, held_twice))
         self._checks_keys = is_on("debug_key_reuse")
         self.warned: set[str] = set()
+        self.is_large = len(graph.nodes) > _MANY_NODES
         self.has_tracers = any(map(is_tracer, graph.nodes))
         self._roots = [(i, graph.numbers[id(root)]) for i, root in enumerate(roots) if can_detach(root)]
         graph.forget_values()
@@ -123,6 +125,18 @@ class State:
         """Names an array, a random generator or an iterator whose state has changed."""
         pairs = zip(self.graph.stamped, self.graph.stamps(), self._stamps, strict=True)
         return next((f"the state of {place_of(self.graph, n)}" for n, a, b in pairs if a != b), "an object")
+
+    def fits(self) -> bool:
+        """Whether the rows of each pack are still alike, and none is held.
+
+        Unlike `read`, it stacks nothing.
+        """
+        leaves = self.graph.current_leaves()
+        if not all(map(is_array_type, set(map(type, leaves)))):
+            return False
+        return all(
+            len({kind_of(leaves[index]) for index in part}) == 1 for part in self.parts if len(part) > 1
+        )
 
     def read(self) -> list[Leaf] | None:
         """One array for each part of the layout, or None if the arrays no longer fit it."""

@@ -21,8 +21,8 @@ from layerseq.training.prefetch import read_ahead
 
 # Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
 MOST_BYTES_ON_DEVICE = 512 << 20
-_MOST_STEPS = 1024
-_MOST_INDICES = 1 << 16
+_MOST_STEPS = 4096
+_MOST_INDICES = 1 << 17
 _MOST_STREAMED_STEPS = 128
 _STREAMED_BYTES = 1 << 20, 16 << 20  # the least and the most in a chunk that has several batches
 _SAMPLED_BYTES = 16 << 20
@@ -104,6 +104,12 @@ class Source:
     def expose_to(self, code: Any) -> None:
         """Tells that this code will run between reads, and may write to the data."""
 
+    def expect(self, steps: int) -> None:
+        """Tells that no read will be longer than this."""
+
+    def look_ahead(self, steps: int) -> None:
+        """Uses the time in which the device works to prepare about as many steps, if that reads no data."""
+
     def close(self) -> None:
         """Ends any reading ahead."""
 
@@ -167,7 +173,7 @@ class Arrays(Source):
             )
         self._on_device: list[jax.Array] | None = None
         self._is_exposed = False
-        self._order: tuple[int, np.ndarray] = -1, np.zeros(0, int)
+        self._orders: dict[int, np.ndarray] = {}
 
     def expose_to(self, code: Any) -> None:
         on_host = [leaf for leaf in self._leaves if kinds.is_writable(leaf)]
@@ -187,6 +193,9 @@ class Arrays(Source):
             left -= chunk.steps
             epochs, index = divmod(self.index + chunk.steps, self.steps)
             self.seek(self.epoch + epochs, index, self.done + chunk.steps)
+            self._orders = {
+                epoch: order for epoch, order in self._orders.items() if epoch >= self.epoch or epoch < 0
+            }
             yield chunk
 
     def peek(self) -> Chunk:
@@ -221,16 +230,19 @@ class Arrays(Source):
         leaves = [self._gathered(leaf, rows, steps) for leaf in self._leaves]
         return Chunk(self._spec, self._objects, leaves, None, steps, room, self.done, rows.shape[1:])
 
+    def expect(self, steps: int) -> None:
+        self._room = min(self._room, max(_MOST_STREAMED_STEPS, 1 << (steps - 1).bit_length()))
+
+    def look_ahead(self, steps: int) -> None:
+        for epoch in range(self.epoch, self.epoch + -(-steps // self.steps)) if self.steps > 1 else ():
+            self._rows_of(epoch)
+
     def _rows_of(self, epoch: int) -> np.ndarray:
-        if self._order[0] != epoch and (self._seed is not None or self._order[0] < 0):
-            is_plain = self._seed is None
-            self._order = (
-                epoch,
-                np.arange(self.size)
-                if is_plain
-                else np.random.default_rng([self._seed or 0, epoch]).permutation(self.size),
-            )
-        return self._order[1]
+        epoch = -1 if self._seed is None else epoch
+        if epoch not in self._orders:
+            random = None if self._seed is None else np.random.default_rng([self._seed, epoch])
+            self._orders[epoch] = np.arange(self.size) if random is None else random.permutation(self.size)
+        return self._orders[epoch]
 
     def _arrays(self) -> list[Any]:
         """All the data: on the device unless it is streamed, and as a list of one batch if it is one."""
@@ -240,7 +252,7 @@ class Arrays(Source):
             inputs.narrowed(leaf[None] if self.steps == 1 else leaf, self._name) for leaf in self._leaves
         ]
         if not self._is_streamed:
-            arrays = self._on_device = jax.device_put(arrays)
+            arrays = self._on_device = list(map(inputs.to_device, arrays))
         return arrays
 
     def _gathered(self, leaf: Any, rows: np.ndarray, steps: int) -> Any:

@@ -90,6 +90,18 @@ def narrowed(array: Any, name: str) -> Any:
         return np.asarray(array).astype(narrow_dtype(array), copy=False)
 
 
+def to_device(array: Any) -> jax.Array:
+    """A copy of an array on the default device."""
+    if not isinstance(array, np.ndarray) or array.nbytes < 1 << 22 or jax.default_backend() != "cpu":
+        return jax.device_put(array, may_alias=False)
+    # On a CPU, JAX takes aligned memory as it is. NumPy asks for huge pages, so its copy is several times
+    # quicker.
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return jax.device_put(aligned, may_alias=True)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
     """Like `jax.tree.map`, but mappings become dicts and keep their order."""
     if isinstance(tree, Mapping):

@@ -69,6 +69,12 @@ class Schedule:
         self.callbacks = list(self.callbacks) if isinstance(self.callbacks, Iterable) else [self.callbacks]
         if not all(map(callable, self.callbacks)):
             raise BadTypeError("each callback must be a function of (epoch, model, history).")
+        # With nothing to do in between, one call may run the steps of several epochs.
+        self.pauses = bool(self.callbacks or self.held_out or self.checkpoint is not None)
+        if self.pauses:
+            self.train.expect(self.every or self.train.steps or 1)
+        if self.held_out:
+            self.held_out.expect(self.held_out.steps or 1)
         self.order = {"examples": self.train.size, "batch_size": self.batch_size, "seed": seed}
 
     def _require_enough_data(self) -> None:
@@ -95,9 +101,7 @@ class Schedule:
 
     def until_pause(self) -> Iterator[Chunk]:
         """The batches up to the next validation, callback or checkpoint."""
-        train = self.train
-        # With nothing to do in between, one call may run the steps of several epochs.
-        pauses = bool(self.callbacks or self.held_out or self.checkpoint is not None)
+        train, pauses = self.train, self.pauses
         most = self.every - train.done % self.every if pauses and self.every else math.inf
         until = train.epoch + 1 if pauses and not self.every else self.last_epoch
         return train.read(min(most, self.last_step - train.done), until)
@@ -179,7 +183,9 @@ class Loop:
             for chunk in self._schedule.until_pause():
                 self._check(chunk)
                 for team in self._teams:
-                    team.train(chunk, lambda steps, loss: self._progress.advance(steps, loss=loss))
+                    team.train(
+                        chunk, lambda steps, loss: self._progress.advance(steps, loss=loss), train.look_ahead
+                    )
                 if all(member.stopped for member in self._members):
                     return
             if train.done > done:

@@ -32,6 +32,17 @@ from layerseq.upstream.traces import is_on
 _SECONDS_PER_CALL = 0.5
 
 
+class _Pace:
+    """How many steps of a program suit one call."""
+
+    stride = 1
+
+    def note(self, steps: int, seconds: float, is_shared: bool) -> None:
+        stride = np.int32(min(steps * _SECONDS_PER_CALL / max(seconds, 1e-6), 1 << 20))
+        # Processes must agree on every call, and their clocks do not.
+        self.stride = max(1, int(multihost_utils.broadcast_one_to_all(stride) if is_shared else stride))
+
+
 class Team:
     """Trains its members on the chunks that it is given. It holds their arrays until `give_back`."""
 
@@ -40,7 +51,6 @@ class Team:
         self._held = Stacked(members, placement) if is_stacked else Alone(members[0], placement)
         self._width = self._held.width if isinstance(self._held, Stacked) else 1
         self._seeds = self._column([member.seed for member in members], members[0].seed)
-        self._stride = 1
         self._last_sent: dict[int, tuple[np.ndarray, jax.Array]] = {}
 
     def give_back(self, check: bool = True, for_long: bool = True) -> None:
@@ -73,15 +83,17 @@ class Team:
             return [(self._held, arrays)]
         return list(zip(self._held.each, self._held.shares(arrays), strict=False))
 
-    def train(self, chunk: Chunk, on_steps: Callable[[int, float], None]) -> None:
-        """Takes the chunk's steps."""
+    def train(
+        self, chunk: Chunk, on_steps: Callable[[int, float], None], meanwhile: Callable[[int], None]
+    ) -> None:
+        """Takes the chunk's steps. `meanwhile` is called with their number while the device works."""
         chunk, start = self.placement.chunk(chunk), 0
         while start < chunk.steps and not all(member.stopped for member in self.members):
             ready = None if is_on("disable_jit") else self.ready(train_step, chunk)
             if ready is None or not ready.is_regular:
                 steps, loss = 1, self._step_apart(chunk, start)
             else:
-                steps, loss = self._steps(ready, chunk, start)
+                steps, loss = self._steps(ready, chunk, start, meanwhile)
             on_steps(steps, loss)
             start += steps
 
@@ -146,14 +158,17 @@ class Team:
             program.variant((options, self._width, np.shape(chunk.rows), *forms), warm)
         return run, room
 
-    def _steps(self, ready: Ready, chunk: Chunk, start: int) -> tuple[int, float]:
+    def _steps(
+        self, ready: Ready, chunk: Chunk, start: int, meanwhile: Callable[[int], None]
+    ) -> tuple[int, float]:
         """Takes as many steps as suit one call. Returns their number and the last loss."""
         trace = ready.trace
         donate = sum(bytes_of(type_of(ready.arrays[number])) for number in trace.changed) > MOST_BYTES_KEPT
         run, room = self.runner(ready, chunk, "step" if donate else "end")
+        pace = trace.program.variant((_Pace, self._width), lambda _: _Pace())
         # A failed call is taken again in shorter pieces, which would repeat its effects.
         steps = (
-            1 if trace.program.jaxpr.effects and not donate else min(self._stride, room, chunk.steps - start)
+            1 if trace.program.jaxpr.effects and not donate else min(pace.stride, room, chunk.steps - start)
         )
         while True:
             with uninterrupted(), checks.collecting() as failures:
@@ -163,6 +178,7 @@ class Team:
                     ran = run(start, steps)
                     if donate:
                         self._held.keep(trace.changed, ran.arrays)
+                    meanwhile(steps)
                     logs, done, finite = jax.device_get(ran[1:])
                 except Exception:
                     if donate or steps == 1:
@@ -174,13 +190,13 @@ class Team:
                     ok or m.stopped for ok, m in zip(finite, self.members, strict=True)
                 )
                 if not is_sound and not donate and steps > 1:
-                    self._stride = steps = steps // 2
+                    pace.stride = steps = steps // 2
                     continue
                 if not (is_sound or failures or donate) and (is_on("debug_nans") or is_on("debug_infs")):
                     return 1, self._step_apart(chunk, start, eager=True)  # So that JAX names the operation.
                 if not donate and not failures and finite.any():
                     self._held.keep(trace.changed, ran.arrays)
-                self._pace((time.perf_counter() - began) / done)
+                pace.note(int(done), time.perf_counter() - began, self.placement.is_shared)
                 if failures:
                     done, finite = done - 1, np.ones_like(finite)
                 losses = [
@@ -191,13 +207,6 @@ class Team:
             if failures:
                 raise failures[0]
             return int(done), sum(losses) / len(losses)
-
-    def _pace(self, seconds: float) -> None:
-        stride = np.int32(min(_SECONDS_PER_CALL / max(seconds, 1e-6), 1 << 20))
-        # Processes must agree on every call, and their clocks do not.
-        self._stride = max(
-            1, int(multihost_utils.broadcast_one_to_all(stride) if self.placement.is_shared else stride)
-        )
 
     def _step_apart(self, chunk: Chunk, number: int, eager: bool = False) -> float:
         """One step that changes more than arrays, or is not compiled. It goes through the models."""

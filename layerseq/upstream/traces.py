@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import NamedSharding
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
@@ -27,6 +28,14 @@ def is_tracing() -> bool:
 def is_tracer(value: object) -> bool:
     """Whether `value` is an array inside a JAX transform."""
     return isinstance(value, jax.core.Tracer)
+
+
+def typeof(leaf: Any) -> Any:
+    """`jax.typeof`, without its cost for an array on one device: a call may have thousands."""
+    is_plain = (
+        isinstance(leaf, jax.Array) and not is_tracer(leaf) and not isinstance(leaf.sharding, NamedSharding)
+    )
+    return leaf.aval if is_plain and leaf.sharding.memory_kind == "device" else jax.typeof(leaf)
 
 
 def is_on(switch: Literal["disable_jit", "debug_nans", "debug_infs", "debug_key_reuse"]) -> bool:

@@ -238,4 +238,4 @@ def test_an_eager_update_of_a_deep_model_compiles_a_program_of_one_size():
         return len(optimizer._store.variables)
 
     template = linear()
-    assert update(40) == update(80) == 6
+    assert update(40) == update(80) == 5

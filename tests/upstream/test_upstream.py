@@ -30,6 +30,13 @@ def test_the_trace_is_told_apart_from_eager_code_and_from_other_levels():
     assert jax.jit(lambda x: traces.is_tracing() and traces.is_tracer(x))(X)
 
 
+def test_the_quick_type_of_an_array_is_jaxs():
+    on_host = jax.device_put(X, X.sharding.with_memory_kind("pinned_host"))
+    spread = jax.device_put(X, jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x")))
+    for leaf in (X, jnp.asarray(1.0), 1, np.ones(2), jax.random.key(0), on_host, spread):
+        assert traces.typeof(leaf) == jax.typeof(leaf)
+
+
 def test_fresh_caches_make_jax_trace_again():
     calls = []
     function = jax.checkpoint(lambda x: calls.append(1) or x)

@@ -1,28 +1,20 @@
-"""Memory. `remat SETTING`: XLA's temporary bytes for a gradient. `peak WAY`: training a 500 MB model."""
-
-import json
-import sys
-
-import jax.numpy as jnp
+"""XLA's temporary memory for one gradient of a deep stack, and the peak of training a 500 MB model."""
 
 import layerseq as ls
-from benchmarks.cases import WAYS, Shape, blocks, mse, peak_megabytes
+from benchmarks import peers, ways
+from benchmarks.clock import peak_megabytes, timed
+from benchmarks.workloads import LARGE, Workload, mse
 
-LARGE = Shape(120, 1024, 32)
-SETTINGS = {"loop": {"pack": False}, "packed": {}, "layer": {"remat": "layer"}, "sqrt": {"remat": "sqrt"}}
-
-
-def remat(setting):
-    shape = Shape(256, 64, 1024)
-    model = ls.Sequential(blocks(shape), **SETTINGS[setting])
-    compiled = ls.jit(ls.grad(mse)).lower(model, *shape.data()).compile()
-    return {"temporary": compiled.memory_analysis().temp_size_in_bytes / 1e6}
+REMAT = {"default": {}, 'remat="layer"': {"remat": "layer"}, 'remat="sqrt"': {"remat": "sqrt"}}
+PEAK = {"500 MB, fit": ways.fit, "500 MB, nnx.jit": peers.with_nnx}
+CASES = [*REMAT, *PEAK]
 
 
-def peak(way):
-    WAYS[way](LARGE, *map(jnp.asarray, LARGE.data()))()(4)
-    return {"memory": peak_megabytes()}
-
-
-if __name__ == "__main__":
-    print(json.dumps({"remat": remat, "peak": peak}[sys.argv[1]](sys.argv[2])))
+def measure(case):
+    if case in PEAK:
+        timed(PEAK[case](LARGE), 1)
+        return {"peak of the process (MB)": peak_megabytes()}
+    workload = Workload((64,), 1024, 1, 1, depth=256)
+    model = ls.Sequential(workload.layers(), **REMAT[case])
+    compiled = ls.jit(ls.grad(mse)).lower(model, *workload.data()).compile()
+    return {"temporary (MB)": compiled.memory_analysis().temp_size_in_bytes / 1e6}

@@ -5,7 +5,7 @@ EXTRAS ?= dev
 FUZZ ?= 1000
 BIN = $(VENV)/bin
 
-.PHONY: install demo test fuzz lint bench
+.PHONY: install demo test fuzz lint docs bench
 .PRECIOUS: $(VENV)/installed-%
 
 install: $(VENV)/installed-$(EXTRAS)
@@ -24,6 +24,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/typed/program.py
+
+docs: $(VENV)/installed-docs
+	$(BIN)/pdoc --docformat google --no-show-source -o out/reference layerseq layerseq.flows layerseq.testing
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent.parent / "examples"
+pytestmark = pytest.mark.once
 
 
 @pytest.fixture

@@ -62,7 +62,16 @@ def test_no_name_is_public_by_accident(package):
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)
-def test_the_reference_lists_exactly_the_public_names(package):
-    prefix = "ls" if package is ls else package.__name__.rpartition(".")[2]
-    listed = set(re.findall(rf"^\| `{prefix}\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
-    assert listed == set(package.__all__) - {"flows", "testing"}
+def test_public_functions_describe_each_argument(package):
+    functions = {
+        name: value for name in package.__all__ if inspect.isfunction(value := getattr(package, name))
+    }
+    functions.pop("fit_ensemble", None)  # It refers to `fit` for the keywords that they share.
+    missing = [
+        (name, argument)
+        for name, function in functions.items()
+        for argument in inspect.signature(function).parameters
+        if not re.search(rf"^ +\**{argument}: ", function.__doc__, re.MULTILINE)
+    ]
+    assert functions
+    assert not missing

@@ -20,6 +20,10 @@ def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Arra
 
     >>> list(ls.parameters(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))))
     ['0/bias', '0/kernel', '2/bias', '2/kernel']
+
+    Args:
+        model: Any NNX module.
+        wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
     return dict(zip(found.structure.paths, found.values(), strict=True))
@@ -30,6 +34,10 @@ def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
 
     >>> ls.zero_tangent(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
     Tangent(2 parameters, 2 unused: {'bias': float32[3], 'kernel': float32[2, 3]})
+
+    Args:
+        model: Any NNX module.
+        wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
     zeros = map_rows(lambda value: jnp.zeros_like(on_device(value)), found.values())
@@ -44,7 +52,12 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
     >>> model.bias[...].tolist()
     [-0.5]
 
-    `along` may be any mapping with the keys and shapes of `ls.parameters(model)`.
+    Args:
+        model: Any NNX module.
+        along: A Tangent, or any mapping with the keys and shapes of `ls.parameters(model)`.
+
+    Raises:
+        StructureError: If the paths or shapes are not the model's.
     """
     found = covered_by(along, model)
     arrays, used = align(along, model, found)
@@ -64,13 +77,20 @@ def freeze(module: Any) -> None:
     ['0/bias', '0/kernel']
 
     Running statistics and random streams go on; `module.eval()` stops those.
+
+    Args:
+        module: What to freeze, in place.
     """
     for variable in _freezable(module):
         variable.set_metadata(FROZEN, True)
 
 
 def unfreeze(module: Any) -> None:
-    """Undoes `freeze`. The optimizer takes up the parameters' moments where they stopped."""
+    """Undoes `freeze`. The optimizer takes up the parameters' moments where they stopped.
+
+    Args:
+        module: A module, a slice or one Variable.
+    """
     for variable in _freezable(module):
         if variable.has_metadata(FROZEN):
             variable.del_metadata(FROZEN)

@@ -108,7 +108,14 @@ class Tangent(Mapping[str, jax.Array]):
         return frozenset(path for path, used in zip(self, flags, strict=True) if not np.any(used))
 
     def dot(self, other: "Tangent") -> jax.Array:
-        """The real inner product with another tangent of the same model."""
+        """The real inner product with another tangent of the same model.
+
+        Args:
+            other: The second tangent.
+
+        Raises:
+            StructureError: If it has other paths or shapes.
+        """
         self._require_like(other)
         layout = Layout.of(self._arrays)
         pairs = zip(layout.pack(self._arrays), layout.pack(other._arrays), strict=True)
@@ -124,7 +131,8 @@ class Tangent(Mapping[str, jax.Array]):
             return self
         return self._combine(operator.add, other)
 
-    __radd__ = __add__
+    def __radd__(self, other: Any) -> "Tangent":
+        return self + other
 
     def __sub__(self, other: "Tangent") -> "Tangent":
         return self._combine(operator.sub, other)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,10 @@ from layerseq.rolling import rows, scope
 from layerseq.rolling.derivatives import differentiated
 from layerseq.rolling.rows import Layout, map_rows
 from layerseq.upstream import jaxprs
+
+Arguments = ParamSpec("Arguments")
+Aux = TypeVar("Aux")
+Result = TypeVar("Result")
 
 
 class _Call:
@@ -130,6 +134,20 @@ def require_scalar(loss: Any, hint: str = "") -> None:
         raise BadTypeError(f"the loss must be a real scalar, got {describe(loss)}. {fix}")
 
 
+@overload
+def value_and_grad(
+    f: Callable[Arguments, Any], has_aux: Literal[False] = False, wrt: Filter = nnx.Param
+) -> Callable[Arguments, tuple[jax.Array, Tangent]]: ...
+@overload
+def value_and_grad(
+    f: Callable[Arguments, tuple[Any, Aux]], has_aux: Literal[True], wrt: Filter = nnx.Param
+) -> Callable[Arguments, tuple[tuple[jax.Array, Aux], Tangent]]: ...
+@overload
+def value_and_grad(
+    f: Callable[Arguments, Any], has_aux: bool, wrt: Filter = nnx.Param
+) -> Callable[Arguments, Any]: ...
+
+
 def value_and_grad(
     f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param
 ) -> Callable[..., Any]:
@@ -140,9 +158,19 @@ def value_and_grad(
     >>> float(loss), tangent["bias"].tolist()
     (0.0, [1.0])
 
-    With `has_aux`, `f` returns `(loss, aux)` and the result is `((loss, aux), tangent)`. State that `f`
-    changes, such as running statistics, is written back. Complex gradients are conjugated, so that
-    minus the tangent descends.
+    State that `f` changes, such as running statistics, is written back. Complex gradients are conjugated, so
+    that minus the tangent descends.
+
+    Args:
+        f: A function of `(model, *args, **kwargs)` that gives a real scalar.
+        has_aux: Whether `f` gives `(loss, aux)`.
+        wrt: An NNX filter for the Variables that count as parameters.
+
+    Returns:
+        A function of `f`'s arguments that gives `(loss, tangent)`, or `((loss, aux), tangent)`.
+
+    Raises:
+        BadTypeError: From the function, if the loss is not a real scalar.
     """
 
     def evaluate(model: Any, arguments: Any) -> tuple[Any, Any]:
@@ -167,12 +195,32 @@ def value_and_grad(
     return gradient
 
 
+@overload
+def grad(
+    f: Callable[Arguments, Any], has_aux: Literal[False] = False, wrt: Filter = nnx.Param
+) -> Callable[Arguments, Tangent]: ...
+@overload
+def grad(
+    f: Callable[Arguments, tuple[Any, Aux]], has_aux: Literal[True], wrt: Filter = nnx.Param
+) -> Callable[Arguments, tuple[Tangent, Aux]]: ...
+@overload
+def grad(f: Callable[Arguments, Any], has_aux: bool, wrt: Filter = nnx.Param) -> Callable[Arguments, Any]: ...
+
+
 def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param) -> Callable[..., Any]:
     """Like `value_and_grad`, but gives only the `Tangent`, or `(tangent, aux)` with `has_aux`.
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     >>> ls.grad(lambda model: model(jnp.ones(2)).sum())(model)["kernel"].tolist()
     [[1.0], [1.0]]
+
+    Args:
+        f: A function of `(model, *args, **kwargs)` that gives a real scalar.
+        has_aux: Whether `f` gives `(loss, aux)`.
+        wrt: An NNX filter for the Variables that count as parameters.
+
+    Raises:
+        BadTypeError: From the function, if the loss is not a real scalar.
     """
     both = value_and_grad(f, has_aux, wrt)
 
@@ -185,8 +233,8 @@ def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param) 
 
 
 def vjp(
-    f: Callable[..., Any], model: Any, *args: Any, wrt: Filter = nnx.Param
-) -> tuple[Any, Callable[..., Any]]:
+    f: Callable[..., Result], model: nnx.Module, *args: Any, wrt: Filter = nnx.Param
+) -> tuple[Result, Callable[[Result], tuple[Any, ...]]]:
     """`f(model, *args)` and its pullback, which gives a `Tangent` and a cotangent for each argument.
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -195,7 +243,15 @@ def vjp(
     >>> dx.shape
     (2,)
 
-    An argument that is not made of arrays and floats, such as a string or a module, has the cotangent None.
+    Args:
+        f: A function of `(model, *args)` that gives any pytree of arrays.
+        model: Any NNX module.
+        *args: The other arguments. One that is not made of arrays and floats, such as a string or a module,
+            has the cotangent None.
+        wrt: An NNX filter for the Variables that count as parameters.
+
+    Returns:
+        The value, and a function from its cotangent to `(tangent, *cotangents)`.
     """
     free = {index: arg for index, arg in enumerate(args) if _is_differentiable(arg)}
     call = _Call(f, model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)])
@@ -222,13 +278,24 @@ def _like(array: Any, value: Any) -> Any:
     return jnp.asarray(array, value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else array
 
 
-def jvp(f: Callable[..., Any], model: Any, tangent: Mapping[str, Any], *args: Any) -> tuple[Any, Any]:
+def jvp(
+    f: Callable[..., Result], model: nnx.Module, tangent: Mapping[str, Any], *args: Any
+) -> tuple[Result, Result]:
     """`f(model, *args)` and its derivative along `tangent`.
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     >>> direction = {"bias": jnp.ones(1), "kernel": jnp.zeros((2, 1))}
     >>> ls.jvp(lambda model, x: model(x), model, direction, jnp.ones(2))[1].tolist()
     [1.0]
+
+    Args:
+        f: A function of `(model, *args)` that gives any pytree of arrays.
+        model: Any NNX module.
+        tangent: The direction: a Tangent, or a mapping like `ls.parameters(model)`.
+        *args: The other arguments, which are held fixed.
+
+    Raises:
+        StructureError: If the tangent's paths or shapes are not the model's.
     """
     call = _Call(f, model, covered_by(tangent, model), args)
     along = call.packed(align(tangent, model, call.found)[0])

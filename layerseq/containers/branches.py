@@ -44,6 +44,10 @@ class Parallel(_Branches):
     (4, 6)
     >>> ls.Parallel(lambda x: x + 1, lambda x: x * 2, merge=ls.add)(3)
     10
+
+    Args:
+        *branches: Layers, one iterable of layers, or one dict of name to layer.
+        merge: A function of the tuple of outputs, such as `ls.add`. With None, the tuple is the result.
     """
 
     def __call__(self, x: Any, /, **kwargs: Any) -> Any:
@@ -58,6 +62,13 @@ class Zip(_Branches):
 
     >>> ls.Zip(lambda x: x + 1, lambda x: x * 2)((3, 5))
     (4, 10)
+
+    Args:
+        *branches: Layers, one iterable of layers, or one dict of name to layer.
+        merge: A function of the tuple of outputs, such as `ls.add`. With None, the tuple is the result.
+
+    Raises:
+        LayerseqError: From a call, if the input does not have one element for each branch.
     """
 
     def __call__(self, x: Sequence[Any], /, **kwargs: Any) -> Any:
@@ -80,6 +91,9 @@ class Splat(Router):
     2
 
     Where the input and the call's keywords both give a parameter, that is Python's `TypeError`.
+
+    Args:
+        layer: The layer that takes several arguments.
     """
 
     def __init__(self, layer: Layer):

@@ -27,6 +27,9 @@ def add(outputs: Sequence[Any]) -> Any:
 
     >>> ls.add((1, 2, 3))
     6
+
+    Args:
+        outputs: Pytrees of one structure.
     """
     _require_outputs("add", outputs)
     return jax.tree.map(lambda *terms: functools.reduce(operator.add, terms), *outputs)
@@ -40,6 +43,9 @@ class concat:
     (5, 5)
 
     Shapes align from the right, as in NumPy, and `axis` counts in the largest rank.
+
+    Args:
+        axis: The axis to join along.
     """
 
     axis: int = -1
@@ -75,6 +81,12 @@ class agree:
 
     Shapes are checked while tracing, and values on every call: floats within `atol`, with NaN equal
     to NaN, and everything else exactly. The gradient goes to the first branch that gave a value.
+
+    Args:
+        atol: The largest difference between floats that still agree.
+
+    Raises:
+        LayerseqError: From a call, if the branches differ. Compiled code raises JAX's runtime error instead.
     """
 
     atol: float = 1e-6

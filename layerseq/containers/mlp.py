@@ -27,7 +27,18 @@ def mlp(
       2: Linear(16 -> 2)
     )
 
-    `sizes` starts with the input size. `norm` is a class such as `nnx.LayerNorm`.
+    Args:
+        sizes: The input size, any hidden sizes, and the output size.
+        rngs: Where the initial weights and the dropout masks come from.
+        activation: The function after each hidden layer.
+        dropout: The rate of a Dropout after each activation; none is added for 0.
+        norm: A class such as `nnx.LayerNorm`, for a layer before each activation.
+
+    Returns:
+        A flat Sequential.
+
+    Raises:
+        BadValueError: If there are fewer than two sizes.
     """
     widths = [require_count("each of sizes", size) for size in sizes]
     if len(widths) < 2:

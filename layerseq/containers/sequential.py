@@ -78,11 +78,17 @@ class Sequential(Chain):
     >>> model(jnp.ones((5, 2))).shape
     (5, 1)
 
-    It takes layers, one iterable of layers, or one dict of name to layer. A keyword of a call goes to
-    every layer that has a parameter of that name.
+    A keyword of a call goes to every layer that has a parameter of that name.
 
-    `remat` is None, "layer", "sqrt" or a `jax.checkpoint` policy. `pack` says when `ls.jit` and
-    `ls.fit` scan over like layers: "auto" (where it pays), True (wherever it is exact) or False.
+    Args:
+        *layers: Layers, one iterable of layers, or one dict of name to layer.
+        remat: What the backward pass recomputes to save memory: None, "layer", "sqrt" or a `jax.checkpoint`
+            policy.
+        pack: When `ls.jit` and `ls.fit` scan over like layers: "auto" (where it pays), True (wherever it is
+            exact) or False.
+
+    Raises:
+        BadTypeError: If a layer is not callable.
     """
 
     def __call__(self, x: Any, /, **kwargs: Any) -> Any:
@@ -97,6 +103,8 @@ class Residual(Chain):
 
     >>> ls.Residual(lambda x: x * 2)(3)
     9
+
+    It takes the arguments of `Sequential`, and is edited like one.
     """
 
     def __call__(self, x: Any, /, **kwargs: Any) -> Any:
@@ -116,6 +124,14 @@ def differentiable_reduce(
 
     >>> ls.differentiable_reduce([jnp.square, jnp.negative], 3, lambda carry, layer: layer(carry)).item()
     -9
+
+    Args:
+        layers: Any iterable of layers.
+        initial: The first carry, which may be any pytree.
+        step: A function of `(carry, layer)` that gives the next carry.
+
+    Returns:
+        The last carry.
     """
     return _fold(layers, list(layers), initial, step)
 

@@ -30,6 +30,9 @@ class Switch(LayerList):
 
     `index` is a name or a position from 0, and may be traced: one compilation then serves all
     branches, which must give outputs of one shape and dtype. Out of range, it is an error.
+
+    Args:
+        *branches: Layers, one iterable of layers, or one dict of name to layer.
     """
 
     def __call__(self, x: Any, /, *, index: Any, **kwargs: Any) -> Any:

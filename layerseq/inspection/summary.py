@@ -156,11 +156,9 @@ def summary(
             _count(variables.values()),
             bool(variables) and all(map(is_frozen, variables.values())),
             any(holders[key] > 1 for key in variables),
-            *(
-                (norm, not any(used for _, used in known), math.isfinite(norm))
-                if known
-                else (None, None, None)
-            ),
+            norm if known else None,
+            not any(used for _, used in known) if known else None,
+            math.isfinite(norm) if known else None,
             _is_evaluating(place),
         )
     return Summary(root, rows, _count(filter(is_frozen, held[()].values())))

@@ -31,6 +31,11 @@ def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
     Each layer of a float64 copy is checked near the input that `model(x, **kwargs)` gives it, with its random
     masks held fixed. A layer with only a `custom_vjp` rule is checked in reverse mode alone. A gradient that
     is wrong on purpose, as behind `stop_gradient`, fails too.
+
+    Args:
+        model: A callable NNX module. It is left as it was.
+        x: Its input.
+        **kwargs: Keywords for the call.
     """
     with jax.enable_x64(True):
         graph = Graph((model, (x,), kwargs))

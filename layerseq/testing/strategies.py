@@ -44,10 +44,17 @@ def sequentials(
     >>> len(model), x.shape
     (2, (3, 2))
 
-    A factory takes `(width, rngs)` and returns a layer that keeps the width; the default ones make Linear,
-    tanh and LayerNorm. The top level has `min_layers` to `max_layers` layers, with repeated patterns and,
-    unless they are turned off, nested containers, tied layers and unused sibling branches. `x` has shape
-    `(3, width)`.
+    The models have repeated patterns, and `x` has the shape `(3, width)`.
+
+    Args:
+        *factories: Functions of `(width, rngs)` that give a layer which keeps the width. The default ones
+            make Linear, tanh and LayerNorm.
+        min_layers: The fewest layers at the top level.
+        max_layers: The most.
+        widths: The widths to choose from.
+        nested: Whether there may be containers inside.
+        tied: Whether a layer may stand in two places.
+        unused: Whether there may be branches whose output is dropped.
     """
     from hypothesis import strategies as st  # An extra, which check_gradients does not need.
 

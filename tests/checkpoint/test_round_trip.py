@@ -153,8 +153,9 @@ def test_every_layer_round_trips(path):
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
-def test_format_1_files_of_both_flax_versions_open(version):
-    stem = zoo.FIXTURES / f"format-1-flax-{version}"
+@pytest.mark.parametrize("number", [1, 2])
+def test_files_of_each_format_and_flax_version_open(number, version):
+    stem = zoo.FIXTURES / f"format-{number}-flax-{version}"
     for into in (None, {"layers": zoo.layers(1), "outputs": None}):
         saved = ls.load(f"{stem}-layers.safetensors", into=into)
         assert_close({name: layer(zoo.X) for name, layer in saved["layers"].items()}, saved["outputs"], 1e-4)

@@ -12,6 +12,7 @@ from flax import nnx
 
 import layerseq as ls
 from layerseq import flows
+from layerseq.checkpoint.file import FORMAT
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(2, 3, 2)
@@ -81,7 +82,8 @@ def run():
 
 
 if __name__ == "__main__":
-    stem = FIXTURES / f"format-1-flax-{flax.__version__}"
+    stem = FIXTURES / f"format-{FORMAT}-flax-{flax.__version__}"
+    assert not list(FIXTURES.glob(f"{stem.name}-*")), "The fixtures of a format are written once."
     ls.save(
         f"{stem}-layers.safetensors",
         {"layers": layers(0), "outputs": {n: m(X) for n, m in layers(0).items()}},

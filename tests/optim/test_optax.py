@@ -122,6 +122,7 @@ def test_the_list_of_optimizers_is_not_empty():
     assert {"adam", "lamb", "lbfgs", "muon", "adafactor", "prodigy", "sophia"} <= CASES.keys()
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", CASES)
 def test_equals_plain_optax(name, x64):
     @ls.jit

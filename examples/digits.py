@@ -1,4 +1,4 @@
-"""One encoder, two heads. The deep head is packed, and the other keeps its bits while it is idle."""
+"""One encoder, two heads. The deep head is packed, and the other does not change while it is idle."""
 
 import common
 import matplotlib.pyplot as plt
@@ -47,7 +47,7 @@ def main():
 
     kept = all(np.array_equal(before[path], now) for path, now in ls.parameters(model.parity).items())
     print(f"test accuracy: {history['val_accuracy'][-1]:.1%}")
-    print(f"idle head kept its bits through {len(history['loss'])} AdamW steps: {kept}")
+    print(f"idle head unchanged through {len(history['loss'])} AdamW steps: {kept}")
 
     figure, axes = plt.subplots(figsize=(7, 4))
     common.plot_losses(axes, history, f"Digits, {BLOCKS} residual blocks")

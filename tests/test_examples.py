@@ -26,8 +26,8 @@ def run(tmp_path):
     return run
 
 
-def test_digits_learns_and_its_idle_head_keeps_its_bits(run):
-    [(accuracy,)] = run("digits", r"test accuracy: (\S+)%\nidle head kept its bits .*: True")
+def test_digits_learns_and_its_idle_head_does_not_change(run):
+    [(accuracy,)] = run("digits", r"test accuracy: (\S+)%\nidle head unchanged .*: True")
     assert accuracy > 90
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import layerseq as ls
-from tests.helpers import arrays, batch_norm, blocks, square
+from tests.helpers import Block, arrays, batch_norm, blocks, square
 
 X = np.random.default_rng(0).normal(size=(19, 8))
 
@@ -53,6 +53,14 @@ if __name__ == "__main__":
         options = {"mesh": jax.make_mesh((4,), ("data",)), "shard": "fsdp", "progress": True}
     model, history = train(folder, int(kill_at), **options)
     if cluster:
+        tangent = ls.jit(ls.grad(square))(model, X[:8])
+        print(
+            "finite:", all(row.finite is not False for row in ls.summary(model, X[:8], tangent=tangent).rows)
+        )
+        print("first not finite:", ls.first_nonfinite(model, X[:8] * np.nan))
+        if rank == 0:
+            alone = ls.load(Path(folder) / "run.safetensors", allow=[Block], tx=optax.adam(lambda step: 0.0))
+            print("loaded alone:", len(alone["model"]))
         members = [blocks(1, seed, width=8) for seed in range(3)]
         ls.fit_ensemble(members, square, (X,), optax.sgd(0.1), method="parallel")
         ls.save(Path(folder) / "members.safetensors", [ls.parameters(member) for member in members])

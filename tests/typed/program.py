@@ -32,6 +32,8 @@ def use(x: jax.Array) -> None:
     assert_type(ls.grad(loss_fn)(model, x), ls.Tangent)
     assert_type(ls.grad(with_count, has_aux=True)(model, x), tuple[ls.Tangent, int])
     assert_type(ls.fit(model, loss_fn, (x,), optimizer), ls.History)
+    sum([ls.zero_tangent(model), ls.grad(loss_fn)(model, x)])
+    model.pop("head")
 
     step(model, optimizer)  # type: ignore[call-arg]
     ls.grad(loss_fn)(model, "x")  # type: ignore[arg-type]

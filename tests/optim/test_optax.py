@@ -158,7 +158,7 @@ def test_equals_plain_optax(name, x64):
 def test_fit_supplies_extra_arguments(name):
     model = uneven(True)
     ls.fit(model, square, (inputs(),), CASES[name](), epochs=3)
-    assert_close(ls.parameters(model), plain_optax(name), 1e-3)
+    assert_close(ls.parameters(model), plain_optax(name))
 
 
 def test_eager_update_takes_extra_arguments_and_tangents_among_them():

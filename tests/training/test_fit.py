@@ -220,14 +220,14 @@ def test_ctrl_c_in_the_middle_of_a_compiled_call():
         return square(model, x)
 
     (model, optimizer), (twin, plain) = make(), make()
-    x = np.tile(X, (100, 1))
+    x = np.tile(X, (500, 1))  # Batch statistics of only two examples would magnify rounding errors.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     with pytest.raises(KeyboardInterrupt):
-        ls.fit(model, loss, (x, np.arange(1000) // 2), optimizer, batch_size=2, shuffle=False)
+        ls.fit(model, loss, (x, np.arange(5000) // 10), optimizer, batch_size=10, shuffle=False)
     done = int(optimizer.state_of("0/linear/bias")["0/count"])
     assert 5 < done < 500
-    ls.fit(twin, square, (x[: 2 * done],), plain, batch_size=2, shuffle=False)
-    assert_close(model, twin, 1e-3)
+    ls.fit(twin, square, (x[: 10 * done],), plain, batch_size=10, shuffle=False)
+    assert_close(model, twin)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
+from layerseq.arrays import Leaf, Placeholder, is_array_type, is_inexact, type_of
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.functions import package_of
 from layerseq.graph.encoder import mutable_array_error
@@ -92,7 +92,7 @@ def require_module(model: Any) -> None:
         raise BadTypeError(f"the model must be an NNX module, got {type(model).__name__}.")
 
 
-def is_frozen(variable: Any) -> bool:
+def is_frozen(variable: nnx.Variable[Leaf]) -> bool:
     """Whether `ls.freeze` has marked this Variable."""
     return variable.get_metadata(FROZEN, False) is True
 
@@ -116,7 +116,7 @@ class Parameters:
         self.variables = list(found.values())
 
     @classmethod
-    def known(cls, structure: Structure, variables: Sequence[Any]) -> "Parameters":
+    def known(cls, structure: Structure, variables: Sequence[nnx.Variable[Leaf]]) -> "Parameters":
         """These Variables, under the paths of `structure`."""
         found = object.__new__(cls)
         found.structure, found.variables = structure, list(variables)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq import paths
-from layerseq.arrays import describe
+from layerseq.arrays import Leaf, describe
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
@@ -64,7 +64,7 @@ class Tangent(Mapping[str, jax.Array]):
     __hash__ = object.__hash__
 
     def __init__(
-        self, structure: Structure, arrays: Sequence[Any], used: Sequence[Used], origin: Origin | None
+        self, structure: Structure, arrays: Sequence[Leaf], used: Sequence[Used], origin: Origin | None
     ):
         self._structure, self._arrays, self._flags, self._origin = structure, list(arrays), list(used), origin
         self._leaves: list[Any] | None = None
@@ -160,7 +160,7 @@ class Tangent(Mapping[str, jax.Array]):
         self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
 
     def _require_match(
-        self, structure: Structure, arrays: list[Any], origin: Origin | None, theirs: str
+        self, structure: Structure, arrays: list[Leaf], origin: Origin | None, theirs: str
     ) -> None:
         found = (
             self._structure.mismatch(structure, "the tangent", theirs)

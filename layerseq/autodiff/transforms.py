@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import describe, is_array_type, on_device
+from layerseq.arrays import Leaf, describe, is_array_type, on_device
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Origin, Tangent
@@ -57,7 +57,7 @@ class _Call:
         """
         done = []
 
-        def run(packs: list[Any], *more: Any) -> tuple[Any, list[Any]]:
+        def run(packs: list[Leaf], *more: Any) -> tuple[Any, list[Any]]:
             leaves = list(self.graph.leaves)
             for number, value in zip(self._numbers, self.layout.unpack(packs), strict=True):
                 leaves[self.graph.starts[number]] = value
@@ -274,7 +274,7 @@ def _is_differentiable(argument: Any) -> bool:
     return all(is_array_type(type(leaf)) for leaf in jax.tree.leaves(argument, is_leaf=is_node))
 
 
-def _like(array: Any, value: Any) -> Any:
+def _like(array: Leaf, value: Any) -> Any:
     return jnp.asarray(array, value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else array
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import functions, paths
-from layerseq.arrays import Placeholder
+from layerseq.arrays import Leaf, Placeholder
 from layerseq.errors import BadTypeError
 from layerseq.graph import kinds
 from layerseq.graph.kinds import Contents, Kind
@@ -43,7 +43,7 @@ class Record(NamedTuple):
     names: Spec
     specs: tuple[Spec, ...]
 
-    def contents(self, leaves: Iterator[Any], nodes: Sequence[Any]) -> Contents:
+    def contents(self, leaves: Iterator[Leaf], nodes: Sequence[Any]) -> Contents:
         """What the node holds, with these arrays and nodes in it."""
         names = decode(self.names, leaves, nodes)
         if self.specs and type(self.specs[0]) is Many:
@@ -55,7 +55,7 @@ class Encoder:
     """Encodes values one after another. Objects with an identity are numbered, and not entered."""
 
     def __init__(self, known: Mapping[int, int] | None = None, first: int = 0):
-        self.leaves: list[Any] = []
+        self.leaves: list[Leaf] = []
         self.nodes: list[Any] = []
         self.modes: list[Mode] = []
         self.opened: list[Any] = []  # the mutable things that were encoded by value
@@ -219,7 +219,7 @@ def open_value(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] 
     return [child for _, child in pairs], treedef.node_data()[1], treedef.unflatten
 
 
-def mutable_array_error(variable: Any) -> BadTypeError:
+def mutable_array_error(variable: nnx.Variable[Leaf]) -> BadTypeError:
     """The error for a Variable whose writes JAX itself tracks."""
     option = "ref" if issubclass(type(variable), nnx.Variable) else "hijax"
     return BadTypeError(

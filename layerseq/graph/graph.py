@@ -7,6 +7,8 @@ import types
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from flax import nnx
+
 from layerseq import functions
 from layerseq.arrays import Leaf
 from layerseq.graph import kinds
@@ -209,5 +211,5 @@ class Graph:
             self._write(number, [new.get(index, self.leaves[index]) for index in span], self.nodes)
 
 
-def _value_in_list(variable: Any) -> list[Any]:
+def _value_in_list(variable: nnx.Variable[Leaf]) -> list[Any]:
     return [flax.value_of(variable)]

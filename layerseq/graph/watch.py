@@ -5,6 +5,9 @@ from itertools import chain
 from operator import call, is_, methodcaller
 from typing import Any
 
+from flax import nnx
+
+from layerseq.arrays import Leaf
 from layerseq.upstream import flax
 
 _values = methodcaller("values")
@@ -16,7 +19,7 @@ class Watch:
     def __init__(self) -> None:
         self.dicts: list[Mapping[Any, Any]] = []
         self.sequences: list[Collection[Any]] = []
-        self.variables: list[Any] = []  # for their metadata
+        self.variables: list[nnx.Variable[Leaf]] = []  # for their metadata
         self.readers: list[Callable[[], list[Any]]] = []
         self._held: tuple[list[Any], list[int]] = ([], [])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from layerseq.arrays import Leaf
 from layerseq.optim.slots import Key
 from layerseq.optim.store import Bucket, Store
 from layerseq.optim.update import Group, where_active
@@ -13,9 +14,9 @@ from layerseq.runtime.packs import current_value
 _SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
 
 
-def initial(values: Mapping[str, Any]) -> dict[Key, Any]:
+def initial(values: Mapping[str, Any]) -> dict[Key, Leaf]:
     """The empty accumulator for these parameters."""
-    pieces: dict[Key, Any] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
+    pieces: dict[Key, Leaf] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
     unused = jnp.zeros((), bool)
     for path, value in values.items():
         pieces[_SUM, path] = jnp.zeros_like(value, jnp.promote_types(value.dtype, jnp.float32))
@@ -29,7 +30,7 @@ def waiting(store: Store) -> int:
 
 
 def gather(
-    groups: Sequence[Group], frozen: Sequence[Any], state: dict[Bucket, Any], every: int
+    groups: Sequence[Group], frozen: Sequence[Any], state: dict[Bucket, Leaf], every: int
 ) -> tuple[Any, ...]:
     """Moves the accumulator out of `state`, and adds the groups' gradients to it.
 

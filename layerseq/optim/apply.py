@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
+from layerseq.arrays import Leaf, bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent, Used
@@ -29,7 +29,7 @@ _MOST_UNSTACKED = 64
 
 
 def apply(
-    optimizer: "Optimizer", own: Parameters, gradients: list[Any], used: list[Used], extra: dict[str, Any]
+    optimizer: "Optimizer", own: Parameters, gradients: list[Leaf], used: list[Used], extra: dict[str, Any]
 ) -> None:
     """Updates the parameters and the optimizer's state."""
     names, values, frozen, store = own.structure.paths, own.values(), own.frozen(), optimizer._store
@@ -112,7 +112,7 @@ def _as_array(flag: Any, count: int) -> Any:
     return np.broadcast_to(flag, count) if isinstance(flag, bool) else flag
 
 
-def _used_rows(used: list[Used], gradient: Any) -> Any:
+def _used_rows(used: list[Used], gradient: Leaf) -> Any:
     """The flags of one group, read from its values where the tangent was rebuilt."""
     if all(flag is not None for flag in used):
         return summarise(used)

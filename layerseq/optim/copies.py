@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from layerseq.arrays import Leaf
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import Key, working
 
@@ -16,9 +17,9 @@ def has_master(value: Any, options: Options) -> bool:
     return options.master and value.dtype.itemsize < 4
 
 
-def initial(values: Mapping[str, Any], options: Options) -> dict[Key, Any]:
+def initial(values: Mapping[str, Any], options: Options) -> dict[Key, Leaf]:
     """Both copies of these weights. An average in 16 bits would round its small steps away."""
-    pieces: dict[Key, Any] = {}
+    pieces: dict[Key, Leaf] = {}
     for path, value in values.items():
         if options.ema is not None:
             pieces[AVERAGE, path] = jnp.array(working(value, True), working(value, True).dtype)
@@ -34,6 +35,6 @@ def current_master(master: Any, value: Any, stacked: bool) -> Any:
     return jnp.where(is_ours, master, value.astype(master.dtype))
 
 
-def averaged(old: Any, new: Any, decay: float) -> Any:
+def averaged(old: Leaf, new: Leaf, decay: float) -> Any:
     """The average after one more update. In this form, that of a weight which never moves keeps its bits."""
     return old + (1 - decay) * (new.astype(old.dtype) - old)

@@ -15,10 +15,11 @@ from layerseq.optim.settings import Options
 from layerseq.optim.slots import Key, Skeleton, dissect, working
 from layerseq.rolling.tokens import live_equations
 from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import Atom
 from layerseq.upstream.optax import INJECTED
 from layerseq.upstream.traces import is_tracer
 
-Pieces = dict[Key, Any]
+Pieces = dict[Key, Leaf]
 
 
 def needs_float32(
@@ -127,7 +128,7 @@ def _some_outputs(jaxpr: jaxprs.Jaxpr, inputs: list[Leaf], wanted: list[int]) ->
     body = body._replace(outvars=[body.outvars[number] for number in wanted])
     known = body.constants | dict(zip(body.invars, inputs, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Atom]) -> list[Any]:
         return [atom.val if type(atom) is Literal else known[atom] for atom in atoms]
 
     for equation in live_equations(body):

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from flax import nnx
 
+from layerseq.arrays import Leaf
 from layerseq.runtime.state import Follower
 
 
@@ -13,12 +14,12 @@ class Link(NamedTuple):
     """The very module and Variables that an optimizer last saw."""
 
     model: nnx.Module | None  # None for a slice that was loaded from a file
-    variables: tuple[nnx.Variable[Any], ...]
+    variables: tuple[nnx.Variable[Leaf], ...]
     # "part" once it was given a larger model; "whole" if it is known to have stepped its own module before
     # that.
     role: Literal["part", "whole", None] = None
 
-    def is_of(self, variables: Sequence[Any]) -> bool:
+    def is_of(self, variables: Sequence[nnx.Variable[Leaf]]) -> bool:
         """Whether these are its Variables, in order."""
         return len(variables) == len(self.variables) and all(map(operator.is_, variables, self.variables))
 
@@ -28,7 +29,7 @@ class Linked(Follower):
 
     __slots__ = ("_clock", "_link")
     _link: Link
-    _clock: nnx.Variable[Any]  # how many updates it has made
+    _clock: nnx.Variable[Leaf]  # how many updates it has made
 
     def link(self) -> Link | None:
         return getattr(self, "_link", None)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from layerseq.arrays import type_of
+from layerseq.arrays import Leaf, type_of
 from layerseq.autodiff.parameters import share_of
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
@@ -216,7 +216,7 @@ class Optimizer(Linked, nnx.Pytree):
         self.wrt = tuple(wrt) if isinstance(wrt, list) else wrt
         self._options = options
 
-    def adopt(self, subject: Subject, skeleton: Skeleton, pieces: Mapping[Key, Any], edited: Edited) -> None:
+    def adopt(self, subject: Subject, skeleton: Skeleton, pieces: Mapping[Key, Leaf], edited: Edited) -> None:
         """Replaces the state."""
         self._store = nnx.data(Store(pieces))
         self._subject, self._skeleton, self._edited = subject, skeleton, edited
@@ -226,7 +226,7 @@ class Optimizer(Linked, nnx.Pytree):
         object.__setattr__(self, "_link", link)
         self.clock()
 
-    def clock(self) -> nnx.Variable[Any]:
+    def clock(self) -> nnx.Variable[Leaf]:
         """The Variable that counts the updates."""
         if not hasattr(self, "_clock"):
             object.__setattr__(self, "_clock", nnx.OptState(jnp.zeros((), jnp.int32)))
@@ -245,7 +245,7 @@ class Optimizer(Linked, nnx.Pytree):
         """How many updates it has made."""
         return int(current_value(self.clock()).addressable_data(0))
 
-    def averages(self, model: nnx.Module) -> Iterator[tuple[nnx.Variable[Any], jax.Array]]:
+    def averages(self, model: nnx.Module) -> Iterator[tuple[nnx.Variable[Leaf], jax.Array]]:
         """Each Variable of `model` that has a moving average, with that in its own dtype."""
         if self._options.ema is None:
             return
@@ -300,7 +300,7 @@ class Optimizer(Linked, nnx.Pytree):
                 self.relink(link)
             raise
 
-    def _fresh(self, found: Parameters) -> tuple[Skeleton, dict[Key, Any]]:
+    def _fresh(self, found: Parameters) -> tuple[Skeleton, dict[Key, Leaf]]:
         names = found.structure.paths
         frozen = {path for path, is_frozen in zip(names, found.frozen(), strict=True) if is_frozen}
         skeleton, pieces = initial.fresh(self.tx, self._options, self._wide, names, found.values(), frozen)

@@ -73,7 +73,9 @@ def working(value: Any, wide: bool) -> Any:
     )
 
 
-def outline(tx: Any, names: tuple[str, ...], values: list[Any], counters: Mapping[str, str]) -> Skeleton:
+def outline(
+    tx: optax.GradientTransformation, names: tuple[str, ...], values: list[Any], counters: Mapping[str, str]
+) -> Skeleton:
     """The skeleton of the state that `tx` would make for these parameters."""
     found = []
     jax.eval_shape(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.arrays import on_device, placed_as, type_of
+from layerseq.arrays import Leaf, on_device, placed_as, type_of
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
     """The arrays of one group. A flag is True, False, or an array with an entry for each row."""
 
     value: Any
-    gradient: Any
+    gradient: Leaf
     used: Any
     frozen: Any
 
@@ -76,7 +76,7 @@ def step(
         settings, tx, inputs, deferred
     )
     groups = [_group(settings, paths, own, old) for paths, own in zip(settings.groups, inputs, strict=True)]
-    kept: dict[Bucket, Any] = {}
+    kept: dict[Bucket, Leaf] = {}
     inner = {
         bucket: array for bucket, array in old.items() if bucket.slot not in (copies.AVERAGE, copies.MASTER)
     }
@@ -107,13 +107,13 @@ def step(
 compiled_step = jit(step, pack=False)
 
 
-def _row(array: Any, bucket: Bucket) -> jax.ShapeDtypeStruct:
+def _row(array: Leaf, bucket: Bucket) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape[bucket.stacked :], array.dtype)
 
 
 def _stand_ins(
-    settings: Settings, tx: Any, inputs: list[Inputs], deferred: list[Bucket]
-) -> dict[Bucket, Any]:
+    settings: Settings, tx: optax.GradientTransformation, inputs: list[Inputs], deferred: list[Bucket]
+) -> dict[Bucket, Leaf]:
     """Zeros for the state that frozen parameters do not have yet.
 
     Nothing reads them, so they are dead code.
@@ -129,7 +129,7 @@ def _stand_ins(
     return {b: jnp.zeros((len(b.owners),) * b.stacked + kind.shape, kind.dtype) for b, kind in first.items()}
 
 
-def _buckets_of(paths: tuple[str, ...], state: dict[Bucket, Any], *slots: str) -> list[tuple[Bucket, Any]]:
+def _buckets_of(paths: tuple[str, ...], state: dict[Bucket, Leaf], *slots: str) -> list[tuple[Bucket, Any]]:
     """A group's buckets in these slots, each with the function that picks its rows out of the group's."""
     found: list[tuple[Bucket, Any]] = []
     for slot in slots:
@@ -148,7 +148,7 @@ def _buckets_of(paths: tuple[str, ...], state: dict[Bucket, Any], *slots: str) -
     return found
 
 
-def _group(settings: Settings, paths: tuple[str, ...], own: Inputs, state: dict[Bucket, Any]) -> Group:
+def _group(settings: Settings, paths: tuple[str, ...], own: Inputs, state: dict[Bucket, Leaf]) -> Group:
     """The arrays of a group as Optax gets them."""
     value, gradient, stacked = on_device(own.value), on_device(own.gradient), len(paths) > 1
     if masters := _buckets_of(paths, state, copies.MASTER):
@@ -175,8 +175,12 @@ def _unless(used: Any, frozen: Any) -> Any:
 
 
 def _update(
-    settings: Settings, tx: Any, extra: dict[str, Any], groups: list[Group], state: dict[Bucket, Any]
-) -> tuple[list[Any], dict[Bucket, Any]]:
+    settings: Settings,
+    tx: optax.GradientTransformation,
+    extra: dict[str, Any],
+    groups: list[Group],
+    state: dict[Bucket, Leaf],
+) -> tuple[list[Any], dict[Bucket, Leaf]]:
     """Optax's update, or an error if it ties parameters together in a way that these cannot go on in."""
     counters = dict(settings.options.counters)
     values, new, couples, joins = Update(settings.skeleton, groups, state, counters).run(

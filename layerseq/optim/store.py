@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import is_on_host, kind_of
+from layerseq.arrays import Leaf, is_on_host, kind_of
 from layerseq.keys import Immutable
 from layerseq.optim.slots import Key
 from layerseq.rolling import rows
@@ -51,9 +51,9 @@ class Store:
     """
 
     index: Index
-    variables: list[nnx.Variable[Any]]
+    variables: list[nnx.Variable[Leaf]]
 
-    def __init__(self, pieces: Mapping[Key, Any]):
+    def __init__(self, pieces: Mapping[Key, Leaf]):
         self._hold(
             {Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, None
         )
@@ -65,7 +65,7 @@ class Store:
         return list(zip(map(jax.tree_util.DictKey, names), self.variables, strict=True)), self.index
 
     @classmethod
-    def tree_unflatten(cls, index: Index, variables: Sequence[Any]) -> "Store":
+    def tree_unflatten(cls, index: Index, variables: Sequence[nnx.Variable[Leaf]]) -> "Store":
         store = object.__new__(cls)
         store.index, store.variables = index, list(variables)
         return store
@@ -78,7 +78,7 @@ class Store:
         """The array of each bucket."""
         return [variable.get_raw_value() for variable in self.variables]
 
-    def assign(self, arrays: Sequence[Any]) -> None:
+    def assign(self, arrays: Sequence[Leaf]) -> None:
         """Replaces the array of each bucket."""
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.set_raw_value(array)
@@ -135,10 +135,10 @@ class Store:
                 self._hold(held, groups)
         self._hold(held, groups)
 
-    def _hold(self, held: Mapping[Bucket, Any], groups: Groups | None) -> None:
+    def _hold(self, held: Mapping[Bucket, Leaf], groups: Groups | None) -> None:
         order = sorted(held, key=lambda bucket: (bucket.slot, bucket.owners[0] or ""))
         vars(self).update(index=Index(order, groups), variables=[held[bucket] for bucket in order])
 
 
-def _variable(value: Any) -> nnx.Variable[Any]:
+def _variable(value: Any) -> nnx.Variable[Leaf]:
     return nnx.OptState(value if isinstance(value, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(value))

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.arrays import on_device, type_of
+from layerseq.arrays import Leaf, on_device, type_of
 from layerseq.optim.evaluate import Evaluation
 from layerseq.optim.program import Counted, Program, SharedCountError, StandInError, Value
 from layerseq.optim.slots import Key, Skeleton, outline
 from layerseq.optim.store import Bucket
+from layerseq.upstream.jaxprs import Jaxpr
 from layerseq.upstream.optax import GATHERING, is_uniform
 
 
@@ -22,7 +23,7 @@ class Group(NamedTuple):
 
     paths: tuple[str, ...]
     value: Any
-    gradient: Any
+    gradient: Leaf
     active: Any  # True, False, or a Boolean array with one entry per path
 
 
@@ -38,7 +39,7 @@ class Result(NamedTuple):
 class Traced(NamedTuple):
     """The jaxpr of `tx.update`. It takes the gradients and values of `names`, then the state's leaves."""
 
-    jaxpr: Any
+    jaxpr: Jaxpr
     names: tuple[str, ...]
     skeleton: Skeleton
 
@@ -47,7 +48,7 @@ class Traced(NamedTuple):
 Analysis = tuple[Program, dict[str, Value], dict[Key, Value]]
 
 
-def where_active(active: Any, new: Any, old: Any, stacked: bool) -> Any:
+def where_active(active: Any, new: Leaf, old: Leaf, stacked: bool) -> Any:
     """`new` in the active rows, and `old` with its bits in the others."""
     if isinstance(active, bool):
         return new if active else old
@@ -62,7 +63,7 @@ class Update:
         self,
         skeleton: Skeleton,
         groups: Sequence[Group],
-        state: Mapping[Bucket, Any],
+        state: Mapping[Bucket, Leaf],
         counters: Mapping[str, str],
     ):
         self.counters = counters
@@ -87,7 +88,7 @@ class Update:
             return pieces[0][0]
         return jnp.concatenate([jnp.broadcast_to(flags, count) for flags, count in pieces])
 
-    def run(self, tx: Any, order: Sequence[str], extra: dict[str, Any]) -> Result:
+    def run(self, tx: optax.GradientTransformation, order: Sequence[str], extra: dict[str, Any]) -> Result:
         """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays."""
         try:
             program, steps, pieces = self._program(tx, order, extra, self._stand_ins(tx))
@@ -112,7 +113,7 @@ class Update:
             state.append(new)
         return Result(values, state, program.couples, program.joins)
 
-    def _stand_ins(self, tx: Any) -> dict[int, list[int]]:
+    def _stand_ins(self, tx: optax.GradientTransformation) -> dict[int, list[int]]:
         """Where it is safe, a group's second row stands for the rest: tracing every row takes seconds."""
         whole = {group.paths for group in self.groups} | {(None,), tuple(self.paths)}
         if not (is_uniform(tx) and all(bucket.owners in whole for bucket in self.state)):
@@ -121,7 +122,11 @@ class Update:
         return {rest[0]: rest for rest in rests if len(rest) > 1}
 
     def _program(
-        self, tx: Any, order: Sequence[str], extra: Any, stands_for: dict[int, list[int]]
+        self,
+        tx: optax.GradientTransformation,
+        order: Sequence[str],
+        extra: Any,
+        stands_for: dict[int, list[int]],
     ) -> Analysis:
         absent = {self.paths[owner] for owners in stands_for.values() for owner in owners[1:]}
         traced = self._trace(tx, tuple(path for path in order if path not in absent), extra)
@@ -130,14 +135,16 @@ class Update:
         except SharedCountError:
             return self._analyse(Program(self.group_of, stands_for), traced, own_counts=False)
 
-    def _trace(self, tx: Any, names: tuple[str, ...], extra: dict[str, Any]) -> Traced:
+    def _trace(
+        self, tx: optax.GradientTransformation, names: tuple[str, ...], extra: dict[str, Any]
+    ) -> Traced:
         types = [(_one(g.gradient, g.paths), _one(g.value, g.paths)) for g in self.groups]
         gradients, values = ([types[self.group_of[self.owner[p]]][side] for p in names] for side in (0, 1))
         skeleton = (
             self.skeleton if len(names) == len(self.paths) else outline(tx, names, values, self.counters)
         )
 
-        def update(gradients: list[Any], values: list[Any], leaves: list[Any]) -> Any:
+        def update(gradients: list[Leaf], values: list[Any], leaves: list[Leaf]) -> Any:
             trees = [dict(zip(names, arrays, strict=True)) for arrays in (gradients, values)]
             state = skeleton.treedef.unflatten(leaves)
             steps, state = optax.with_extra_args_support(tx).update(trees[0], state, trees[1], **extra)
@@ -151,7 +158,7 @@ class Update:
     def _analyse(self, program: Program, traced: Traced, own_counts: bool) -> Analysis:
         jaxpr, names, skeleton = traced
 
-        def inputs(array: Any, paths: Sequence[Any], stateful: bool) -> list[Value]:
+        def inputs(array: Leaf, paths: Sequence[Any], stateful: bool) -> list[Value]:
             owners = [self.owner[path] for path in paths]
             owned = owners[0] is not None
             node = program.input(array, owners if owned else (), stateful and owned)
@@ -202,6 +209,6 @@ class Update:
         return program, steps, pieces
 
 
-def _one(array: Any, owners: Sequence[Any]) -> Any:
+def _one(array: Leaf, owners: Sequence[Any]) -> Any:
     """The type of one owner's part of `array`."""
     return type_of(array[0] if len(owners) > 1 else array)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from layerseq.arrays import Leaf
 from layerseq.rolling.scope import Remat
 from layerseq.upstream.jaxprs import ELEMENTWISE
 
@@ -30,7 +31,9 @@ def segment_length(count: int) -> int:
     return math.isqrt(count - 1) + 1 if count else 1
 
 
-def scan(body: Callable[..., Any], carry: Any, packs: list[Any], count: int, remat: Remat) -> tuple[Any, Any]:
+def scan(
+    body: Callable[..., Any], carry: Any, packs: list[Leaf], count: int, remat: Remat
+) -> tuple[Any, Any]:
     """`jax.lax.scan` under a `remat` setting."""
     if remat is not None:
         body = jax.checkpoint(body, policy=policy_of(remat), prevent_cse=False)

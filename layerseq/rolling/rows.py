@@ -22,7 +22,7 @@ from layerseq.upstream.traces import is_tracer, is_tracing
 _ORIGINS: dict[int, tuple[Any, int, weakref.ref[Any]]] = {}
 
 
-def unstack(pack: Any) -> list[Any]:
+def unstack(pack: Leaf) -> list[Any]:
     """The rows of `pack`."""
     if not is_tracing():
         return storage.unstack(pack)
@@ -43,7 +43,7 @@ def stack(rows: Sequence[Any]) -> Any:
     return pieces[0] if len(pieces) == 1 else jax.lax.concatenate(pieces, 0)
 
 
-def _cut(pack: Any, positions: Sequence[int]) -> Any:
+def _cut(pack: Leaf, positions: Sequence[int]) -> Any:
     """Some rows of a pack, by slices, since those keep rows apart in the backward pass."""
     pieces, start = [], 0
     while start < len(positions):
@@ -86,7 +86,7 @@ class Layout(NamedTuple):
         """One array per part."""
         return [values[p] if isinstance(p, int) else join([values[i] for i in p]) for p in self.parts]
 
-    def unpack(self, arrays: Sequence[Any], split: Callable[[Any], Any] = unstack) -> list[Any]:
+    def unpack(self, arrays: Sequence[Leaf], split: Callable[[Any], Any] = unstack) -> list[Any]:
         """The values again."""
         values: list[Any] = [None] * self.size
         for part, array in zip(self.parts, arrays, strict=True):

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from layerseq.arrays import Leaf
 from layerseq.rolling import remat, rows
 from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Value, Values
 from layerseq.upstream import jaxprs
@@ -61,7 +62,7 @@ def _nested(part: Nested, values: Values, known: Known) -> None:
 
 
 def _scan(scan: Scan, values: Values, known: Known) -> None:
-    def typed(array: Any, value: Value) -> Any:
+    def typed(array: Leaf, value: Value) -> Any:
         return jaxprs.with_weak_type(array, values.types[value])
 
     def stacked(column: tuple[Value, ...]) -> Any:

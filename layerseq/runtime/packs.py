@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from layerseq.arrays import Leaf, Placeholder, kind_of, type_of
 from layerseq.errors import UsageError
@@ -38,7 +39,7 @@ def split(pack: jax.Array) -> list[jax.Array]:
     return rows
 
 
-def _remember(rows: Sequence[Leaf], pack: Any) -> None:
+def _remember(rows: Sequence[Leaf], pack: Leaf) -> None:
     if is_tracing() or not all(issubclass(kind, type(pack)) for kind in set(map(type, rows))):
         return  # NumPy arrays can change in place.
     key, forget = id(rows[0]), _BESIDE.pop
@@ -49,7 +50,7 @@ def _remember(rows: Sequence[Leaf], pack: Any) -> None:
     _BESIDE[key] = [weakref.ref(row, drop) for row in rows], pack
 
 
-def current_value(variable: Any) -> Leaf:
+def current_value(variable: nnx.Variable[Leaf]) -> Leaf:
     """The array of a Variable that is in no pack, also in `ls.hold`."""
     value = flax.value_of(variable)
     if type(value) is not Held:
@@ -58,7 +59,7 @@ def current_value(variable: Any) -> Leaf:
     return value.holding.array
 
 
-def set_current_value(variable: Any, array: jax.Array) -> None:
+def set_current_value(variable: nnx.Variable[Leaf], array: jax.Array) -> None:
     """Sets the array of a Variable that is in no pack. It stays held if it can."""
     value = flax.value_of(variable)
     if type(value) is Held and value.type == type_of(array):
@@ -70,7 +71,7 @@ def set_current_value(variable: Any, array: jax.Array) -> None:
 class Holding:
     """The array of one Variable, or the pack of several, which have a `Held` in its place meanwhile."""
 
-    def __init__(self, variables: list[Any], array: Leaf, holder: str):
+    def __init__(self, variables: list[nnx.Variable[Leaf]], array: Leaf, holder: str):
         self.variables, self.holder = variables, holder
         self.is_pack = len(variables) > 1
         self.array = array

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from layerseq.arrays import describe, is_key
+from layerseq.arrays import Leaf, describe, is_key
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.graph import kinds
 from layerseq.graph.encoder import Encoder, Mode
@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
 
     spec: Spec
     objects: list[Any]  # the things in a batch that are no arrays, and have an identity
-    leaves: list[Any]
+    leaves: list[Leaf]
     rows: Any
     steps: int
     room: int
@@ -50,7 +50,7 @@ class Chunk(NamedTuple):
         shapes = [jax.ShapeDtypeStruct((*size, *leaf.shape[1:]), leaf.dtype) for leaf in self.leaves]
         return self.filled(shapes)
 
-    def filled(self, leaves: list[Any]) -> Any:
+    def filled(self, leaves: list[Leaf]) -> Any:
         """One batch, with these arrays."""
         return decode(self.spec, iter(leaves), self.objects)
 
@@ -255,7 +255,7 @@ class Arrays(Source):
             arrays = self._on_device = list(map(inputs.to_device, arrays))
         return arrays
 
-    def _gathered(self, leaf: Any, rows: np.ndarray, steps: int) -> Any:
+    def _gathered(self, leaf: Leaf, rows: np.ndarray, steps: int) -> Any:
         if not isinstance(leaf, np.ndarray):
             return leaf[rows]
         if self._seed is None and rows[steps - 1, -1] - rows[0, 0] + 1 == rows[:steps].size:

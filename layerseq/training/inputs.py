@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import Leaf
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.functions import package_of
 
@@ -61,7 +62,7 @@ def _from_table(table: Any, name: str) -> np.ndarray:
     return table.to_numpy(dtype=float)
 
 
-def narrow_dtype(array: Any) -> Any:
+def narrow_dtype(array: Leaf) -> Any:
     """The dtype that JAX will give an array."""
     return (
         jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
@@ -70,7 +71,7 @@ def narrow_dtype(array: Any) -> Any:
     )
 
 
-def require_fitting(array: Any, name: str) -> None:
+def require_fitting(array: Leaf, name: str) -> None:
     """Raises if JAX would wrap some of an array's integers around."""
     dtype = narrow_dtype(array)
     if dtype != array.dtype and dtype.kind in "iu" and array.size:
@@ -81,7 +82,7 @@ def require_fitting(array: Any, name: str) -> None:
             )
 
 
-def narrowed(array: Any, name: str) -> Any:
+def narrowed(array: Leaf, name: str) -> Any:
     """An array in the dtype that JAX will give it."""
     if not isinstance(array, np.ndarray):
         return array
@@ -90,7 +91,7 @@ def narrowed(array: Any, name: str) -> Any:
         return np.asarray(array).astype(narrow_dtype(array), copy=False)
 
 
-def to_device(array: Any) -> jax.Array:
+def to_device(array: Leaf) -> jax.Array:
     """A copy of an array on the default device."""
     if not isinstance(array, np.ndarray) or array.nbytes < 1 << 22 or jax.default_backend() != "cpu":
         return jax.device_put(array, may_alias=False)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from layerseq.arrays import is_key, spread_of
+from layerseq.arrays import Leaf, is_key, spread_of
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.rolling import storage
 from layerseq.training.batches import Chunk
@@ -25,7 +25,7 @@ class Placement:
         """The context in which to trace and run."""
         return contextlib.nullcontext()
 
-    def state(self, arrays: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
+    def state(self, arrays: Sequence[Leaf], stacked: Sequence[bool]) -> list[Any]:
         """For each array of the state, its sharding, or None to leave it. `stacked` marks the packs."""
         own = list(map(spread_of, arrays))
         replicated = self.replicated(own)
@@ -75,10 +75,10 @@ class OnMesh(Placement):
         spec = () if axis is None else (*[None] * axis, self.mesh.axis_names)
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
-    def state(self, arrays: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
+    def state(self, arrays: Sequence[Leaf], stacked: Sequence[bool]) -> list[Any]:
         return [self._state(array, is_pack) for array, is_pack in zip(arrays, stacked, strict=True)]
 
-    def _state(self, array: Any, is_pack: bool) -> NamedSharding:
+    def _state(self, array: Leaf, is_pack: bool) -> NamedSharding:
         own = spread_of(array)
         if (
             isinstance(own, NamedSharding)
@@ -94,7 +94,7 @@ class OnMesh(Placement):
     def chunk(self, chunk: Chunk) -> Chunk:
         return chunk._replace(leaves=list(map(self._batches, chunk.leaves)))
 
-    def _batches(self, leaf: Any) -> Any:
+    def _batches(self, leaf: Leaf) -> Any:
         # A batch that does not divide is computed whole on every device: padding would change statistics.
         divides = leaf.ndim > 1 and leaf.shape[1] % self.mesh.size == 0 and leaf.size
         return put(leaf, self._split(1 if divides else None))
@@ -107,13 +107,13 @@ class AcrossMembers(OnMesh):
         super().__init__(Mesh(np.array(jax.devices()), ("members",)) if mesh is None else mesh, "data")
         self.members_multiple = self.mesh.size
 
-    def _state(self, array: Any, is_pack: bool) -> NamedSharding:
+    def _state(self, array: Leaf, is_pack: bool) -> NamedSharding:
         return self._split(0)
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def _batches(self, leaf: Any) -> Any:
+    def _batches(self, leaf: Leaf) -> Any:
         return put(leaf, self._split(None))
 
     def local(self, chunk: Chunk) -> Chunk:
@@ -130,7 +130,7 @@ def placement_for(mesh: Mesh | None, shard: str) -> Placement:
     return Placement() if mesh is None else OnMesh(mesh, shard)
 
 
-def put(array: Any, sharding: Any) -> jax.Array:
+def put(array: Leaf, sharding: Any) -> jax.Array:
     """`array` with `sharding`, also where that spans processes, each of which then gives the same values."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
@@ -139,7 +139,7 @@ def put(array: Any, sharding: Any) -> jax.Array:
     return on_host(array, lambda data: jax.make_array_from_callback(data.shape, sharding, data.__getitem__))
 
 
-def on_host(array: Any, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
+def on_host(array: Leaf, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
     """`place` of the array's values in NumPy, which cannot hold typed random keys."""
     if isinstance(array, jax.Array) and is_key(array):
         data = place(np.asarray(jax.random.key_data(array)))

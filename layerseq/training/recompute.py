@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Literal
 
-from layerseq.upstream.jaxprs import ELEMENTWISE, Body, Equation, Jaxpr, bind
+from layerseq.upstream.jaxprs import ELEMENTWISE, Atom, Body, Equation, Jaxpr, bind
 
 # For the id of an array: the array, and the cheap equation and the inputs that made it.
 Recipes = dict[int, tuple[Any, Equation, list[Any]]]
@@ -40,7 +40,7 @@ def _record(jaxpr: Jaxpr, arguments: Sequence[Any], recipes: Recipes) -> list[An
     body = Body.of(jaxpr)
     known = body.constants | dict(zip(body.invars, arguments, strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
+    def read(atoms: Sequence[Atom]) -> list[Any]:
         return [atom.val if type(atom) is Literal else known[atom] for atom in atoms]
 
     for equation in body.eqns:

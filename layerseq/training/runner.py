@@ -114,7 +114,7 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
     return jax.jit(run, donate_argnums=0 if options.check == "step" else (), out_shardings=shardings)
 
 
-def _batch(leaf: Any, rows: Any, number: Any) -> Any:
+def _batch(leaf: Leaf, rows: Any, number: Any) -> Any:
     if rows is not None:
         picked = jax.lax.dynamic_index_in_dim(rows, number, keepdims=False, allow_negative_indices=False)
         return leaf.at[picked].get(mode="promise_in_bounds", wrap_negative_indices=False)

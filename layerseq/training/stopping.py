@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import Leaf
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError, require_choice, require_count
 
 
@@ -20,7 +21,7 @@ class _Record:
     best: float = math.inf  # with the sign that makes less better
     waited: int = 0
     seen: int = 0  # how many values of the metric
-    values: list[tuple[nnx.Variable[Any], Any]] = dataclasses.field(default_factory=list)
+    values: list[tuple[nnx.Variable[Leaf], Any]] = dataclasses.field(default_factory=list)
 
 
 class EarlyStopping:
@@ -109,7 +110,7 @@ class EarlyStopping:
             variable.set_raw_value(value)
 
 
-def _variables(model: nnx.Module) -> dict[str, nnx.Variable[Any]]:
+def _variables(model: nnx.Module) -> dict[str, nnx.Variable[Leaf]]:
     """The weights and statistics. Random streams go on."""
     found = ((parts, node) for parts, node in paths.walk(model) if isinstance(node, nnx.Variable))
     return {paths.join(parts): node for parts, node in found if not isinstance(node, nnx.RngState)}

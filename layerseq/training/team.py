@@ -103,7 +103,7 @@ class Team:
         with self.placement.context(), jax.debug_nans(False), jax.debug_infs(False):
             yield
 
-    def _sent(self, arrays: list[Any], replicated: Any) -> list[Any]:
+    def _sent(self, arrays: list[Leaf], replicated: Any) -> list[Any]:
         """Small arrays on the devices. Those that are as in the last call are there already."""
         if replicated is not None:
             return arrays

@@ -17,7 +17,7 @@ from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
 from layerseq.rolling.rows import Layout, map_rows, stack
-from layerseq.upstream.traces import is_tracer, is_tracing
+from layerseq.upstream.traces import active_trace, is_tracer, is_tracing, resumed
 
 # True, False, a Boolean array where a Switch decides at run time, or None where only the values can tell.
 Used = Any
@@ -67,7 +67,8 @@ class Tangent(Mapping[str, jax.Array]):
         self, structure: Structure, arrays: Sequence[Leaf], used: Sequence[Used], origin: Origin | None
     ):
         self._structure, self._arrays, self._flags, self._origin = structure, list(arrays), list(used), origin
-        self._leaves: list[Any] | None = None
+        self._leaves: list[Leaf] | None = None
+        self._trace = active_trace() if any(map(is_tracer, [*self._arrays, *self._flags])) else None
         # Whether it is the gradient of a loss that used none of the parameters.
         self.is_of_constant = False
 
@@ -228,7 +229,7 @@ class Tangent(Mapping[str, jax.Array]):
         if all(flag is None for flag in self._flags):
             return self._arrays
         layout = Layout.of(self._arrays)
-        with _where_they_are([*self._arrays, *self._flags]):
+        with resumed(self._trace), _where_they_are([*self._arrays, *self._flags]):
             flags = [
                 self._flags[part]
                 if isinstance(part, int)

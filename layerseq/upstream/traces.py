@@ -5,7 +5,7 @@ import itertools
 from typing import Any, Literal
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import get_opaque_trace_state, set_current_trace, take_current_trace
 from jax.sharding import NamedSharding
 
 with jax.core.eval_context():
@@ -23,6 +23,17 @@ def current_trace() -> object:
 def is_tracing() -> bool:
     """Whether a JAX transform is active."""
     return get_opaque_trace_state() != _EAGER
+
+
+def active_trace() -> object:
+    """The trace that operations go to now."""
+    with take_current_trace() as trace:
+        return trace
+
+
+def resumed(trace: object) -> contextlib.AbstractContextManager[None]:
+    """Goes back into `trace` if there is none at all, as when `jax.jvp` flattens its function's result."""
+    return set_current_trace(trace) if active_trace() is None else contextlib.nullcontext()
 
 
 def is_tracer(value: object) -> bool:

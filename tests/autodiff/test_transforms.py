@@ -17,6 +17,7 @@ from tests.helpers import (
     inputs,
     linear,
     plain_loop,
+    siblings,
     square,
 )
 
@@ -189,6 +190,19 @@ def test_second_order(wrap):
     assert_close(dict(wrap(ls.grad(penalty))(model)), expected, 1e-4)
     product = wrap(lambda model: ls.jvp(ls.grad(square), model, ls.grad(square)(model, x), x)[1])(model)
     assert_close(dict(2 * product), expected, 1e-4)
+
+
+def test_a_tangent_leaves_jaxs_own_jvp():
+    model, x = siblings(1), inputs()
+    zero = ls.zero_tangent(model)
+
+    def gradient(scale):
+        return ls.grad(lambda model: scale * square(model, x))(model), zero
+
+    (value, constant), (slope, _) = jax.jvp(gradient, (2.0,), (1.0,))
+    assert_close(dict(slope), dict(ls.grad(square)(model, x)))
+    assert value.unused == {path for path in value if path.startswith("net_b")}
+    assert constant.unused == set(zero)
 
 
 def test_per_example_gradients_of_a_closed_over_model():

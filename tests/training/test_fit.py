@@ -239,6 +239,7 @@ def test_ctrl_c_in_the_middle_of_a_compiled_call():
     ],
 )
 @pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.filterwarnings("ignore:the run had 2 batches, but accumulate=4")
 def test_a_step_that_is_not_finite_is_not_applied(spoil, cause, accumulate):
     def run(count):
         model = make()[0]

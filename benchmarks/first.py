@@ -28,7 +28,7 @@ def measure(case):
     first = time.perf_counter() - began
 
     def run(steps):
-        return [step(model, optimizer, *batch) for _ in range(steps)], jax.tree.leaves(model[-1])
+        return [step(model, optimizer, *batch) for _ in range(steps)], jax.tree.leaves(layers[-1])
 
     timed(run, 2)
     return {"first step (s)": first, "further step (ms)": 1e3 * timed(run, 10) / 10}

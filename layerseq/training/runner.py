@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from layerseq.arrays import Leaf, bytes_of, on_device
 from layerseq.training.recompute import with_tail
 from layerseq.upstream import jaxprs
-from layerseq.upstream.jaxprs import Jaxpr
+from layerseq.upstream.jaxprs import ArrayType, Jaxpr
 
 _MOST_LOG_BYTES = 16 << 20
+_ARRAYS_PER_CHECK = 6
 
 
 class Options(NamedTuple):
@@ -50,7 +51,16 @@ def room_for(jaxpr: Jaxpr, changed: int, members: int, most: int) -> int:
 def is_finite(new: Sequence[Leaf], old: Sequence[Leaf], loss: Leaf) -> jax.Array:
     """Whether the loss and the new state are finite. An infinity that was there before may stay."""
     pairs = [(on_device(a), b) for a, b in zip(new, old, strict=True) if jnp.issubdtype(a.dtype, jnp.inexact)]
-    checks = [(jnp.isfinite(a) | (a == on_device(b))).all() for a, b in pairs]
+    alike: dict[ArrayType, list[jax.Array]] = {}
+    for a, b in pairs:
+        flags = jnp.isfinite(a) | (a == on_device(b))
+        alike.setdefault(jax.typeof(flags), []).append(flags)
+    # XLA stores the flags that it reduces, so a parameter and its moments share theirs.
+    checks = [
+        functools.reduce(jnp.logical_and, group[start : start + _ARRAYS_PER_CHECK]).all()
+        for group in alike.values()
+        for start in range(0, len(group), _ARRAYS_PER_CHECK)
+    ]
     return functools.reduce(jnp.logical_and, checks, jnp.isfinite(loss).all())
 
 

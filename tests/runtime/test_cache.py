@@ -159,7 +159,7 @@ def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
         ls.fit(model, square, [(x,), (x,), (x * np.nan,)], optimizer)
     (memory,) = (program.memory_analysis() for program in compiled)
     assert memory.alias_size_in_bytes >= 3 * size
-    assert memory.temp_size_in_bytes < 2 * size
+    assert memory.temp_size_in_bytes < 1.6 * size
     for _ in range(2):
         ls.jit(train_step)(twin, plain, x)
     assert_close(moments(optimizer, model), moments(plain, twin))

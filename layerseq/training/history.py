@@ -95,7 +95,7 @@ class History(dict[str, np.ndarray]):
         if f"val_{name}" in self:
             axes.plot(self.validated, self[f"val_{name}"], ".-", color="C1", label="validation")
         shown = np.concatenate([line.get_ydata() for line in axes.lines])
-        if len(shown) and shown.min() > 0 and shown.max() > 20 * shown.min():
+        if name == "loss" and len(shown) and shown.min() > 0 and shown.max() > 20 * shown.min():
             axes.set_yscale("log")
         axes.set_xlabel("step")
         axes.set_ylabel(name, parse_math=False)

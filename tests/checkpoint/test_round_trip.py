@@ -153,6 +153,12 @@ def test_every_layer_round_trips(path):
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
+def test_a_format_2_checkpoint_of_fit_resumes(version, path):
+    path.write_bytes((zoo.FIXTURES / f"format-2-flax-{version}-fit.safetensors").read_bytes())
+    assert_close(zoo.fitted(8, path), zoo.fitted(8, None))
+
+
+@pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
 @pytest.mark.parametrize("number", [1, 2])
 def test_files_of_each_format_and_flax_version_open(number, version):
     stem = zoo.FIXTURES / f"format-{number}-flax-{version}"

@@ -81,6 +81,15 @@ def run():
     return model, optimizer
 
 
+def fitted(steps, checkpoint):
+    """A run by steps, with a moving average and early stopping. Gives its history and its average."""
+    model = ls.mlp([2, 4, 2], rngs=nnx.Rngs(0))
+    optimizer = ls.Optimizer(model, optax.sgd(0.01, 0.9), ema=0.5, master=True)
+    options = {"every": 2, "validation": (X,), "callbacks": [ls.EarlyStopping()], "checkpoint": checkpoint}
+    history = ls.fit(model, lambda m, x: jnp.mean(m(x) ** 2), (X,), optimizer, steps=steps, **options)
+    return dict(history), ls.parameters(optimizer.averaged(model))
+
+
 if __name__ == "__main__":
     stem = FIXTURES / f"format-{FORMAT}-flax-{flax.__version__}"
     assert not list(FIXTURES.glob(f"{stem.name}-*")), "The fixtures of a format are written once."
@@ -92,3 +101,4 @@ if __name__ == "__main__":
     ls.save(f"{stem}-run.safetensors", (model, optimizer))
     losses = ls.fit(model, loss, (X,), optimizer, epochs=3)["loss"]
     ls.save(f"{stem}-losses.safetensors", losses)
+    fitted(4, f"{stem}-fit.safetensors")

@@ -78,7 +78,9 @@ class Sequential(Chain):
     >>> model(jnp.ones((5, 2))).shape
     (5, 1)
 
-    A keyword of a call goes to every layer that has a parameter of that name.
+    A keyword of a call goes to every layer that has a parameter of that name. An index may be a position,
+    a name or a path, and `append` and `insert` take a `name=`. Besides a list's methods it has `names`,
+    `activations(x)`, `differentiable_map(fn)` and `differentiable_reduce(initial, step)`.
 
     Args:
         *layers: Layers, one iterable of layers, or one dict of name to layer.

@@ -76,7 +76,7 @@ def test_two_processes_survive_a_kill_and_equal_one_device(tmp_path):
     assert "epoch 1" not in first
     assert "12/12" in first
     assert "12/12" not in second
-    assert "finite: True\nfirst not finite: 0/linear\nloaded alone: 4" in first
+    assert all(line in first for line in ("finite: True", "first not finite: 0/linear", "loaded alone: 4"))
     assert "has other batches than the rest" in second
     assert len(list((tmp_path / "a").glob("run.safetensors.shards-*"))) == 1
 

@@ -32,8 +32,9 @@ def active_trace() -> object:
 
 
 def resumed(trace: object) -> contextlib.AbstractContextManager[None]:
-    """Goes back into `trace` if there is none at all, as when `jax.jvp` flattens its function's result."""
-    return set_current_trace(trace) if active_trace() is None else contextlib.nullcontext()
+    """Goes back into `trace` if none is active, as when `jax.jvp` flattens its function's result."""
+    is_needed = trace is not None and (active_trace() is None or not is_tracing())
+    return set_current_trace(trace) if is_needed else contextlib.nullcontext()
 
 
 def is_tracer(value: object) -> bool:

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 import layerseq as ls
-from benchmarks.clock import in_turns
+from benchmarks.clock import in_turns, ratio, timed
 from benchmarks.ways import functional
 from benchmarks.workloads import ADAMW, WORKLOADS, Workload, mse
 
@@ -65,6 +65,7 @@ def ensemble():
 
 def measure(case):
     calls = predicting(WORKLOADS[case.removeprefix("predict, ")]) if "predict" in case else ensemble()
-    in_turns(calls, rounds=1)
-    times = in_turns(calls)
-    return {"hand (ms a call)": 1e3 * times["hand"], "layerseq": times["layerseq"] / times["hand"]}
+    for call in calls.values():
+        timed(call)
+    hand, ours = in_turns(calls, seconds=10).values()
+    return {"hand (ms a call)": 1e3 * np.median(hand), "layerseq": ratio(ours, hand)}

@@ -1,5 +1,6 @@
 """Measuring time and memory."""
 
+import itertools
 import resource
 import statistics
 import sys
@@ -14,10 +15,19 @@ def timed(function, *arguments):
     return time.perf_counter() - began
 
 
-def in_turns(calls, rounds=3):
-    """The median time of each call. They take turns, so that a slow spell hits all alike."""
-    times = [{name: timed(call) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: statistics.median(found[name] for found in times) for name in calls}
+def in_turns(calls, seconds):
+    """The times of each call, over at least three rounds and about so many seconds in all."""
+    times, deadline = {name: [] for name in calls}, time.perf_counter() + seconds
+    for done in itertools.count():
+        if done >= 3 and time.perf_counter() > deadline:
+            return times
+        for name, call in calls.items():
+            times[name].append(timed(call))
+
+
+def ratio(times, baseline):
+    """The median over the rounds, so that a slow spell of the machine hits both sides alike."""
+    return statistics.median(a / b for a, b in zip(times, baseline, strict=True))
 
 
 def peak_megabytes():

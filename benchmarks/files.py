@@ -1,5 +1,6 @@
 """Saving and loading a 500 MB model, against its arrays through bare safetensors."""
 
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -17,11 +18,10 @@ def measure(case):
     arrays = ls.parameters(model)
     with tempfile.TemporaryDirectory() as folder:
         ours, bare = Path(folder, "model.safetensors"), Path(folder, "arrays.safetensors")
-        return in_turns(
-            {
-                "save (s)": lambda: ls.save(ours, model),
-                "bare save (s)": lambda: safetensors.flax.save_file(arrays, bare),
-                "load (s)": lambda: ls.load(ours, allow=[Block]),
-                "bare load (s)": lambda: safetensors.flax.load_file(bare),
-            }
-        )
+        calls = {
+            "save (s)": lambda: ls.save(ours, model),
+            "bare save (s)": lambda: safetensors.flax.save_file(arrays, bare),
+            "load (s)": lambda: ls.load(ours, allow=[Block]),
+            "bare load (s)": lambda: safetensors.flax.load_file(bare),
+        }
+        return {name: statistics.median(times) for name, times in in_turns(calls, seconds=0).items()}

@@ -2,8 +2,10 @@
 
 import functools
 
+import numpy as np
+
 from benchmarks import peers, ways
-from benchmarks.clock import in_turns
+from benchmarks.clock import in_turns, ratio, timed
 from benchmarks.workloads import WORKLOADS
 
 CASES = list(WORKLOADS)
@@ -17,10 +19,11 @@ def measure(case):
         ours["own loop"] = ways.own_loop
     else:  # These two unroll a deep stack, and compile it for up to a minute; see `first`.
         others |= {"Keras": peers.with_keras, "nnx.jit": peers.with_nnx}
-    epochs = dict.fromkeys(ours, workload.epochs) | dict.fromkeys(others, max(1, workload.epochs // 30))
+    epochs = dict.fromkeys(ours, workload.epochs) | dict.fromkeys(others, max(1, workload.epochs // 60))
     runs = {name: way(workload) for name, way in (ours | others).items()}
-    in_turns({name: functools.partial(run, 1) for name, run in runs.items()}, rounds=1)
-    times = in_turns({name: functools.partial(run, epochs[name]) for name, run in runs.items()})
-    steps = {name: seconds / (epochs[name] * workload.steps) for name, seconds in times.items()}
+    for run in runs.values():
+        timed(run, 1)
+    times = in_turns({name: functools.partial(run, epochs[name]) for name, run in runs.items()}, seconds=55)
+    steps = {name: np.array(seconds) / (epochs[name] * workload.steps) for name, seconds in times.items()}
     hand = steps.pop("hand")
-    return {"hand (ms a step)": 1e3 * hand} | {name: step / hand for name, step in steps.items()}
+    return {"hand (ms a step)": 1e3 * np.median(hand)} | {name: ratio(t, hand) for name, t in steps.items()}

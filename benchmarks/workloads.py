@@ -72,12 +72,12 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "MLP 8-32-32-1": Workload((8, 32, 32, 1), 32, 128, 150),
-    "MLP 784-256-256-10": Workload((784, 256, 256, 10), 128, 200, 3),
-    "MLP 3072-64-10": Workload((3072, 64, 10), 64, 200, 3),
-    "blocks 3 x 64": Workload((64,), 32, 100, 40, depth=3),
+    "MLP 8-32-32-1": Workload((8, 32, 32, 1), 32, 128, 300),
+    "MLP 784-256-256-10": Workload((784, 256, 256, 10), 128, 200, 4),
+    "MLP 3072-64-10": Workload((3072, 64, 10), 64, 200, 4),
+    "blocks 3 x 64": Workload((64,), 32, 100, 80, depth=3),
     "blocks 256 x 64": Workload((64,), 32, 20, 5, depth=256),
-    "blocks 64 x 256": Workload((256,), 32, 20, 2, depth=64),
+    "blocks 64 x 256": Workload((256,), 32, 20, 3, depth=64),
     "stochastic depth 32 x 128": Workload((128,), 64, 20, 4, depth=32, stochastic=True),
 }
 LARGE = Workload((1024,), 32, 4, 1, depth=120)  # 500 MB

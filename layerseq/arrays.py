@@ -1,7 +1,7 @@
 """Questions about arrays and their types."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -17,6 +17,17 @@ class Placeholder:
     """Stands in a Variable for an array that is kept elsewhere."""
 
     type: ArrayType
+
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises an error that says where the array is."""
+        raise NotImplementedError
+
+
+def require_not_held(values: Iterable[object]) -> None:
+    """Raises if one of the values is a placeholder."""
+    for value in values:
+        if isinstance(value, Placeholder):
+            value.refuse()
 
 
 _ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, np.generic)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -42,6 +42,22 @@ class Container(nnx.Module):
     # inside a transform, where identity cannot.
     _serials: tuple[int, ...]
     _issued: int
+
+
+class Opened(NamedTuple):
+    """A pytree's top level."""
+
+    children: list[Any]
+    static: object
+    build: Callable[[list[Any]], Any]
+
+
+class OwnPytree:
+    """A pytree of ours that shows JAX and Flax another form than it has. It has no paths in it."""
+
+    def _open(self) -> Opened | None:
+        """What layerseq sees in its place. With None, that is its attributes, as of a module."""
+        return None
 
 
 def is_node(value: object) -> bool:
@@ -100,11 +116,6 @@ def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
     return [(key_part(keys[0]), child) for keys, child in pairs], treedef
 
 
-def has_own_view(value: Any) -> bool:
-    """Whether `value` is a pytree of ours for other libraries, and says in `_open` what we should see."""
-    return "_open" in vars(type(value)) and type(value).__module__.startswith("layerseq.")
-
-
 def children(value: Any) -> list[tuple[str | int, Any]]:
     """The labelled children of a module or a pytree: layers in order, then attributes by name.
 
@@ -112,7 +123,7 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
     """
     if type(value) is dict:  # JAX cannot sort keys of mixed types.
         return _by_label([(key_part(jax.tree_util.DictKey(key)), item) for key, item in value.items()])
-    if has_own_view(value):
+    if isinstance(value, OwnPytree):
         return []
     if not isinstance(value, nnx.Pytree):
         opened = open_pytree(value)

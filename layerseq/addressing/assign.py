@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Placeholder, describe, is_array_type, is_key
+from layerseq.arrays import describe, is_array_type, is_key, require_not_held
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer
@@ -112,8 +112,7 @@ def _arrays_of(model: nnx.Module) -> dict[str, _Target]:
         parts, node, above = pending.pop()
         path, is_variable = paths.join(parts), isinstance(node, nnx.Variable)
         value = node.get_raw_value() if is_variable else node
-        if isinstance(value, Placeholder):
-            np.asarray(value)  # It explains itself.
+        require_not_held([value])
         if (
             is_variable
             and is_array_type(type(value))

@@ -13,7 +13,7 @@ from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.keys import Identity, Private
 from layerseq.runtime.notices import warn
-from layerseq.upstream.traces import current_trace, is_tracer
+from layerseq.upstream.traces import is_tracer, trace_id
 
 Patch = Callable[[Any], Any]
 
@@ -102,7 +102,7 @@ class _Visits(Private):
     """Which layers have been called, and the tracers that they made inside other transforms."""
 
     def __init__(self) -> None:
-        self.trace = current_trace()
+        self.trace = trace_id()
         self.called: set[str] = set()
         self.inner: set[Identity] = set()
 
@@ -119,6 +119,6 @@ def _hook(
     visits.called.add(path)
     if seen is not None:
         seen[path] = output
-        if current_trace() != visits.trace:
+        if trace_id() != visits.trace:
             visits.inner.update(Identity(leaf) for leaf in jax.tree.leaves(output) if is_tracer(leaf))
     return output

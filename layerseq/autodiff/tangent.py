@@ -44,7 +44,7 @@ class Origin(NamedTuple):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Tangent(Mapping[str, jax.Array]):
+class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     """A read-only mapping from path to array, and a pytree, that knows what the loss did not use.
 
     >>> model = ls.Parallel(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), nnx.Linear(2, 1, rngs=nnx.Rngs(1)))
@@ -245,12 +245,10 @@ class Tangent(Mapping[str, jax.Array]):
     def tree_unflatten(cls, structure: Structure, children: Sequence[Any]) -> "Tangent":
         return cls(structure, children, [None] * len(children), None)
 
-    def _open(self) -> tuple[list[Any], Any, Callable[[list[Any]], "Tangent"]]:
+    def _open(self) -> paths.Opened:
         """Through layerseq's own transforms the flags stay exact."""
-        structure, known = (
-            self._structure,
-            tuple(f if isinstance(f, bool | None) else ... for f in self._flags),
-        )
+        structure = self._structure
+        known = tuple(flag if isinstance(flag, bool | None) else ... for flag in self._flags)
 
         def build(children: list[Any]) -> Tangent:
             supply = iter(children[len(known) :])
@@ -259,7 +257,7 @@ class Tangent(Mapping[str, jax.Array]):
             )
 
         traced = [flag for flag in self._flags if not isinstance(flag, bool | None)]
-        return [*self._arrays, *traced], (structure, known), build
+        return paths.Opened([*self._arrays, *traced], (structure, known), build)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tangent, (self._structure, self._arrays, self._flags, None)

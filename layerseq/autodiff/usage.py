@@ -1,18 +1,20 @@
 """Finds which gradients are structurally zero, from the jaxpr of the backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
+from layerseq.arrays import Leaf
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
 from layerseq.upstream.jaxprs import (
     PRODUCTS,
     Body,
+    Equation,
+    Jaxpr,
     bind,
     called_by,
     contains,
@@ -57,33 +59,24 @@ def _is_gate(equation: Any) -> bool:
     return equation.primitive is gate_p
 
 
-def _static(jaxpr: Any, inputs: Sequence[Flag]) -> list[Flag]:
+def _static(jaxpr: Jaxpr, inputs: Sequence[Flag]) -> list[Flag]:
     """The levels of a jaxpr's outputs, whatever branches are taken."""
-    body = Body.of(jaxpr)
-    known = dict(zip(body.invars, inputs, strict=True))
+    return Body.of(jaxpr).interpret(
+        inputs, _static_equation, lambda _: OTHER, lambda value: OTHER if np.any(np.asarray(value)) else ZERO
+    )
 
-    def read(atom: Any) -> Flag:
-        if type(atom) is Literal:
-            return OTHER if np.any(np.asarray(atom.val)) else ZERO
-        return known.get(atom, OTHER)
 
-    for equation in body.eqns:
-        flags = [read(atom) for atom in equation.invars]
-        if (inner := called_by(equation)) is not None:
-            outputs = _static(inner, flags)
-        elif equation.primitive.name == "shard_map":  # A shard's rows are not the array's.
-            outputs = [
-                fl.collapse(f) for f in _static(equation.params["jaxpr"], [fl.collapse(f) for f in flags])
-            ]
-        elif equation.primitive.name == "cond":
-            branches = [_static(branch, flags[1:]) for branch in equation.params["branches"]]
-            outputs = [fl.highest(column) for column in zip(*branches, strict=True)]
-        elif equation.primitive.name == "scan":
-            outputs = _static_scan(equation, flags)
-        else:
-            outputs = fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return [read(atom) for atom in body.outvars]
+def _static_equation(equation: Equation, flags: list[Flag]) -> list[Flag]:
+    if (inner := called_by(equation)) is not None:
+        return _static(inner, flags)
+    if equation.primitive.name == "shard_map":  # A shard's rows are not the array's.
+        return list(map(fl.collapse, _static(equation.params["jaxpr"], list(map(fl.collapse, flags)))))
+    if equation.primitive.name == "cond":
+        branches = [_static(branch, flags[1:]) for branch in equation.params["branches"]]
+        return [fl.highest(column) for column in zip(*branches, strict=True)]
+    if equation.primitive.name == "scan":
+        return _static_scan(equation, flags)
+    return fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
 
 
 def _level(equation: Any, flags: list[Flag]) -> int:
@@ -122,18 +115,16 @@ def _static_scan(equation: Any, flags: list[Flag]) -> list[Flag]:
 
 def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Any]) -> tuple[list[Flag], list[Any]]:
     """Runs a jaxpr with a flag beside each value: LIVE if the cotangent reaches it past every gate."""
-    known = {variable: (ZERO, value) for variable, value in body.constants.items()}
-    known.update(zip(body.invars, zip(flags, values, strict=True), strict=True))
 
-    def read(atoms: Sequence[Any]) -> tuple[list[Flag], list[Any]]:
-        pairs = [(ZERO, atom.val) if type(atom) is Literal else known[atom] for atom in atoms]
+    def apart(pairs: list[tuple[Flag, Leaf]]) -> tuple[list[Flag], list[Leaf]]:
         return [flag for flag, _ in pairs], [value for _, value in pairs]
 
-    for equation in body.eqns:
-        if equation.outvars:  # The others are effects, which must not happen twice.
-            outputs = _dynamic_equation(equation, *read(equation.invars))
-            known.update(zip(equation.outvars, zip(*outputs, strict=True), strict=True))
-    return read(body.outvars)
+    def apply(equation: Equation, inputs: list[tuple[Flag, Leaf]]) -> Iterable[tuple[Flag, Leaf]]:
+        if not equation.outvars:  # It is an effect, which must not happen twice.
+            return []
+        return zip(*_dynamic_equation(equation, *apart(inputs)), strict=True)
+
+    return apart(body.interpret(list(zip(flags, values, strict=True)), apply, lambda value: (ZERO, value)))
 
 
 def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[list[Flag], list[Any]]:

@@ -17,6 +17,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from layerseq import functions, paths
+from layerseq.arrays import require_not_held
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
 from layerseq.errors import BadValueError
@@ -145,8 +146,7 @@ class Description:
                 for k, v in sorted(vars(value).items())
             }
             return ["object", self._name(kind, parts), self._fields(fields, parts)]
-        if hasattr(value, "__jax_array__"):
-            value.__jax_array__()  # A value that `fit` has released explains itself.
+        require_not_held([value])
         self.unloadable.append(f"'{paths.join(parts)}' ({paths.name_of(value)})")
         entry = ["opaque", _fingerprint(value), self._items(opaque_children(value), parts)]
         self.opaque[id(entry)] = value

@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import is_array_type, is_key, spread_of
+from layerseq.arrays import is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import parse_dtype
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
@@ -69,6 +69,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
     `encode(value, *path)` gives a value's JSON, and `saved` has the nodes' ids.
     """
     state, store, subject, options = [], optimizer._store, optimizer._subject, optimizer._options
+    require_not_held(store.arrays())
     for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
         for (slot, owner), piece in zip(
             bucket.pieces(), _rows(array) if bucket.stacked else [array], strict=True

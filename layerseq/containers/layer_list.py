@@ -14,7 +14,7 @@ from layerseq.containers.display import list_repr
 from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
 from layerseq.paths import unwrapped
-from layerseq.upstream.traces import current_trace, is_tracing
+from layerseq.upstream.traces import is_tracing, trace_id
 
 Layer = Callable[..., Any]
 
@@ -57,7 +57,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         self._serials = tuple(range(len(items)))
         self._issued = len(items)
         if is_tracing():
-            _BUILT_IN_TRACE[self] = current_trace()
+            _BUILT_IN_TRACE[self] = trace_id()
 
     def _empty(self) -> Any:
         """An empty container with the same settings, for slices and sums."""
@@ -222,7 +222,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         self._commit(layers, names, serials, issued)
 
     def _commit(self, layers: list[Any], names: list[Any], serials: list[int], issued: int) -> None:
-        if is_tracing() and _BUILT_IN_TRACE.get(self) != current_trace():
+        if is_tracing() and _BUILT_IN_TRACE.get(self) != trace_id():
             raise UsageError(
                 f"a {paths.name_of(self)} cannot be edited inside jit, grad or another transform, "
                 "which may drop the edit. Edit it between calls, or edit a slice: model[:]."

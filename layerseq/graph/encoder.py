@@ -63,7 +63,7 @@ class Encoder:
         self.numbers: dict[int, int] = {}
         self._known, self._first = known or {}, first
         self._specs: dict[int, Const] = {}
-        self._open: set[int] = set()
+        self._entered: set[int] = set()  # A value that contains itself becomes a node.
 
     def encode(self, value: Any, mode: Mode) -> Spec:
         """The spec of `value`."""
@@ -180,43 +180,41 @@ class Encoder:
         return Branch(Const(lambda _: value, type(value)), tuple(children))
 
     def _container(self, value: Any, mode: Mode) -> Spec:
-        if mode in (Mode.MODULE, Mode.OUTSIDE) or id(value) in self._known or id(value) in self._open:
+        if mode in (Mode.MODULE, Mode.OUTSIDE) or id(value) in self._known or id(value) in self._entered:
             return self.node(value, Mode.MODULE if mode is Mode.MODULE else Mode.OUTSIDE)
         self.opened.append(value)
-        self._open.add(id(value))
+        self._entered.add(id(value))
         if type(value) is dict:
             keys = self._names(tuple(value))
             spec = Branch(_make_dict, (keys, *[self.encode(item, mode) for item in value.values()]))
         else:
             spec = self._branch(type(value), value, mode if type(value) is list else Mode.STATIC)
-        self._open.discard(id(value))
+        self._entered.discard(id(value))
         return spec
 
     def _other(self, value: Any, mode: Mode) -> Spec:
         if isinstance(value, nnx.Variable):
             raise mutable_array_error(value)
-        opened = None if mode is Mode.OUTSIDE or id(value) in self._open else open_value(value)
+        opened = None if mode is Mode.OUTSIDE or id(value) in self._entered else _open(value)
         if opened is None:
-            is_list = mode is Mode.MODULE and kinds.kind_of(value).base
-            return self.node(value, Mode.MODULE if is_list else Mode.OUTSIDE)
+            is_container = kinds.kind_of(value).base or isinstance(value, paths.OwnPytree)
+            return self.node(value, mode if mode is Mode.MODULE and is_container else Mode.OUTSIDE)
         children, static, build = opened
         self.opened.append(value)
-        self._open.add(id(value))
+        self._entered.add(id(value))
         specs = self.encode((type(value), static), Mode.STATIC), *[self.encode(c, mode) for c in children]
-        self._open.discard(id(value))
+        self._entered.discard(id(value))
         return Branch(Const(lambda parts: build(parts[1:]), type(value)), specs)
 
 
-def open_value(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
-    """The children of a pytree, its static part, and the function that rebuilds it; None for other
-    objects.
-    """
-    if paths.has_own_view(value):
+def _open(value: Any) -> paths.Opened | None:
+    """The top level of a pytree; None for other objects."""
+    if isinstance(value, paths.OwnPytree):
         return value._open()
     pairs, treedef = paths.open_pytree(value) or ([], None)
     if treedef is None or treedef.node_data()[1] is value:  # A leaf, or made with `register_static`.
         return None
-    return [child for _, child in pairs], treedef.node_data()[1], treedef.unflatten
+    return paths.Opened([child for _, child in pairs], treedef.node_data()[1], treedef.unflatten)
 
 
 def mutable_array_error(variable: nnx.Variable[Leaf]) -> BadTypeError:

@@ -1,8 +1,8 @@
 """A quick test, by identity, of whether some mutable objects still hold what they held."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
-from operator import call, is_, methodcaller
+from operator import call, is_not, methodcaller
 from typing import Any
 
 from flax import nnx
@@ -21,19 +21,21 @@ class Watch:
         self.sequences: list[Collection[Any]] = []
         self.variables: list[nnx.Variable[Leaf]] = []  # for their metadata
         self.readers: list[Callable[[], list[Any]]] = []
-        self._held: tuple[list[Any], list[int]] = ([], [])
+        self._items: list[object] = []
+        self._sizes: list[int] = []
 
-    def _read(self) -> tuple[list[Any], list[int]]:
+    def _read(self) -> tuple[Iterator[object], list[int]]:
         dicts = [*self.dicts, *map(flax.metadata_of, self.variables)]
-        groups: list[Any] = [*dicts, *self.sequences, *map(call, self.readers)]
-        return [*chain.from_iterable(groups), *chain.from_iterable(map(_values, dicts))], [*map(len, groups)]
+        groups: list[Collection[object]] = [*dicts, *self.sequences, *map(call, self.readers)]
+        return chain.from_iterable(chain(groups, map(_values, dicts))), [*map(len, groups)]
 
     def arm(self) -> "Watch":
         """Remembers the present contents."""
-        self._held = self._read()
+        items, self._sizes = self._read()
+        self._items = list(items)
         return self
 
     def changed(self) -> bool:
         """Whether anything was added, removed or replaced since `arm`."""
         items, sizes = self._read()
-        return sizes != self._held[1] or not all(map(is_, items, self._held[0]))
+        return sizes != self._sizes or any(map(is_not, items, self._items))

@@ -6,16 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq.arrays import Leaf, is_on_host, on_device, spread_of, type_of
 from layerseq.optim import accumulate, copies
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import Key, Skeleton, dissect, working
-from layerseq.rolling.tokens import live_equations
 from layerseq.upstream import jaxprs
-from layerseq.upstream.jaxprs import Atom
 from layerseq.upstream.optax import INJECTED
 from layerseq.upstream.traces import is_tracer
 
@@ -126,11 +123,4 @@ def _traced(
 def _some_outputs(jaxpr: jaxprs.Jaxpr, inputs: list[Leaf], wanted: list[int]) -> list[Any]:
     body = jaxprs.Body.of(jaxpr)
     body = body._replace(outvars=[body.outvars[number] for number in wanted])
-    known = body.constants | dict(zip(body.invars, inputs, strict=True))
-
-    def read(atoms: Sequence[Atom]) -> list[Any]:
-        return [atom.val if type(atom) is Literal else known[atom] for atom in atoms]
-
-    for equation in live_equations(body):
-        known.update(zip(equation.outvars, jaxprs.bind(equation, read(equation.invars)), strict=True))
-    return list(map(jnp.asarray, read(body.outvars)))
+    return list(map(jnp.asarray, body.pruned().interpret(inputs, jaxprs.bind)))

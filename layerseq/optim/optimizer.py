@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from layerseq.arrays import Leaf, type_of
+from layerseq.arrays import Leaf, require_not_held, type_of
 from layerseq.autodiff.parameters import share_of
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
@@ -118,6 +118,7 @@ class Optimizer(Linked, nnx.Pytree):
         names = self._subject.structure.paths
         if path not in self._subject.structure.index:
             raise StructureError(f"the optimizer has no parameter '{path}'.")
+        require_not_held(self._store.arrays())
         pairs = zip(self._store.index.buckets, self._store.arrays(), strict=True)
         state = {b.slot: a[b.owners.index(path)] if b.stacked else a for b, a in pairs if path in b.owners}
         shapes, link = dict(zip(names, self._subject.shapes, strict=True)), self.link()
@@ -152,8 +153,7 @@ class Optimizer(Linked, nnx.Pytree):
         leaves = list(graph.leaves)
         for variable, average in self.averages(model):
             leaves[graph.starts[graph.numbers[id(variable)]]] = average
-        if held := next((leaf for leaf in leaves if type(leaf) is Held), None):
-            held.__jax_array__()
+        require_not_held(leaves)
         return graph.copy(leaves)
 
     def sync(self, model: nnx.Module) -> None:
@@ -235,7 +235,7 @@ class Optimizer(Linked, nnx.Pytree):
     def catch_up(self) -> None:
         """Sets the clock to Optax's own step counts if those are ahead, as they are in Flax's copies."""
         slots = {leaf.slot for leaf in self._skeleton.leaves if leaf.slot.endswith("count")}
-        pairs = zip(self._store.index.buckets, self._store.arrays(), strict=True)
+        pairs = zip(self._store.index.buckets, map(current_value, self._store.variables), strict=True)
         counts = [array for b, array in pairs if b.slot in slots and jnp.issubdtype(array.dtype, jnp.integer)]
         steps = max((int(np.max(array.addressable_data(0), initial=0)) for array in counts), default=0)
         if steps > self.steps():

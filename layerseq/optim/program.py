@@ -9,12 +9,12 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
 from layerseq.arrays import type_of
 from layerseq.rolling.tokens import Tokens, constant_key
-from layerseq.upstream.jaxprs import Body, called_by
+from layerseq.upstream.jaxprs import Body, Equation, Jaxpr, called_by, types_of
 
 FOLDS = frozenset({"add", "mul", "max", "min", "and", "or"})
 
@@ -57,6 +57,9 @@ class Counted:
     local: dict[int, Value] = dataclasses.field(default_factory=dict)
 
 
+Operand = Value | Counted
+
+
 class SharedCountError(Exception):
     """A step count reaches something that belongs to no single parameter."""
 
@@ -89,31 +92,22 @@ class Program:
             self._known[key] = self.input(array)
         return Value(self._known[key], 0, None)
 
-    def inline(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
+    def inline(self, jaxpr: Jaxpr, arguments: Sequence[Operand]) -> list[Operand]:
         """Adds a jaxpr's equations, and returns its outputs."""
-        body = Body.of(jaxpr)
-        known: dict[Any, Any] = {variable: self.constant(array) for variable, array in body.constants.items()}
-        known.update(zip(body.invars, arguments, strict=True))
+        return Body.of(jaxpr).interpret(arguments, self._apply, self.constant)
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [self.constant(atom.val) if type(atom) is Literal else known[atom] for atom in atoms]
-
-        for equation in body.eqns:
-            inputs = read(equation.invars)
-            if (inner := called_by(equation)) is not None:
-                outputs = self.inline(inner, inputs)
-            elif equation.primitive.name == "cond" and not equation.effects:
-                branches = [self.inline(branch, inputs[1:]) for branch in equation.params["branches"]]
-                outputs = [
-                    cases[0]
-                    if len(set(cases)) == 1
-                    else self._add(Select(out.aval.dtype), [inputs[0], *cases])[0]
-                    for out, *cases in zip(equation.outvars, *branches, strict=True)
-                ]
-            else:
-                outputs = self._add(equation, inputs)
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return read(body.outvars)
+    def _apply(self, equation: Equation, inputs: list[Operand]) -> list[Operand]:
+        if (inner := called_by(equation)) is not None:
+            return self.inline(inner, inputs)
+        if _is_scaling(equation) and type(inputs[1]) is Counted:
+            return self.inline(jax.make_jaxpr(_times_inverse)(*types_of(equation.invars)), inputs)
+        if equation.primitive.name != "cond" or equation.effects:
+            return self._add(equation, inputs)
+        branches = [self.inline(branch, inputs[1:]) for branch in equation.params["branches"]]
+        return [
+            cases[0] if len(set(cases)) == 1 else self._add(Select(kind.dtype), [inputs[0], *cases])[0]
+            for kind, *cases in zip(types_of(equation.outvars), *branches, strict=True)
+        ]
 
     def each(self, value: Value) -> list[Value]:
         """`value` for each owner that its own stands for."""
@@ -176,6 +170,19 @@ class Program:
         if owner is not None:
             node.owners.update(self.stands_for.get(owner, [owner]))
         return [Value(node, output, owner) for output in outputs]
+
+
+def _is_scaling(equation: Equation) -> bool:
+    """Whether an equation divides an array by one number."""
+    if equation.primitive.name != "div":
+        return False
+    array, number = types_of(equation.invars)
+    return array.size > 1 and not number.shape and array.dtype == jnp.float32
+
+
+def _times_inverse(array: jax.Array, number: jax.Array) -> jax.Array:
+    """XLA divides in this way too, but takes each parameter's inverse in a kernel of its own."""
+    return array * (1 / number)
 
 
 def _is_float(equation: Any) -> bool:

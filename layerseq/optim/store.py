@@ -1,6 +1,6 @@
 """Holds optimizer state in NNX Variables, stacked as the model's parameters are packed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,12 @@ from flax import nnx
 from layerseq.arrays import Leaf, is_on_host, kind_of
 from layerseq.keys import Immutable
 from layerseq.optim.slots import Key
+from layerseq.paths import OwnPytree
 from layerseq.rolling import rows
+from layerseq.upstream.traces import is_tracing
 
 Groups = tuple[tuple[str, ...], ...]
+_copy = jax.jit(jnp.copy)  # Quicker than without jit.
 
 
 class Bucket(NamedTuple):
@@ -44,7 +47,7 @@ class Index(Immutable):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Store:
+class Store(OwnPytree):
     """The pieces of an optimizer's state.
 
     To JAX and Flax it always has one Variable for each piece: it is unstacked when they look.
@@ -54,9 +57,8 @@ class Store:
     variables: list[nnx.Variable[Leaf]]
 
     def __init__(self, pieces: Mapping[Key, Leaf]):
-        self._hold(
-            {Bucket(slot, (owner,)): _variable(value) for (slot, owner), value in pieces.items()}, None
-        )
+        buckets = [Bucket(slot, (owner,)) for slot, owner in pieces]
+        self._hold(dict(zip(buckets, map(_variable, _unshared(pieces.values())), strict=True)), None)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Index]:
         self.regroup(None)
@@ -69,10 +71,6 @@ class Store:
         store = object.__new__(cls)
         store.index, store.variables = index, list(variables)
         return store
-
-    def _open(self) -> tuple[list[Any], Index, Callable[[list[Any]], "Store"]] | None:
-        """To layerseq it is a plain object."""
-        return None
 
     def arrays(self) -> list[Any]:
         """The array of each bucket."""
@@ -138,6 +136,15 @@ class Store:
     def _hold(self, held: Mapping[Bucket, Leaf], groups: Groups | None) -> None:
         order = sorted(held, key=lambda bucket: (bucket.slot, bucket.owners[0] or ""))
         vars(self).update(index=Index(order, groups), variables=[held[bucket] for bucket in order])
+
+
+def _unshared(arrays: Iterable[Leaf]) -> list[Leaf]:
+    """The arrays, with copies of those that occur again. `nnx.jit` cannot donate one twice."""
+    result, first = list(arrays), dict[int, int]()
+    for index, array in enumerate(result):
+        if first.setdefault(id(array), index) != index and isinstance(array, jax.Array) and not is_tracing():
+            result[index] = _copy(array)
+    return result
 
 
 def _variable(value: Any) -> nnx.Variable[Leaf]:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import jax
 
 from layerseq.rolling.runs import Pack
-from layerseq.upstream.traces import current_trace
+from layerseq.upstream.traces import trace_id
 
 Remat = Literal["layer", "sqrt"] | Callable[..., bool] | None
 
@@ -30,7 +30,7 @@ current: Callable[[], Scope | None] = _SCOPE.get
 @contextlib.contextmanager
 def entered(scope: Scope) -> Iterator[None]:
     """Makes `scope` that of the present JAX trace."""
-    token = _SCOPE.set(scope._replace(trace=current_trace()))
+    token = _SCOPE.set(scope._replace(trace=trace_id()))
     try:
         yield
     finally:
@@ -40,7 +40,7 @@ def entered(scope: Scope) -> Iterator[None]:
 def is_direct() -> bool:
     """Whether operations go straight into a trace that will be rolled, with no other transform between."""
     scope = current()
-    return scope is not None and scope.trace == current_trace()
+    return scope is not None and scope.trace == trace_id()
 
 
 @dataclasses.dataclass(eq=False, frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal
 
 from layerseq.rolling.scope import Layer, Remat
-from layerseq.rolling.tokens import Tokens, constant_key, live_equations
+from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType, Atom, Body, Equation, Jaxpr
 
@@ -72,7 +72,7 @@ class Values:
         self._numbers: dict[Hashable, Value] = {}
         self._captured = body.constants
         self.inputs = [self._value(variable) for variable in body.invars]
-        equations = live_equations(body)
+        equations = body.pruned().eqns
         reaching = _reaching(equations, body.outvars[:differentiated]) if differentiated else None
         # What is given, as opposed to computed: parameters, above all.
         self.given = set(self.inputs)

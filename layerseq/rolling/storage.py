@@ -28,7 +28,8 @@ def stack(rows: Sequence[Any]) -> jax.Array:
     """The rows as one new array, each sharded as it was."""
     sharding = stacked_sharding(spread_of(rows[0]))
     size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
-    is_large = make_room(len(rows) * bytes_of(type_of(rows[0])))
+    if is_large := len(rows) * bytes_of(type_of(rows[0])) >= _LARGE_BYTES:
+        return_freed_memory()
     pack = _compiled(_repeat, sharding)(rows[0], len(rows))
     for start in starts:
         pack = _compiled(_fill, sharding)(pack, list(rows[start : start + size]), start)
@@ -63,14 +64,13 @@ def resharded(array: jax.Array, sharding: Any) -> jax.Array:
     return _compiled(jnp.copy, sharding)(array)
 
 
-def make_room(size: int) -> bool:
-    """Whether `size` bytes are many. If so, the memory of freed rows goes back to the system first.
+def return_freed_memory() -> None:
+    """Gives the memory of freed rows back to the system.
 
     glibc keeps small freed blocks for itself, yet maps large ones anew, so a process would hold both.
     """
-    if size >= _LARGE_BYTES and platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-    return size >= _LARGE_BYTES
 
 
 def stacked_sharding(sharding: Any) -> NamedSharding | None:

@@ -30,16 +30,6 @@ def constant_key(value: Any) -> Hashable:
     return digest(np.asarray(value))
 
 
-def live_equations(body: Body) -> list[Equation]:
-    """The equations that an output or an effect depends on."""
-    needed, kept = {atom for atom in body.outvars if type(atom) is not Literal}, []
-    for equation in reversed(body.eqns):
-        if equation.effects or not needed.isdisjoint(equation.outvars):
-            kept.append(equation)
-            needed.update([atom for atom in equation.invars if type(atom) is not Literal])
-    return kept[::-1]
-
-
 class Tokens:
     """Makes keys, and notes two things on the way."""
 
@@ -71,7 +61,7 @@ class Tokens:
 
             steps = [
                 (self.equation(e, order), *map(name, e.invars), *map(name, e.outvars))
-                for e in live_equations(body)
+                for e in body.pruned().eqns
             ]
             key = tuple(v.aval for v in body.invars), tuple(steps), tuple(map(name, body.outvars))
             self._known[id(jaxpr), order] = jaxpr, key
@@ -94,10 +84,9 @@ class Tokens:
             outputs, pullback = jax.vjp(apply, *[inputs[i] for i in free])
             return outputs, pullback(cotangents)
 
-        shapes = kinds
         outputs = [t for t in jaxprs.types_of(equation.outvars) if jnp.issubdtype(t.dtype, jnp.inexact)]
         try:
-            traced = jax.make_jaxpr(derivative)(shapes, [shapes[i] for i in free], outputs)
+            traced = jax.make_jaxpr(derivative)(kinds, [kinds[i] for i in free], outputs)
         except Exception as error:  # A rule that cannot be read is like no other, and fails if it is needed.
             self.has_open_rule |= isinstance(error, jax.errors.UnexpectedTracerError)
             return object()

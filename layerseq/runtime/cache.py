@@ -24,6 +24,7 @@ from layerseq.runtime import notices
 from layerseq.runtime.state import State
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
+from layerseq.upstream.xla import compiler_options
 
 _MOST_TRACES = 256
 # How many times a caller's own transforms are taken to differentiate.
@@ -75,9 +76,9 @@ class Program:
                 return jaxprs.evaluate(jaxpr, arrays)
 
             function.__name__ = self._name
-            return jax.jit(function, donate_argnums=donated)
+            return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options())
 
-        return self.variant(donated, make)
+        return self.variant((donated, traces.is_tracing()), make)
 
 
 class Trace(NamedTuple):

@@ -1,12 +1,12 @@
 """`ls.hold`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from flax import nnx
 
-from layerseq.arrays import bytes_of, describe, type_of
+from layerseq.arrays import Leaf, bytes_of, describe, type_of
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.rolling import storage
 from layerseq.runtime.cache import LOCK
@@ -67,6 +67,11 @@ def _take(objects: Sequence[Any], holdings: list[Holding]) -> None:
         _STATES.keep(objects, state)
 
 
+def is_large(arrays: Iterable[Leaf]) -> bool:
+    """Whether a state is too large to be kept beside its next version."""
+    return sum(bytes_of(type_of(array)) for array in arrays) > MOST_BYTES_KEPT
+
+
 def state_under(state: State, objects: Sequence[Any]) -> list[int]:
     """The nodes that lie in `objects` themselves, and not in something that their code refers to."""
     return state.graph.state_under([state.graph.numbers[id(item)] for item in objects])
@@ -81,7 +86,8 @@ def parts_in(state: State, nodes: Sequence[int]) -> list[int]:
 def take(state: State, parts: Sequence[int], holder: str, holdings: list[Holding]) -> None:
     """Holds these parts of a state, and lists them in `holdings`."""
     state.hold(parts, holder, holdings)
-    storage.make_room(sum(bytes_of(type_of(holding.array)) for holding in holdings))
+    if is_large(holding.array for holding in holdings):
+        storage.return_freed_memory()
 
 
 def release(holdings: list[Holding], keep_packs: bool = False) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, bytes_of, spread_of, type_of
+from layerseq.arrays import Leaf, spread_of, type_of
 from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.graph.difference import difference
 from layerseq.keys import Private
@@ -18,7 +18,7 @@ from layerseq.rolling import scope
 from layerseq.rolling.runs import Pack, require_pack
 from layerseq.runtime import cache, packs
 from layerseq.runtime.cache import Call, Trace
-from layerseq.runtime.hold import MOST_BYTES_KEPT, suspended
+from layerseq.runtime.hold import is_large, suspended
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.state import HeldError, State
 from layerseq.runtime.states import States
@@ -54,7 +54,7 @@ class Retraces(Private):
 def _donated(state: State, trace: Trace, arrays: list[Leaf]) -> dict[int, packs.Holding]:
     """The parts that a call overwrites in place: none, unless much is held."""
     held = {number: holding for number in trace.changed if (holding := state.holding(number))}
-    return held if sum(bytes_of(type_of(arrays[number])) for number in held) > MOST_BYTES_KEPT else {}
+    return held if is_large(arrays[number] for number in held) else {}
 
 
 def execute(state: State, trace: Trace, arrays: list[Leaf], outputs: list[jax.Array] | None) -> Any:

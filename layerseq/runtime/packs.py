@@ -113,7 +113,7 @@ class Held(Placeholder):
     def __init__(self, holding: Holding, kind: Any):
         self.holding, self.type = holding, kind
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
         if not self.holding.holder:
             raise UsageError("this array was lost in a failure on the device. Load a checkpoint.")
         place = "in a callback" if self.holding.holder == "fit" else "after the block"
@@ -122,15 +122,15 @@ class Held(Placeholder):
             f"Read them {place}, or in a function under ls.jit."
         )
 
-    __array__ = __jax_array__ = __getitem__ = __setitem__ = __len__ = __iter__ = _refuse
-    __bool__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = __pow__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
-    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __reduce_ex__ = _refuse
+    __array__ = __jax_array__ = __getitem__ = __setitem__ = __len__ = __iter__ = refuse
+    __bool__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = __pow__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __reduce_ex__ = refuse
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        self._refuse()
+        self.refuse()
 
     def __repr__(self) -> str:
         return f"<array held by {self.holding.holder or 'nothing'}>"

@@ -75,7 +75,7 @@ class State:
         holdings = dict.fromkeys(leaf.holding for leaf in self.graph.leaves if type(leaf) is Held)
         for holding in holdings:
             if not holding.holder:
-                holding.placeholders[0].__jax_array__()
+                holding.placeholders[0].refuse()
             if not holding.is_intact():
                 raise HeldError
         # A pack is passed whole, so the rest of its Variables take part.

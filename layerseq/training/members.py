@@ -207,8 +207,7 @@ class Alone:
                     if isinstance(holding.array, jax.Array) and not holding.array.is_deleted():
                         holding.array = self._placement.final(holding.array)
         finally:
-            size = sum(getattr(holding.array, "nbytes", 0) for holding in self._holdings)
-            self.release(keep_packs=not for_long and size <= hold.MOST_BYTES_KEPT)
+            self.release(keep_packs=not (for_long or hold.is_large(h.array for h in self._holdings)))
 
     def _require_untouched(self) -> None:
         if self._guard and (

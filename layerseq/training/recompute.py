@@ -1,27 +1,31 @@
 """Lets a step check its new state before it overwrites the old, without holding both."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-from jax.extend.core import Literal
-
-from layerseq.upstream.jaxprs import ELEMENTWISE, Atom, Body, Equation, Jaxpr, bind
+from layerseq.arrays import Leaf
+from layerseq.upstream.jaxprs import ELEMENTWISE, Body, Equation, Jaxpr, bind
 
 # For the id of an array: the array, and the cheap equation and the inputs that made it.
-Recipes = dict[int, tuple[Any, Equation, list[Any]]]
+Recipes = dict[int, tuple[Leaf, Equation, list[Leaf]]]
 
 
-def with_tail(jaxpr: Jaxpr, inputs: list[Any], count: int) -> tuple[list[Any], Callable[[], list[Any]]]:
+def with_tail(jaxpr: Jaxpr, inputs: list[Leaf], count: int) -> tuple[list[Leaf], Callable[[], list[Leaf]]]:
     """The outputs of a jaxpr, and a function that repeats the elementwise end which gave the first `count`.
 
-    A check of those outputs then needs no array of new values, and the second pass can overwrite the old
-    ones.
+    A check of those outputs then needs no array of new values, and the second pass can work in place.
     """
     recipes: Recipes = {}
-    outputs = _record(jaxpr, inputs, recipes)
 
-    def recompute() -> list[Any]:
-        again: dict[int, Any] = {}
+    def record(equation: Equation, operands: list[Leaf]) -> list[Leaf]:
+        results = bind(equation, operands)
+        if _is_cheap(equation) and len(results) == 1 and all(results[0] is not value for value in operands):
+            recipes[id(results[0])] = results[0], equation, operands
+        return results
+
+    outputs = Body.of(jaxpr).interpret(inputs, record)
+
+    def recompute() -> list[Leaf]:
+        again: dict[int, Leaf] = {}
         needed, pending = set(), [id(output) for output in outputs[:count]]
         while pending:
             if (key := pending.pop()) in recipes and key not in needed:
@@ -33,23 +37,6 @@ def with_tail(jaxpr: Jaxpr, inputs: list[Any], count: int) -> tuple[list[Any], C
         return [again.get(id(output), output) for output in outputs[:count]]
 
     return outputs, recompute
-
-
-def _record(jaxpr: Jaxpr, arguments: Sequence[Any], recipes: Recipes) -> list[Any]:
-    """Evaluates a jaxpr, and notes how each result of a cheap operation was made."""
-    body = Body.of(jaxpr)
-    known = body.constants | dict(zip(body.invars, arguments, strict=True))
-
-    def read(atoms: Sequence[Atom]) -> list[Any]:
-        return [atom.val if type(atom) is Literal else known[atom] for atom in atoms]
-
-    for equation in body.eqns:
-        inputs = read(equation.invars)
-        outputs = bind(equation, inputs)
-        if _is_cheap(equation) and len(outputs) == 1 and all(outputs[0] is not value for value in inputs):
-            recipes[id(outputs[0])] = outputs[0], equation, inputs
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return read(body.outvars)
 
 
 def _is_cheap(equation: Equation) -> bool:

@@ -11,6 +11,7 @@ from layerseq.arrays import Leaf, bytes_of, on_device
 from layerseq.training.recompute import with_tail
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
+from layerseq.upstream.xla import compiler_options
 
 _MOST_LOG_BYTES = 16 << 20
 _ARRAYS_PER_CHECK = 6
@@ -121,7 +122,8 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
         return ran._replace(arrays=arrays, finite=finite)
 
     shardings = Ran(list(options.shardings), *[options.replicated] * 3)
-    return jax.jit(run, donate_argnums=0 if options.check == "step" else (), out_shardings=shardings)
+    donated = 0 if options.check == "step" else ()
+    return jax.jit(run, donate_argnums=donated, out_shardings=shardings, compiler_options=compiler_options())
 
 
 def _batch(leaf: Leaf, rows: Any, number: Any) -> Any:

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.arrays import Leaf, bytes_of, spread_of, type_of
+from layerseq.arrays import Leaf, spread_of
 from layerseq.containers import checks
 from layerseq.graph.specs import decode
 from layerseq.rolling import storage
 from layerseq.runtime import cache
 from layerseq.runtime.cache import Trace
-from layerseq.runtime.hold import MOST_BYTES_KEPT
+from layerseq.runtime.hold import is_large
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.jit import finish
 from layerseq.training.batches import Chunk
@@ -41,6 +41,10 @@ class _Pace:
         stride = np.int32(min(steps * _SECONDS_PER_CALL / max(seconds, 1e-6), 1 << 20))
         # Processes must agree on every call, and their clocks do not.
         self.stride = max(1, int(multihost_utils.broadcast_one_to_all(stride) if is_shared else stride))
+
+
+def _is_same(a: np.ndarray | None, b: np.ndarray | None) -> bool:
+    return a is b or (a is not None and b is not None and a.size < 64 and np.array_equal(a, b))
 
 
 class Team:
@@ -107,13 +111,10 @@ class Team:
         """Small arrays on the devices. Those that are as in the last call are there already."""
         if replicated is not None:
             return arrays
-        for number, array in enumerate(arrays):
-            last = self._last_sent.get(number)
-            if array is not None and (
-                last is None or not (last[0] is array or (array.size < 64 and np.array_equal(last[0], array)))
-            ):
-                self._last_sent[number] = array, jax.device_put(array)
-        return [None if array is None else self._last_sent[number][1] for number, array in enumerate(arrays)]
+        known = self._last_sent
+        new = {n: a for n, a in enumerate(arrays) if n not in known or not _is_same(known[n][0], a)}
+        known.update((n, (new[n], sent)) for n, sent in jax.device_put(new).items())
+        return [known[number][1] for number in range(len(arrays))]
 
     def _column(self, values: list[Any], padding: Any) -> np.ndarray:
         return np.array(values + [padding] * (self._width - len(values)) if self._is_stacked else values[0])
@@ -163,7 +164,7 @@ class Team:
     ) -> tuple[int, float]:
         """Takes as many steps as suit one call. Returns their number and the last loss."""
         trace = ready.trace
-        donate = sum(bytes_of(type_of(ready.arrays[number])) for number in trace.changed) > MOST_BYTES_KEPT
+        donate = is_large(ready.arrays[number] for number in trace.changed)
         run, room = self.runner(ready, chunk, "step" if donate else "end")
         pace = trace.program.variant((_Pace, self._width), lambda _: _Pace())
         # A failed call is taken again in shorter pieces, which would repeat its effects.

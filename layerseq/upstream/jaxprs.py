@@ -1,12 +1,12 @@
 """Reads and replays jaxprs in the same way on every supported JAX version."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 from jax.extend.core import Jaxpr as OpenJaxpr
 
 Equation = JaxprEqn
@@ -14,6 +14,7 @@ Jaxpr = Any  # Open or closed: JAX 0.12 has one class for both.
 Atom = Any  # A variable or a literal of a jaxpr.
 ArrayType = Any  # What `jax.typeof` gives.
 Name = TypeVar("Name", bound=str)
+Item = TypeVar("Item")
 
 CUSTOM_RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
@@ -48,6 +49,36 @@ class Body(NamedTuple):
         inner: Any = getattr(jaxpr, "jaxpr", jaxpr)
         constants = dict(zip(inner.constvars, getattr(jaxpr, "consts", None) or (), strict=True))
         return cls(constants, inner.invars, inner.eqns, inner.outvars)
+
+    def pruned(self) -> "Body":
+        """The same, with only the equations that an output or an effect depends on."""
+        needed, kept = {atom for atom in self.outvars if type(atom) is not Literal}, []
+        for equation in reversed(self.eqns):
+            if equation.effects or not needed.isdisjoint(equation.outvars):
+                kept.append(equation)
+                needed.update([atom for atom in equation.invars if type(atom) is not Literal])
+        return self._replace(eqns=kept[::-1])
+
+    def interpret(
+        self,
+        arguments: Sequence[Item],
+        apply: Callable[[Equation, list[Item]], Iterable[Item]],
+        constant: Callable[[Any], Item] = lambda array: array,
+        literal: Callable[[Any], Item] | None = None,
+    ) -> list[Item]:
+        """The outputs, if `apply` gives those of each equation.
+
+        `constant` gives the item for a captured array, and for a literal unless `literal` does.
+        """
+        known = {variable: constant(array) for variable, array in self.constants.items()}
+        known.update(zip(self.invars, arguments, strict=True))
+
+        def read(atoms: Sequence[Atom]) -> list[Item]:
+            return [(literal or constant)(a.val) if type(a) is Literal else known[a] for a in atoms]
+
+        for equation in self.eqns:
+            known.update(zip(equation.outvars, apply(equation, read(equation.invars)), strict=True))
+        return read(self.outvars)
 
 
 def types_of(atoms: Sequence[Atom]) -> list[ArrayType]:

@@ -15,7 +15,7 @@ _EPOCH = jax.make_user_context()
 _epochs = itertools.count()
 
 
-def current_trace() -> object:
+def trace_id() -> object:
     """A value that is equal only within one level of one transform."""
     return get_opaque_trace_state()
 

@@ -15,7 +15,6 @@ from flax import nnx
 import layerseq as ls
 from layerseq.rolling import storage
 from layerseq.runtime import cache
-from layerseq.training import team
 from tests.helpers import (
     arrays,
     assert_close,
@@ -123,7 +122,7 @@ def test_hold_keeps_the_weights_once_and_unstacks_only_at_the_end():
 @pytest.mark.parametrize("donated", [False, True])
 def test_hold_equals_plain_calls_however_the_block_ends(donated, monkeypatch):
     if donated:
-        monkeypatch.setattr("layerseq.runtime.jit.MOST_BYTES_KEPT", 0)
+        monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
     (model, optimizer), (twin, plain), step = pair(dropout=0.3), pair(dropout=0.3), ls.jit(train_step)
     taken, copies = jax.tree.leaves(model), arrays(model)
 
@@ -140,6 +139,7 @@ def test_hold_equals_plain_calls_however_the_block_ends(donated, monkeypatch):
             lambda: model(inputs()),
             lambda: ls.parameters(model),
             lambda: np.asarray(model[0].linear.bias),
+            lambda: optimizer.state_of("0/linear/bias"),
         ):
             with pytest.raises(ls.LayerseqError, match=r"ls\.hold holds"):
                 read()
@@ -151,7 +151,7 @@ def test_hold_equals_plain_calls_however_the_block_ends(donated, monkeypatch):
 
 def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
     """Checking the new state needs no copy of it, so the temporary memory is about that of the gradient."""
-    monkeypatch.setattr(team, "MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
     (model, optimizer), (twin, plain), x = pair(8, width=256), pair(8, width=256), inputs(2, 256)
     size, compiled, compile_ = 8 * 257 * 256 * 4, [], jax.stages.Lowered.compile
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: compiled.append(compile_(self)) or True)
@@ -162,6 +162,31 @@ def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
     assert memory.temp_size_in_bytes < 1.6 * size
     for _ in range(2):
         ls.jit(train_step)(twin, plain, x)
+    assert_close(moments(optimizer, model), moments(plain, twin))
+
+
+@pytest.mark.parametrize("way", ["fit", "hold"])
+def test_a_large_state_is_copied_once_and_not_for_each_call(way, monkeypatch):
+    monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
+
+    def copied(steps):
+        model, optimizer = pair()
+        with counting(storage, "copy") as copy:
+            if way == "fit":
+                ls.fit(model, square, [(inputs(),)] * steps, optimizer)
+            with ls.hold(model, optimizer):
+                for _ in range(steps * (way == "hold")):
+                    step(model, optimizer, inputs())
+        return sum(call.args[0].nbytes for call in copy.call_args_list)
+
+    step = ls.jit(train_step)
+    assert copied(4) == copied(1) > 0
+
+
+def test_nnx_jit_can_donate_a_fresh_optimizer():
+    (model, optimizer), (twin, plain) = pair(2), pair(2)
+    nnx.jit(train_step, donate_argnums=(0, 1))(model, optimizer, inputs())
+    train_step(twin, plain, inputs())
     assert_close(moments(optimizer, model), moments(plain, twin))
 
 

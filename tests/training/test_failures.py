@@ -62,8 +62,8 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     def handler(*_):
         raise PreemptedError
 
-    for module in ("training.team", "runtime.jit") if donated else ():
-        monkeypatch.setattr(f"layerseq.{module}.MOST_BYTES_KEPT", 0)
+    if donated:
+        monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
     batches, previous = [(np.ones(1),)] * 10**6, signal.signal(signal.SIGALRM, handler)
     train(way, total, batches[:2], *build())
     try:

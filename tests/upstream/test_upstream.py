@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import errors, nnx
 
-from layerseq.upstream import flax, jaxprs, primitives, traces
+from layerseq.upstream import flax, jaxprs, primitives, traces, xla
 from layerseq.upstream import optax as parts
 from tests.helpers import assert_close, linear
 from tests.helpers import primitives as names_in
@@ -22,12 +22,35 @@ def equation(function, *args):
 
 
 def test_the_trace_is_told_apart_from_eager_code_and_from_other_levels():
-    seen = [traces.current_trace()]
-    inner = lambda x: (seen.append(traces.current_trace()), x)[1]  # noqa: E731
+    seen = [traces.trace_id()]
+    inner = lambda x: (seen.append(traces.trace_id()), x)[1]  # noqa: E731
     jax.make_jaxpr(lambda x: (inner(x), inner(x), jax.vmap(inner)(x)))(X)
     assert seen[0] != seen[1] == seen[2] != seen[3]
     assert not traces.is_tracing()
     assert jax.jit(lambda x: traces.is_tracing() and traces.is_tracer(x))(X)
+
+
+def test_a_trace_can_be_resumed_while_jvp_flattens_its_result():
+    @jax.tree_util.register_pytree_node_class
+    class Doubled:
+        def __init__(self, value):
+            self.value, self.trace = value, traces.active_trace()
+
+        def tree_flatten(self):
+            with traces.resumed(self.trace):
+                return [2 * self.value], None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return children[0]
+
+    assert_close(jax.jvp(Doubled, [X], [X + 1]), (2 * X, 2 * X + 2))
+
+
+def test_xla_takes_the_options_and_none_are_given_inside_a_transform():
+    assert xla.compiler_options()
+    assert_close(jax.jit(jnp.negative, compiler_options=xla.compiler_options())(X), -X)
+    assert jax.jit(xla.compiler_options)() is None
 
 
 def test_the_quick_type_of_an_array_is_jaxs():

@@ -27,7 +27,7 @@ lint: install
 	$(BIN)/mypy tests/typed/program.py
 
 docs: $(VENV)/installed-docs
-	$(BIN)/pdoc --docformat google --no-show-source -o out/reference layerseq
+	$(BIN)/pdoc --docformat google --no-show-source -t docs/template -o out/reference layerseq
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from layerseq.upstream.jaxprs import ArrayType
+from layerseq.upstream.jaxprs import Leaf as Leaf
 from layerseq.upstream.traces import is_tracer, typeof
 
-# A JAX or NumPy array, a tracer, or a Python number.
-Leaf = Any
+PyTree = Any
+# Where an array lies if it spans several devices; None if it is on one.
+Spread = Any
 
 
 class Placeholder:
@@ -65,14 +67,14 @@ def bytes_of(kind: ArrayType) -> int:
     return kind.size * kind.dtype.itemsize
 
 
-def spread_of(leaf: Any) -> Any:
+def spread_of(leaf: Leaf) -> Spread:
     """A concrete array's sharding if it spans several devices, else None."""
     if is_tracer(leaf) or not issubclass(type(leaf), jax.Array):
         return None
     return leaf.sharding if leaf.sharding.num_devices > 1 else None
 
 
-def kind_of(leaf: Any) -> Hashable:
+def kind_of(leaf: Leaf) -> Hashable:
     """What two leaves must share to be rows of one array."""
     return type_of(leaf), spread_of(leaf)
 
@@ -97,6 +99,6 @@ def is_inexact(value: Any) -> bool:
     return isinstance(value, float | complex)
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: Leaf) -> bool:
     """Whether `array` holds typed random keys."""
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

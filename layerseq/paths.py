@@ -9,7 +9,14 @@ from flax import nnx
 
 from layerseq.upstream.flax import BOOKKEEPING
 
-Parts = tuple[str | int, ...]
+Label = str | int
+Parts = tuple[Label, ...]
+# An NNX module or any other callable.
+Layer = Callable[..., Any]
+# A module, a Variable, or any other object with an identity.
+Node = Any
+Child = tuple[Label, Any]
+Keywords = dict[str, Any]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, type, type(lambda: None)})
 
@@ -20,7 +27,7 @@ class Bare:
 
     __slots__ = ("function",)
 
-    def __init__(self, function: Callable[..., Any]):
+    def __init__(self, function: Layer):
         self.function = function
 
     def __eq__(self, other: object) -> bool:
@@ -29,7 +36,7 @@ class Bare:
     def __hash__(self) -> int:
         return id(self.function)
 
-    def __deepcopy__(self, memo: Any) -> "Bare":
+    def __deepcopy__(self, memo: object) -> "Bare":
         return self
 
 
@@ -65,7 +72,7 @@ def is_node(value: object) -> bool:
     return issubclass(type(value), nnx.Pytree | nnx.Variable)
 
 
-def unwrapped(layer: Any) -> Any:
+def unwrapped(layer: "Layer | Bare") -> Any:
     """A layer as it was given to its container."""
     return layer.function if type(layer) is Bare else layer
 
@@ -75,12 +82,12 @@ def layers_of(container: Container) -> list[Any]:
     return list(map(unwrapped, container._layers))
 
 
-def labels_of(container: Container) -> list[str | int]:
+def labels_of(container: Container) -> list[Label]:
     """Each slot's name, or its position where it has none."""
     return [index if name is None else name for index, name in enumerate(container._names)]
 
 
-def join(parts: Iterable[Any]) -> str:
+def join(parts: Iterable[object]) -> str:
     """The path with these parts."""
     return "/".join(map(str, parts))
 
@@ -98,7 +105,7 @@ def name_of(layer: Any) -> str:
     return getattr(getattr(layer, "func", layer), "__name__", type(layer).__name__)
 
 
-def key_part(key: Any) -> str | int:
+def key_part(key: Any) -> Label:
     """The path part for one of JAX's tree keys."""
     for field in ("key", "name", "idx"):
         if hasattr(key, field):
@@ -107,7 +114,7 @@ def key_part(key: Any) -> str | int:
     return str(key)
 
 
-def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
+def open_pytree(value: Any) -> tuple[list[Child], Any] | None:
     """The labelled children and the treedef of a pytree's top level, or None for a leaf."""
     treedef: Any
     pairs, treedef = jax.tree.flatten_with_path(value, lambda keys, _: bool(keys), is_leaf_takes_path=True)
@@ -116,7 +123,7 @@ def open_pytree(value: Any) -> tuple[list[tuple[str | int, Any]], Any] | None:
     return [(key_part(keys[0]), child) for keys, child in pairs], treedef
 
 
-def children(value: Any) -> list[tuple[str | int, Any]]:
+def children(value: Any) -> list[Child]:
     """The labelled children of a module or a pytree: layers in order, then attributes by name.
 
     Attributes are sorted because Flax's transforms sort them, and a path must not depend on that.
@@ -129,7 +136,7 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
         opened = open_pytree(value)
         return opened[0] if opened else []
     attributes = {k: v for k, v in vars(value).items() if type(v) not in _PLAIN and k not in BOOKKEEPING}
-    slots: list[tuple[str | int, Any]] = []
+    slots: list[Child] = []
     if isinstance(value, Container):
         for name in ("_layers", "_names", "_serials"):
             del attributes[name]
@@ -140,11 +147,11 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
     return slots + _by_label(named)
 
 
-def _by_label(pairs: list[tuple[str | int, Any]]) -> list[tuple[str | int, Any]]:
+def _by_label(pairs: list[Child]) -> list[Child]:
     return sorted(pairs, key=lambda pair: (0, pair[0]) if isinstance(pair[0], int) else (1, str(pair[0])))
 
 
-def walk(root: Any, visit: Callable[[Parts, Any], None] | None = None) -> Iterator[tuple[Parts, Any]]:
+def walk(root: Node, visit: Callable[[Parts, Any], None] | None = None) -> Iterator[tuple[Parts, Node]]:
     """Every module and Variable under `root`, once, under its first path. `visit` sees all else."""
     seen: dict[int, Any] = {}
     pending: list[tuple[Parts, Any]] = [((), root)]
@@ -162,6 +169,6 @@ def walk(root: Any, visit: Callable[[Parts, Any], None] | None = None) -> Iterat
         pending.extend(((*parts, label), child) for label, child in reversed(children(value)))
 
 
-def locate(root: Any, node: Any) -> Parts | None:
+def locate(root: Node, node: Node) -> Parts | None:
     """The first path of `node` under `root`, or None."""
     return next((parts for parts, found in walk(root) if found is node), None)

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import describe, is_array_type, is_key, require_not_held
+from layerseq.arrays import Leaf, describe, is_array_type, is_key, require_not_held
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer
@@ -196,7 +196,7 @@ def _read(target: _Target, offers: list[Offer]) -> Any:
     return first
 
 
-def _converted(array: Any, old: Any) -> Any:
+def _converted(array: Leaf, old: Leaf) -> Any:
     """`array` in the dtype and the place of `old`, sharing no memory that can be written to."""
     if isinstance(old, np.ndarray) and not is_tracer(array):
         return np.array(array, old.dtype)
@@ -204,30 +204,27 @@ def _converted(array: Any, old: Any) -> Any:
     array = jnp.asarray(array, dtype) if isinstance(array, jax.Array) else np.array(array, dtype)
     if is_tracer(array) or is_tracer(old):
         return jnp.asarray(array)
-    if (
-        sharding := old.sharding
-        if isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)
-        else None
-    ):
-        return jax.device_put(array, sharding)
+    is_placed = isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)
+    if is_placed and old.sharding is not None:
+        return jax.device_put(array, old.sharding)
     return jax.device_put(np.asarray(array) if getattr(array, "committed", False) else array)
 
 
 def _complaint(report: Report, targets: dict[str, _Target], offers: dict[str, Offer], has_taken: bool) -> str:
     def listed(names: list[str], show: Callable[[str], str] = repr) -> str:
-        return ", ".join(map(show, names[:_SHOWN])) + f" and {len(names) - _SHOWN} more" * (
-            len(names) > _SHOWN
-        )
+        more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+        return ", ".join(map(show, names[:_SHOWN])) + more
 
     def contrast(path: str) -> str:
         return f"'{path}' is {describe(offers[path])} there, and {describe(targets[path].value)} in the model"
 
-    faults = [f"it lacks {listed(report.missing)}."] * bool(report.missing)
+    faults = [f"it lacks {listed(report.missing)}."] if report.missing else []
     if report.unexpected:
         faults.append(
             f"The model has no {listed(report.unexpected)}.{paths.suggestion(report.unexpected[0], targets)}"
         )
     if report.mismatched:
         faults.append(f"{listed(report.mismatched, contrast)}.")
-    start = "the source does not fit the model:" if has_taken else "nothing in the source fits the model:"
-    return " ".join([start, *faults, *["To take what fits, pass strict=False."] * has_taken])
+    if not has_taken:
+        return " ".join(["nothing in the source fits the model:", *faults])
+    return " ".join(["the source does not fit the model:", *faults, "To take what fits, pass strict=False."])

@@ -71,10 +71,8 @@ def capture(
             *((f"the patch of '{key}'", p) for key, (p, _) in patched.items()),
         ):
             if visits.called.isdisjoint(paths):
-                warn(
-                    f"{name} had no effect, because the model did not call '{next(iter(paths))}' at that "
-                    "path."
-                )
+                first = next(iter(paths))
+                warn(f"{name} had no effect, because the model did not call '{first}' at that path.")
         for path, value in seen.items():
             if not visits.inner.isdisjoint(map(Identity, jax.tree.leaves(value))):
                 raise UsageError(

@@ -11,8 +11,9 @@ from layerseq.addressing.tree import tree
 from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
 from layerseq.containers import slots
-from layerseq.containers.layer_list import Layer, require_settable
+from layerseq.containers.layer_list import require_settable
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError
+from layerseq.paths import Layer
 
 Where = type | str | Sequence[type | str]
 
@@ -72,7 +73,8 @@ def _matching(model: nnx.Module, found: dict[str, Any], entry: type | str) -> di
         "(?:[^/]+/)*" if p == "**" else "[^/]*".join(map(re.escape, p.split("*"))) + "/"
         for p in entry.split("/")
     )
-    pattern = re.compile("".join(parts) + "[^/]+/" * entry.endswith("/**"))  # A last `**` is what lies below.
+    below = "[^/]+/" if entry.endswith("/**") else ""  # A last `**` stands for at least one part.
+    pattern = re.compile("".join(parts) + below)
     if matches := {path: layer for path, layer in found.items() if pattern.fullmatch(f"{path}/")}:
         return matches
     raise BadKeyError(f"no layer matches '{entry}'.{paths.suggestion(entry, found)}")

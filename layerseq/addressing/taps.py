@@ -74,9 +74,8 @@ def _tapped_class(cls: Any, is_pytree: bool) -> Any:
     @functools.wraps(cls.__call__)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = functools.partial(cls.__call__, self, *args, **kwargs)
-        if (
-            hook := vars(self).pop(_HOOK, None)
-        ) is None:  # The layer itself must not find it in `vars(self)`.
+        hook = vars(self).pop(_HOOK, None)  # The layer itself must not find it in `vars(self)`.
+        if hook is None:
             return bound()
         try:
             return hook(bound, args, kwargs)

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.upstream.jaxprs import Equation, types_of
+
 ZERO = 0  # certainly zero
 OTHER = 1  # independent of the cotangent, but perhaps not zero
 LIVE = 2  # depends on the cotangent
@@ -65,12 +67,12 @@ def stacked(flags: Sequence[Flag]) -> Flag:
     )
 
 
-def through_rows(equation: Any, flags: list[Flag]) -> list[Flag] | None:
+def through_rows(equation: Equation, flags: list[Flag]) -> list[Flag] | None:
     """The output flags of an operation that keeps rows apart; None for any other operation."""
     name, params = equation.primitive.name, equation.params
     if all(type(flag) is int and flag == flags[0] for flag in flags):
         return None
-    xp, shapes = _library(*flags), [variable.aval.shape for variable in equation.invars]
+    xp, shapes = _library(*flags), [kind.shape for kind in types_of(equation.invars)]
     if name in ("add_any", "convert_element_type", "copy", "reshard", "sharding_constraint"):
         return [highest(flags)]
     if name == "stack" and params["axis"] == 0:
@@ -94,7 +96,7 @@ def through_rows(equation: Any, flags: list[Flag]) -> list[Flag] | None:
         step = params["strides"][0] if params["strides"] else None
         return [collapse(flags[0], 1)[params["start_indices"][0] : params["limit_indices"][0] : step]]
     if name == "reshape" and params["dimensions"] is None:
-        shape = equation.outvars[0].aval.shape
+        shape = types_of(equation.outvars)[0].shape
         for rank in range(1, len(shape) + 1):
             if math.prod(shape[:rank]) == flags[0].size:
                 return [flags[0].reshape(shape[:rank])]

@@ -4,10 +4,10 @@ An unused entry is all -0.0, the exact identity of addition. A used entry of zer
 is unused if it is all zeros of one sign, which negating or scaling keeps.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+
+from layerseq.arrays import Leaf
 
 
 @jax.custom_jvp
@@ -31,6 +31,6 @@ is_used = jax.jit(_is_used)
 rows_are_used = jax.jit(jax.vmap(_is_used))
 
 
-def can_mark(array: Any) -> bool:
+def can_mark(array: Leaf) -> bool:
     """Whether a used entry of zeros can be told from an unused one. One number has only one sign."""
     return array.size > 1

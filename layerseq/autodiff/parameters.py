@@ -8,11 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import describe, on_device
+from layerseq.arrays import Leaf, describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
 from layerseq.autodiff.tangent import STALE, Origin, Tangent, Used
 from layerseq.errors import BadTypeError, StructureError
+from layerseq.paths import Node
 from layerseq.rolling.rows import map_rows
+
+# A Tangent, a mapping by path, or what `nnx.grad` or `jax.grad` gives.
+Direction = Any
 
 
 def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Array]:
@@ -22,7 +26,7 @@ def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Arra
     ['0/bias', '0/kernel', '2/bias', '2/kernel']
 
     Args:
-        model: Any NNX module.
+        model: nnx.Module NNX module.
         wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
@@ -36,7 +40,7 @@ def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
     Tangent(2 parameters, 2 unused: {'bias': float32[3], 'kernel': float32[2, 3]})
 
     Args:
-        model: Any NNX module.
+        model: nnx.Module NNX module.
         wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
@@ -53,7 +57,7 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
     [-0.5]
 
     Args:
-        model: Any NNX module.
+        model: nnx.Module NNX module.
         along: A Tangent, or any mapping with the keys and shapes of `ls.parameters(model)`.
 
     Raises:
@@ -68,7 +72,7 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
             variable.set_raw_value(new if is_used is True else jnp.where(is_used | (step != 0), new, old))
 
 
-def freeze(module: Any) -> None:
+def freeze(module: Node) -> None:
     """Makes the parameters of a module, a slice or one Variable count as unused.
 
     >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
@@ -85,7 +89,7 @@ def freeze(module: Any) -> None:
         variable.set_metadata(FROZEN, True)
 
 
-def unfreeze(module: Any) -> None:
+def unfreeze(module: Node) -> None:
     """Undoes `freeze`. The optimizer takes up the parameters' moments where they stopped.
 
     Args:
@@ -96,14 +100,14 @@ def unfreeze(module: Any) -> None:
             variable.del_metadata(FROZEN)
 
 
-def _freezable(module: Any) -> list[Any]:
+def _freezable(module: Node) -> list[Any]:
     if not (callable(module) or isinstance(module, nnx.Pytree | nnx.Variable | list | tuple)):
         raise BadTypeError(f"expected a module, a slice of one or a Variable; got {describe(module)}.")
     variables = (node for _, node in paths.walk(module) if isinstance(node, nnx.Variable))
     return [variable for variable in variables if not isinstance(variable, nnx.RngState)]
 
 
-def covered_by(tangent: Any, model: Any) -> Parameters:
+def covered_by(tangent: Direction, model: nnx.Module) -> Parameters:
     """The parameters that `tangent` speaks of: a Tangent's own, or a mapping's and every `nnx.Param`."""
     keys = set(tangent) if isinstance(tangent, Mapping) else set()
     own = Parameters(model, lambda parts, _: paths.join(parts) in keys)
@@ -112,7 +116,9 @@ def covered_by(tangent: Any, model: Any) -> Parameters:
     return Parameters(model, lambda parts, node: isinstance(node, nnx.Param) or paths.join(parts) in keys)
 
 
-def share_of(tangent: Any, model: Any, whole: Parameters, own: Parameters) -> tuple[list[Any], list[Used]]:
+def share_of(
+    tangent: Direction, model: nnx.Module, whole: Parameters, own: Parameters
+) -> tuple[list[Leaf], list[Used]]:
     """A tangent's array and flag for each of `own`.
 
     It is one of `whole`, or of any other set that has them.
@@ -134,13 +140,13 @@ def share_of(tangent: Any, model: Any, whole: Parameters, own: Parameters) -> tu
     return [arrays[number] for number in picked], [used[number] for number in picked]
 
 
-def align(tangent: Any, model: Any, found: Parameters) -> tuple[list[Any], list[Any]]:
+def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[Leaf], list[Used]]:
     """A tangent's array and used flag for each of `found`, or an error if it does not fit them."""
     arrays, used = _align(tangent, model, found)
     return arrays, tangent._used if isinstance(tangent, Tangent) else used
 
 
-def _align(tangent: Any, model: Any, found: Parameters) -> tuple[list[Any], list[Used]]:
+def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[Leaf], list[Used]]:
     names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
         tangent._require_match(found.structure, values, Origin.of(model, found), "the model")
@@ -162,7 +168,7 @@ def _align(tangent: Any, model: Any, found: Parameters) -> tuple[list[Any], list
     return arrays, [True] * len(arrays)
 
 
-def _from_state(state: nnx.State, model: Any, found: Parameters) -> dict[str, Any]:
+def _from_state(state: nnx.State, model: nnx.Module, found: Parameters) -> dict[str, Any]:
     """`nnx.grad`'s result under layerseq's paths."""
     ours = dict(zip(map(id, found.variables), found.structure.paths, strict=True))
     renamed = {parts: ours.get(id(node)) for parts, node in nnx.iter_graph(model, graph=True)}

@@ -77,7 +77,7 @@ def path_mismatch(a: Sequence[str], b: Sequence[str], ours: str, theirs: str) ->
 
 
 def shape_mismatch(
-    names: Sequence[str], a: Sequence[Any], b: Sequence[Any], ours: str, theirs: str
+    names: Sequence[str], a: Sequence[Leaf], b: Sequence[Leaf], ours: str, theirs: str
 ) -> str | None:
     """A sentence that names a path whose arrays differ in shape, or None."""
     for path, x, y in zip(names, a, b, strict=True):
@@ -86,7 +86,7 @@ def shape_mismatch(
     return None
 
 
-def require_module(model: Any) -> None:
+def require_module(model: object) -> None:
     """Raises unless `model` is an NNX module."""
     if not isinstance(model, nnx.Pytree):
         raise BadTypeError(f"the model must be an NNX module, got {type(model).__name__}.")
@@ -100,7 +100,7 @@ def is_frozen(variable: nnx.Variable[Leaf]) -> bool:
 class Parameters:
     """The floating and complex Variables of a model that match a filter, in layer order."""
 
-    def __init__(self, model: Any, wrt: Filter):
+    def __init__(self, model: nnx.Pytree, wrt: Filter):
         require_module(model)
         matches = nnx.filterlib.to_predicate(wrt)
         found: dict[str, Any] = {}
@@ -122,7 +122,7 @@ class Parameters:
         found.structure, found.variables = structure, list(variables)
         return found
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[Leaf]:
         """The present value of each, as a JAX array."""
         raw = [variable.get_raw_value() for variable in self.variables]
         return [v if isinstance(v, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(v) for v in raw]
@@ -136,7 +136,7 @@ class Parameters:
         return [is_frozen(variable) for variable in self.variables]
 
 
-def _refuse_foreign(parts: paths.Parts, value: Any) -> None:
+def _refuse_foreign(parts: paths.Parts, value: Leaf) -> None:
     """Raises for weights that look trainable, and would never be trained."""
     if isinstance(value, nnx.Variable):
         raise BadTypeError(f"'{paths.join(parts)}': {mutable_array_error(value)}")
@@ -144,12 +144,12 @@ def _refuse_foreign(parts: paths.Parts, value: Any) -> None:
     if is_equinox and any(hasattr(leaf, "shape") and is_inexact(leaf) for leaf in jax.tree.leaves(value)):
         raise BadTypeError(
             f"the layer '{paths.join(parts)}' ({type(value).__name__}) is an Equinox module, whose arrays "
-            "are no NNX parameters and would never train. Write it in NNX, or keep it constant: lambda x: "
-            "layer(x)."
+            "are no NNX parameters and would never train. Write it in NNX, or keep it constant: "
+            "lambda x: layer(x)."
         )
 
 
-def _is_parameter(path: str, value: Any) -> bool:
+def _is_parameter(path: str, value: Leaf) -> bool:
     if isinstance(value, Placeholder):
         return jnp.issubdtype(value.type.dtype, jnp.inexact)
     if is_array_type(type(value)):

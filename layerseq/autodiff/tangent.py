@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Leaf, describe
@@ -32,7 +33,7 @@ class Origin(NamedTuple):
     ids: tuple[int, ...]
 
     @classmethod
-    def of(cls, model: Any, found: Parameters) -> "Origin | None":
+    def of(cls, model: nnx.Module, found: Parameters) -> "Origin | None":
         return None if is_tracing() else cls(weakref.ref(model), tuple(map(id, found.variables)))
 
     def mismatch(self, other: "Origin | None", structure: Structure) -> str | None:
@@ -70,10 +71,10 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         self._leaves: list[Leaf] | None = None
         self._trace = active_trace() if any(map(is_tracer, [*self._arrays, *self._flags])) else None
         # Whether it is the gradient of a loss that used none of the parameters.
-        self.is_of_constant = False
+        self._is_of_constant = False
 
     @property
-    def _used(self) -> list[Any]:
+    def _used(self) -> list[Used]:
         """The flags, read from the values where JAX has rebuilt the tangent."""
         if all(flag is not None for flag in self._flags):
             return self._flags
@@ -141,12 +142,12 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def __neg__(self) -> "Tangent":
         return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._flags, self._origin)
 
-    def __mul__(self, scalar: Any) -> "Tangent":
+    def __mul__(self, scalar: Leaf) -> "Tangent":
         return self._scale(operator.mul, scalar)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, scalar: Any) -> "Tangent":
+    def __truediv__(self, scalar: Leaf) -> "Tangent":
         return self._scale(operator.truediv, scalar)
 
     def __repr__(self) -> str:
@@ -171,13 +172,13 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         if found:
             raise StructureError(found + STALE)
 
-    def _combine(self, operation: Callable[..., Any], other: "Tangent") -> "Tangent":
+    def _combine(self, operation: Callable[[Leaf, Leaf], Leaf], other: "Tangent") -> "Tangent":
         self._require_like(other)
         used = [_either(a, b) for a, b in zip(self._used, other._used, strict=True)]
         arrays = map_rows(operation, self._arrays, other._arrays)
         return Tangent(self._structure, arrays, used, self._origin or other._origin)
 
-    def _scale(self, operation: Callable[..., Any], scalar: Any) -> "Tangent":
+    def _scale(self, operation: Callable[[Leaf, Leaf], Leaf], scalar: Leaf) -> "Tangent":
         if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array) or np.ndim(
             scalar
         ):
@@ -219,12 +220,13 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         return Tangent(structure, [self._arrays[n] for n in picked], [self._flags[n] for n in picked], None)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
+        """@private"""
         leaves = self._leaves or self._marked()
         if not any(map(is_tracer, leaves)):
             self._leaves = leaves
         return list(zip(map(jax.tree_util.DictKey, self), leaves, strict=True)), self._structure
 
-    def _marked(self) -> list[Any]:
+    def _marked(self) -> list[Leaf]:
         """The arrays, with the flags in the signs of their zeros."""
         if all(flag is None for flag in self._flags):
             return self._arrays
@@ -242,7 +244,8 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             )
 
     @classmethod
-    def tree_unflatten(cls, structure: Structure, children: Sequence[Any]) -> "Tangent":
+    def tree_unflatten(cls, structure: Structure, children: Sequence[Leaf]) -> "Tangent":
+        """@private"""
         return cls(structure, children, [None] * len(children), None)
 
     def _open(self) -> paths.Opened:
@@ -250,7 +253,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         structure = self._structure
         known = tuple(flag if isinstance(flag, bool | None) else ... for flag in self._flags)
 
-        def build(children: list[Any]) -> Tangent:
+        def build(children: list[Leaf]) -> Tangent:
             supply = iter(children[len(known) :])
             return Tangent(
                 structure, children[: len(known)], [next(supply) if f is ... else f for f in known], None
@@ -263,16 +266,16 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         return Tangent, (self._structure, self._arrays, self._flags, None)
 
 
-def _where_they_are(values: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+def _where_they_are(values: Sequence[Leaf]) -> contextlib.AbstractContextManager[None]:
     """Keeps operations on concrete arrays out of any trace that happens to be active."""
     return contextlib.nullcontext() if any(map(is_tracer, values)) else jax.ensure_compile_time_eval()
 
 
-def _stacked(flags: list[Any]) -> Any:
+def _stacked(flags: list[Used]) -> Leaf:
     return np.array(flags) if all(isinstance(flag, bool) for flag in flags) else stack(flags)
 
 
-def _either(a: Any, b: Any) -> Any:
+def _either(a: Used, b: Used) -> Used:
     if isinstance(a, bool):
         return a or b
     return _either(b, a) if isinstance(b, bool) else jnp.logical_or(a, b)

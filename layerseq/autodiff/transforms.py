@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Leaf, describe, is_array_type, on_device
+from layerseq.arrays import Leaf, PyTree, describe, is_array_type, on_device
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Filter, Parameters
-from layerseq.autodiff.tangent import Origin, Tangent
+from layerseq.autodiff.tangent import Origin, Tangent, Used
 from layerseq.autodiff.usage import used_outputs
 from layerseq.errors import BadTypeError
 from layerseq.graph.encoder import Mode
@@ -36,7 +36,7 @@ class _Call:
     other state that the call can reach is the real one, and what the call does to it is written back.
     """
 
-    def __init__(self, function: Any, model: Any, found: Parameters, arguments: Any):
+    def __init__(self, function: Any, model: nnx.Module, found: Parameters, arguments: Any):
         self.found, self.values, self.origin = found, found.values(), Origin.of(model, found)
         self.graph = Graph(((model, arguments), function), Mode.TREE)
         self.active = [index for index, frozen in enumerate(found.frozen()) if not frozen]
@@ -44,7 +44,7 @@ class _Call:
         self._numbers = [self.graph.numbers[id(found.variables[index])] for index in self.active]
         self._copied = self.graph.leading_to(self._numbers, self.graph.root.children[:1])
 
-    def packed(self, values: Sequence[Any]) -> list[Any]:
+    def packed(self, values: Sequence[Leaf]) -> list[Any]:
         """The function's input for one array per parameter."""
         return self.layout.pack([values[index] for index in self.active])
 
@@ -72,7 +72,7 @@ class _Call:
         changes, restore = done[-1]
         return *results, changes.apply(self.graph, restore(arrays))
 
-    def pull(self, pullback: Callable[..., Any], cotangent: Any, conjugate: bool) -> tuple[Any, ...]:
+    def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
         """The Tangent, and the cotangents of any further primals."""
         jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
         inputs = jax.tree.leaves(cotangent)
@@ -93,12 +93,12 @@ class _Call:
         found.update((index, (zero, False)) for index, zero in zip(frozen, zeros, strict=True))
         arrays, used = ([found[index][side] for index in range(len(found))] for side in (0, 1))
         tangent = Tangent(self.found.structure, arrays, used, self.origin)
-        tangent.is_of_constant = bool(flags) and not frozen and all(flag is False for flag in flags)
+        tangent._is_of_constant = bool(flags) and not frozen and all(flag is False for flag in flags)
         return tangent, *rest
 
 
 def call_with(
-    values: Mapping[str, Any], found: Parameters, f: Callable[..., Any], model: Any, *args: Any
+    values: Mapping[str, Leaf], found: Parameters, f: Callable[..., Any], model: nnx.Module, *args: Any
 ) -> Any:
     """`f(model, *args)` for a copy of the model with other values of its parameters. Nothing is changed."""
     graph = Graph(((model, args), f), Mode.TREE)
@@ -110,18 +110,18 @@ def call_with(
         return f(copy, *args)
 
 
-def _or_nonzero(flags: Any, gradient: jax.Array) -> Any:
+def _or_nonzero(flags: Used, gradient: jax.Array) -> Used:
     """A derivative rule may add to a gradient that no chosen branch reaches."""
     if not isinstance(flags, jax.Array):
         return flags
     return flags | jnp.any(jnp.abs(gradient) > 0, tuple(range(flags.ndim, gradient.ndim)))
 
 
-def _split_flags(flags: Any) -> list[Any]:
+def _split_flags(flags: Used) -> list[Used]:
     return flags.tolist() if isinstance(flags, np.ndarray) else rows.unstack(flags)
 
 
-def require_scalar(loss: Any, hint: str = "") -> None:
+def require_scalar(loss: Leaf, hint: str = "") -> None:
     """Raises unless `loss` is one real floating-point number."""
     if (
         not is_array_type(type(loss))
@@ -173,7 +173,7 @@ def value_and_grad(
         BadTypeError: From the function, if the loss is not a real scalar.
     """
 
-    def evaluate(model: Any, arguments: Any) -> tuple[Any, Any]:
+    def evaluate(model: nnx.Module, arguments: Any) -> tuple[Any, Any]:
         result = f(model, *arguments[0], **arguments[1])
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise BadTypeError(f"with has_aux=True the function returns (loss, aux), got {describe(result)}.")
@@ -182,10 +182,10 @@ def value_and_grad(
         return jnp.asarray(loss), aux
 
     @functools.wraps(f)
-    def gradient(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
+    def gradient(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
         call = _Call(f, model, Parameters(model, wrt), (args, kwargs))
 
-        def apply(run: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, ...]:
+        def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
             loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
             return loss, *call.pull(pullback, jnp.ones_like(loss), conjugate=True), aux
 
@@ -225,7 +225,7 @@ def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param) 
     both = value_and_grad(f, has_aux, wrt)
 
     @functools.wraps(f)
-    def gradient(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def gradient(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:
         value, tangent = both(model, *args, **kwargs)
         return (tangent, value[1]) if has_aux else tangent
 
@@ -245,7 +245,7 @@ def vjp(
 
     Args:
         f: A function of `(model, *args)` that gives any pytree of arrays.
-        model: Any NNX module.
+        model: nnx.Module NNX module.
         *args: The other arguments. One that is not made of arrays and floats, such as a string or a module,
             has the cotangent None.
         wrt: An NNX filter for the Variables that count as parameters.
@@ -256,14 +256,14 @@ def vjp(
     free = {index: arg for index, arg in enumerate(args) if _is_differentiable(arg)}
     call = _Call(f, model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)])
 
-    def evaluate(model: Any, fixed: list[Any], free: dict[int, Any]) -> tuple[Any, None]:
+    def evaluate(model: nnx.Module, fixed: list[Any], free: dict[int, Any]) -> tuple[Any, None]:
         return f(model, *(free.get(index, arg) for index, arg in enumerate(fixed))), None
 
     value, pullback, _ = call.transform(
         lambda run, primals: jax.vjp(run, *primals, has_aux=True), evaluate, free
     )
 
-    def pull(cotangent: Any) -> tuple[Any, ...]:
+    def pull(cotangent: PyTree) -> tuple[Any, ...]:
         tangent, cotangents = call.pull(pullback, jax.tree.map(_like, cotangent, value), conjugate=False)
         return tangent, *(cotangents.get(index) for index in range(len(args)))
 
@@ -274,7 +274,7 @@ def _is_differentiable(argument: Any) -> bool:
     return all(is_array_type(type(leaf)) for leaf in jax.tree.leaves(argument, is_leaf=is_node))
 
 
-def _like(array: Leaf, value: Any) -> Any:
+def _like(array: Leaf, value: Leaf) -> Any:
     return jnp.asarray(array, value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else array
 
 
@@ -290,7 +290,7 @@ def jvp(
 
     Args:
         f: A function of `(model, *args)` that gives any pytree of arrays.
-        model: Any NNX module.
+        model: nnx.Module NNX module.
         tangent: The direction: a Tangent, or a mapping like `ls.parameters(model)`.
         *args: The other arguments, which are held fixed.
 
@@ -300,7 +300,7 @@ def jvp(
     call = _Call(f, model, covered_by(tangent, model), args)
     along = call.packed(align(tangent, model, call.found)[0])
 
-    def apply(run: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, ...]:
+    def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
         return jax.jvp(run, primals, (list(map(_like, along, primals[0])),), has_aux=True)
 
     return call.transform(apply, lambda model, args: (f(model, *args), None))[:2]

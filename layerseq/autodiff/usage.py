@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Leaf
+from layerseq.arrays import Leaf, PyTree
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
 from layerseq.upstream.jaxprs import (
@@ -25,7 +25,7 @@ from layerseq.upstream.jaxprs import (
 from layerseq.upstream.primitives import gate_p
 
 
-def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | None]) -> list[Any]:
+def used_outputs(jaxpr: Jaxpr, cotangents: Sequence[Leaf], rows: Sequence[int | None]) -> list[Leaf]:
     """Whether each of the first outputs of a pullback is used; for a pack of `rows[i]` rows, each row.
 
     An answer is a bool or a NumPy array if it is known now, and a JAX array if a Switch decides it.
@@ -41,7 +41,7 @@ def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | Non
     if contains(jaxpr, _is_gate):
         gated: set[int] = set()
 
-        def decide(constants: list[Any], cotangents: list[Any]) -> list[Any]:
+        def decide(constants: list[Leaf], cotangents: list[Leaf]) -> list[Leaf]:
             body = Body.of(jaxpr)
             body = body._replace(constants=dict(zip(body.constants, constants, strict=True)))
             flags = shaped(_dynamic(body, live, cotangents)[0])
@@ -55,7 +55,7 @@ def used_outputs(jaxpr: Any, cotangents: Sequence[Any], rows: Sequence[int | Non
     return answers
 
 
-def _is_gate(equation: Any) -> bool:
+def _is_gate(equation: Equation) -> bool:
     return equation.primitive is gate_p
 
 
@@ -79,7 +79,7 @@ def _static_equation(equation: Equation, flags: list[Flag]) -> list[Flag]:
     return fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
 
 
-def _level(equation: Any, flags: list[Flag]) -> int:
+def _level(equation: Equation, flags: list[Flag]) -> int:
     levels = [fl.collapse(flag) for flag in flags]
     if LIVE in levels:
         return LIVE
@@ -96,13 +96,13 @@ def _level(equation: Any, flags: list[Flag]) -> int:
     return max(floats, default=OTHER)
 
 
-def _static_scan(equation: Any, flags: list[Flag]) -> list[Flag]:
+def _static_scan(equation: Equation, flags: list[Flag]) -> list[Flag]:
     """Follows the iterations one by one: the last layer of a run may be unused where the others are not."""
     constants, carry, sequences = (flags[part] for part in scan_parts(equation))
     carry = [fl.collapse(flag) for flag in carry]
     order = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
     seen: dict[tuple[int, ...], list[Flag]] = {}
-    emitted: list[Any] = [None] * len(order)
+    emitted: list[Leaf] = [None] * len(order)
     for position in order:
         key = (*carry, *(fl.collapse(fl.row(flag, position)) for flag in sequences))
         if key not in seen:
@@ -113,7 +113,7 @@ def _static_scan(equation: Any, flags: list[Flag]) -> list[Flag]:
     ]
 
 
-def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Any]) -> tuple[list[Flag], list[Any]]:
+def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Leaf]) -> tuple[list[Flag], list[Leaf]]:
     """Runs a jaxpr with a flag beside each value: LIVE if the cotangent reaches it past every gate."""
 
     def apart(pairs: list[tuple[Flag, Leaf]]) -> tuple[list[Flag], list[Leaf]]:
@@ -127,14 +127,16 @@ def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Any]) -> tuple[
     return apart(body.interpret(list(zip(flags, values, strict=True)), apply, lambda value: (ZERO, value)))
 
 
-def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[list[Flag], list[Any]]:
+def _dynamic_equation(
+    equation: Equation, flags: list[Flag], values: list[Leaf]
+) -> tuple[list[Flag], list[Leaf]]:
     if equation.primitive is gate_p:
         return [_only_if(values[1], flags[0])], values[:1]
     if (inner := called_by(equation)) is not None:
         return _dynamic(Body.of(inner), flags, values)
     if equation.primitive.name == "shard_map" and contains(equation.params["jaxpr"], _is_gate):
 
-        def inside(levels: list[Any], values: list[Any]) -> tuple[list[Any], list[Any]]:
+        def inside(levels: list[Flag], values: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
             flags, outputs = _dynamic(Body.of(equation.params["jaxpr"]), levels, values)
             return [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], outputs
 
@@ -158,11 +160,11 @@ def _dynamic_equation(equation: Any, flags: list[Flag], values: list[Any]) -> tu
     return fl.through_rows(equation, flags) or [level] * len(equation.outvars), bind(equation, values)
 
 
-def _only_if(condition: Any, flag: Flag) -> Flag:
+def _only_if(condition: Leaf, flag: Flag) -> Flag:
     return ZERO if type(flag) is int and flag == ZERO else jnp.where(condition, flag, ZERO)
 
 
-def _dynamic_scan(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[list[Flag], list[Any]]:
+def _dynamic_scan(equation: Equation, flags: list[Flag], values: list[Leaf]) -> tuple[list[Flag], list[Leaf]]:
     jaxpr, length = equation.params["jaxpr"], equation.params["length"]
     if not (equation.effects or contains(jaxpr, _is_gate) or any(isinstance(f, jax.Array) for f in flags)):
         return [(level == LIVE) * LIVE for level in _static_scan(equation, flags)], bind(equation, values)
@@ -172,7 +174,7 @@ def _dynamic_scan(equation: Any, flags: list[Flag], values: list[Any]) -> tuple[
     def levels_of(flags: Sequence[Flag]) -> list[jax.Array]:
         return [jnp.asarray(flag, jnp.int32) for flag in flags]
 
-    def step(carry: Any, row: Any) -> Any:
+    def step(carry: PyTree, row: Any) -> Any:
         inputs = [[*outer[constants], *carry[i], *row[i]] for i, outer in enumerate((flags, values))]
         out_flags, out = _dynamic(Body.of(jaxpr), *inputs)
         kept = levels_of([fl.collapse(flag) for flag in out_flags[:count]])

@@ -1,10 +1,13 @@
 """Checks that a file's architecture is that of an existing object, and pairs their parts."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from layerseq.arrays import Leaf
 from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint.encode import MAPPINGS, Description, has_inner_code
 from layerseq.checkpoint.optimizers import options_of, subject_of
+from layerseq.checkpoint.tensors import Json, Record
 from layerseq.checkpoint.versions import may_be_bare
 from layerseq.containers.modes import MODE_FLAGS
 from layerseq.errors import StructureError
@@ -15,12 +18,15 @@ RESTORED = (*MODE_FLAGS, "_serials", "_issued")
 _KEPT = ("pack", "remat")
 
 
-def tag_of(entry: Any) -> str | None:
+Compare = Callable[[Json, Json, str], None]  # of the saved entry, the target's, and their path
+
+
+def tag_of(entry: Json) -> str | None:
     """The tag of a compound entry."""
     return entry[0] if isinstance(entry, list) and entry else None
 
 
-def holds(entry: Any, *tags: str) -> bool:
+def holds(entry: Json, *tags: str) -> bool:
     """Whether an entry with one of these tags occurs in `entry`."""
     if isinstance(entry, dict):
         return any(holds(item, *tags) for item in entry.values())
@@ -32,12 +38,12 @@ def holds(entry: Any, *tags: str) -> bool:
 class Pairing:
     """For each node, name, array and opaque entry of a file, its counterpart in the target."""
 
-    def __init__(self, architecture: dict[str, Any], target: Description, version: int):
+    def __init__(self, architecture: Record, target: Description, version: int):
         self._version = version
         self._saved, self._target = architecture["nodes"], target
         self.nodes: dict[int, int] = {}
         self.names: dict[str, Any] = {}
-        self.arrays: dict[str, Any] = {}
+        self.arrays: dict[str, Leaf] = {}
         self.opaque: dict[int, Any] = {}
         self._taken: set[int] = set()
         self._pending: list[int] = []
@@ -57,26 +63,26 @@ class Pairing:
             "ls.assign(model, path)."
         )
 
-    def _differ(self, path: str, saved: Any, target: Any) -> NoReturn:
+    def _differ(self, path: str, saved: Json, target: Json) -> NoReturn:
         self._fail(path, _show(saved, self._saved), _show(target, self._target.architecture["nodes"]))
 
-    def _top(self, saved: Any, target: Any, path: str) -> None:
+    def _top(self, saved: Json, target: Json, path: str) -> None:
         """Outside any module, a plain value is a placeholder for whatever the file has there."""
         if holds(target, "node", "array", "opaque") or holds(saved, "node"):
             self._value(saved, target, path, self._top)
 
-    def _state(self, saved: Any, target: Any, path: str) -> None:
+    def _state(self, saved: Json, target: Json, path: str) -> None:
         """In a Variable, a number is state, and may have become a 0-d array."""
         if not (_is_scalar(saved) and _is_scalar(target)) or tag_of(saved) == tag_of(target) == "array":
             self._value(saved, target, path, self._state)
 
-    def _bare(self, saved: Any, target: Any, path: str) -> None:
+    def _bare(self, saved: Json, target: Json, path: str) -> None:
         if {tag_of(saved), tag_of(target)} == {"node", "array"}:
             saved = self._saved[saved[1]]["value"] if saved[0] == "node" else saved
             target = self._target.architecture["nodes"][target[1]]["value"] if target[0] == "node" else target
         self._value(saved, target, path, self._bare)
 
-    def _value(self, saved: Any, target: Any, path: str, inner: Any = None) -> None:
+    def _value(self, saved: Json, target: Json, path: str, inner: Compare | None = None) -> None:
         tag, inner = tag_of(saved), inner or self._value
         if tag != tag_of(target) or (tag is None and (type(saved), saved) != (type(target), target)):
             self._differ(path, saved, target)
@@ -106,7 +112,7 @@ class Pairing:
             if tag == "opaque":
                 self.opaque[id(saved)] = self._target.opaque[id(target)]
 
-    def _parts(self, saved: list[Any], target: list[Any], path: str, inner: Any) -> None:
+    def _parts(self, saved: list[Json], target: list[Json], path: str, inner: Compare) -> None:
         for a, b in zip(saved, target, strict=True):
             if isinstance(a, dict):
                 self._fields(a, b, path, inner)
@@ -117,7 +123,7 @@ class Pairing:
             elif repr(a) != repr(b):
                 self._fail(path, repr(a), repr(b))
 
-    def _fields(self, saved: dict[Any, Any], target: dict[Any, Any], path: str, inner: Any) -> None:
+    def _fields(self, saved: dict[Any, Json], target: dict[Any, Json], path: str, inner: Compare) -> None:
         for name in {**saved, **target}:
             where = f"{path}/{name}".lstrip("/")
             if name not in saved or name not in target:
@@ -161,7 +167,7 @@ class Pairing:
                 if name not in ignored or not (ours and theirs):
                     self._fields(ours, theirs, path, self._bare if may_be_bare(node, name) else self._value)
 
-    def _optimizer(self, saved: dict[str, Any], target: dict[str, Any], path: str) -> None:
+    def _optimizer(self, saved: dict[str, Json], target: dict[str, Json], path: str) -> None:
         wanted = vars(options_of(target))
         for option, value in vars(options_of(saved)).items():
             if value != wanted[option]:
@@ -171,11 +177,11 @@ class Pairing:
             raise StructureError(mismatch)
 
 
-def _by_key(entry: list[Any]) -> dict[Any, Any]:
+def _by_key(entry: list[Json]) -> dict[Any, Any]:
     return {repr(key) if isinstance(key, list) else key: item for key, item in zip(*entry[1:], strict=True)}
 
 
-def _is_scalar(entry: Any) -> bool:
+def _is_scalar(entry: Json) -> bool:
     tag = tag_of(entry)
     return (
         type(entry) in (int, bool)
@@ -189,7 +195,7 @@ def _short(name: str) -> str:
     return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
-def _show(entry: Any, records: list[dict[str, Any]]) -> str:
+def _show(entry: Json, records: list[Record]) -> str:
     match entry:
         case ["missing"]:
             return "nothing"

@@ -17,21 +17,23 @@ from layerseq.arrays import is_array_type
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.encode import MAPPINGS, SEQUENCES
 from layerseq.checkpoint.file import MOST_NESTING, Reader
+from layerseq.checkpoint.tensors import Device, Json, Record
 from layerseq.checkpoint.versions import adapt
 from layerseq.errors import BadValueError, CheckpointError
 from layerseq.optim.optimizer import Optimizer
+from layerseq.paths import Node
 from layerseq.upstream.flax import BOOKKEEPING
 
 
 class Decoder:
     """Decodes the values of one file."""
 
-    def __init__(self, reader: Reader, resolve: Callable[[str], Any], abstract: bool, device: Any):
+    def __init__(self, reader: Reader, resolve: Callable[[str], Any], abstract: bool, device: Device):
         self.reader, self.resolve, self.abstract, self.device = reader, resolve, abstract, device
-        self.nodes: dict[int, Any] = {}
+        self.nodes: dict[int, Node] = {}
         self._depth, self._checked = 0, set[str]()
 
-    def value(self, entry: Any) -> Any:
+    def value(self, entry: Json) -> Any:
         """The value that `entry` describes."""
         if entry is None or type(entry) in (bool, int, str):
             return entry
@@ -43,34 +45,34 @@ class Decoder:
         finally:
             self._depth -= 1
 
-    def plain(self, entry: Any) -> Any:
+    def plain(self, entry: Json) -> Any:
         """The value that `entry` describes, which layerseq itself will use, and so must be plain data."""
         return require_plain(self.value(entry))
 
-    def items(self, entries: list[Any]) -> list[Any]:
+    def items(self, entries: list[Json]) -> list[Any]:
         """The values of a list."""
         return [self.value(entry) for entry in entries]
 
-    def fields(self, entries: dict[str, Any]) -> dict[str, Any]:
+    def fields(self, entries: dict[str, Json]) -> dict[str, Any]:
         """The values of some attributes or keywords."""
         if reserved := [name for name in entries if name in ("__class__", "__dict__", *BOOKKEEPING)]:
             raise ValueError(f"it sets the attribute {reserved[0]}")
         return {name: self.value(entry) for name, entry in entries.items()}
 
-    def array(self, entry: dict[str, Any]) -> Any:
+    def array(self, entry: Record) -> Any:
         """One array."""
         if self.abstract and entry["kind"] != "scalar":
             return tensors.abstract(entry, self.device)
         return tensors.from_tensor(entry, self.reader.tensor(entry["tensor"]), self.device)
 
-    def opaque(self, entry: list[Any]) -> Any:
+    def opaque(self, entry: list[Json]) -> Any:
         """Stands for a lambda or another object that the file could not hold."""
         raise CheckpointError(
             f"the saved object holds code that a file cannot ({entry[1].partition(' ')[0]}). "
             "Build the model, and load into it: ls.load(path, into=model)."
         )
 
-    def _compound(self, entry: Any) -> Any:
+    def _compound(self, entry: Json) -> Any:
         match entry:
             case ["node", int(number)]:
                 return self.nodes[number]
@@ -136,9 +138,7 @@ class Decoder:
 
 
 def require_plain(value: Any) -> Any:
-    """`value`, if it is made of numbers, strings, arrays, dtypes and builtin containers, which can call
-    nothing.
-    """
+    """`value`, if it is made of numbers, strings, arrays, dtypes and builtin containers alone."""
     if type(value) in (list, tuple, dict):
         for item in [*value, *value.values()] if type(value) is dict else value:
             require_plain(item)
@@ -162,7 +162,7 @@ def _is_factory(name: str) -> bool:
     return prefix == "jax.nn.initializers" and function not in ("zeros", "ones")
 
 
-def rebuild(reader: Reader, allow: Any, abstract: bool, device: Any, tx: Any) -> Any:
+def rebuild(reader: Reader, allow: Any, abstract: bool, device: Device, tx: Any) -> Any:
     """The object in a file, made anew."""
     records = reader.architecture["nodes"]
     resolver = names.Resolver(reader.architecture["names"], allow)
@@ -185,7 +185,7 @@ def rebuild(reader: Reader, allow: Any, abstract: bool, device: Any, tx: Any) ->
         else:
             cls = decoder.subclass(record["class"], Optimizer if "optimizer" in record else nnx.Pytree)
             decoder.nodes[number] = object.__new__(cls)
-            vars(decoder.nodes[number]).update(vars(nnx.Module()))
+            decoder.nodes[number].__dict__.update(vars(nnx.Module()))
 
     for record, node in zip(records, decoder.nodes.values(), strict=True):
         if "value" in record:
@@ -217,12 +217,12 @@ def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
     return list(tx)
 
 
-def _fill_optimizer(node: Optimizer, record: dict[str, Any], decoder: Decoder, tx: Any) -> None:
+def _fill_optimizer(node: Optimizer, record: Record, decoder: Decoder, tx: Any) -> None:
     node.configure(tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
     optimizers.restore(node, record, decoder.value)()
 
 
-def _fill_module(node: Any, record: dict[str, Any], decoder: Decoder) -> None:
+def _fill_module(node: Node, record: Record, decoder: Decoder) -> None:
     fields, data = decoder.fields(record["attributes"]), set(record["data"])
     if isinstance(node, Optimizer):
         raise ValueError("it has an optimizer without state")
@@ -236,7 +236,7 @@ def _fill_module(node: Any, record: dict[str, Any], decoder: Decoder) -> None:
     blank = nnx.Module()
     for name in fields:
         setattr(blank, name, nnx.data(None) if name in data else nnx.static(None))
-    vars(node).update(vars(blank) | fields)
+    node.__dict__.update(vars(blank) | fields)
     decoder.check_class(record["class"], type(node), fields)
 
 
@@ -249,7 +249,7 @@ def require_container_state(fields: dict[str, Any]) -> None:
         raise ValueError("a container's _issued is not what layerseq writes")
 
 
-def _require_no_container_in_itself(nodes: Iterable[Any]) -> None:
+def _require_no_container_in_itself(nodes: Iterable[Node]) -> None:
     containers = [node for node in nodes if isinstance(node, paths.Container)]
     try:
         graphlib.TopologicalSorter({id(node): map(id, node._layers) for node in containers}).prepare()

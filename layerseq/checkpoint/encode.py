@@ -17,12 +17,13 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from layerseq import functions, paths
-from layerseq.arrays import require_not_held
+from layerseq.arrays import Leaf, require_not_held
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
+from layerseq.checkpoint.tensors import Record
 from layerseq.errors import BadValueError
 from layerseq.optim.optimizer import Optimizer
-from layerseq.paths import is_node
+from layerseq.paths import Node, is_node
 from layerseq.upstream.flax import BOOKKEEPING
 
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -39,10 +40,10 @@ _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
 class Description:
     """The architecture of `root`, and what was met on the way."""
 
-    def __init__(self, root: Any):
+    def __init__(self, root: Node):
         optimizers.sync_all(root)
-        self.nodes: list[Any] = []
-        self.arrays: dict[str, Any] = {}
+        self.nodes: list[Node] = []
+        self.arrays: dict[str, Leaf] = {}
         self.named: dict[str, Any] = {}
         self.opaque: dict[int, Any] = {}  # id of an "opaque" entry -> the object behind it
         self.unloadable: list[str] = []
@@ -160,9 +161,9 @@ class Description:
             name += "'"
         return name
 
-    def _record(self, node: Any) -> dict[str, Any]:
+    def _record(self, node: Node) -> dict[str, Any]:
         parts = self._places[id(node)]
-        record: dict[str, Any] = {"class": self._name(type(node), parts), "path": paths.join(parts)}
+        record: Record = {"class": self._name(type(node), parts), "path": paths.join(parts)}
         if isinstance(node, Optimizer):
             record["optimizer"] = optimizers.describe(
                 node, lambda value, *more: self.value(value, parts + more), self._reached

@@ -17,9 +17,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from layerseq.arrays import Leaf
 from layerseq.checkpoint import shards
 from layerseq.checkpoint.drafts import draft_folder
-from layerseq.checkpoint.tensors import as_bytes
+from layerseq.checkpoint.tensors import Record, as_bytes
 from layerseq.errors import (
     BadTypeError,
     BadValueError,
@@ -30,6 +31,7 @@ from layerseq.errors import (
 )
 
 FORMAT = 2
+Handle = Any  # What `safetensors.safe_open` gives.
 MOST_HEADER_BYTES = 100_000_000
 MOST_NESTING = 100
 _VERSION, _ARCHITECTURE, _CHECKSUM = "layerseq_format", "layerseq_architecture", "layerseq_checksum"
@@ -75,7 +77,7 @@ def require_writable(path: Path) -> None:
         raise StorageError(f"cannot save to '{path}': {error}.") from error
 
 
-def write(path: Path, architecture: dict[str, Any], tensors: dict[str, Any]) -> None:
+def write(path: Path, architecture: Record, tensors: dict[str, Leaf]) -> None:
     """Replaces `path` in one step, or leaves it as it was."""
     spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, jax.Array)}
     local = {name: tensor for name, tensor in tensors.items() if name not in spread}
@@ -104,7 +106,7 @@ def _replace(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str
         draft.replace(path)
 
 
-def is_ours(handle: Any) -> bool:
+def is_ours(handle: Handle) -> bool:
     """Whether an open safetensors file claims to be a layerseq checkpoint."""
     return not (handle.metadata() or {}).keys().isdisjoint((_VERSION, _ARCHITECTURE, _CHECKSUM))
 
@@ -112,7 +114,7 @@ def is_ours(handle: Any) -> bool:
 class Reader:
     """An open checkpoint whose architecture has passed its checksum."""
 
-    def __init__(self, path: Path, handle: Any):
+    def __init__(self, path: Path, handle: Handle):
         self.path, self._handle = path, handle
         metadata = handle.metadata() or {}
         if not is_ours(handle):

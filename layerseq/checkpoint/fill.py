@@ -14,21 +14,23 @@ from layerseq.checkpoint.compare import RESTORED, Pairing, holds
 from layerseq.checkpoint.decode import Decoder, require_container_state
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.file import Reader
+from layerseq.checkpoint.tensors import Device, Json, Record
 from layerseq.checkpoint.versions import adapt, may_be_bare
+from layerseq.paths import Node
 from layerseq.runtime.interrupts import uninterrupted
 
 
 class _Filler(Decoder):
     """Decodes with the target's own modules, classes and lambdas in place of new ones."""
 
-    def __init__(self, reader: Reader, allow: Any, device: Any, target: Description):
+    def __init__(self, reader: Reader, allow: Any, device: Device, target: Description):
         self.pairing = Pairing(reader.architecture, target, reader.version)
         resolver = names.Resolver(reader.architecture["names"], allow)
         resolver.found.update(self.pairing.names)
         super().__init__(reader, resolver, False, device)
         self.nodes = {saved: target.nodes[number] for saved, number in self.pairing.nodes.items()}
 
-    def array(self, entry: dict[str, Any]) -> Any:
+    def array(self, entry: Record) -> Any:
         old, device = self.pairing.arrays.get(entry["tensor"]), self.device
         if device is None and (isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)):
             device = old.sharding  # type: ignore[union-attr]
@@ -37,7 +39,7 @@ class _Filler(Decoder):
     def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
         """The target was compared attribute by attribute."""
 
-    def opaque(self, entry: list[Any]) -> Any:
+    def opaque(self, entry: list[Json]) -> Any:
         if id(entry) not in self.pairing.opaque:
             return super().opaque(entry)
         value = self.pairing.opaque[id(entry)]
@@ -46,7 +48,11 @@ class _Filler(Decoder):
 
 
 def fill(
-    reader: Reader, target: Any, allow: Any, device: Any, before_writing: Callable[[Any], None] | None = None
+    reader: Reader,
+    target: Any,
+    allow: Any,
+    device: Device,
+    before_writing: Callable[[Any], None] | None = None,
 ) -> Any:
     """Gives `target` the file's state, and returns it, with the file's plain values in it."""
     decoder = _Filler(reader, allow, device, Description(target))
@@ -60,7 +66,7 @@ def fill(
         elif "optimizer" in record:
             writes.append(optimizers.restore(node, record["optimizer"], decoder.value))
         else:
-            writes.append(functools.partial(vars(node).update, _module_state(node, record, decoder)))
+            writes.append(functools.partial(node.__dict__.update, _module_state(node, record, decoder)))
     loaded = decoder.value(reader.architecture["root"])
     if before_writing:
         before_writing(loaded)
@@ -72,7 +78,7 @@ def fill(
     return _in_place(target, loaded)
 
 
-def _module_state(node: Any, record: dict[str, Any], decoder: _Filler) -> dict[str, Any]:
+def _module_state(node: Node, record: Record, decoder: _Filler) -> dict[str, Any]:
     """The attributes that hold state outside any Variable."""
     state = {}
     for name, entry in record["attributes"].items():

@@ -11,20 +11,21 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import is_array_type, is_key, require_not_held, spread_of
+from layerseq.arrays import Leaf, is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
-from layerseq.checkpoint.tensors import parse_dtype
+from layerseq.checkpoint.tensors import Json, Record, parse_dtype
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
 from layerseq.optim import initial
-from layerseq.optim.link import Link
+from layerseq.optim.following import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Subject
-from layerseq.optim.slots import Key, Skeleton
+from layerseq.optim.slots import PieceKey, Skeleton
+from layerseq.paths import Node
 from layerseq.rolling import storage
 from layerseq.upstream.optax import names as names_in
 
 
-def sync_all(root: Any) -> None:
+def sync_all(root: Node) -> None:
     """Brings each optimizer under `root` up to date with its model, and links it to that model."""
     places = dict(paths.walk(root))
     nodes = set(map(id, places.values()))
@@ -38,7 +39,7 @@ def sync_all(root: Any) -> None:
             optimizer.sync(model)
 
 
-def link_by_paths(records: list[dict[str, Any]], nodes: dict[int, Any]) -> None:
+def link_by_paths(records: list[Record], nodes: dict[int, Node]) -> None:
     """Links each optimizer of a format 1 file to the one outermost module that has its parameters."""
     if not any("optimizer" in record for record in records):
         return
@@ -104,7 +105,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
     }
 
 
-def options_of(record: dict[str, Any]) -> Options:
+def options_of(record: Record) -> Options:
     """The options of a saved optimizer. Format 1 has only the first two."""
     later = record.get("ema"), record.get("master", False), record.get("counters")
     try:
@@ -113,14 +114,14 @@ def options_of(record: dict[str, Any]) -> Options:
         raise CheckpointError(f"the file's optimizer is corrupt: {error}") from None
 
 
-def _rows(array: Any) -> list[Any]:
+def _rows(array: Leaf) -> list[Any]:
     if is_key(array) or not array.is_fully_addressable:
         return storage.unstack(array)
     whole = np.asarray(array)  # Views of one array, so that nothing is copied.
     return [whole[row, ...] for row in range(len(whole))]
 
 
-def subject_of(record: dict[str, Any]) -> Subject:
+def subject_of(record: Record) -> Subject:
     """The parameters that a saved optimizer has state for."""
     serials = {str(path): tuple(map(int, numbers)) for path, numbers in record["serials"].items()}
     shapes = tuple(
@@ -129,7 +130,7 @@ def subject_of(record: dict[str, Any]) -> Subject:
     return Subject(Structure([str(path) for path, _, _ in record["parameters"]], serials), shapes)
 
 
-def restore(optimizer: Optimizer, record: dict[str, Any], decode: Callable[[Any], Any]) -> Callable[[], None]:
+def restore(optimizer: Optimizer, record: Record, decode: Callable[[Any], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
     subject, wide = subject_of(record), record.get("wide") is True
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
@@ -167,7 +168,7 @@ def restore(optimizer: Optimizer, record: dict[str, Any], decode: Callable[[Any]
     return put_in
 
 
-def _placed_as_before(pieces: dict[Key, Any], optimizer: Optimizer) -> dict[Key, Any]:
+def _placed_as_before(pieces: dict[PieceKey, Leaf], optimizer: Optimizer) -> dict[PieceKey, Any]:
     """Loaded pieces, on the devices and in the memory where the optimizer has its own."""
     for bucket, array in zip(optimizer._store.index.buckets, optimizer._store.arrays(), strict=True):
         if getattr(array, "committed", False):
@@ -187,7 +188,7 @@ def _placed_as_before(pieces: dict[Key, Any], optimizer: Optimizer) -> dict[Key,
 
 
 def _checked_skeleton(
-    optimizer: Optimizer, subject: Subject, record: dict[str, Any], entries: dict[Key, Any]
+    optimizer: Optimizer, subject: Subject, record: Record, entries: dict[PieceKey, Json]
 ) -> Skeleton:
     values = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
     wide = record.get("wide") is True

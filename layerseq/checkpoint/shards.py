@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from layerseq.arrays import Leaf
+from layerseq.checkpoint.tensors import Record
 from layerseq.errors import CheckpointError
 
 _TAG = re.compile("[0-9a-f]{16}")
@@ -24,7 +26,7 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(f"layerseq {name}")
 
 
-def write(path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
+def write(path: Path, arrays: dict[str, Leaf]) -> dict[str, Any]:
     """Saves `arrays` to a new folder, and returns the record that finds them again."""
     import orbax.checkpoint as ocp  # Slow to import, and seldom needed.
 
@@ -35,7 +37,7 @@ def write(path: Path, arrays: dict[str, Any]) -> dict[str, Any]:
     return {"tag": tag, "tensors": list(arrays)}
 
 
-def read(path: Path, record: dict[str, Any]) -> dict[str, np.ndarray]:
+def read(path: Path, record: Record) -> dict[str, np.ndarray]:
     """The arrays of a record, whole, so that they suit any number of devices."""
     import orbax.checkpoint as ocp
 
@@ -55,7 +57,7 @@ def read(path: Path, record: dict[str, Any]) -> dict[str, np.ndarray]:
     return {name: arrays[str(i)] for i, name in enumerate(record["tensors"])}
 
 
-def remove_old(path: Path, record: dict[str, Any] | None) -> None:
+def remove_old(path: Path, record: Record | None) -> None:
     """Deletes the shard folders of earlier saves to `path`."""
     prefix, current = _folder(path, "").name, record["tag"] if record else None
     for entry in path.parent.iterdir():

@@ -7,8 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import is_key
+from layerseq.arrays import Leaf, is_key
 from layerseq.errors import CheckpointError
+
+# A piece of a file's architecture: a tagged list for a value, or a dict for an array or a node.
+Json = Any
+Record = dict[str, Json]
+Device = Any  # A `jax.Device`, a sharding, or None for the default.
 
 _INTEGERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _NATIVE = _INTEGERS | {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
@@ -27,7 +32,7 @@ def parse_dtype(name: str) -> np.dtype:
     return dtype
 
 
-def description(array: Any) -> dict[str, Any]:
+def description(array: Leaf) -> dict[str, Any]:
     """What the architecture says about an array, beside the name of its tensor."""
     if isinstance(array, np.ndarray | np.generic):
         kind = "numpy" if isinstance(array, np.ndarray) else "scalar"
@@ -42,7 +47,7 @@ def description(array: Any) -> dict[str, Any]:
     }
 
 
-def to_tensor(array: Any) -> Any:
+def to_tensor(array: Leaf) -> Any:
     """A contiguous NumPy array with the bits of `array`; one spread over processes stays where it is."""
     if is_key(array):
         array = jax.random.key_data(array)
@@ -59,7 +64,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.zeros(0, np.uint8)
 
 
-def from_tensor(entry: dict[str, Any], tensor: np.ndarray, device: Any) -> Any:
+def from_tensor(entry: Record, tensor: np.ndarray, device: Device) -> Any:
     """The array that `entry` describes."""
     kind, shape = entry["kind"], tuple(entry["shape"])
     if kind == "key":
@@ -83,7 +88,7 @@ def from_tensor(entry: dict[str, Any], tensor: np.ndarray, device: Any) -> Any:
     return array[()] if kind == "scalar" else array
 
 
-def abstract(entry: dict[str, Any], device: Any) -> jax.ShapeDtypeStruct:
+def abstract(entry: Record, device: Device) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `entry` describes."""
     shape = tuple(entry["shape"])
     if entry["kind"] == "key":
@@ -99,7 +104,7 @@ def _weak(array: np.ndarray) -> Any:
     return blank.at[...].set(array) if blank.dtype == array.dtype else array
 
 
-def _fitting(device: Any, shape: tuple[int, ...]) -> Any:
+def _fitting(device: Device, shape: tuple[int, ...]) -> Any:
     """`device`, or replication on its mesh for an array that it cannot divide."""
     if isinstance(device, NamedSharding):
         try:
@@ -110,5 +115,5 @@ def _fitting(device: Any, shape: tuple[int, ...]) -> Any:
     return device
 
 
-def _placed(array: Any, device: Any, shape: tuple[int, ...]) -> jax.Array:
+def _placed(array: Leaf, device: Device, shape: tuple[int, ...]) -> jax.Array:
     return jax.device_put(array, _fitting(device, shape))

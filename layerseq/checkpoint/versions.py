@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from layerseq.arrays import is_array_type
+from layerseq.paths import Node
 
 
 @functools.cache
@@ -22,12 +23,12 @@ def _scales_are_parameters() -> bool:
     return isinstance(found[0], nnx.Variable)
 
 
-def may_be_bare(node: Any, attribute: str) -> bool:
+def may_be_bare(node: Node, attribute: str) -> bool:
     """Whether this attribute holds arrays under one version and Variables under another."""
     return isinstance(node, nnx.WeightNorm) and attribute == "scales"
 
 
-def adapt(node: Any) -> None:
+def adapt(node: Node) -> None:
     """Gives a loaded layer the form that the installed Flax would have given it."""
     scales = vars(node).get("scales") if may_be_bare(node, "scales") else None
     if scales is None:

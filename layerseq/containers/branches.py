@@ -6,12 +6,12 @@ from typing import Any
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import describe
+from layerseq.arrays import PyTree, describe
 from layerseq.containers.calls import call_layer, inside_layer
 from layerseq.containers.keywords import Router, require_takers, route
-from layerseq.containers.layer_list import Layer, LayerList, stored
+from layerseq.containers.layer_list import LayerList, stored
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.paths import unwrapped
+from layerseq.paths import Keywords, Layer, unwrapped
 
 
 class _Branches(LayerList):
@@ -30,7 +30,7 @@ class _Branches(LayerList):
     def _receivers(self) -> list[Any]:
         return [*self, *([] if self.merge is None else [self.merge])]
 
-    def _run(self, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run(self, inputs: Sequence[PyTree], kwargs: Keywords) -> PyTree:
         require_takers(self, kwargs)
         slots = zip(paths.labels_of(self), self, inputs, strict=True)
         outputs = tuple(call_layer(self, label, branch, x, kwargs) for label, branch, x in slots)
@@ -50,7 +50,7 @@ class Parallel(_Branches):
         merge: A function of the tuple of outputs, such as `ls.add`. With None, the tuple is the result.
     """
 
-    def __call__(self, x: Any, /, **kwargs: Any) -> Any:
+    def __call__(self, x: PyTree, /, **kwargs: Any) -> PyTree:
         return self._run([x] * len(self), kwargs)
 
     def _empty(self) -> "Parallel":
@@ -71,7 +71,7 @@ class Zip(_Branches):
         LayerseqError: From a call, if the input does not have one element for each branch.
     """
 
-    def __call__(self, x: Sequence[Any], /, **kwargs: Any) -> Any:
+    def __call__(self, x: Sequence[PyTree], /, **kwargs: Any) -> PyTree:
         if not isinstance(x, tuple | list):
             raise BadTypeError(f"Zip takes a tuple or list with one input per branch, got {describe(x)}.")
         if len(x) != len(self):
@@ -102,7 +102,7 @@ class Splat(Router):
     def _receivers(self) -> list[Any]:
         return [self.layer]
 
-    def __call__(self, x: Any, /, **kwargs: Any) -> Any:
+    def __call__(self, x: PyTree, /, **kwargs: Any) -> PyTree:
         require_takers(self, kwargs)
         if not isinstance(x, tuple | list | Mapping):
             raise BadTypeError(f"Splat unpacks a tuple, a list or a dict, got {describe(x)}.")

@@ -10,9 +10,10 @@ import jax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import describe
+from layerseq.arrays import PyTree, describe
 from layerseq.containers.keywords import route
-from layerseq.rolling.scope import Fold, Layer
+from layerseq.paths import Keywords, Layer, Node
+from layerseq.rolling.scope import Fold, LayerScope
 
 _ATTRIBUTE = "_layerseq_origin"
 
@@ -20,13 +21,13 @@ _ATTRIBUTE = "_layerseq_origin"
 class _Origin(NamedTuple):
     """Where an exception came from, as far as it is known yet."""
 
-    container: Any
+    container: Node
     parts: paths.Parts  # from `container` to the layer
     details: str
     note: str
 
 
-def call_layer(container: Any, label: str | int, layer: Any, x: Any, kwargs: dict[str, Any]) -> Any:
+def call_layer(container: Node, label: paths.Label, layer: Layer, x: PyTree, kwargs: Keywords) -> PyTree:
     """`layer(x)`, with those of the keywords that it takes."""
     with inside_layer(container, label, layer, x):
         return layer(x, **route(layer, kwargs))
@@ -34,19 +35,19 @@ def call_layer(container: Any, label: str | int, layer: Any, x: Any, kwargs: dic
 
 @contextlib.contextmanager
 def inside_layer(
-    container: Any, label: str | int, layer: Any, x: Any, fold: Fold | None = None
+    container: Node, label: paths.Label, layer: Layer, x: PyTree, fold: Fold | None = None
 ) -> Iterator[None]:
     """Names the block after a layer, in profiles and in errors."""
     name = f"{label}_{paths.name_of(layer)}"
     try:
-        with jax.named_scope(name if fold is None else Layer(name, fold)):
+        with jax.named_scope(name if fold is None else LayerScope(name, fold)):
             yield
     except Exception as error:
         _annotate(error, container, label, layer, x)
         raise
 
 
-def _annotate(error: Exception, container: Any, label: str | int, layer: Any, x: Any) -> None:
+def _annotate(error: Exception, container: Node, label: paths.Label, layer: Layer, x: PyTree) -> None:
     parts: paths.Parts = (label,)
     details = f"({paths.name_of(layer)}), called with {describe(x)}"
     if inner := vars(error).get(_ATTRIBUTE):
@@ -65,7 +66,7 @@ class _Transient(list[_Origin]):
         return list, ()
 
 
-def _prefix(container: Any) -> paths.Parts:
+def _prefix(container: Node) -> paths.Parts:
     """The container's path in the outermost module that is being called. It does not know its parents."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_argcount]
     for frame in reversed(frames):

@@ -1,10 +1,9 @@
 """The short repr of a container."""
 
-from typing import Any
-
 from flax import nnx
 
 from layerseq import paths
+from layerseq.paths import Layer
 from layerseq.rolling.runs import find_runs
 
 _MOST_LINES = 16
@@ -36,7 +35,7 @@ def _inline(texts: list[str]) -> str:
     return ", ".join(texts[:_MOST_INLINE] + ["..."] * (len(texts) > _MOST_INLINE))
 
 
-def _brief(layer: Any, nested: bool) -> str:
+def _brief(layer: Layer, nested: bool) -> str:
     name = paths.name_of(layer)
     if isinstance(layer, paths.Container):
         inner = paths.layers_of(layer)

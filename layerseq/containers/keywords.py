@@ -11,7 +11,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.errors import BadTypeError
 from layerseq.functions import package_of
-from layerseq.paths import name_of
+from layerseq.paths import Layer, name_of
 from layerseq.runtime.notices import warn
 
 # Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.
@@ -29,7 +29,7 @@ class Router(nnx.Module):
         return frozenset().union(*map(accepted, self._receivers()))
 
 
-def accepted(layer: Any) -> frozenset[str]:
+def accepted(layer: Layer) -> frozenset[str]:
     """The keywords that `layer`, or any layer in it, has a parameter for."""
     if not isinstance(layer, nnx.Pytree):
         if _is_jaxs(layer):
@@ -42,7 +42,7 @@ def accepted(layer: Any) -> frozenset[str]:
     return names - {"mask"} if isinstance(layer, _NORMS) else names
 
 
-def route(layer: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def route(layer: Layer, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The part of `kwargs` that `layer` takes."""
     if not kwargs:
         return {}

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from typing import Any, Self, overload
 
 from flax import nnx
@@ -13,16 +13,14 @@ from layerseq.containers import slots
 from layerseq.containers.display import list_repr
 from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
-from layerseq.paths import unwrapped
+from layerseq.paths import Layer, unwrapped
 from layerseq.upstream.traces import is_tracing, trace_id
-
-Layer = Callable[..., Any]
 
 # Containers built inside a transform, which may be edited there: nothing outside misses the edit.
 _BUILT_IN_TRACE: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def stored(layer: Any, place: str) -> Any:
+def stored(layer: Layer, place: str) -> Any:
     """`layer` in the form in which a module can hold it, or an error that names `place`."""
     if isinstance(layer, type):
         raise BadTypeError(f"{place} is the class {layer.__name__}. Pass an instance: {layer.__name__}(...).")
@@ -118,20 +116,47 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         self._commit(*columns, self._issued)
 
     def insert(self, index: int | str, value: Layer, *, name: str | None = None) -> None:
-        """Puts a layer before a position or a name."""
+        """Puts a layer before another.
+
+        Args:
+            index: A position or a name.
+            value: The layer.
+            name: A name for it, which is unique in the container, has no `/` and is not a number.
+
+        Raises:
+            BadTypeError: If `value` is not callable.
+            BadValueError: If the name cannot be used.
+        """
         position = self._position(index) if isinstance(index, str) else _integer(index)
         self._splice(slice(position, position), [name], [value])
 
     def append(self, value: Layer, *, name: str | None = None) -> None:
-        """Puts a layer at the end."""
+        """Puts a layer at the end.
+
+        Args:
+            value: The layer.
+            name: A name for it, as for `insert`.
+        """
         self.insert(len(self), value, name=name)
 
     def extend(self, values: Iterable[Layer] | Mapping[str, Layer]) -> None:
-        """Puts layers at the end, with their names if they come in a dict or a container."""
+        """Puts layers at the end.
+
+        Args:
+            values: The layers. They keep their names if they come in a dict or a container.
+        """
         self._splice(slice(len(self), None), *_parse(values))
 
     def pop(self, index: int | str = -1) -> Any:
-        """Removes the layer at a position, a name or a path, and returns it."""
+        """Removes a layer, and returns it.
+
+        Args:
+            index: A position, a name or a path.
+
+        Raises:
+            BadIndexError: If the position is out of range.
+            BadKeyError: If the name or the path is unknown.
+        """
         layer = self[index]
         del self[index]
         return layer
@@ -149,7 +174,16 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         del self[:]
 
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
-        """The first position of a layer, or the position with a name."""
+        """The first position of a layer, or the position with a name.
+
+        Args:
+            value: A layer or a name.
+            start: Where to begin the search.
+            stop: Where to end it.
+
+        Raises:
+            BadValueError: If it is not there.
+        """
         items = self._names if isinstance(value, str) else paths.layers_of(self)
         try:
             return items.index(value, start, len(self) if stop is None else stop)

@@ -1,17 +1,16 @@
 """Two layers that Flax lacks."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import describe
+from layerseq.arrays import PyTree, describe
 from layerseq.errors import BadTypeError, BadValueError
 
 
-def flatten(x: Any) -> jax.Array:
+def flatten(x: PyTree) -> jax.Array:
     """Joins all axes after the first into one.
 
     >>> ls.flatten(jnp.ones((5, 2, 3))).shape
@@ -51,7 +50,7 @@ class DropPath(nnx.Dropout):
             raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {type(rngs).__name__}.")
         super().__init__(float(rate), rngs=rngs)
 
-    def __call__(self, x: Any, *, deterministic: bool | None = None) -> jax.Array:  # type: ignore[override]
+    def __call__(self, x: PyTree, *, deterministic: bool | None = None) -> jax.Array:  # type: ignore[override]
         if self.deterministic if deterministic is None else deterministic:
             return x
         # A rate of 0 draws a mask too, so that a schedule which starts there is one scan.

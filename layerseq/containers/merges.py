@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import describe
+from layerseq.arrays import PyTree, describe
 from layerseq.containers.checks import checked
 from layerseq.errors import BadTypeError, BadValueError
 
 
-def _require_outputs(merge: str, outputs: Any) -> None:
+def _require_outputs(merge: str, outputs: PyTree) -> None:
     if not isinstance(outputs, tuple | list):
         raise BadTypeError(f"{merge} takes the tuple of branch outputs, got {describe(outputs)}.")
     if not outputs:
         raise BadValueError(f"{merge} needs at least one branch.")
 
 
-def add(outputs: Sequence[Any]) -> Any:
+def add(outputs: Sequence[PyTree]) -> PyTree:
     """The sum of the branch outputs, leaf by leaf.
 
     >>> ls.add((1, 2, 3))
@@ -54,7 +54,7 @@ class concat:
         if not isinstance(self.axis, int | np.integer):
             raise BadTypeError("concat takes an axis and returns the merge. Write merge=ls.concat().")
 
-    def __call__(self, outputs: Sequence[Any]) -> jax.Array:
+    def __call__(self, outputs: Sequence[PyTree]) -> jax.Array:
         _require_outputs("concat", outputs)
         arrays = [jnp.asarray(output) for output in outputs]
         rank = max(1, *(array.ndim for array in arrays))
@@ -97,7 +97,7 @@ class agree:
         if not self.atol >= 0:
             raise BadValueError(f"atol must be at least 0, got {self.atol}.")
 
-    def __call__(self, outputs: Sequence[Any]) -> Any:
+    def __call__(self, outputs: Sequence[PyTree]) -> PyTree:
         _require_outputs("agree", outputs)
         given = [(index, output) for index, output in enumerate(outputs) if output is not None]
         if not given:

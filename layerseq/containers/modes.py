@@ -1,13 +1,13 @@
 """Train and eval mode, as Flax's `train()` and `eval()` set them."""
 
-from typing import Any
-
 from flax import nnx
+
+from layerseq.paths import Layer
 
 MODE_FLAGS = ("deterministic", "use_running_average")
 
 
-def is_evaluating(layer: Any) -> bool | None:
+def is_evaluating(layer: Layer) -> bool | None:
     """Whether a layer itself is in eval mode; None if both modes are the same for it."""
     attributes = vars(layer) if isinstance(layer, nnx.Module) else {}
     flags = [attributes[name] for name in MODE_FLAGS if name in attributes]

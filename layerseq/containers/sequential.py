@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import jax
 
 from layerseq import paths
-from layerseq.arrays import describe
+from layerseq.arrays import PyTree, describe
 from layerseq.containers.calls import inside_layer
 from layerseq.containers.keywords import require_takers, route
-from layerseq.containers.layer_list import Layer, LayerList
+from layerseq.containers.layer_list import LayerList
 from layerseq.containers.remat import checkpointed
 from layerseq.errors import BadValueError
+from layerseq.paths import Keywords, Layer
 from layerseq.rolling import scope
 from layerseq.rolling.remat import segment_length
 from layerseq.rolling.runs import Pack, require_pack
@@ -40,7 +41,7 @@ class Chain(LayerList):
             require_pack(value)
         super().__setattr__(name, value)
 
-    def _run(self, x: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, x: PyTree, kwargs: Keywords) -> PyTree:
         require_takers(self, kwargs)
         return _fold(self, paths.layers_of(self), x, functools.partial(_call, kwargs))
 
@@ -50,21 +51,33 @@ class Chain(LayerList):
         >>> model = ls.Sequential(lambda x: x + 1, lambda x: x * 2)
         >>> model.differentiable_reduce(3, lambda carry, layer: layer(carry))
         8
+
+        Args:
+            initial: The first carry, which may be any pytree.
+            step: A function of `(carry, layer)` that gives the next carry.
         """
         return differentiable_reduce(self, initial, step)
 
     def differentiable_map(self, fn: Callable[[Any], Result]) -> list[Result]:
-        """`[fn(layer) for layer in self]`."""
+        """`[fn(layer) for layer in self]`.
+
+        Args:
+            fn: A function of one layer.
+        """
         return [fn(layer) for layer in self]
 
-    def activations(self, x: Any, /, **kwargs: Any) -> list[Any]:
+    def activations(self, x: PyTree, /, **kwargs: Any) -> list[Any]:
         """The output of every layer.
 
         >>> ls.Sequential(lambda x: x + 1, lambda x: x * 2).activations(3)
         [4, 8]
+
+        Args:
+            x: The input.
+            **kwargs: Keywords, which are routed as in a call.
         """
         require_takers(self, kwargs)
-        outputs: list[Any] = []
+        outputs: list[PyTree] = []
         _fold(self, paths.layers_of(self), x, functools.partial(_collect, outputs, kwargs))
         return outputs
 
@@ -79,8 +92,8 @@ class Sequential(Chain):
     (5, 1)
 
     A keyword of a call goes to every layer that has a parameter of that name. An index may be a position,
-    a name or a path, and `append` and `insert` take a `name=`. Besides a list's methods it has `names`,
-    `activations(x)`, `differentiable_map(fn)` and `differentiable_reduce(initial, step)`.
+    a name or a path. Slices, `+`, `*` and `copy` give new containers that share the layers, so `block * 3`
+    ties its weights.
 
     Args:
         *layers: Layers, one iterable of layers, or one dict of name to layer.
@@ -93,7 +106,7 @@ class Sequential(Chain):
         BadTypeError: If a layer is not callable.
     """
 
-    def __call__(self, x: Any, /, **kwargs: Any) -> Any:
+    def __call__(self, x: PyTree, /, **kwargs: Any) -> PyTree:
         return self._run(x, kwargs)
 
     def _empty(self) -> "Sequential":
@@ -109,7 +122,7 @@ class Residual(Chain):
     It takes the arguments of `Sequential`, and is edited like one.
     """
 
-    def __call__(self, x: Any, /, **kwargs: Any) -> Any:
+    def __call__(self, x: PyTree, /, **kwargs: Any) -> PyTree:
         y = self._run(x, kwargs)
         if len({jax.tree.structure(x), jax.tree.structure(y)}) > 1:
             raise BadValueError(f"Residual cannot add its layers' output {describe(y)} to {describe(x)}.")
@@ -138,16 +151,16 @@ def differentiable_reduce(
     return _fold(layers, list(layers), initial, step)
 
 
-def _call(kwargs: dict[str, Any], x: Any, layer: Layer) -> Any:
+def _call(kwargs: Keywords, x: PyTree, layer: Layer) -> PyTree:
     return layer(x, **route(layer, kwargs))
 
 
-def _collect(outputs: list[Any], kwargs: dict[str, Any], x: Any, layer: Layer) -> Any:
+def _collect(outputs: list[PyTree], kwargs: Keywords, x: PyTree, layer: Layer) -> PyTree:
     outputs.append(_call(kwargs, x, layer))
     return outputs[-1]
 
 
-def _fold(owner: Any, layers: list[Any], carry: Any, step: Callable[[Any, Any], Any]) -> Any:
+def _fold(owner: Any, layers: list[Any], carry: PyTree, step: Callable[[Any, Any], Any]) -> PyTree:
     """The plain loop that defines every result. Its scopes tell the roller where each layer begins."""
     labels = paths.labels_of(owner) if isinstance(owner, paths.Container) else range(len(layers))
     active = scope.current()
@@ -157,7 +170,7 @@ def _fold(owner: Any, layers: list[Any], carry: Any, step: Callable[[Any, Any], 
     fold = scope.Fold(pack, remat if is_direct else None, len(layers)) if active else None
     remat = remat if is_tracing() and not is_direct else None
 
-    def one(carry: Any, position: int) -> Any:
+    def one(carry: PyTree, position: int) -> PyTree:
         layer = layers[position]
         with inside_layer(owner, labels[position], layer, carry, fold):
             if remat is None:

@@ -7,15 +7,14 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.errors import BadKeyError, BadTypeError
+from layerseq.paths import Label, Node
 from layerseq.upstream.flax import BOOKKEEPING, DATA_FLAGS, flags_of
-
-Label = str | int
 
 
 class Slot(NamedTuple):
     """A place in `holder`, which itself lies in `above`. For a container's layer, `label` is its position."""
 
-    holder: Any
+    holder: Node
     label: Label
     value: Any
     above: "Slot | None"
@@ -64,7 +63,7 @@ class Slot(NamedTuple):
     def _is_data(self) -> bool:
         return dict(flags_of(vars(self.holder)[DATA_FLAGS])).get(str(self.label), True)
 
-    def _replace_holder(self, holder: Any) -> None:
+    def _replace_holder(self, holder: Node) -> None:
         assert self.above is not None
         self.above.set(holder)
 
@@ -80,7 +79,7 @@ class Slot(NamedTuple):
         return self.above.restorer()
 
 
-def with_child(holder: Any, label: Label, value: Any) -> Any:
+def with_child(holder: Node, label: Label, value: Any) -> Any:
     """A copy of a list, a dict, a tuple or another pytree, with one child replaced."""
     if type(holder) is dict:
         return {key: value if key == label else item for key, item in holder.items()}
@@ -90,7 +89,7 @@ def with_child(holder: Any, label: Label, value: Any) -> Any:
     return treedef.unflatten([value if found == label else item for found, item in pairs])
 
 
-def child(holder: Any, part: str, above: Slot | None = None) -> Slot | None:
+def child(holder: Node, part: str, above: Slot | None = None) -> Slot | None:
     """The slot of `holder` that one part of a path names, or None."""
     if isinstance(holder, paths.Container):
         position = (
@@ -108,7 +107,7 @@ def child(holder: Any, part: str, above: Slot | None = None) -> Slot | None:
     return next((Slot(holder, label, value, above) for label, value in found if str(label) == part), None)
 
 
-def find(root: Any, path: str) -> Slot | None:
+def find(root: Node, path: str) -> Slot | None:
     """The slot at a path, or None."""
     slot = None
     for part in path.split("/"):
@@ -117,7 +116,7 @@ def find(root: Any, path: str) -> Slot | None:
     return slot
 
 
-def slot_at(root: Any, path: str) -> Slot:
+def slot_at(root: Node, path: str) -> Slot:
     """The slot at a path, or an error that suggests the nearest."""
     if not isinstance(path, str):
         raise BadTypeError(f"a path is a string such as 'body/0', got {path!r}.")
@@ -126,7 +125,7 @@ def slot_at(root: Any, path: str) -> Slot:
     return slot
 
 
-def known_paths(root: Any) -> Iterator[str]:
+def known_paths(root: Node) -> Iterator[str]:
     """The paths of the modules, Variables and functions under `root`."""
     for parts, node in paths.walk(root):
         labels = paths.labels_of(node) if isinstance(node, paths.Container) else []

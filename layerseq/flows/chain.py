@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 
 from layerseq import paths
-from layerseq.arrays import describe
+from layerseq.arrays import Leaf, describe
 from layerseq.containers.keywords import Router, accepted, require_among
 from layerseq.containers.layer_list import stored
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.paths import unwrapped
+from layerseq.paths import Keywords, unwrapped
+
+# A layer with `forward_and_log_det` and `inverse_and_log_det`, or a Sequential of such layers.
+Bijection = Any
+Pair = tuple[jax.Array, jax.Array]  # A value and its log-determinant.
 
 _METHODS = ("forward_and_log_det", "inverse_and_log_det")
 
 
-def forward(layer: Any, x: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+def forward(layer: Bijection, x: Leaf, **kwargs: Any) -> Pair:
     """`layer(x)`, and the log of the absolute determinant of its Jacobian over the last axis.
 
     >>> y, log_det = flows.forward(ls.Sequential(flows.Cumsum(), flows.Permute([2, 1, 0])), jnp.ones(3))
@@ -36,7 +40,7 @@ def forward(layer: Any, x: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
     return _start(layer, x, False, kwargs)
 
 
-def inverse(layer: Any, y: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+def inverse(layer: Bijection, y: Leaf, **kwargs: Any) -> Pair:
     """The `x` that `layer` maps to `y`, and the log-determinant of that inverse map.
 
     >>> flows.inverse(flows.Cumsum(), jnp.array([1.0, 3.0, 6.0]))[0].tolist()
@@ -53,7 +57,7 @@ def inverse(layer: Any, y: Any, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
     return _start(layer, y, True, kwargs)
 
 
-def require_invertible(layer: Any, parts: paths.Parts = ()) -> None:
+def require_invertible(layer: Bijection, parts: paths.Parts = ()) -> None:
     """Raises, with its path, if `layer` or a layer in it has no inverse."""
     if _is_chain(layer):
         for label, inner in zip(paths.labels_of(layer), layer, strict=True):
@@ -63,12 +67,12 @@ def require_invertible(layer: Any, parts: paths.Parts = ()) -> None:
         raise BadTypeError(f"{place} is not invertible: it has no {' and no '.join(missing)}.")
 
 
-def _is_chain(layer: Any) -> bool:
+def _is_chain(layer: Bijection) -> bool:
     """A subclass of Sequential with a call of its own is no plain chain."""
     return isinstance(layer, Sequential) and inspect.unwrap(type(layer).__call__) is Sequential.__call__
 
 
-def _start(layer: Any, value: Any, backwards: bool, kwargs: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+def _start(layer: Bijection, value: Leaf, backwards: bool, kwargs: Keywords) -> Pair:
     require_invertible(layer)
     require_among(_keywords(layer), kwargs, layer)
     value = jnp.asarray(value)
@@ -80,7 +84,7 @@ def _start(layer: Any, value: Any, backwards: bool, kwargs: dict[str, Any]) -> t
     return _step(backwards, kwargs, (value, jnp.zeros(value.shape[:-1], value.dtype)), layer)
 
 
-def _keywords(layer: Any, methods: tuple[str, ...] = _METHODS) -> frozenset[str]:
+def _keywords(layer: Bijection, methods: tuple[str, ...] = _METHODS) -> frozenset[str]:
     """The keywords that these methods of a layer take, or those of any layer in it."""
     if _is_chain(layer):
         return frozenset().union(*(_keywords(inner, methods) for inner in layer))
@@ -88,7 +92,7 @@ def _keywords(layer: Any, methods: tuple[str, ...] = _METHODS) -> frozenset[str]
     return inner.union(*(accepted(getattr(layer, method)) for method in methods))
 
 
-def _step(backwards: bool, kwargs: dict[str, Any], carry: tuple[Any, Any], layer: Any) -> tuple[Any, Any]:
+def _step(backwards: bool, kwargs: Keywords, carry: Pair, layer: Bijection) -> Pair:
     if _is_chain(layer):
         chain = layer[::-1] if backwards else layer
         return chain.differentiable_reduce(carry, functools.partial(_step, backwards, kwargs))
@@ -99,7 +103,7 @@ def _step(backwards: bool, kwargs: dict[str, Any], carry: tuple[Any, Any], layer
     )
 
 
-def _add(total: jax.Array, value: jax.Array, log_det: Any) -> tuple[jax.Array, jax.Array]:
+def _add(total: jax.Array, value: jax.Array, log_det: Leaf) -> Pair:
     if jnp.shape(log_det) not in ((), total.shape):
         raise BadValueError(
             f"a log-determinant has one number per event, of shape {total.shape}; got {describe(log_det)}. "
@@ -111,7 +115,7 @@ def _add(total: jax.Array, value: jax.Array, log_det: Any) -> tuple[jax.Array, j
 class Invertible(Router):
     """The base of the built-in invertible layers: a call goes forward."""
 
-    def __call__(self, x: Any, **kwargs: Any) -> jax.Array:
+    def __call__(self, x: Leaf, **kwargs: Any) -> jax.Array:
         return forward(self, x, **kwargs)[0]
 
     def _receivers(self) -> list[Any]:
@@ -128,15 +132,15 @@ class Inverse(Invertible):
         layer: An invertible layer, or a Sequential of them.
     """
 
-    def __init__(self, layer: Any):
+    def __init__(self, layer: Bijection):
         require_invertible(layer)
         self.layer = unwrapped(stored(layer, "the layer of Inverse"))
 
     def _keywords(self) -> frozenset[str]:
         return _keywords(self.layer)
 
-    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> Pair:
         return inverse(self.layer, x, **kwargs)
 
-    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> tuple[jax.Array, jax.Array]:
+    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> Pair:
         return forward(self.layer, y, **kwargs)

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import describe
+from layerseq.arrays import Leaf, describe
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.flows.chain import forward, inverse, require_invertible
+from layerseq.flows.chain import Bijection, forward, inverse, require_invertible
 
 Shape = tuple[int, ...]
+Distribution = Any  # Anything with NumPyro's interface.
 
 
-def _size(distribution: Any, place: str) -> int:
+def _size(distribution: Distribution, place: str) -> int:
     """The length of one draw, from static shapes alone."""
     if not all(hasattr(distribution, name) for name in ("sample", "log_prob", "batch_shape", "event_shape")):
         raise BadTypeError(f"{place} must be a distribution, as NumPyro's are; got {describe(distribution)}.")
@@ -26,7 +27,7 @@ def _size(distribution: Any, place: str) -> int:
     return math.prod(shape)
 
 
-def _log_prob(distribution: Any, x: jax.Array) -> jax.Array:
+def _log_prob(distribution: Distribution, x: jax.Array) -> jax.Array:
     """The log-density of the vectors along the last axis."""
     x = x if distribution.event_shape or distribution.batch_shape else x[..., 0]
     # NumPyro looks at the support only while its arguments are checked, which a trace turns off.
@@ -41,11 +42,11 @@ def _log_prob(distribution: Any, x: jax.Array) -> jax.Array:
     return density.sum(-1) if distribution.batch_shape else density
 
 
-def _sample(distribution: Any, key: jax.Array, shape: Shape) -> jax.Array:
+def _sample(distribution: Distribution, key: jax.Array, shape: Shape) -> jax.Array:
     return jnp.reshape(distribution.sample(key, shape), (*shape, _size(distribution, "the distribution")))
 
 
-def _held(distribution: Any) -> Any:
+def _held(distribution: Distribution) -> Any:
     """A pytree is data, so that its arrays may be traced; any other object is static."""
     return (
         distribution
@@ -60,7 +61,7 @@ class _Vector(nnx.Module):
     event_shape: Shape
     batch_shape: Shape = ()
 
-    def _event(self, y: Any) -> jax.Array:
+    def _event(self, y: Leaf) -> jax.Array:
         y = jnp.asarray(y)
         if y.shape[-1:] != self.event_shape:
             raise BadValueError(f"expected {self.event_shape[0]} values on the last axis, got {describe(y)}.")
@@ -89,8 +90,12 @@ class Join(_Vector):
         self.event_shape = (sum(self.sizes),)
         self.parts = nnx.List([_held(part) for part in parts])
 
-    def log_prob(self, y: Any) -> jax.Array:
-        """The log-density of each vector along the last axis."""
+    def log_prob(self, y: Leaf) -> jax.Array:
+        """The log-density of each vector along the last axis.
+
+        Args:
+            y: The vectors.
+        """
         y, start, terms = self._event(y), 0, []
         for part, size in zip(self.parts, self.sizes, strict=True):
             terms.append(_log_prob(part, y[..., start : start + size]))
@@ -98,7 +103,12 @@ class Join(_Vector):
         return sum(terms[1:], terms[0])
 
     def sample(self, key: jax.Array, shape: int | Shape = ()) -> jax.Array:
-        """Draws of shape `shape + event_shape`."""
+        """Draws of shape `shape + event_shape`.
+
+        Args:
+            key: A random key.
+            shape: How many to draw.
+        """
         keys = jax.random.split(key, len(self.sizes))
         return jnp.concatenate(
             [_sample(p, k, _shape(shape)) for p, k in zip(self.parts, keys, strict=True)], -1
@@ -118,13 +128,13 @@ class Flow(_Vector):
         transform: An invertible layer, or a Sequential of them. Its parameters train.
     """
 
-    def __init__(self, base: Any, transform: Any):
+    def __init__(self, base: Distribution, transform: Bijection):
         self.event_shape = (_size(base, "the base of Flow"),)
         require_invertible(transform)
         self.base = _held(base)
         self.transform = transform
 
-    def log_prob(self, y: Any, **kwargs: Any) -> jax.Array:
+    def log_prob(self, y: Leaf, **kwargs: Any) -> jax.Array:
         """The exact log-density of each vector along the last axis, and -inf where there can be none.
 
         Args:

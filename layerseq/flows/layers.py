@@ -8,24 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import describe
+from layerseq.arrays import Leaf, describe
 from layerseq.containers.keywords import route
 from layerseq.containers.layer_list import stored
 from layerseq.errors import BadValueError, require_count
-from layerseq.flows.chain import Invertible
-from layerseq.paths import unwrapped
-
-Pair = tuple[jax.Array, jax.Array]
+from layerseq.flows.chain import Bijection, Invertible, Pair
+from layerseq.paths import Keywords, unwrapped
 
 
-def _require_features(layer: Any, x: Any, features: int) -> None:
+def _require_features(layer: Bijection, x: Leaf, features: int) -> None:
     if jnp.shape(x)[-1:] != (features,):
         raise BadValueError(
             f"{type(layer).__name__} expected {features} features on the last axis, got {describe(x)}."
         )
 
 
-def _along(vector: Any, x: jax.Array) -> jax.Array:
+def _along(vector: Leaf, x: jax.Array) -> jax.Array:
     return jnp.broadcast_to(vector, x.shape)
 
 
@@ -74,7 +72,7 @@ class Coupling(Invertible):
             flow's keywords that it has a parameter for, such as `context`.
     """
 
-    def __init__(self, mask: Any, net: Callable[..., Any]):
+    def __init__(self, mask: Leaf, net: Callable[..., Any]):
         flags = jnp.asarray(mask)
         if flags.ndim != 1:
             raise BadValueError(f"mask must have one Boolean per feature, got {describe(flags)}.")
@@ -85,7 +83,7 @@ class Coupling(Invertible):
     def _receivers(self) -> list[Any]:
         return [self.net]
 
-    def _terms(self, x: jax.Array, kwargs: dict[str, Any]) -> Pair:
+    def _terms(self, x: jax.Array, kwargs: Keywords) -> Pair:
         features = self.mask.shape[0]
         _require_features(self, x, features)
         kept = _along(self.mask, x)
@@ -118,7 +116,7 @@ class Permute(Invertible):
         order: Each of 0 to n - 1, once.
     """
 
-    def __init__(self, order: Any):
+    def __init__(self, order: Leaf):
         indices = np.asarray(order)
         if (
             indices.dtype.kind not in "iu"

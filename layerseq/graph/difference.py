@@ -7,7 +7,9 @@ from typing import Any
 from layerseq import paths
 from layerseq.arrays import describe, kind_of, type_of
 from layerseq.graph.graph import Graph
+from layerseq.graph.kinds import Global
 from layerseq.graph.specs import LEAF, Many, parts
+from layerseq.paths import Node
 
 _UNSHOWN = ("_layers", "value", "__dict__")
 
@@ -41,11 +43,12 @@ def place_of(graph: Graph, number: int, *more: Any) -> str:
         number, label = parents[number]
         labels.insert(0, label)
     shown = [label for label in labels if label is not None and label not in _UNSHOWN]
-    scope = getattr(graph.nodes[number], "scope", None) if isinstance(graph.nodes[number], tuple) else None
-    return f"'{paths.join([scope['__name__']] * bool(scope) + shown if scope else shown)}'" if shown else "it"
+    if shown and isinstance(first := graph.nodes[number], Global):
+        shown.insert(0, first.scope["__name__"])
+    return f"'{paths.join(shown)}'" if shown else "it"
 
 
-def _label(node: Any, names: tuple[Any, ...], position: int) -> Any:
+def _label(node: Node, names: tuple[Any, ...], position: int) -> Any:
     if position < len(names):
         return names[position]
     return position if isinstance(node, list) else None

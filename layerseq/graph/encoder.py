@@ -19,6 +19,7 @@ from layerseq.graph import kinds
 from layerseq.graph.kinds import Contents, Kind
 from layerseq.graph.specs import LEAF, Branch, Const, Many, Spec, decode
 from layerseq.keys import Identity, Immutable
+from layerseq.paths import Node
 from layerseq.upstream import flax
 
 _EXACT = frozenset({type(None), bool, str, bytes, type(...), type(functions.MISSING)})
@@ -43,7 +44,7 @@ class Record(NamedTuple):
     names: Spec
     specs: tuple[Spec, ...]
 
-    def contents(self, leaves: Iterator[Leaf], nodes: Sequence[Any]) -> Contents:
+    def contents(self, leaves: Iterator[Leaf], nodes: Sequence[Node]) -> Contents:
         """What the node holds, with these arrays and nodes in it."""
         names = decode(self.names, leaves, nodes)
         if self.specs and type(self.specs[0]) is Many:
@@ -56,7 +57,7 @@ class Encoder:
 
     def __init__(self, known: Mapping[int, int] | None = None, first: int = 0):
         self.leaves: list[Leaf] = []
-        self.nodes: list[Any] = []
+        self.nodes: list[Node] = []
         self.modes: list[Mode] = []
         self.opened: list[Any] = []  # the mutable things that were encoded by value
         self.modules: dict[int, types.ModuleType] = {}
@@ -72,7 +73,7 @@ class Encoder:
             return kind, value
         return self._specs.get(id(value)) or _method_for(kind)(self, value, mode)
 
-    def record(self, kind: Kind, node: Any, contents: Contents, mode: Mode) -> Record:
+    def record(self, kind: Kind, node: Node, contents: Contents, mode: Mode) -> Record:
         """The record of a node that was met in `mode`."""
         names, items = contents
         if type(kind) is kinds.Variable:

@@ -16,6 +16,7 @@ from layerseq.graph.encoder import ATOMS, Encoder, Mode, Record
 from layerseq.graph.kinds import Contents, Kind
 from layerseq.graph.specs import LEAF, Spec, decode, parts
 from layerseq.graph.watch import Watch
+from layerseq.paths import Node
 from layerseq.upstream import flax
 
 
@@ -26,7 +27,7 @@ class Graph:
     (functions, classes, plain objects) is *outside*, and its arrays are constants.
     """
 
-    def __init__(self, root: Any, mode: Mode = Mode.MODULE):
+    def __init__(self, root: Node, mode: Mode = Mode.MODULE):
         self._encoder = encoder = Encoder()
         self.nodes, self.numbers, self.leaves = encoder.nodes, encoder.numbers, encoder.leaves
         self.modes = encoder.modes
@@ -53,9 +54,7 @@ class Graph:
             self._words |= functions.names_in(node.__code__).words
 
     def _add_module_attributes(self, seen: set[tuple[int, str]]) -> bool:
-        """Adds the settings of the Python modules in reach, and each attribute whose name was met
-        anywhere.
-        """
+        """Adds the settings of the Python modules in reach, and each attribute whose name was met."""
         imported = [sys.modules.get(word) for word in sorted(self._words & sys.modules.keys())]
         modules = [*self._encoder.modules.values(), *imported]
         scopes = [vars(m) for m in modules if isinstance(m, types.ModuleType)]
@@ -85,7 +84,7 @@ class Graph:
         return [number for number, (start, stop) in spans for _ in range(start, stop)]
 
     @functools.cached_property
-    def variables(self) -> dict[int, Any]:
+    def variables(self) -> dict[int, nnx.Variable[Leaf]]:
         """For each leaf that is the whole value of a Variable, that Variable."""
         return {
             self.starts[number]: self.nodes[number]
@@ -175,10 +174,8 @@ class Graph:
             found.update(parents[number])
         return found
 
-    def copies(self, numbers: Collection[int], leaves: Sequence[Leaf]) -> list[Any]:
-        """The nodes, with these ones replaced by copies that hold `leaves` and belong to the
-        present trace.
-        """
+    def copies(self, numbers: Collection[int], leaves: Sequence[Leaf]) -> list[Node]:
+        """The nodes, with copies in place of these ones. Those hold `leaves`, in the present trace."""
         nodes, ties = list(self.nodes), flax.present_ties()
         # A function is made with its closure cells, so it comes last.
         for number in sorted(numbers, key=lambda number: type(self.kinds[number]) is kinds.Function):
@@ -195,7 +192,7 @@ class Graph:
         leaves = self.leaves if leaves is None else leaves
         return decode(self.root, iter(leaves), self.copies(self.leading_to(self.state, [self.root]), leaves))
 
-    def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Any]) -> None:
+    def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Node]) -> None:
         self.kinds[number].write(nodes[number], self.records[number].contents(iter(own), nodes))
 
     def replace(self, new: Mapping[int, Leaf]) -> None:

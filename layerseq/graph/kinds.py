@@ -23,6 +23,7 @@ from layerseq.arrays import Placeholder
 from layerseq.functions import MISSING
 from layerseq.graph.watch import Watch
 from layerseq.keys import Identity, Private, digest
+from layerseq.paths import Node
 from layerseq.upstream import flax
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -53,36 +54,36 @@ class Kind:
     def __init__(self, cls: type):
         self.cls = cls
 
-    def head(self, node: Any) -> Hashable:
+    def head(self, node: Node) -> Hashable:
         """What counts besides the contents."""
         return Identity(node)
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         if isinstance(node, weakref.ref | contextvars.ContextVar):
             return Contents((), [node() if isinstance(node, weakref.ref) else node.get(None)])
         return Contents((), gc.get_referents(node))
 
-    def write(self, node: Any, contents: Contents) -> None:
+    def write(self, node: Node, contents: Contents) -> None:
         raise NotImplementedError
 
-    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
         """An object to `write` a copy of `node` into. `swap` gives the copy of a closure cell."""
         return object.__new__(self.cls)
 
-    def stamp(self, node: Any) -> Hashable:
+    def stamp(self, node: Node) -> Hashable:
         raise NotImplementedError
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         watch.readers.append(lambda: self.read(node).items)
 
 
 class Sealed(Kind):
     """An object that counts by its identity alone: a JAX array, a logger, a file."""
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         return Contents((), [])
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         pass
 
 
@@ -91,7 +92,7 @@ class Stamped(Kind):
 
     has_stamp = True
 
-    def stamp(self, node: Any) -> Hashable:
+    def stamp(self, node: Node) -> Hashable:
         if isinstance(node, Iterator):
             return operator.length_hint(node, -1), repr(node)
         return digest(np.frombuffer(pickle.dumps(node), np.uint8))
@@ -100,7 +101,7 @@ class Stamped(Kind):
 class Jitted(Sealed):
     """A function under `jax.jit`."""
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         return Contents((), [node.__wrapped__])
 
 
@@ -109,7 +110,7 @@ class Tensor(Sealed):
 
     has_stamp = True
 
-    def stamp(self, node: Any) -> Hashable:
+    def stamp(self, node: Node) -> Hashable:
         return -1 if node.is_inference() else node._version
 
 
@@ -118,21 +119,21 @@ class NumPyArray(Sealed):
 
     has_stamp = True
 
-    def head(self, node: Any) -> Hashable:
+    def head(self, node: Node) -> Hashable:
         return self.cls
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         return Contents((), list(node.flat) if node.dtype.kind == "O" else [])
 
-    def stamp(self, node: Any) -> Hashable:
+    def stamp(self, node: Node) -> Hashable:
         return digest(np.asarray(node)) if is_writable(node) and not node.dtype.hasobject else Identity(node)
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         if node.dtype.kind == "O":
             Kind.watch(self, node, watch)
 
 
-def is_writable(node: Any) -> bool:
+def is_writable(node: Node) -> bool:
     """Whether a NumPy array, or the one that it is a view of, can be written to."""
     return isinstance(node, np.ndarray) and (node.flags.writeable or is_writable(node.base))
 
@@ -155,28 +156,30 @@ class Instance(Kind):
         ]
         self.code = [] if functions.is_framework(cls) else [cls]
 
-    def head(self, node: Any) -> Hashable:
+    def head(self, node: Node) -> Hashable:
         return (self.cls, node.maxlen) if self.base is collections.deque else self.cls
 
-    def _attributes(self, node: Any) -> dict[str, Any]:
+    def _attributes(self, node: Node) -> dict[str, Any]:
         return object.__getattribute__(node, "__dict__") if self.has_dict else {}
 
-    def _extras(self, node: Any) -> list[Any]:
+    def _extras(self, node: Node) -> list[Any]:
         extras = []
         for slot in self.slots:
             try:
                 extras.append(slot.__get__(node))
             except AttributeError:
                 extras.append(MISSING)
-        return extras + [self._attributes(node)] * bool(self.base and self.has_dict) + self.code
+        if self.base and self.has_dict:
+            extras.append(self._attributes(node))
+        return extras + self.code
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         if self.base in (list, set, collections.deque):
             return Contents((), [*self.base.__iter__(node), *self._extras(node)])
         pairs = dict(self.base.items(node)) if self.base else self._attributes(node)
         return Contents(tuple(pairs), [*pairs.values(), *self._extras(node)])
 
-    def write(self, node: Any, contents: Contents) -> None:
+    def write(self, node: Node, contents: Contents) -> None:
         names, items = contents
         count = len(items) - len(self._extras(node))
         self._write_items(node, names, items[:count])
@@ -189,7 +192,7 @@ class Instance(Kind):
         if self.base and self.has_dict:
             object.__setattr__(node, "__dict__", items[count + len(self.slots)])
 
-    def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
+    def _write_items(self, node: Node, names: tuple[Any, ...], items: list[Any]) -> None:
         base: Any = self.base or dict
         target: Any = node if self.base else self._attributes(node)
         base.clear(target)
@@ -199,13 +202,13 @@ class Instance(Kind):
         else:
             (set.update if base is set else base.extend)(target, items)
 
-    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
         made = next(base for base in self.cls.__mro__ if not _is_python(base)).__new__(self.cls)  # type: ignore[call-overload]
         if self.base is collections.deque:
             self.base.__init__(made, (), node.maxlen)
         return made
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         if self.cls is self.base:
             (watch.dicts if issubclass(self.base, dict) else watch.sequences).append(node)
         elif self.base:
@@ -220,17 +223,17 @@ class Instance(Kind):
 class Module(Instance):
     """An NNX module. Its attributes are sorted, as Flax's transforms leave them, unless order is meaning."""
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         names, attributes = flax.attributes_of(node), vars(node)
         if not isinstance(node, nnx.Dict):
             names.sort()
         return Contents(tuple(names), [*map(attributes.__getitem__, names), *self._extras(node)])
 
-    def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
+    def _write_items(self, node: Node, names: tuple[Any, ...], items: list[Any]) -> None:
         gone = set(flax.attributes_of(node)).difference(() if isinstance(node, nnx.Dict) else names)
         for name in gone:
-            del vars(node)[name]
-        vars(node).update(zip(names, items, strict=True))
+            del node.__dict__[name]
+        node.__dict__.update(zip(names, items, strict=True))
 
 
 class Variable(Kind):
@@ -242,42 +245,42 @@ class Variable(Kind):
         super().__init__(cls)
         self.code = [] if functions.is_framework(cls) else [cls]
 
-    def head(self, node: Any) -> Hashable:
+    def head(self, node: Node) -> Hashable:
         return self.cls
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         metadata = flax.metadata_of(node)
         names = sorted(metadata)
         return Contents(
             ("value", *names), [flax.value_of(node), *map(metadata.__getitem__, names), *self.code]
         )
 
-    def write(self, node: Any, contents: Contents) -> None:
+    def write(self, node: Node, contents: Contents) -> None:
         flax.set_value(node, contents.items[0])
         if not self.read(node).is_same(contents):
             flax.set_metadata(node, dict(zip(contents.names[1:], contents.items[1:], strict=False)))
 
-    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
         made = super().blank(node, swap)
         flax.set_metadata(made, {})
         return made
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         watch.variables.append(node)
 
 
 class Partial(Instance):
     """A `functools.partial`."""
 
-    def _extras(self, node: Any) -> list[Any]:
+    def _extras(self, node: Node) -> list[Any]:
         return [node.func, node.args, node.keywords, *self.code]
 
-    def write(self, node: Any, contents: Contents) -> None:
+    def write(self, node: Node, contents: Contents) -> None:
         names, items = contents
         state = (*items[len(names) : len(names) + 3], dict(zip(names, items, strict=False)))
         functools.partial.__setstate__(node, state)  # type: ignore[attr-defined]
 
-    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
         return functools.partial.__new__(self.cls, print)
 
 
@@ -286,18 +289,18 @@ class Cell(Kind):
 
     can_write = True
 
-    def head(self, node: Any) -> Hashable:
+    def head(self, node: Node) -> Hashable:
         return self.cls
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         return Contents((), [functions.content(node)])
 
-    def write(self, node: Any, contents: Contents) -> None:
+    def write(self, node: Node, contents: Contents) -> None:
         node.cell_contents = contents.items[0]
         if contents.items[0] is MISSING:
             del node.cell_contents
 
-    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
         return types.CellType()
 
 
@@ -308,19 +311,19 @@ class Function(Kind):
     _FIELDS = ("__defaults__", "__kwdefaults__", "__dict__")
     _COPIED = ("__name__", "__qualname__", "__module__")
 
-    def head(self, node: Any) -> Hashable:
+    def head(self, node: Node) -> Hashable:
         return node.__code__, node.__globals__.get("__name__")
 
-    def _globals(self, node: Any) -> tuple[str, ...]:
+    def _globals(self, node: Node) -> tuple[str, ...]:
         return () if functions.is_framework(node) else functions.names_in(node.__code__).globals
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         named = self._globals(node)
         items = [node.__globals__.get(name, MISSING) for name in named]
         items += [node.__defaults__, node.__kwdefaults__, node.__dict__, *(node.__closure__ or ())]
         return Contents((*named, *self._FIELDS, *node.__code__.co_freevars), items)
 
-    def write(self, node: Any, contents: Contents) -> None:
+    def write(self, node: Node, contents: Contents) -> None:
         named = self._globals(node)
         for name, item in zip(named, contents.items, strict=False):
             if item is MISSING:
@@ -330,14 +333,14 @@ class Function(Kind):
         for field, item in zip(self._FIELDS, contents.items[len(named) :], strict=False):
             setattr(node, field, item)
 
-    def blank(self, node: Any, swap: Callable[[Any], Any]) -> Any:
+    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
         cells = tuple(map(swap, node.__closure__ or ()))
         made = types.FunctionType(node.__code__, dict(node.__globals__), closure=cells)
         for field in self._COPIED:
             setattr(made, field, getattr(node, field))
         return made
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         named, scope = self._globals(node), node.__globals__
         watch.readers.append(
             lambda: [node.__code__, node.__defaults__, node.__kwdefaults__, *map(scope.get, named)]
@@ -347,7 +350,7 @@ class Function(Kind):
 class Class(Kind):
     """A class of the user's: its methods, its settings and its bases."""
 
-    def read(self, node: Any) -> Contents:
+    def read(self, node: Node) -> Contents:
         members = {
             name: member
             for name, member in vars(node).items()
@@ -357,7 +360,7 @@ class Class(Kind):
         }
         return Contents(tuple(members), [*members.values(), *node.__bases__])
 
-    def watch(self, node: Any, watch: Watch) -> None:
+    def watch(self, node: Node, watch: Watch) -> None:
         watch.dicts.append(vars(node))
 
 

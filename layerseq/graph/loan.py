@@ -18,6 +18,7 @@ from layerseq.graph.graph import Graph
 from layerseq.graph.kinds import Kind
 from layerseq.graph.specs import Const, Spec, decode
 from layerseq.keys import Identity
+from layerseq.paths import Node
 from layerseq.upstream import flax
 from layerseq.upstream.traces import is_tracer
 
@@ -39,7 +40,7 @@ class Changes(NamedTuple):
     created: tuple[tuple[Kind, Any, Record], ...]  # each with an empty object of its class
     targets: tuple[int, ...]  # the leaves of the graph that were replaced
 
-    def apply(self, graph: Graph, leaves: Sequence[Leaf], nodes: Sequence[Any] | None = None) -> Any:
+    def apply(self, graph: Graph, leaves: Sequence[Leaf], nodes: Sequence[Node] | None = None) -> Any:
         """Makes the changes, and returns the result. `nodes` are the graph's as they were numbered then."""
         nodes = list(graph.nodes if nodes is None else nodes)
         for node in [nodes[n] for n, _ in self.edits] + [graph.nodes[graph.owners[i]] for i in self.targets]:
@@ -163,7 +164,7 @@ class _NewObjects(Encoder):
             return super().node(value, mode)
         return self.leaf(value) if is_tracer(value) else Const(value, Identity(value))
 
-    def read(self, node: Any, mode: Mode) -> Record:
+    def read(self, node: Node, mode: Mode) -> Record:
         kind = kinds.kind_of(node)
         return self.record(kind, node, kind.read(node), mode)
 

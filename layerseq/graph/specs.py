@@ -6,6 +6,9 @@ Unlike `==`, specs tell `2` from `2.0`, `0.0` from `-0.0`, and dicts by their or
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from layerseq.arrays import Leaf
+from layerseq.paths import Node
+
 LEAF = "leaf"
 # `LEAF` where an array goes, an int for a node, a pair of a type and a value whose `==` is exact, a `Const`
 # or a `Branch`.
@@ -38,7 +41,7 @@ class Branch(NamedTuple):
     children: tuple[Spec, ...]
 
 
-def decode(spec: Spec, leaves: Iterator[Any], nodes: Sequence[Any]) -> Any:
+def decode(spec: Spec, leaves: Iterator[Leaf], nodes: Sequence[Node]) -> Any:
     """The value that `spec` describes, with these arrays and nodes in it."""
     kind = type(spec)
     if kind is tuple:

@@ -11,7 +11,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.addressing.tree import Place, tree
-from layerseq.arrays import describe
+from layerseq.arrays import Leaf, PyTree, describe
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.inspection.observe import Mark, observe
@@ -50,9 +50,7 @@ class Explanation(Tabular):
             [
                 f"{row.path}[{row.start}:{row.stop}]",
                 f"{row.repeats} x ({', '.join(row.pattern)})",
-                "packed"
-                if row.packed
-                else f"not packed: {row.reason}." + f" Fix: {row.fix}." * bool(row.fix),
+                _result(row),
             ]
             for row in self.rows
         ]
@@ -63,9 +61,14 @@ class Explanation(Tabular):
         return ["layers", "pattern", "result"], lines, caption
 
 
-def explain(model: nnx.Module, x: Any, *inputs: Any, **kwargs: Any) -> Explanation:
-    """Which loops of `model(x, **kwargs)` become scans under `ls.jit`; for each other, the reason and
-    the fix.
+def _result(row: Row) -> str:
+    if row.packed:
+        return "packed"
+    return f"not packed: {row.reason}." + (f" Fix: {row.fix}." if row.fix else "")
+
+
+def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explanation:
+    """Which loops of `model(x, **kwargs)` become scans under `ls.jit`; for each other, why not.
 
     >>> model = ls.mlp([8] * 10, rngs=nnx.Rngs(0))
     >>> [(row.pattern, row.repeats, row.packed) for row in ls.explain(model, jnp.ones(8)).rows]
@@ -88,7 +91,7 @@ def explain(model: nnx.Module, x: Any, *inputs: Any, **kwargs: Any) -> Explanati
     # A scalar argument keeps its value, so that a Switch calls the branch that it names.
     traced = {i: leaf for i, leaf in enumerate(graph.leaves) if i >= graph.starts[0] or np.ndim(leaf)}
 
-    def trace(traced: dict[int, Any]) -> list[Any]:
+    def trace(traced: dict[int, Leaf]) -> list[Any]:
         copy = graph.copy([traced.get(index, leaf) for index, leaf in enumerate(graph.leaves)])
         with scope.entered(settings):
             before = Graph(copy)

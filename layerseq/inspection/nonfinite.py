@@ -8,14 +8,14 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import is_inexact
+from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.errors import UsageError
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Call, observe
 from layerseq.upstream.traces import is_tracer, is_tracing
 
 
-def first_nonfinite(model: nnx.Module, x: Any, *inputs: Any, **kwargs: Any) -> str | None:
+def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> str | None:
     """The path of the first layer whose output has NaN or inf, or None. It runs a copy of the model.
 
     >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.ones(2))
@@ -45,7 +45,7 @@ def first_nonfinite(model: nnx.Module, x: Any, *inputs: Any, **kwargs: Any) -> s
     return paths.join(found[0]) if found else None
 
 
-def _is_finite(leaf: Any) -> bool:
+def _is_finite(leaf: Leaf) -> bool:
     """Inside a layer's own jit or scan there are no values; that layer answers for what is in it."""
     if is_tracer(leaf) or not is_inexact(leaf):
         return True

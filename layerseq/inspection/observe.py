@@ -10,9 +10,11 @@ from flax import nnx
 from layerseq import paths
 from layerseq.addressing.taps import Tapped
 from layerseq.addressing.tree import tree
+from layerseq.arrays import PyTree
 from layerseq.containers.sequential import Chain
 from layerseq.errors import BadTypeError
 from layerseq.keys import Private
+from layerseq.paths import Keywords
 
 
 class Call(NamedTuple):
@@ -20,8 +22,8 @@ class Call(NamedTuple):
 
     parts: paths.Parts
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
+    kwargs: Keywords
+    output: PyTree
 
 
 class Mark(str):
@@ -40,7 +42,7 @@ class _Listener(Private):
         self._notify = notify
 
     def hook(
-        self, parts: paths.Parts, call: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, parts: paths.Parts, call: Callable[[], Any], args: tuple[Any, ...], kwargs: Keywords
     ) -> Any:
         with jax.named_scope(Mark(parts)):
             output = call()
@@ -48,7 +50,7 @@ class _Listener(Private):
         return output
 
 
-def observe(notify: Callable[[Call], None], copy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def observe(notify: Callable[[Call], None], copy: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Calls `copy`, and `notify` as each layer in it returns. `copy` loses its `remat` settings."""
     if not isinstance(copy, nnx.Module) or not callable(copy):
         raise BadTypeError(f"the model must be a callable NNX module, got {type(copy).__name__}.")

@@ -12,13 +12,14 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.addressing.tree import Place, tree
-from layerseq.arrays import describe
+from layerseq.arrays import PyTree, describe
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.containers.modes import is_evaluating
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Call, observe
 from layerseq.inspection.tables import Tabular
+from layerseq.paths import Node
 from layerseq.rolling.runs import find_runs
 
 _FEWEST_FOLDED = 3
@@ -54,9 +55,9 @@ class Summary(Tabular):
         headers = ["path", "type", "output", "parameters", "gradient", "notes"]
         lines = list(self._lines([[child] for child in self._root.children] or [[self._root]], ()))
         shown = [i for i in range(len(headers)) if i < 4 or any(line[i] for line in lines)]
-        caption = f"{whole.type}: {self.total:,} parameters" + f", {self._frozen:,} frozen" * bool(
-            self._frozen
-        )
+        caption = f"{whole.type}: {self.total:,} parameters"
+        if self._frozen:
+            caption += f", {self._frozen:,} frozen"
         return [headers[i] for i in shown], [[line[i] for i in shown] for line in lines], caption
 
     def _kind(self, place: Place) -> Hashable:
@@ -86,7 +87,7 @@ class Summary(Tabular):
 
     def _line(self, path: str, places: list[Place]) -> list[str]:
         rows = [self._rows[place.parts] for place in places]
-        row, times = rows[0], f" x{len(rows)}" * (len(rows) > 1)
+        row, times = rows[0], f" x{len(rows)}" if len(rows) > 1 else ""
         norm = "" if row.gradient_norm is None else f"{math.hypot(*(r.gradient_norm or 0 for r in rows)):.3g}"
         marks = {
             "frozen": row.frozen,
@@ -101,7 +102,7 @@ class Summary(Tabular):
 
 
 def summary(
-    model: nnx.Module, x: Any, *inputs: Any, tangent: Mapping[str, Any] | None = None, **kwargs: Any
+    model: nnx.Module, x: PyTree, *inputs: Any, tangent: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Summary:
     """A table of every layer: path, type, output and parameters. It uses shapes only, and changes nothing.
 
@@ -182,5 +183,5 @@ def _variables(layer: Any) -> dict[int, Any]:
     return {id(v): v for v in Parameters(layer, nnx.Param).variables} if isinstance(layer, nnx.Pytree) else {}
 
 
-def _count(variables: Any) -> int:
+def _count(variables: Node) -> int:
     return sum(math.prod(np.shape(variable.get_raw_value())) for variable in variables)

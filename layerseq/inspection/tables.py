@@ -25,11 +25,8 @@ class Tabular:
     def __rich__(self) -> Table:
         headers, rows, caption = self._contents()
         table = Table(box=_RULE, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        table.caption, table.caption_justify, table.min_width = (
-            Text(caption),
-            "left",
-            min(len(caption), _WIDTH),
-        )
+        table.caption, table.caption_justify = Text(caption), "left"
+        table.min_width = min(len(caption), _WIDTH)
         for header in headers:
             numeric = header in _NUMERIC
             table.add_column(header, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric)

@@ -1,22 +1,21 @@
 """Gathers several tangents before one update. This stays outside Optax, which cannot tell idle from zero."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
 from layerseq.arrays import Leaf
-from layerseq.optim.slots import Key
+from layerseq.optim.slots import PieceKey
 from layerseq.optim.store import Bucket, Store
-from layerseq.optim.update import Group, where_active
+from layerseq.optim.update import Group, Mask, where_active
 from layerseq.runtime.packs import current_value
 
 _SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
 
 
-def initial(values: Mapping[str, Any]) -> dict[Key, Leaf]:
+def initial(values: Mapping[str, Leaf]) -> dict[PieceKey, Leaf]:
     """The empty accumulator for these parameters."""
-    pieces: dict[Key, Leaf] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
+    pieces: dict[PieceKey, Leaf] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
     unused = jnp.zeros((), bool)
     for path, value in values.items():
         pieces[_SUM, path] = jnp.zeros_like(value, jnp.promote_types(value.dtype, jnp.float32))
@@ -30,8 +29,8 @@ def waiting(store: Store) -> int:
 
 
 def gather(
-    groups: Sequence[Group], frozen: Sequence[Any], state: dict[Bucket, Leaf], every: int
-) -> tuple[Any, ...]:
+    groups: Sequence[Group], frozen: Sequence[Mask], state: dict[Bucket, Leaf], every: int
+) -> tuple[list[Group], Leaf, dict[Bucket, Leaf]]:
     """Moves the accumulator out of `state`, and adds the groups' gradients to it.
 
     Returns the groups with their mean gradients, whether an update is due, and the new accumulator.

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +12,11 @@ from layerseq.arrays import Leaf, bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent, Used
+from layerseq.optim.following import Following
 from layerseq.optim.step import Inputs, Settings, compiled_step, step, summarise
 from layerseq.optim.store import Groups
+from layerseq.optim.update import Mask
+from layerseq.paths import Keywords
 from layerseq.rolling import runs, scope
 from layerseq.rolling.rows import Layout
 from layerseq.runtime.interrupts import uninterrupted
@@ -21,15 +24,12 @@ from layerseq.runtime.jit import as_sharded
 from layerseq.runtime.notices import warn
 from layerseq.upstream.traces import is_tracing
 
-if TYPE_CHECKING:
-    from layerseq.optim.optimizer import Optimizer
-
 # An eager update of more parameters than this stacks the like ones, or it would take long to compile.
 _MOST_UNSTACKED = 64
 
 
 def apply(
-    optimizer: "Optimizer", own: Parameters, gradients: list[Leaf], used: list[Used], extra: dict[str, Any]
+    optimizer: Following, own: Parameters, gradients: list[Leaf], used: list[Used], extra: Keywords
 ) -> None:
     """Updates the parameters and the optimizer's state."""
     names, values, frozen, store = own.structure.paths, own.values(), own.frozen(), optimizer._store
@@ -48,41 +48,23 @@ def apply(
         _used_rows([used[i] for i in group], pack)
         for group, pack in zip(members, gradient_packs, strict=True)
     ]
-    if is_eager and any(
-        flag is None for flag in used
-    ):  # Only the values can tell, and here they can be read.
+    if is_eager and any(flag is None for flag in used):  # Only the values can tell, and they can be read.
         used = list(used)
         for group, rows in zip(members, jax.device_get(flags), strict=True):
-            for i, row in zip(group, np.broadcast_to(rows, len(group)), strict=True):
-                used[i] = (
-                    used[i]
-                    if used[i] is not None
-                    else True
-                    if row
-                    else False
-                    if marks.can_mark(values[i])
-                    else None
-                )
-    skip = optimizer.unused == "skip"
-    idle = [
-        p for p, u, f in zip(names, used, frozen, strict=True) if skip and (f or not (u is True or u is None))
-    ]
-    if idle and (undeclared := optimizer._skeleton.undeclared()):
-        warn(
-            f"'{idle[0]}' is skipped, and the transformation has the counter '{undeclared[0]}', which may "
-            "count its "
-            f'steps or all steps. Say which: counters={{"{undeclared[0]}": "parameter"}} or "global".'
-        )
+            for i, is_used in zip(group, np.broadcast_to(rows, len(group)).tolist(), strict=True):
+                if used[i] is None and (is_used or marks.can_mark(values[i])):
+                    used[i] = is_used
+    idle = _first_idle(optimizer, names, used, frozen)
     groups = tuple(tuple(names[i] for i in group) for group in members)
     settings = Settings(
-        optimizer._options,
-        optimizer._skeleton,
-        optimizer._wide,
-        optimizer._edited,
-        store.index.buckets,
-        names,
-        groups,
-        idle[0] if idle else None,
+        options=optimizer._options,
+        skeleton=optimizer._skeleton,
+        wide=optimizer._wide,
+        edited=optimizer._edited,
+        buckets=store.index.buckets,
+        order=names,
+        groups=groups,
+        idle=idle,
     )
     inputs = [
         Inputs(value, gradient, flag, summarise([frozen[i] for i in group]))
@@ -90,8 +72,8 @@ def apply(
     ]
     if is_eager:  # Flags become arguments, so that a change of task compiles little.
         inputs = [
-            own._replace(used=_as_array(own.used, len(group)), frozen=_as_array(own.frozen, len(group)))
-            for own, group in zip(inputs, members, strict=True)
+            given._replace(used=_as_array(given.used, len(group)), frozen=_as_array(given.frozen, len(group)))
+            for given, group in zip(inputs, members, strict=True)
         ]
         new, state = jax.block_until_ready(
             compiled_step(settings, optimizer.tx, extra, inputs, store.arrays())
@@ -108,7 +90,24 @@ def apply(
         store.assign(state)
 
 
-def _as_array(flag: Any, count: int) -> Any:
+def _first_idle(
+    optimizer: Following, names: tuple[str, ...], used: list[Used], frozen: list[bool]
+) -> str | None:
+    """A parameter that is skipped, or that a Switch may skip. It warns if a counter makes that unclear."""
+    triples = zip(names, used, frozen, strict=True)
+    idle = [path for path, flag, is_frozen in triples if is_frozen or not (flag is True or flag is None)]
+    if not idle or optimizer._options.unused != "skip":
+        return None
+    if undeclared := optimizer._skeleton.undeclared():
+        warn(
+            f"'{idle[0]}' is skipped, and the transformation has the counter '{undeclared[0]}', which may "
+            f'count its steps or all steps. Say which: counters={{"{undeclared[0]}": "parameter"}} or '
+            '"global".'
+        )
+    return idle[0]
+
+
+def _as_array(flag: Mask, count: int) -> Any:
     return np.broadcast_to(flag, count) if isinstance(flag, bool) else flag
 
 
@@ -119,7 +118,7 @@ def _used_rows(used: list[Used], gradient: Leaf) -> Any:
     return marks.rows_are_used(gradient) if len(used) > 1 else marks.is_used(gradient)[None]
 
 
-def _like_groups(names: tuple[str, ...], values: list[Any], frozen: list[bool]) -> Groups:
+def _like_groups(names: tuple[str, ...], values: list[Leaf], frozen: list[bool]) -> Groups:
     alike = collections.defaultdict(list)
     for path, value, is_frozen in zip(names, values, frozen, strict=True):
         if not is_on_host(value):
@@ -134,7 +133,7 @@ def warn_of_futility(model: nnx.Module, tangent: Mapping[str, Any], own: Paramet
     """Warns if no update of this kind can ever move anything."""
     if not own.variables and wrt is not nnx.Param and Parameters(model, nnx.Param).variables:
         warn(f"wrt={wrt!r} matches no parameter of the model, so nothing trains.")
-    elif isinstance(tangent, Tangent) and tangent.is_of_constant and not any(own.frozen()):
+    elif isinstance(tangent, Tangent) and tangent._is_of_constant and not any(own.frozen()):
         warn(
             "the loss uses no parameter of the model that it is given, so nothing trains. "
             "Does it call a model that it closes over, in place of its first argument?"

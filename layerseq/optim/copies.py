@@ -1,25 +1,24 @@
 """The two copies of the weights that an optimizer may keep: their moving average, and float32 masters."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 
 from layerseq.arrays import Leaf
 from layerseq.optim.settings import Options
-from layerseq.optim.slots import Key, working
+from layerseq.optim.slots import PieceKey, working
 
 AVERAGE, MASTER = "ema", "master"
 
 
-def has_master(value: Any, options: Options) -> bool:
+def has_master(value: Leaf, options: Options) -> bool:
     """Whether a weight has a float32 copy."""
     return options.master and value.dtype.itemsize < 4
 
 
-def initial(values: Mapping[str, Any], options: Options) -> dict[Key, Leaf]:
+def initial(values: Mapping[str, Leaf], options: Options) -> dict[PieceKey, Leaf]:
     """Both copies of these weights. An average in 16 bits would round its small steps away."""
-    pieces: dict[Key, Leaf] = {}
+    pieces: dict[PieceKey, Leaf] = {}
     for path, value in values.items():
         if options.ema is not None:
             pieces[AVERAGE, path] = jnp.array(working(value, True), working(value, True).dtype)
@@ -28,13 +27,13 @@ def initial(values: Mapping[str, Any], options: Options) -> dict[Key, Leaf]:
     return pieces
 
 
-def current_master(master: Any, value: Any, stacked: bool) -> Any:
+def current_master(master: Leaf, value: Leaf, stacked: bool) -> Leaf:
     """The master, or the weight itself in each row that was written to from outside."""
     axes = tuple(range(stacked, value.ndim))
     is_ours = jnp.all(master.astype(value.dtype) == value, axes, keepdims=True)
     return jnp.where(is_ours, master, value.astype(master.dtype))
 
 
-def averaged(old: Leaf, new: Leaf, decay: float) -> Any:
+def averaged(old: Leaf, new: Leaf, decay: float) -> Leaf:
     """The average after one more update. In this form, that of a weight which never moves keeps its bits."""
     return old + (1 - decay) * (new.astype(old.dtype) - old)

@@ -11,12 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq.arrays import Leaf, is_on_host, on_device, spread_of, type_of
 from layerseq.optim import accumulate, copies
 from layerseq.optim.settings import Options
-from layerseq.optim.slots import Key, Skeleton, dissect, working
+from layerseq.optim.slots import PieceKey, Skeleton, dissect, working
+from layerseq.paths import Node
 from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.optax import INJECTED
 from layerseq.upstream.traces import is_tracer
 
-Pieces = dict[Key, Leaf]
+Pieces = dict[PieceKey, Leaf]
 
 
 def needs_float32(
@@ -68,16 +70,16 @@ def fresh(
     return skeleton, {key: pieces[key] for key in keys}
 
 
-def _can_defer(kind: Any) -> bool:
+def _can_defer(kind: ArrayType) -> bool:
     return kind.size > 1 and jnp.issubdtype(kind.dtype, jnp.inexact)
 
 
-def is_deferred(piece: Any, shape: tuple[int, ...]) -> bool:
+def is_deferred(piece: Leaf, shape: tuple[int, ...]) -> bool:
     """Whether a piece of state, for a parameter of this shape, is still to be made."""
     return type_of(piece).shape == (0,) and 0 not in shape
 
 
-def placed(pieces: Pieces, variables: dict[str, Any]) -> Pieces:
+def placed(pieces: Pieces, variables: dict[str, Node]) -> Pieces:
     """The pieces, with those of a parameter's shape where its `optimizer_sharding` or its memory says."""
     for (slot, path), piece in pieces.items():
         if path is None or not isinstance(piece, jax.Array) or is_tracer(piece):
@@ -108,7 +110,7 @@ def _state(
 
 def _traced(
     tx: optax.GradientTransformation, options: Options, wide: bool, names: Sequence[str], values: list[Leaf]
-) -> tuple[Skeleton, list[Key], jaxprs.Jaxpr]:
+) -> tuple[Skeleton, list[PieceKey], jaxprs.Jaxpr]:
     found = []
 
     def state(values: list[Leaf]) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import type_of
+from layerseq.arrays import Leaf, type_of
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr, called_by, types_of
 
@@ -23,6 +23,9 @@ class Select(NamedTuple):
     """Stands for an equation that picks the result of one branch of an inlined cond."""
 
     dtype: Any
+
+
+Operation = Any  # An equation or a `Select`.
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,8 +54,8 @@ class Value(NamedTuple):
 class Counted:
     """A value that derives from a step count. It is computed for each owner that reads it."""
 
-    equation: Any = None
-    inputs: Sequence[Any] = ()
+    equation: Operation = None
+    inputs: Sequence["Operand"] = ()
     output: int = 0
     local: dict[int, Value] = dataclasses.field(default_factory=dict)
 
@@ -80,12 +83,12 @@ class Program:
         self._known: dict[Hashable, Node] = {}
         self._tokens = Tokens()
 
-    def input(self, array: Any, owners: Sequence[int] = (), stateful: bool = False) -> Node:
+    def input(self, array: Leaf, owners: Sequence[int] = (), stateful: bool = False) -> Node:
         """A node for an array: global, or with one row per owner."""
         self.nodes.append(Node("input", array, (), set(owners), stateful, bool(owners)))
         return self.nodes[-1]
 
-    def constant(self, array: Any) -> Value:
+    def constant(self, array: Leaf) -> Value:
         """The value of a literal or a captured array."""
         key = type_of(array), constant_key(array)
         if key not in self._known:
@@ -113,9 +116,9 @@ class Program:
         """`value` for each owner that its own stands for."""
         return [value._replace(owner=owner) for owner in self.stands_for.get(value.owner, [value.owner])]
 
-    def localised(self, value: Any, owner: int | None) -> Value:
+    def localised(self, value: Operand, owner: int | None) -> Value:
         """`value`, computed from the step count of `owner` if it derives from one."""
-        if type(value) is not Counted:
+        if isinstance(value, Value):
             return value
         if owner is None or (value.equation is None and owner not in value.local):
             raise SharedCountError
@@ -124,7 +127,7 @@ class Program:
             value.local[owner] = self._add(value.equation, inputs)[value.output]
         return value.local[owner]
 
-    def _add(self, equation: Any, inputs: list[Any]) -> list[Any]:
+    def _add(self, equation: Operation, inputs: list[Any]) -> list[Any]:
         is_select = type(equation) is Select
         outputs = range(1 if is_select else len(equation.outvars))
         effects = not is_select and bool(equation.effects)
@@ -152,11 +155,8 @@ class Program:
         operation = equation if is_select else self._tokens.equation(equation, 0)
         # Step counts lie in one vector for all groups, and what is computed from them alone stays one.
         is_number = not is_select and not any(out.aval.shape for out in equation.outvars)
-        key = (
-            operation,
-            tuple(sources),
-            None if owner is None else -1 if is_number else self.group_of[owner],
-        )
+        group = None if owner is None or is_number else self.group_of[owner]
+        key = operation, tuple(sources), owner is None, group
         node = None if effects else self._known.get(key)
         if node is None:
             # A global array, such as noise, stays in a parameter's update when its gradient is zero.
@@ -185,10 +185,10 @@ def _times_inverse(array: jax.Array, number: jax.Array) -> jax.Array:
     return array * (1 / number)
 
 
-def _is_float(equation: Any) -> bool:
+def _is_float(equation: Operation) -> bool:
     dtypes = [equation.dtype] if type(equation) is Select else [out.aval.dtype for out in equation.outvars]
     return any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
 
 
-def _reads_global_array(equation: Any, inputs: Sequence[Value]) -> bool:
+def _reads_global_array(equation: Operation, inputs: Sequence[Value]) -> bool:
     return any(v.owner is None and atom.aval.shape for v, atom in zip(inputs, equation.invars, strict=True))

@@ -1,6 +1,6 @@
 """Takes an Optax state apart by the parameter that each leaf belongs to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +9,16 @@ import numpy as np
 import optax
 
 from layerseq import paths
+from layerseq.arrays import Leaf, PyTree
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
 from layerseq.upstream.optax import is_own_counter
 
 # A piece of state: its slot, and the path of its parameter or None if it is global.
-Key = tuple[str, str | None]
+PieceKey = tuple[str, str | None]
 
 
-class Leaf(NamedTuple):
+class StateLeaf(NamedTuple):
     """One leaf of the state as Optax sees it."""
 
     slot: str
@@ -33,7 +34,7 @@ class Leaf(NamedTuple):
 class Skeleton(Immutable):
     """The shape of an Optax state, without its arrays."""
 
-    def __init__(self, treedef: Any, leaves: tuple[Leaf, ...], kinds: tuple[str, ...]):
+    def __init__(self, treedef: Any, leaves: tuple[StateLeaf, ...], kinds: tuple[str, ...]):
         self.treedef, self.leaves = treedef, leaves
         self.kinds = kinds  # the names of the state classes in it
         self._hash = hash(leaves)
@@ -57,14 +58,14 @@ class Skeleton(Immutable):
             if not any(name in (slot, slot.rpartition("/")[2]) for slot in slots):
                 raise BadValueError(f"counters has {name!r}, but the state has only {slots}.")
 
-    def __deepcopy__(self, memo: Any) -> "Skeleton":
+    def __deepcopy__(self, memo: object) -> "Skeleton":
         return self
 
     def __repr__(self) -> str:
         return f"Skeleton({', '.join(self.kinds)})"
 
 
-def working(value: Any, wide: bool) -> Any:
+def working(value: Leaf, wide: bool) -> Any:
     """`value` as Optax gets it. Squared gradients and Adam's epsilon underflow in float16."""
     return (
         value.astype(jnp.float32)
@@ -74,7 +75,7 @@ def working(value: Any, wide: bool) -> Any:
 
 
 def outline(
-    tx: optax.GradientTransformation, names: tuple[str, ...], values: list[Any], counters: Mapping[str, str]
+    tx: optax.GradientTransformation, names: tuple[str, ...], values: list[Leaf], counters: Mapping[str, str]
 ) -> Skeleton:
     """The skeleton of the state that `tx` would make for these parameters."""
     found = []
@@ -88,12 +89,12 @@ def outline(
 
 
 def dissect(
-    state: Any, names: tuple[str, ...], counters: Mapping[str, str]
-) -> tuple[Skeleton, dict[Key, Any]]:
+    state: optax.OptState, names: tuple[str, ...], counters: Mapping[str, str]
+) -> tuple[Skeleton, dict[PieceKey, Leaf]]:
     """The skeleton and the pieces of a state that was made for parameters with these paths."""
     keys = set(names)
 
-    def is_tree(node: Any) -> bool:
+    def is_tree(node: PyTree) -> bool:
         if not isinstance(node, dict) or node.keys() != keys:
             return False
         return not any(isinstance(value, optax.MaskedState) for value in node.values())  # Those are labels.
@@ -116,7 +117,7 @@ def dissect(
         if is_tree(node):
             for path in sorted(node):
                 for inner, value in jax.tree.flatten_with_path(node[path])[0]:
-                    leaves.append(Leaf(_slot(where + inner), path))
+                    leaves.append(StateLeaf(_slot(where + inner), path))
                     pieces[leaves[-1].slot, path] = value
             continue
         owners = tuple(siblings.get(where[:-1], ())) if where and np.ndim(node) == 0 else ()
@@ -126,33 +127,30 @@ def dissect(
         is_integer = np.ndim(node) == 0 and jnp.issubdtype(jnp.result_type(node), jnp.integer)
         undeclared = is_integer and declared is None and known is None
         is_counted = known or name == "count" or (owners and jnp.result_type(node) == jnp.bool_)
-        if (
-            counted := (owners or names)
-            if declared == "parameter"
-            else owners
-            if is_counted and not declared
-            else ()
-        ):
-            leaves.append(Leaf(slot, None, counted=counted, undeclared=undeclared))
+        counted = owners if is_counted and not declared else ()
+        if declared == "parameter":
+            counted = owners or names
+        if counted:
+            leaves.append(StateLeaf(slot, None, counted=counted, undeclared=undeclared))
             pieces.update({(slot, path): node for path in counted})
         else:
-            leaves.append(Leaf(slot, None, beside=bool(owners) and not declared, undeclared=undeclared))
+            leaves.append(StateLeaf(slot, None, beside=bool(owners) and not declared, undeclared=undeclared))
             pieces[slot, None] = node
     return Skeleton(jax.tree.structure(state), tuple(leaves), kinds), pieces
 
 
-def _holder(state: Any, where: Any) -> Any:
+def _holder(state: optax.OptState, where: jax.tree_util.KeyPath) -> Any:
     """The part of a state that a leaf lies directly in."""
     for key in where[:-1]:
         state = dict(paths.children(state))[paths.key_part(key)]
     return state
 
 
-def _slot(where: Any) -> str:
+def _slot(where: jax.tree_util.KeyPath) -> str:
     return paths.join(tuple(map(paths.key_part, where)))
 
 
-def _kinds(node: Any, is_tree: Any) -> Iterator[str]:
+def _kinds(node: PyTree, is_tree: Callable[[PyTree], bool]) -> Iterator[str]:
     if not is_tree(node):
         if type(node).__name__.endswith(("State", "ApplyEvery")):
             yield type(node).__name__

@@ -18,7 +18,8 @@ from layerseq.optim import accumulate, copies, initial
 from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
 from layerseq.optim.store import Bucket
-from layerseq.optim.update import Group, Update, where_active
+from layerseq.optim.update import Group, Mask, Update, where_active
+from layerseq.paths import Keywords
 from layerseq.rolling import rows
 from layerseq.runtime.jit import jit
 
@@ -40,13 +41,13 @@ class Settings(Immutable):
 class Inputs(NamedTuple):
     """The arrays of one group. A flag is True, False, or an array with an entry for each row."""
 
-    value: Any
+    value: Leaf
     gradient: Leaf
-    used: Any
-    frozen: Any
+    used: Mask
+    frozen: Mask
 
 
-def summarise(flags: Sequence[Any]) -> Any:
+def summarise(flags: Sequence[Mask]) -> Mask:
     """The flags of a group's rows as True, False or a vector."""
     if all(isinstance(flag, bool) for flag in flags):
         return flags[0] if len(set(flags)) == 1 else np.array(flags)
@@ -56,10 +57,10 @@ def summarise(flags: Sequence[Any]) -> Any:
 def step(
     settings: Settings,
     tx: optax.GradientTransformation,
-    extra: dict[str, Any],
+    extra: Keywords,
     inputs: list[Inputs],
-    state: list[Any],
-) -> tuple[list[Any], list[Any]]:
+    state: list[Leaf],
+) -> tuple[list[Leaf], list[Leaf]]:
     """The new value of each group and of each bucket."""
     options, stored = settings.options, dict(zip(settings.buckets, state, strict=True))
     shapes = {
@@ -168,7 +169,7 @@ def _group(settings: Settings, paths: tuple[str, ...], own: Inputs, state: dict[
     return Group(paths, working(value, settings.wide), working(gradient, settings.wide), active)
 
 
-def _unless(used: Any, frozen: Any) -> Any:
+def _unless(used: Mask, frozen: Mask) -> Mask:
     if frozen is False or used is False:
         return used
     return False if frozen is True else used & ~frozen
@@ -177,10 +178,10 @@ def _unless(used: Any, frozen: Any) -> Any:
 def _update(
     settings: Settings,
     tx: optax.GradientTransformation,
-    extra: dict[str, Any],
+    extra: Keywords,
     groups: list[Group],
     state: dict[Bucket, Leaf],
-) -> tuple[list[Any], dict[Bucket, Leaf]]:
+) -> tuple[list[Leaf], dict[Bucket, Leaf]]:
     """Optax's update, or an error if it ties parameters together in a way that these cannot go on in."""
     counters = dict(settings.options.counters)
     values, new, couples, joins = Update(settings.skeleton, groups, state, counters).run(

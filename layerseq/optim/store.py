@@ -9,7 +9,7 @@ from flax import nnx
 
 from layerseq.arrays import Leaf, is_on_host, kind_of
 from layerseq.keys import Immutable
-from layerseq.optim.slots import Key
+from layerseq.optim.slots import PieceKey
 from layerseq.paths import OwnPytree
 from layerseq.rolling import rows
 from layerseq.upstream.traces import is_tracing
@@ -28,7 +28,7 @@ class Bucket(NamedTuple):
     def stacked(self) -> bool:
         return len(self.owners) > 1
 
-    def pieces(self) -> list[Key]:
+    def pieces(self) -> list[PieceKey]:
         return [(self.slot, owner) for owner in self.owners]
 
 
@@ -56,7 +56,7 @@ class Store(OwnPytree):
     index: Index
     variables: list[nnx.Variable[Leaf]]
 
-    def __init__(self, pieces: Mapping[Key, Leaf]):
+    def __init__(self, pieces: Mapping[PieceKey, Leaf]):
         buckets = [Bucket(slot, (owner,)) for slot, owner in pieces]
         self._hold(dict(zip(buckets, map(_variable, _unshared(pieces.values())), strict=True)), None)
 
@@ -72,7 +72,7 @@ class Store(OwnPytree):
         store.index, store.variables = index, list(variables)
         return store
 
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[Leaf]:
         """The array of each bucket."""
         return [variable.get_raw_value() for variable in self.variables]
 
@@ -85,7 +85,7 @@ class Store(OwnPytree):
         """The Variable of a global slot."""
         return self.variables[self.index.buckets.index(Bucket(slot, (None,)))]
 
-    def pieces(self, slot: str | None = None) -> Iterator[tuple[Key, Any]]:
+    def pieces(self, slot: str | None = None) -> Iterator[tuple[PieceKey, Any]]:
         """Every piece, or those of one slot, unstacked."""
         for bucket, array in zip(self.index.buckets, self.arrays(), strict=True):
             if slot in (None, bucket.slot):
@@ -112,7 +112,7 @@ class Store(OwnPytree):
             )
             del values
             self._hold(held, self.index.groups if any(b.stacked for b in held) else None)
-        wanted: dict[Any, list[Any]] = {}
+        wanted: dict[Any, list[Leaf]] = {}
         for (slot, (owner,)), variable in held.items():
             value = variable.get_raw_value()
             if (
@@ -147,5 +147,5 @@ def _unshared(arrays: Iterable[Leaf]) -> list[Leaf]:
     return result
 
 
-def _variable(value: Any) -> nnx.Variable[Leaf]:
+def _variable(value: Leaf) -> nnx.Variable[Leaf]:
     return nnx.OptState(value if isinstance(value, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(value))

@@ -12,26 +12,30 @@ import optax
 from layerseq.arrays import Leaf, on_device, type_of
 from layerseq.optim.evaluate import Evaluation
 from layerseq.optim.program import Counted, Program, SharedCountError, StandInError, Value
-from layerseq.optim.slots import Key, Skeleton, outline
+from layerseq.optim.slots import PieceKey, Skeleton, outline
 from layerseq.optim.store import Bucket
-from layerseq.upstream.jaxprs import Jaxpr
+from layerseq.paths import Keywords
+from layerseq.upstream.jaxprs import ArrayType, Jaxpr
 from layerseq.upstream.optax import GATHERING, is_uniform
+
+# True, False, or a Boolean array with an entry for each row.
+Mask = Any
 
 
 class Group(NamedTuple):
     """One parameter, or the stacked rows of several."""
 
     paths: tuple[str, ...]
-    value: Any
+    value: Leaf
     gradient: Leaf
-    active: Any  # True, False, or a Boolean array with one entry per path
+    active: Mask  # True, False, or a Boolean array with one entry per path
 
 
 class Result(NamedTuple):
     """The new array of each group and bucket."""
 
-    values: list[Any]
-    state: list[Any]
+    values: list[Leaf]
+    state: list[Leaf]
     couples: bool  # whether the transformation ties parameters together, so that none can be left out
     joins: bool  # whether it lays them end to end in one array
 
@@ -45,10 +49,10 @@ class Traced(NamedTuple):
 
 
 # A program, with its step for each parameter and its new value for each piece of state.
-Analysis = tuple[Program, dict[str, Value], dict[Key, Value]]
+Analysis = tuple[Program, dict[str, Value], dict[PieceKey, Value]]
 
 
-def where_active(active: Any, new: Leaf, old: Leaf, stacked: bool) -> Any:
+def where_active(active: Mask, new: Leaf, old: Leaf, stacked: bool) -> Leaf:
     """`new` in the active rows, and `old` with its bits in the others."""
     if isinstance(active, bool):
         return new if active else old
@@ -74,21 +78,19 @@ class Update:
         self.row_of = [row for group in groups for row in range(len(group.paths))]
         self.bucket_of = {key: bucket for bucket in state for key in bucket.pieces()}
 
-    def active(self, owners: Sequence[int]) -> Any:
+    def active(self, owners: Sequence[int]) -> Mask:
         """The active flags of some owners."""
         pieces = []
         for number, own in itertools.groupby(owners, self.group_of.__getitem__):
             group, picked = self.groups[number], [self.row_of[owner] for owner in own]
             is_whole = isinstance(group.active, bool) or picked == list(range(len(group.paths)))
             pieces.append((group.active if is_whole else group.active[np.array(picked)], len(picked)))
-        if len(pieces) == 1 or {flags if isinstance(flags, bool) else None for flags, _ in pieces} in (
-            {True},
-            {False},
-        ):
-            return pieces[0][0]
+        first = pieces[0][0]
+        if len(pieces) == 1 or (isinstance(first, bool) and all(flags is first for flags, _ in pieces)):
+            return first
         return jnp.concatenate([jnp.broadcast_to(flags, count) for flags, count in pieces])
 
-    def run(self, tx: optax.GradientTransformation, order: Sequence[str], extra: dict[str, Any]) -> Result:
+    def run(self, tx: optax.GradientTransformation, order: Sequence[str], extra: Keywords) -> Result:
         """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays."""
         try:
             program, steps, pieces = self._program(tx, order, extra, self._stand_ins(tx))
@@ -125,7 +127,7 @@ class Update:
         self,
         tx: optax.GradientTransformation,
         order: Sequence[str],
-        extra: Any,
+        extra: Keywords,
         stands_for: dict[int, list[int]],
     ) -> Analysis:
         absent = {self.paths[owner] for owners in stands_for.values() for owner in owners[1:]}
@@ -135,16 +137,14 @@ class Update:
         except SharedCountError:
             return self._analyse(Program(self.group_of, stands_for), traced, own_counts=False)
 
-    def _trace(
-        self, tx: optax.GradientTransformation, names: tuple[str, ...], extra: dict[str, Any]
-    ) -> Traced:
+    def _trace(self, tx: optax.GradientTransformation, names: tuple[str, ...], extra: Keywords) -> Traced:
         types = [(_one(g.gradient, g.paths), _one(g.value, g.paths)) for g in self.groups]
         gradients, values = ([types[self.group_of[self.owner[p]]][side] for p in names] for side in (0, 1))
         skeleton = (
             self.skeleton if len(names) == len(self.paths) else outline(tx, names, values, self.counters)
         )
 
-        def update(gradients: list[Leaf], values: list[Any], leaves: list[Leaf]) -> Any:
+        def update(gradients: list[Leaf], values: list[Leaf], leaves: list[Leaf]) -> Any:
             trees = [dict(zip(names, arrays, strict=True)) for arrays in (gradients, values)]
             state = skeleton.treedef.unflatten(leaves)
             steps, state = optax.with_extra_args_support(tx).update(trees[0], state, trees[1], **extra)
@@ -158,7 +158,7 @@ class Update:
     def _analyse(self, program: Program, traced: Traced, own_counts: bool) -> Analysis:
         jaxpr, names, skeleton = traced
 
-        def inputs(array: Leaf, paths: Sequence[Any], stateful: bool) -> list[Value]:
+        def inputs(array: Leaf, paths: Sequence[str | None], stateful: bool) -> list[Value]:
             owners = [self.owner[path] for path in paths]
             owned = owners[0] is not None
             node = program.input(array, owners if owned else (), stateful and owned)
@@ -170,8 +170,8 @@ class Update:
             gradient = where_active(group.active, gradient, jnp.zeros_like(gradient), len(group.paths) > 1)
             gradients += inputs(gradient, group.paths, False)
             values += inputs(group.value, group.paths, True)
-        arguments: list[Any] = [side[self.owner[path]] for side in (gradients, values) for path in names]
-        old: dict[Key, Value] = {}
+        arguments: list[Leaf] = [side[self.owner[path]] for side in (gradients, values) for path in names]
+        old: dict[PieceKey, Value] = {}
         for bucket, array in self.state.items():
             old.update(zip(bucket.pieces(), inputs(array, bucket.owners, True), strict=True))
         for leaf in skeleton.leaves:
@@ -186,7 +186,7 @@ class Update:
         outputs = program.inline(jaxpr, arguments)
         program.couples |= not own_counts or not GATHERING.isdisjoint(skeleton.kinds)
 
-        def settle(value: Any, path: str | None) -> dict[Any, Value]:
+        def settle(value: Leaf, path: str | None) -> dict[Any, Value]:
             """The result for `path`, and for all that it stands for."""
             owner = self.owner[path]
             value = program.localised(value, owner)
@@ -200,7 +200,7 @@ class Update:
         steps: dict[str, Value] = {}
         for name, value in zip(names, outputs, strict=False):
             steps.update(settle(value, name))
-        pieces: dict[Key, Value] = {}
+        pieces: dict[PieceKey, Value] = {}
         for leaf, value in zip(skeleton.leaves, outputs[len(names) :], strict=True):
             for path in leaf.counted or (leaf.owner,):
                 pieces.update(((leaf.slot, owner), new) for owner, new in settle(value, path).items())
@@ -209,6 +209,6 @@ class Update:
         return program, steps, pieces
 
 
-def _one(array: Leaf, owners: Sequence[Any]) -> Any:
+def _one(array: Leaf, owners: Sequence[str | None]) -> ArrayType:
     """The type of one owner's part of `array`."""
     return type_of(array[0] if len(owners) > 1 else array)

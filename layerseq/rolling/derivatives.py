@@ -5,16 +5,17 @@ from typing import Any
 
 import jax
 
+from layerseq.arrays import Leaf, PyTree
 from layerseq.rolling import scope
 from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 
 # A function of pytrees of arrays that gives a value to differentiate, and a list of other arrays.
-Function = Callable[..., tuple[Any, list[Any]]]
+Function = Callable[..., tuple[Any, list[Leaf]]]
 
 
 def differentiated(
-    apply: Callable[[Function, tuple[Any, ...]], Any], function: Function, primals: Any
+    apply: Callable[[Function, tuple[Any, ...]], Any], function: Function, primals: PyTree
 ) -> Any:
     """`apply(function, primals)`. In a trace that will be rolled, `function` is traced and rolled first."""
     outer = scope.current()
@@ -23,11 +24,11 @@ def differentiated(
     # A transform between the two traces may differentiate too.
     inner = outer._replace(order=outer.order + (1 if scope.is_direct() else 2))
 
-    def traced(*primals: Any) -> Any:
+    def traced(*primals: PyTree) -> Any:
         with scope.entered(inner):
             return function(*primals)
 
-    def rolled(*primals: Any) -> Any:
+    def rolled(*primals: PyTree) -> Any:
         return jax.tree.unflatten(jax.tree.structure(shape), run(plan, jax.tree.leaves(primals)))
 
     jaxpr, shape = jax.make_jaxpr(traced, return_shape=True)(*primals)

@@ -23,6 +23,15 @@ _FEWEST_OTHER_REPEATS = 16
 _FEWEST_NESTED_STEPS = 4
 
 
+class Piece(NamedTuple):
+    """The items from `start` to `stop`: one, or a run with its scan and the steps of one repeat."""
+
+    start: int
+    stop: int
+    scan: Scan | None = None
+    body: Stretch | None = None
+
+
 class Found(NamedTuple):
     """A run, and why it stays a loop if it does."""
 
@@ -75,7 +84,7 @@ class Planner:
         remat = fold.remat if self._scope.order else None
         parts: list[Part] = []
         for is_loop, group in itertools.groupby(
-            self._divide(items, fold.pack, depth, fold), lambda p: not p[2]
+            self._divide(items, fold.pack, depth, fold), lambda piece: piece.scan is None
         ):
             if is_loop:
                 layers = [(items.bounds[first], items.bounds[last]) for first, last, _, _ in group]
@@ -98,10 +107,8 @@ class Planner:
         planned = [saved(self._code(stretch, *span, depth + 1, self._scope.pack), *span) for span in layers]
         size, parts = recompute.segment_length(length) if remat == "sqrt" else 1, []
         for first in range(0, len(layers), size):
-            segment, spans = (
-                list(itertools.chain(*planned[first : first + size])),
-                layers[first : first + size],
-            )
+            segment = list(itertools.chain(*planned[first : first + size]))
+            spans = layers[first : first + size]
             parts += saved(segment, spans[0][0], spans[-1][1]) if len(spans) > 1 else segment
         return parts
 
@@ -115,14 +122,10 @@ class Planner:
         plans = [self._nested[id(body)] for body in bodies]
         return step if all(plan.is_plain for plan in plans) else Nested(step, plans)
 
-    def _divide(
-        self, items: Items, pack: Pack, depth: int, fold: Fold | None
-    ) -> list[tuple[int, int, Scan | None, Stretch | None]]:
-        """The items in order, as ranges: single items, and runs with their scans and the steps of
-        a repeat.
-        """
+    def _divide(self, items: Items, pack: Pack, depth: int, fold: Fold | None) -> list[Piece]:
+        """The items in order, with the runs that become scans."""
         fewest = 2 if pack is True or self._found is not None else runs.FEWEST_REPEATS
-        chosen: dict[int, tuple[int, int, Scan | None, Stretch | None]] = {}
+        chosen: dict[int, Piece] = {}
         taken, refused = np.zeros(len(items), bool), []
         # The range that saves the most steps comes first. An estimate is checked when its turn comes.
         queue: list[tuple[int, int, int, int, bool]] = []
@@ -157,16 +160,14 @@ class Planner:
                     continue
                 if self._scope.order and not any(step.equation.effects for step in body.steps):
                     scan = scan._replace(remat=recompute.default_for_scan())
-                taken[start:stop], chosen[start] = True, (start, stop, scan, body)
+                taken[start:stop], chosen[start] = True, Piece(start, stop, scan, body)
                 self._report(found)
         single = np.flatnonzero(~taken).tolist()
         for start, stop, found in refused:
             if not taken[start:stop].any():
                 taken[start:stop] = True
                 self._report(found)
-        return sorted(
-            [*chosen.values(), *((item, item + 1, None, None) for item in single)], key=lambda p: p[0]
-        )
+        return sorted([*chosen.values(), *(Piece(item, item + 1) for item in single)], key=lambda p: p.start)
 
     def _report(self, found: Found) -> None:
         if self._found is not None:
@@ -178,11 +179,8 @@ class Planner:
         size = sum(bytes_of(values.types[value]) for value in own)
         inner = depth + (fold is not None)
         nested = max((layer.fold.length for step in body.steps for layer in step.layers[inner:]), default=0)
-        if (
-            (reason := runs.obstacle(pack, scan.repeats, size, nested, self._scope.held_twice))
-            or fold
-            or pack is True
-        ):
+        reason = runs.obstacle(pack, scan.repeats, size, nested, self._scope.held_twice)
+        if reason or fold or pack is True:
             return reason
         is_costly = any(
             jaxprs.matches(s.equation, lambda e: e.primitive.name in jaxprs.PRODUCTS) for s in body.steps

@@ -88,7 +88,8 @@ class Stretch:
                 carries.append(Carry(slot, column[:lag], column[lag]))
             else:
                 rows[slot] = column
-                values.given.update([slot] * (column[0] in values.given))
+                if column[0] in values.given:
+                    values.given.add(slot)
         operands = iter([slots.get(column, column[0]) for column in columns])
         first = self.steps[run.start : run.start + run.period]
         steps = [step._replace(inputs=tuple([next(operands) for _ in step.inputs])) for step in first]
@@ -148,9 +149,7 @@ class Items:
         return periods - {0}
 
     def periodic(self, fewest: int) -> Iterator[tuple[int, int, int]]:
-        """The start, the stop and the period of each range in which the tokens repeat `fewest` times
-        or more.
-        """
+        """The start, stop and period of each range in which tokens repeat at least `fewest` times."""
         tokens = np.array(self._tokens)
         for period in sorted(p for p in self._periods() if p * fewest <= len(tokens)):
             same = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])

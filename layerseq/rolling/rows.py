@@ -22,7 +22,7 @@ from layerseq.upstream.traces import is_tracer, is_tracing
 _ORIGINS: dict[int, tuple[Any, int, weakref.ref[Any]]] = {}
 
 
-def unstack(pack: Leaf) -> list[Any]:
+def unstack(pack: Leaf) -> list[Leaf]:
     """The rows of `pack`."""
     if not is_tracing():
         return storage.unstack(pack)
@@ -32,7 +32,7 @@ def unstack(pack: Leaf) -> list[Any]:
     return rows
 
 
-def stack(rows: Sequence[Any]) -> Any:
+def stack(rows: Sequence[Leaf]) -> Leaf:
     """The rows as one array, cut from the packs they came from where that is possible."""
     if not is_tracing():
         return storage.stack(rows)
@@ -43,7 +43,7 @@ def stack(rows: Sequence[Any]) -> Any:
     return pieces[0] if len(pieces) == 1 else jax.lax.concatenate(pieces, 0)
 
 
-def _cut(pack: Leaf, positions: Sequence[int]) -> Any:
+def _cut(pack: Leaf, positions: Sequence[int]) -> Leaf:
     """Some rows of a pack, by slices, since those keep rows apart in the backward pass."""
     pieces, start = [], 0
     while start < len(positions):
@@ -73,7 +73,7 @@ class Layout(NamedTuple):
         return cls((*map(tuple, groups), *(index for index in range(size) if index not in stacked)), size)
 
     @classmethod
-    def of(cls, values: Sequence[Any]) -> "Layout":
+    def of(cls, values: Sequence[Leaf]) -> "Layout":
         """The layout that puts rows of the same pack together again."""
         found: dict[int, list[tuple[int, int]]] = {}
         for index, value in enumerate(values if _ORIGINS else ()):
@@ -82,13 +82,13 @@ class Layout(NamedTuple):
         groups = [[index for _, index in sorted(rows)] for rows in found.values() if len(rows) > 1]
         return cls.grouped(len(values), groups)
 
-    def pack(self, values: Sequence[Any], join: Callable[[list[Any]], Any] = stack) -> list[Any]:
+    def pack(self, values: Sequence[Leaf], join: Callable[[list[Leaf]], Leaf] = stack) -> list[Leaf]:
         """One array per part."""
         return [values[p] if isinstance(p, int) else join([values[i] for i in p]) for p in self.parts]
 
-    def unpack(self, arrays: Sequence[Leaf], split: Callable[[Any], Any] = unstack) -> list[Any]:
+    def unpack(self, arrays: Sequence[Leaf], split: Callable[[Leaf], list[Leaf]] = unstack) -> list[Leaf]:
         """The values again."""
-        values: list[Any] = [None] * self.size
+        values: list[Leaf] = [None] * self.size
         for part, array in zip(self.parts, arrays, strict=True):
             if isinstance(part, int):
                 values[part] = array
@@ -98,13 +98,13 @@ class Layout(NamedTuple):
         return values
 
 
-def traced_part(leaves: Sequence[Leaf]) -> tuple[list[Any], Callable[..., list[Leaf]]]:
+def traced_part(leaves: Sequence[Leaf]) -> tuple[list[Leaf], Callable[..., list[Leaf]]]:
     """The arrays to return from a transform, with packs whole, and the function that makes leaves of them."""
     layout = Layout.of(leaves)
     arrays = layout.pack(leaves)
     constants = {index: array for index, array in enumerate(arrays) if not is_tracer(array)}
 
-    def restore(outputs: Sequence[Any], split: Callable[[Any], Any] = unstack) -> list[Leaf]:
+    def restore(outputs: Sequence[Leaf], split: Callable[[Leaf], list[Leaf]] = unstack) -> list[Leaf]:
         supply = iter(outputs)
         whole = [constants[i] if i in constants else next(supply) for i in range(len(layout.parts))]
         return layout.unpack(whole, split)
@@ -112,7 +112,7 @@ def traced_part(leaves: Sequence[Leaf]) -> tuple[list[Any], Callable[..., list[L
     return [array for array in arrays if is_tracer(array)], restore
 
 
-def map_rows(function: Callable[..., Any], first: Sequence[Any], *rest: Sequence[Any]) -> list[Any]:
+def map_rows(function: Callable[..., Any], first: Sequence[Leaf], *rest: Sequence[Leaf]) -> list[Leaf]:
     """Applies an elementwise function to lists of arrays, a whole pack at a time."""
     layout = Layout.of(first)
     return layout.unpack(list(map(function, *(layout.pack(values) for values in (first, *rest)))))

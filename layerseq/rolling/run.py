@@ -16,7 +16,7 @@ from layerseq.upstream import jaxprs
 Known = MutableMapping[Value, Any]
 
 
-def run(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+def run(plan: Plan, inputs: Sequence[Leaf]) -> list[Leaf]:
     """The outputs of the plan's jaxpr."""
     values = plan.values
     known = values.constants | dict(zip(values.inputs, inputs, strict=True))
@@ -39,7 +39,7 @@ def _run(parts: list[Part], values: Values, known: Known) -> None:
             _nested(part, values, known)
 
 
-def _step(step: Step, inputs: list[Any], values: Values) -> list[Any]:
+def _step(step: Step, inputs: list[Leaf], values: Values) -> list[Leaf]:
     name = step.equation.primitive.name
     if name == "unstack" and step.equation.params["axis"] == 0:
         return rows.unstack(inputs[0])
@@ -48,7 +48,7 @@ def _step(step: Step, inputs: list[Any], values: Values) -> list[Any]:
     return jaxprs.bind(step.equation, inputs)
 
 
-def _outputs(part: Checkpoint, values: Values, known: Known) -> list[Any]:
+def _outputs(part: Checkpoint, values: Values, known: Known) -> list[Leaf]:
     inner = collections.ChainMap({}, known)
     _run(part.body, values, inner)
     return [inner[value] for value in part.outputs]
@@ -62,16 +62,16 @@ def _nested(part: Nested, values: Values, known: Known) -> None:
 
 
 def _scan(scan: Scan, values: Values, known: Known) -> None:
-    def typed(array: Leaf, value: Value) -> Any:
+    def typed(array: Leaf, value: Value) -> Leaf:
         return jaxprs.with_weak_type(array, values.types[value])
 
-    def stacked(column: tuple[Value, ...]) -> Any:
+    def stacked(column: tuple[Value, ...]) -> Leaf:
         arrays = [known[value] for value in column]
         if any(isinstance(array, jax.Array) for array in arrays):
             return rows.stack(arrays)
         return np.stack([np.asarray(array, values.types[column[0]].dtype) for array in arrays])
 
-    def body(carried: list[list[Any]], row: list[Any]) -> tuple[list[list[Any]], list[Any]]:
+    def body(carried: list[list[Leaf]], row: list[Leaf]) -> tuple[list[list[Leaf]], list[Leaf]]:
         slots = [*(carry.slot for carry in scan.carries), *scan.rows]
         arrays = [*(recent[0] for recent in carried), *row]
         inner = collections.ChainMap({s: typed(a, s) for s, a in zip(slots, arrays, strict=True)}, known)

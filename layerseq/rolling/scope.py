@@ -52,12 +52,12 @@ class Fold:
     length: int = 0
 
 
-class Layer(str):
+class LayerScope(str):
     """The name of a `jax.named_scope` that also tells the roller which layer of which call it is."""
 
     fold: Fold
 
-    def __new__(cls, name: str, fold: Fold) -> "Layer":
+    def __new__(cls, name: str, fold: Fold) -> "LayerScope":
         layer = super().__new__(cls, name)
         layer.fold = fold
         return layer
@@ -67,4 +67,4 @@ class Layer(str):
 
 def finished(name: str) -> contextlib.AbstractContextManager[None]:
     """Marks operations that already work on whole packs."""
-    return jax.named_scope(Layer(name, Fold(None)))
+    return jax.named_scope(LayerScope(name, Fold(None)))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from layerseq.rolling.scope import Layer, Remat
+from layerseq.rolling.scope import LayerScope, Remat
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType, Atom, Body, Equation, Jaxpr
@@ -20,7 +20,7 @@ class Step(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     token: int
-    layers: tuple[Layer, ...]  # those that it lies in, outermost first
+    layers: tuple[LayerScope, ...]  # those that it lies in, outermost first
 
 
 class Carry(NamedTuple):
@@ -80,11 +80,9 @@ class Values:
         self.steps: list[Step] = []
         numbers: dict[Hashable, int] = {}
         for equation in equations:
-            inputs, outputs = (
-                tuple(map(self._value, equation.invars)),
-                tuple(map(self._value, equation.outvars)),
-            )
-            layers = jaxprs.scopes_of(equation, Layer)
+            inputs = tuple(map(self._value, equation.invars))
+            outputs = tuple(map(self._value, equation.outvars))
+            layers = jaxprs.scopes_of(equation, LayerScope)
             if equation.primitive.name == "unstack" and (
                 inputs[0] in self.given or inputs[0] in self.constants
             ):

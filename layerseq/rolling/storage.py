@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import bytes_of, spread_of, type_of
+from layerseq.arrays import Leaf, Spread, bytes_of, spread_of, type_of
 
 _STACKED_ROWS = 16
 # Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
@@ -24,7 +24,7 @@ _CHUNK_BYTES = 8 << 20
 _LARGE_BYTES = 32 << 20
 
 
-def stack(rows: Sequence[Any]) -> jax.Array:
+def stack(rows: Sequence[Leaf]) -> jax.Array:
     """The rows as one new array, each sharded as it was."""
     sharding = stacked_sharding(spread_of(rows[0]))
     size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
@@ -59,7 +59,7 @@ def copy(array: jax.Array) -> jax.Array:
     return resharded(array, array.sharding)
 
 
-def resharded(array: jax.Array, sharding: Any) -> jax.Array:
+def resharded(array: jax.Array, sharding: Spread) -> jax.Array:
     """A copy with this sharding. Unlike `jax.device_put`, it may move data between processes."""
     return _compiled(jnp.copy, sharding)(array)
 
@@ -73,21 +73,21 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def stacked_sharding(sharding: Any) -> NamedSharding | None:
+def stacked_sharding(sharding: Spread) -> NamedSharding | None:
     """The sharding of a stack of arrays that have `sharding`."""
     if not isinstance(sharding, NamedSharding):
         return None
     return NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
 
 
-def row_sharding(sharding: Any) -> NamedSharding | None:
+def row_sharding(sharding: Spread) -> NamedSharding | None:
     """The sharding of the rows of an array that has `sharding`."""
     if not isinstance(sharding, NamedSharding):
         return None
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
 
 
-def _chunks(count: int, row: Any, most: int) -> tuple[int, list[int]]:
+def _chunks(count: int, row: Leaf, most: int) -> tuple[int, list[int]]:
     """A chunk size, and where each chunk starts. The last one overlaps, so that all have one size."""
     size = max(1, min(count, most, _CHUNK_BYTES // max(1, bytes_of(row))))
     return size, [min(start, count - size) for start in range(0, count, size)]
@@ -115,7 +115,7 @@ def _fill(pack: jax.Array, rows: list[jax.Array], start: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(pack, jnp.stack(rows), start, 0)
 
 
-def _take(pack: jax.Array, positions: list[Any]) -> list[jax.Array]:
+def _take(pack: jax.Array, positions: list[Leaf]) -> list[jax.Array]:
     # Each position is an argument, so that all rows share one kernel.
     return [
         jax.lax.dynamic_index_in_dim(pack, p, keepdims=False, allow_negative_indices=False) for p in positions

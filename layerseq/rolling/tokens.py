@@ -73,8 +73,8 @@ class Tokens:
         first = equation.params["num_consts"]
         free = [i for i in range(first, len(kinds)) if jnp.issubdtype(kinds[i].dtype, jnp.inexact)]
 
-        def derivative(inputs: list[Any], directions: list[Any], cotangents: list[Leaf]) -> Any:
-            def apply(*values: Any) -> list[Any]:
+        def derivative(inputs: list[Leaf], directions: list[Leaf], cotangents: list[Leaf]) -> Any:
+            def apply(*values: Any) -> list[Leaf]:
                 replaced = dict(zip(free, values, strict=True))
                 outputs = jaxprs.bind(equation, [replaced.get(i, value) for i, value in enumerate(inputs)])
                 return [output for output in outputs if jnp.issubdtype(output.dtype, jnp.inexact)]

@@ -5,16 +5,17 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, type_of
+from layerseq.arrays import Leaf, PyTree, type_of
 from layerseq.graph.encoder import Encoder, Mode
 from layerseq.graph.loan import Changes, Kept, Loan
 from layerseq.graph.specs import Spec, decode
 from layerseq.keys import Key
+from layerseq.paths import Node
 from layerseq.rolling import rows, scope
 from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
@@ -25,6 +26,8 @@ from layerseq.runtime.state import State
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
 from layerseq.upstream.xla import compiler_options
+
+Variant = TypeVar("Variant")
 
 _MOST_TRACES = 256
 # How many times a caller's own transforms are taken to differentiate.
@@ -38,10 +41,12 @@ class Call(NamedTuple):
 
     spec: tuple[Spec, Spec]
     leaves: list[Leaf]
-    roots: list[Any]
+    roots: list[Node]
 
     @classmethod
-    def of(cls, function: Callable[..., Any], args: Any, kwargs: Any = None, static: Any = None) -> "Call":
+    def of(
+        cls, function: Callable[..., Any], args: PyTree, kwargs: PyTree = None, static: PyTree = None
+    ) -> "Call":
         """`static` has the arguments whose numbers are not traced, by position or name."""
         encoder = Encoder()
         spec = encoder.encode((args, kwargs), Mode.TREE), encoder.encode((function, static), Mode.STATIC)
@@ -62,7 +67,7 @@ class Program:
         self.jaxpr, self._name = jaxpr, name
         self._compiled: dict[Hashable, Any] = {}
 
-    def variant(self, key: Hashable, make: Callable[[Jaxpr], Any]) -> Any:
+    def variant(self, key: Hashable, make: Callable[[Jaxpr], Variant]) -> Variant:
         """Something that is made from the jaxpr, and lives as long as the program."""
         if key not in self._compiled:
             self._compiled[key] = make(self.jaxpr)
@@ -92,7 +97,7 @@ class Trace(NamedTuple):
     numbers: tuple[int | list[Any], ...] | None = None
     warnings: frozenset[str] = frozenset()
 
-    def nodes(self, state: State) -> list[Any]:
+    def nodes(self, state: State) -> list[Node]:
         """The nodes to apply `changes` to."""
         nodes = state.graph.nodes
         return (

@@ -38,7 +38,7 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
     are current.
 
     Args:
-        *objects: Any NNX modules and optimizers.
+        *objects: nnx.Pytree NNX modules and optimizers.
 
     Raises:
         UsageError: In the block, where a held array is read outside an `ls.jit` function.
@@ -58,7 +58,7 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
         _BLOCKS[:] = [other for other in _BLOCKS if other is not block]
 
 
-def _take(objects: Sequence[Any], holdings: list[Holding]) -> None:
+def _take(objects: Sequence[nnx.Pytree], holdings: list[Holding]) -> None:
     with LOCK, uninterrupted():
         state = _STATES.find(objects)
         if state is None or not state.is_current() or not state.fits():
@@ -72,7 +72,7 @@ def is_large(arrays: Iterable[Leaf]) -> bool:
     return sum(bytes_of(type_of(array)) for array in arrays) > MOST_BYTES_KEPT
 
 
-def state_under(state: State, objects: Sequence[Any]) -> list[int]:
+def state_under(state: State, objects: Sequence[nnx.Pytree]) -> list[int]:
     """The nodes that lie in `objects` themselves, and not in something that their code refers to."""
     return state.graph.state_under([state.graph.numbers[id(item)] for item in objects])
 

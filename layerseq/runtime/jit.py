@@ -14,6 +14,7 @@ from layerseq.arrays import Leaf, spread_of, type_of
 from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.graph.difference import difference
 from layerseq.keys import Private
+from layerseq.paths import Keywords
 from layerseq.rolling import scope
 from layerseq.rolling.runs import Pack, require_pack
 from layerseq.runtime import cache, packs
@@ -44,8 +45,7 @@ class Retraces(Private):
             warnings.warn(
                 f"{name} is traced again on every call, which is slow, because something that it can reach "
                 f"keeps changing: {difference(old.graph, new.graph) or old.restamped()}. "
-                "Pass that as an argument, keep it in an nnx.Variable, or move it out of the function's "
-                "reach.",
+                "Pass that as an argument, keep it in an nnx.Variable, or move it out of reach.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -58,9 +58,7 @@ def _donated(state: State, trace: Trace, arrays: list[Leaf]) -> dict[int, packs.
 
 
 def execute(state: State, trace: Trace, arrays: list[Leaf], outputs: list[jax.Array] | None) -> Any:
-    """Runs a call, unless its `outputs` are there, and makes its changes: all of them or, if it
-    fails, none.
-    """
+    """Runs a call, unless its `outputs` are there. It makes all of its changes or, if it fails, none."""
     if any(type(state.graph.current_leaf(index)) is packs.Held for index in trace.changes.targets):
         raise HeldError
     if is_tracing():
@@ -88,9 +86,8 @@ def finish(state: State, trace: Trace, outputs: Sequence[Leaf]) -> Any:
     if is_tracing():
         state.require_writable(trace.changed)
     else:
-        jax.block_until_ready(
-            outputs
-        )  # A failure on the device shows here, while the old state is still there.
+        # A failure on the device shows here, while the old state is still there.
+        jax.block_until_ready(outputs)
     with uninterrupted():
         result = trace.changes.apply(state.graph, leaves, trace.nodes(state))
         commit()
@@ -155,7 +152,7 @@ class Jitted(Generic[Arguments, Result]):
             lowered = self._run(self._call(args, kwargs), _lower)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _call(self, args: tuple[Any, ...], kwargs: Keywords) -> Call:
         static: dict[int | str, Any] = {i: args[i] for i in self._static_positions if i < len(args)}
         static.update((name, kwargs.pop(name)) for name in sorted(self._static & kwargs.keys()))
         dynamic = (

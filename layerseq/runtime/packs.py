@@ -14,6 +14,7 @@ from layerseq.errors import UsageError
 from layerseq.rolling import rows as row_ops
 from layerseq.rolling import storage
 from layerseq.upstream import flax
+from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.traces import is_tracing
 
 # By the id of its first row, each pack whose rows all still live.
@@ -110,7 +111,7 @@ class Holding:
 class Held(Placeholder):
     """Refuses every use, so that nothing reads stale weights."""
 
-    def __init__(self, holding: Holding, kind: Any):
+    def __init__(self, holding: Holding, kind: ArrayType):
         self.holding, self.type = holding, kind
 
     def refuse(self, *args: object, **kwargs: object) -> NoReturn:

@@ -4,7 +4,6 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from operator import is_, itemgetter
-from typing import Any
 
 import jax
 
@@ -14,6 +13,7 @@ from layerseq.graph.difference import place_of
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
 from layerseq.keys import Identity, Key
+from layerseq.paths import Node
 from layerseq.rolling.runs import Pack
 from layerseq.runtime import packs
 from layerseq.runtime.layout import layout_of
@@ -35,7 +35,7 @@ class Follower:
     __slots__ = ()
 
     def _preparation(
-        self, roots: Sequence[Any], graph: Graph, columns: list[list[Any]]
+        self, roots: Sequence[Node], graph: Graph, columns: list[list[Node]]
     ) -> Callable[[], None] | None:
         """What must be done before a call with these arguments, if anything.
 
@@ -47,7 +47,7 @@ class Follower:
 class State:
     """The graph of `roots` and its layout, valid until more changes than the array of a Variable."""
 
-    def __init__(self, roots: Sequence[Any], pack: Pack = "auto", held_twice: bool = True):
+    def __init__(self, roots: Sequence[Node], pack: Pack = "auto", held_twice: bool = True):
         self.pack, self.held_twice = pack, held_twice
         self._walk(roots)
         for _ in range(3):  # To follow an edit, to stack as the edited model is, and to take notes.
@@ -70,7 +70,7 @@ class State:
         self._roots = [(i, graph.numbers[id(root)]) for i, root in enumerate(roots) if can_detach(root)]
         graph.forget_values()
 
-    def _walk(self, roots: Sequence[Any]) -> None:
+    def _walk(self, roots: Sequence[Node]) -> None:
         self.graph = Graph(tuple(roots), Mode.OUTSIDE)
         holdings = dict.fromkeys(leaf.holding for leaf in self.graph.leaves if type(leaf) is Held)
         for holding in holdings:
@@ -83,7 +83,7 @@ class State:
             self.graph = Graph((*roots, *rest), Mode.OUTSIDE)
         self.layout = layout_of(self.graph, self.pack, self.held_twice)
 
-    def _preparations(self, roots: Sequence[Any]) -> list[Callable[[], None]]:
+    def _preparations(self, roots: Sequence[Node]) -> list[Callable[[], None]]:
         followers = [] if is_tracing() else [node for node in self.graph.nodes if isinstance(node, Follower)]
         variables, stacked = self.graph.variables, [p for p in self.layout.parts if not isinstance(p, int)]
         columns = [[variables[index] for index in part] for part in stacked if part[0] in variables]
@@ -108,7 +108,7 @@ class State:
         """A key for the very objects, where `key` is equal for like ones."""
         return Key(tuple(map(Identity, self.graph.nodes)))
 
-    def attach(self, roots: Sequence[Any] | None) -> None:
+    def attach(self, roots: Sequence[Node] | None) -> None:
         """With None, lets go of the roots, so that a state in a cache does not keep a model alive."""
         for position, number in self._roots:
             self.graph.nodes[number] = roots and roots[position]
@@ -192,7 +192,7 @@ class State:
         return commit
 
 
-def can_detach(root: Any) -> bool:
+def can_detach(root: Node) -> bool:
     """Whether a state can do without `root` between calls, and learn of its death."""
     kind = kinds.kind_of(root)
     return (

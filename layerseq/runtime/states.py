@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerseq.keys import Private
+from layerseq.paths import Node
 from layerseq.runtime.state import State, can_detach
 
 _MOST_STATES = 16
@@ -17,14 +18,14 @@ class States(Private):
     def __init__(self) -> None:
         self._states: dict[tuple[int, ...], tuple[State, list[Any]]] = {}
 
-    def find(self, roots: Sequence[Any]) -> State | None:
+    def find(self, roots: Sequence[Node]) -> State | None:
         """The last state of these roots. It may be out of date."""
         state, _ = self._states.get(tuple(map(id, roots)), (None, None))
         if state is not None:
             state.attach(roots)
         return state
 
-    def keep(self, roots: Sequence[Any], state: State) -> None:
+    def keep(self, roots: Sequence[Node], state: State) -> None:
         """Keeps a state, which lets go of its roots."""
         key = tuple(map(id, roots))
         forget = functools.partial(self._states.pop, key)

@@ -10,7 +10,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.addressing.tree import Place, tree
-from layerseq.arrays import is_inexact
+from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Call, observe
 from layerseq.upstream.traces import is_tracer
@@ -23,7 +23,7 @@ _MOST_UNCERTAINTY = 5e-3
 _ROUNDING = 1e-14
 
 
-def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
+def check_gradients(model: nnx.Module, x: PyTree, **kwargs: Any) -> None:
     """Raises an `AssertionError` that names the first layer whose derivatives are wrong.
 
     >>> testing.check_gradients(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0), dropout=0.5), jnp.ones((3, 2)))
@@ -55,7 +55,7 @@ def check_gradients(model: nnx.Module, x: Any, **kwargs: Any) -> None:
         raise AssertionError("there is nothing to check: no layer maps floats or parameters to floats.")
 
 
-def _widened(leaf: Any) -> Any:
+def _widened(leaf: Leaf) -> Any:
     return jnp.asarray(leaf, complex if jnp.iscomplexobj(leaf) else float) if is_inexact(leaf) else leaf
 
 
@@ -83,7 +83,7 @@ def _check_layer(
     if not subjects or not any(map(is_inexact, jax.tree.leaves(call.output))):
         return False
 
-    def function(values: Sequence[Any]) -> jax.Array:
+    def function(values: Sequence[Leaf]) -> jax.Array:
         replaced = dict(zip(subjects, values, strict=True))
         layer, args, kwargs = graph.copy([replaced.get(i, v) for i, v in enumerate(graph.leaves)])
         floats = [jnp.ravel(leaf) for leaf in jax.tree.leaves(layer(*args, **kwargs)) if is_inexact(leaf)]
@@ -132,10 +132,10 @@ def _noise(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def _compare(
     function: Callable[..., Any],
-    point: list[Any],
-    direction: list[Any],
+    point: list[Leaf],
+    direction: list[Leaf],
     weights: np.ndarray,
-    gradient: list[Any],
+    gradient: list[Leaf],
 ) -> str | None:
     """What is wrong with the derivative along `direction`, or None if some step size confirms it."""
     reverse = sum(float(np.sum(np.asarray(g) * d).real) for g, d in zip(gradient, direction, strict=True))

@@ -1,7 +1,7 @@
 """`fit` and `fit_ensemble`."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
@@ -9,25 +9,26 @@ import optax
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import Leaf
 from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.optimizer import Optimizer
 from layerseq.rolling.runs import Pack, require_pack
+from layerseq.training.batches import Data
 from layerseq.training.history import History
-from layerseq.training.loop import Loop, Schedule
+from layerseq.training.loop import Loop
 from layerseq.training.members import Member, seed_of
 from layerseq.training.meshes import AcrossMembers, placement_for
+from layerseq.training.schedule import Callback, Schedule
 from layerseq.training.step import Loss, supplied
 from layerseq.training.team import Team
-
-Callback = Callable[[int, Any, History], Any]
 
 
 def fit(
     model: nnx.Module,
     loss_fn: Loss,
-    data: Any,
+    data: Data,
     optimizer: Optimizer | optax.GradientTransformation,
     *,
     epochs: int | None = None,
@@ -36,7 +37,7 @@ def fit(
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
-    validation: Any = None,
+    validation: Data = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
     nonfinite: Literal["raise", "skip"] = "raise",
@@ -91,23 +92,23 @@ def fit(
         LayerseqError: For bad input, before the first step.
     """
     schedule = Schedule(
-        data,
-        epochs,
-        steps,
-        every,
-        batch_size,
-        shuffle,
-        seed,
-        validation,
-        callbacks,
-        checkpoint,
-        prefetch,
-        progress,
-        mesh is not None,
+        data=data,
+        epochs=epochs,
+        steps=steps,
+        every=every,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        validation=validation,
+        callbacks=callbacks,
+        checkpoint=checkpoint,
+        prefetch=prefetch,
+        progress=progress,
+        has_mesh=mesh is not None,
     )
     placement = placement_for(mesh, shard)
     member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, nonfinite)
-    Loop(schedule, [Team([member], placement, False)], False, placement.is_shared).run()
+    Loop(schedule, [Team([member], placement)], ensemble=False).run()
     if member.error:
         raise member.error
     return member.log.history()
@@ -116,7 +117,7 @@ def fit(
 def fit_ensemble(
     models: Iterable[nnx.Module],
     loss_fn: Loss,
-    data: Any,
+    data: Data,
     optimizers: Iterable[Optimizer | optax.GradientTransformation] | optax.GradientTransformation,
     *,
     method: Literal["vectorized", "parallel", "sequential"] = "vectorized",
@@ -126,7 +127,7 @@ def fit_ensemble(
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
-    validation: Any = None,
+    validation: Data = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
     nonfinite: Literal["raise", "skip"] = "raise",
@@ -164,19 +165,19 @@ def fit_ensemble(
     require_choice("method", method, "sequential", "vectorized", "parallel")
     is_spread = mesh is not None or method == "parallel"
     schedule = Schedule(
-        data,
-        epochs,
-        steps,
-        every,
-        batch_size,
-        shuffle,
-        seed,
-        validation,
-        callbacks,
-        checkpoint,
-        prefetch,
-        progress,
-        is_spread,
+        data=data,
+        epochs=epochs,
+        steps=steps,
+        every=every,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        validation=validation,
+        callbacks=callbacks,
+        checkpoint=checkpoint,
+        prefetch=prefetch,
+        progress=progress,
+        has_mesh=is_spread,
     )
     placement = placement_for(mesh, shard)
     if method != "sequential" and (shard == "fsdp" or (method == "vectorized" and mesh is not None)):
@@ -189,11 +190,11 @@ def fit_ensemble(
         for number, (model, optimizer) in enumerate(_pairs(models, optimizers))
     ]
     if method == "sequential":
-        teams = [Team([member], placement, False) for member in members]
+        teams = [Team([member], placement) for member in members]
     else:
         placement = AcrossMembers(mesh) if method == "parallel" else placement
-        teams = [Team(members, placement, True)]
-    Loop(schedule, teams, True, placement.is_shared).run()
+        teams = [Team(members, placement, is_stacked=True)]
+    Loop(schedule, teams, ensemble=True).run()
 
     histories = [member.log.history() for member in members]
     for number, (member, history) in enumerate(zip(members, histories, strict=True)):
@@ -204,7 +205,7 @@ def fit_ensemble(
 
 
 def _member(
-    model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: Any, pack: Pack, nonfinite: str
+    model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: Leaf, pack: Pack, nonfinite: str
 ) -> Member:
     require_pack(pack)
     require_choice("nonfinite", nonfinite, "raise", "skip")

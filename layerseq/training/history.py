@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from layerseq.arrays import Leaf
 from layerseq.errors import DivergenceError, UsageError
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class History(dict[str, np.ndarray]):
             For each step, its number from 0, its loss and metrics, and those of a validation that followed
             it.
         """
-        rows: list[dict[str, Any]] = [{"step": step} for step in range(len(self["loss"]))]
+        rows: list[dict[str, Leaf]] = [{"step": step} for step in range(len(self["loss"]))]
         for name, values in self.items():
             for step, value in zip(self._steps_of(name), values.tolist(), strict=True):
                 if step > 0:
@@ -91,7 +92,7 @@ class History(dict[str, np.ndarray]):
                 steps, values = (
                     a[: len(a) // window * window].reshape(-1, window).mean(1) for a in (steps, values)
                 )
-            axes.plot(steps, values, color="C0", marker="." * (len(values) == 1), label="training")
+            axes.plot(steps, values, color="C0", marker="." if len(values) == 1 else "", label="training")
         if f"val_{name}" in self:
             axes.plot(self.validated, self[f"val_{name}"], ".-", color="C1", label="validation")
         shown = np.concatenate([line.get_ydata() for line in axes.lines])
@@ -120,7 +121,7 @@ class Log:
         self._add(metrics, self.steps, False)
         self.steps += len(metrics["loss"])
 
-    def add_validation(self, metrics: Mapping[str, Any]) -> None:
+    def add_validation(self, metrics: Mapping[str, Leaf]) -> None:
         """Appends the results of one validation."""
         self._add(
             {f"val_{name}": np.asarray(value)[None] for name, value in metrics.items()},

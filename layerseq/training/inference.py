@@ -11,12 +11,14 @@ from flax import nnx
 from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
 from layerseq.errors import BadValueError, UsageError, require_count
-from layerseq.training import batches
+from layerseq.paths import Keywords
 from layerseq.training.averages import Means, Weights
-from layerseq.training.batches import Chunk, Source
+from layerseq.training.batches import Chunk, Data, Source
+from layerseq.training.from_arrays import Arrays
 from layerseq.training.members import Member, Step, seed_of
 from layerseq.training.meshes import placement_for
 from layerseq.training.progress import Progress
+from layerseq.training.sources import source_of
 from layerseq.training.step import Loss, prediction_step, validation_step
 from layerseq.training.team import Team
 from layerseq.upstream.traces import is_tracing
@@ -27,7 +29,7 @@ _BATCH_SIZE = 256
 def evaluate(
     model: nnx.Module,
     loss_fn: Loss,
-    data: Any,
+    data: Data,
     *,
     batch_size: int | None = None,
     seed: int = 0,
@@ -64,7 +66,7 @@ def evaluate(
 
 def predict(
     model: nnx.Module,
-    data: Any,
+    data: Data,
     *,
     batch_size: int | None = None,
     progress: bool | None = None,
@@ -108,27 +110,27 @@ def predict(
     return jax.tree.unflatten(structure, outputs or [])
 
 
-def _call(kwargs: dict[str, Any], model: Any, *inputs: Any) -> Any:
+def _call(kwargs: Keywords, model: Any, *inputs: Any) -> Any:
     return model(*inputs, **kwargs)
 
 
-def _source(data: Any, batch_size: int | None) -> Source:
+def _source(data: Data, batch_size: int | None) -> Source:
     if is_tracing():
         raise UsageError(
             "evaluate and predict cannot run inside jit or another transform. Call the model there."
         )
     size = _BATCH_SIZE if batch_size is None else require_count("batch_size", batch_size)
-    source = batches.source("data", data, size, stream=True)
-    if batch_size is not None and not isinstance(source, batches.Arrays):
+    source = source_of("data", data, size, stream=True)
+    if batch_size is not None and not isinstance(source, Arrays):
         raise BadValueError("batch_size cuts arrays, but data has ready batches. Drop batch_size.")
     return source
 
 
 def _results(
-    step: Step, member: Member, source: Source, mesh: Any, wanted: bool | None
+    step: Step, member: Member, source: Source, mesh: jax.sharding.Mesh | None, wanted: bool | None
 ) -> Iterator[tuple[Chunk, Any]]:
     require_module(member.model)
-    trial = Team([member], placement_for(mesh, "data"), is_stacked=False).trial(step)
+    trial = Team([member], placement_for(mesh, "data")).trial(step)
     progress = Progress(wanted, source.steps, 0, only_if_long=True)
     try:
         for chunk in source.whole():

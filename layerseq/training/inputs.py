@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Leaf
+from layerseq.arrays import Leaf, PyTree
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.functions import package_of
 
@@ -26,8 +26,8 @@ def as_array(value: Any, name: str) -> Any:
         )
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise BadTypeError(
-            f"{name} has a masked array, and JAX has no masks. Pass array.filled(...), and the mask beside "
-            "it."
+            f"{name} has a masked array, and JAX has no masks. "
+            "Pass array.filled(...), and the mask beside it."
         )
     if _is_from(value, "torch") and hasattr(value, "detach"):
         value = value.detach().cpu()
@@ -41,8 +41,8 @@ def as_array(value: Any, name: str) -> Any:
         array = _from_table(value, name)
     if array.dtype.names:
         raise BadTypeError(
-            f"{name} has a structured array. Pass its fields apart, as in (array[{array.dtype.names[0]!r}], "
-            "...)."
+            f"{name} has a structured array. "
+            f"Pass its fields apart, as in (array[{array.dtype.names[0]!r}], ...)."
         )
     if array.dtype.kind in "OSUMm":
         raise BadTypeError(
@@ -95,15 +95,14 @@ def to_device(array: Leaf) -> jax.Array:
     """A copy of an array on the default device."""
     if not isinstance(array, np.ndarray) or array.nbytes < 1 << 22 or jax.default_backend() != "cpu":
         return jax.device_put(array, may_alias=False)
-    # On a CPU, JAX takes aligned memory as it is. NumPy asks for huge pages, so its copy is several times
-    # quicker.
+    # On a CPU, JAX takes aligned memory as it is. NumPy copies several times faster, into huge pages.
     memory = np.empty(array.nbytes + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
     aligned[...] = array
     return jax.device_put(aligned, may_alias=True)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: PyTree, is_leaf: Callable[[Any], bool]) -> Any:
     """Like `jax.tree.map`, but mappings become dicts and keep their order."""
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, item, is_leaf) for key, item in tree.items()}
@@ -114,7 +113,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Mapping) or is_leaf(node))
 
 
-def lengths_in(batch: Any) -> list[int]:
+def lengths_in(batch: PyTree) -> list[int]:
     """The length of each array, and of each list of numbers or strings, in a batch."""
 
     def is_column(node: Any) -> bool:

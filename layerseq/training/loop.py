@@ -1,117 +1,34 @@
 """The loop that `fit` and `fit_ensemble` share."""
 
-import dataclasses
 import itertools
-import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.errors import BadTypeError, BadValueError, UsageError, require_count
+from layerseq.errors import BadValueError
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.training import batches, futility
+from layerseq.training import futility
 from layerseq.training.averages import Means, Weights
 from layerseq.training.batches import Chunk
+from layerseq.training.from_arrays import Arrays
 from layerseq.training.members import Member
 from layerseq.training.progress import Progress
 from layerseq.training.resume import Resume
+from layerseq.training.schedule import Callback, Schedule
 from layerseq.training.step import train_step, validation_step
 from layerseq.training.stopping import EarlyStopping
 from layerseq.training.team import Team
-from layerseq.upstream.traces import is_on, is_tracing
-
-
-@dataclasses.dataclass
-class Schedule:
-    """The data of a run, its length, and what happens in its pauses. Making one checks all arguments."""
-
-    data: Any
-    epochs: int | None
-    steps: int | None
-    every: int | None
-    batch_size: int | None
-    shuffle: bool
-    seed: int
-    validation: Any
-    callbacks: Any
-    checkpoint: Any
-    prefetch: int
-    progress: bool | None
-    has_mesh: bool
-
-    def __post_init__(self) -> None:
-        if is_tracing():
-            raise UsageError(
-                "fit cannot run inside jit or another transform. Use ls.grad and Optimizer there."
-            )
-        if self.steps is not None and self.epochs is not None:
-            raise BadValueError("steps is the length of the run in place of epochs. Pass only one of them.")
-        for name, least in (("epochs", 0), ("steps", 0), ("every", 1), ("batch_size", 1)):
-            if getattr(self, name) is not None:
-                setattr(self, name, require_count(name, getattr(self, name), least))
-        self.seed, self.prefetch = (
-            require_count("seed", self.seed, 0),
-            require_count("prefetch", self.prefetch, 0),
-        )
-        self.last_step = math.inf if self.steps is None else self.steps
-        self.last_epoch = (1 if self.steps is None else math.inf) if self.epochs is None else self.epochs
-        seed, self.held_out = self.seed if self.shuffle else None, None
-        self.train = batches.source("data", self.data, self.batch_size, seed, self.has_mesh, self.prefetch)
-        if self.validation is not None:
-            self.held_out = batches.source(
-                "validation", self.validation, self.batch_size, None, self.has_mesh, self.prefetch
-            )
-        self._require_enough_data()
-        self.callbacks = list(self.callbacks) if isinstance(self.callbacks, Iterable) else [self.callbacks]
-        if not all(map(callable, self.callbacks)):
-            raise BadTypeError("each callback must be a function of (epoch, model, history).")
-        # With nothing to do in between, one call may run the steps of several epochs.
-        self.pauses = bool(self.callbacks or self.held_out or self.checkpoint is not None)
-        if self.pauses:
-            self.train.expect(self.every or self.train.steps or 1)
-        if self.held_out:
-            self.held_out.expect(self.held_out.steps or 1)
-        self.order = {"examples": self.train.size, "batch_size": self.batch_size, "seed": seed}
-
-    def _require_enough_data(self) -> None:
-        if self.batch_size and not any(isinstance(s, batches.Arrays) for s in (self.train, self.held_out)):
-            raise BadValueError(
-                f"batch_size cuts a tuple of arrays, but data is a {type(self.data).__name__} of ready "
-                "batches. Pass data=(x, y), or drop batch_size."
-            )
-        epochs = self.epochs or 1
-        validates_again = (
-            self.every is not None or epochs > 1 or (self.steps or 0) > (self.train.steps or math.inf)
-        )
-        for name, again in (("data", epochs > 1), ("validation", validates_again)):
-            if again and isinstance(getattr(self, name), Iterator):
-                raise BadValueError(
-                    f"{name} is a generator or iterator, which would be spent in epoch 2. Pass a list, a "
-                    "DataLoader "
-                    "or another object that can be iterated again" + ", or use steps=." * (name == "data")
-                )
-
-    @property
-    def is_over(self) -> bool:
-        return self.train.done >= self.last_step or self.train.epoch >= self.last_epoch
-
-    def until_pause(self) -> Iterator[Chunk]:
-        """The batches up to the next validation, callback or checkpoint."""
-        train, pauses = self.train, self.pauses
-        most = self.every - train.done % self.every if pauses and self.every else math.inf
-        until = train.epoch + 1 if pauses and not self.every else self.last_epoch
-        return train.read(min(most, self.last_step - train.done), until)
+from layerseq.upstream.traces import is_on
 
 
 class Loop:
-    """Trains teams, all on the same batches. `shared` says that other processes take part."""
+    """Trains teams, all on the same batches."""
 
-    def __init__(self, schedule: Schedule, teams: list[Team], ensemble: bool, shared: bool):
-        self._schedule, self._teams, self._ensemble, self._shared = schedule, teams, ensemble, shared
+    def __init__(self, schedule: Schedule, teams: list[Team], ensemble: bool):
+        self._schedule, self._teams, self._ensemble = schedule, teams, ensemble
         self._members = [member for team in teams for member in team.members]
         self._stoppers = [callback for callback in schedule.callbacks if isinstance(callback, EarlyStopping)]
         self._resume: Resume | None = None
@@ -144,7 +61,9 @@ class Loop:
             )
             self._resume.restore()
         if self._is_over():
-            return self._resume.warn_of_news() if self._resume else None
+            if self._resume:
+                self._resume.warn_of_news()
+            return
         for member in self._members:
             futility.warn_before(member)
         self._names = set()
@@ -154,14 +73,8 @@ class Loop:
             chunk = schedule.held_out.peek()
             for team in self._teams:
                 self._names.update(f"val_{name}" for name in team.names(validation_step, chunk))
-        total = (
-            schedule.steps
-            if schedule.steps is not None
-            else train.steps and train.steps * int(schedule.last_epoch)
-        )
-        self._progress = Progress(
-            schedule.progress, total and total * len(self._teams), train.done * len(self._teams)
-        )
+        total, teams = schedule.total, len(self._teams)
+        self._progress = Progress(schedule.progress, total and total * teams, train.done * teams)
 
     def _end(self) -> None:
         with uninterrupted():
@@ -196,12 +109,12 @@ class Loop:
             futility.warn_after(member, train.done - first)
 
     def _check(self, chunk: Chunk) -> None:
-        if self._shared:
+        if self._teams[0].placement.is_shared:
             _require_same_everywhere(chunk)
         if self._names is not None and self._stoppers and not is_on("disable_jit"):
             for stopper in self._stoppers:
                 # The batches of an iterable may each have metrics of their own.
-                if isinstance(self._schedule.train, batches.Arrays) or stopper.monitor.startswith("val_"):
+                if isinstance(self._schedule.train, Arrays) or stopper.monitor.startswith("val_"):
                     stopper.require_among(self._names | set(self._teams[0].names(train_step, chunk)))
         self._names = None
 
@@ -209,10 +122,11 @@ class Loop:
         schedule = self._schedule
         if schedule.held_out:
             self._validate(schedule.held_out.whole())
-        for team in self._teams if schedule.callbacks else ():
-            team.give_back(for_long=False)
-        for member in self._members if schedule.callbacks else ():
-            member.stopped = member.stopped or _call_back(schedule.callbacks, count, member)
+        if schedule.callbacks:
+            for team in self._teams:
+                team.give_back(for_long=False)
+            for member in self._members:
+                member.stopped = member.stopped or _call_back(schedule.callbacks, count, member)
         if self._resume:
             self._save()
 
@@ -252,7 +166,7 @@ def _require_same_everywhere(chunk: Chunk) -> None:
         )
 
 
-def _call_back(callbacks: Sequence[Callable[..., Any]], count: int, member: Member) -> bool:
+def _call_back(callbacks: Sequence[Callback], count: int, member: Member) -> bool:
     """Calls every callback, and tells whether one returned True."""
     results = [callback(count, member.model, member.log.history()) for callback in callbacks]
     return any(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from layerseq.arrays import Leaf, is_key, spread_of
+from layerseq.arrays import Leaf, Spread, is_key, spread_of
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.rolling import storage
 from layerseq.training.batches import Chunk
@@ -25,13 +25,13 @@ class Placement:
         """The context in which to trace and run."""
         return contextlib.nullcontext()
 
-    def state(self, arrays: Sequence[Leaf], stacked: Sequence[bool]) -> list[Any]:
+    def state(self, arrays: Sequence[Leaf], stacked: Sequence[bool]) -> list[Spread]:
         """For each array of the state, its sharding, or None to leave it. `stacked` marks the packs."""
         own = list(map(spread_of, arrays))
         replicated = self.replicated(own)
         return [sharding or replicated for sharding in own]
 
-    def replicated(self, shardings: Sequence[Any]) -> NamedSharding | None:
+    def replicated(self, shardings: Sequence[Spread]) -> NamedSharding | None:
         """Where small results go when the state has these shardings."""
         mesh = next((sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None)
         return None if mesh is None else NamedSharding(mesh, PartitionSpec())
@@ -75,7 +75,7 @@ class OnMesh(Placement):
         spec = () if axis is None else (*[None] * axis, self.mesh.axis_names)
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
-    def state(self, arrays: Sequence[Leaf], stacked: Sequence[bool]) -> list[Any]:
+    def state(self, arrays: Sequence[Leaf], stacked: Sequence[bool]) -> list[Spread]:
         return [self._state(array, is_pack) for array, is_pack in zip(arrays, stacked, strict=True)]
 
     def _state(self, array: Leaf, is_pack: bool) -> NamedSharding:
@@ -94,7 +94,7 @@ class OnMesh(Placement):
     def chunk(self, chunk: Chunk) -> Chunk:
         return chunk._replace(leaves=list(map(self._batches, chunk.leaves)))
 
-    def _batches(self, leaf: Leaf) -> Any:
+    def _batches(self, leaf: Leaf) -> Leaf:
         # A batch that does not divide is computed whole on every device: padding would change statistics.
         divides = leaf.ndim > 1 and leaf.shape[1] % self.mesh.size == 0 and leaf.size
         return put(leaf, self._split(1 if divides else None))
@@ -113,7 +113,7 @@ class AcrossMembers(OnMesh):
     def context(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
-    def _batches(self, leaf: Leaf) -> Any:
+    def _batches(self, leaf: Leaf) -> Leaf:
         return put(leaf, self._split(None))
 
     def local(self, chunk: Chunk) -> Chunk:
@@ -130,7 +130,7 @@ def placement_for(mesh: Mesh | None, shard: str) -> Placement:
     return Placement() if mesh is None else OnMesh(mesh, shard)
 
 
-def put(array: Leaf, sharding: Any) -> jax.Array:
+def put(array: Leaf, sharding: Spread) -> jax.Array:
     """`array` with `sharding`, also where that spans processes, each of which then gives the same values."""
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)

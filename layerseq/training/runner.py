@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, bytes_of, on_device
+from layerseq.arrays import Leaf, Spread, bytes_of, on_device
+from layerseq.training.batches import Data
 from layerseq.training.recompute import with_tail
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
@@ -17,17 +18,20 @@ _MOST_LOG_BYTES = 16 << 20
 _ARRAYS_PER_CHECK = 6
 
 
+# When to test that the state is finite: at the end, from a state that is kept; before each step overwrites a
+# donated state; or never.
+Check = Literal["end", "step", None]
+
+
 class Options(NamedTuple):
     """All that a runner depends on besides its program and the types of its arguments."""
 
     changed: tuple[int, ...]  # the parts of the state that a step replaces
-    # When to test that the state is finite: at the end, from a state that is kept; before each step
-    # overwrites a donated state; or never.
-    check: Literal["end", "step", None]
+    check: Check
     room: int  # the most steps in a call
     members: bool  # whether the state has a leading axis of members
-    shardings: tuple[Any, ...]  # of the changed parts
-    replicated: Any
+    shardings: tuple[Spread, ...]  # of the changed parts
+    replicated: Spread
 
 
 class Ran(NamedTuple):
@@ -74,7 +78,7 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
     count = len(options.changed)
 
     def step(
-        changing: list[Any], fixed: list[Any], seed: Any, alive: Any, shared: list[Any]
+        changing: list[Leaf], fixed: list[Leaf], seed: Leaf, alive: Leaf, shared: list[Leaf]
     ) -> tuple[Any, ...]:
         state = list(fixed)
         for part, array in zip(options.changed, changing, strict=True):
@@ -87,14 +91,14 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
         keep = alive & is_finite(outputs[:count], changing, outputs[count])
         return jax.lax.cond(keep, recompute, lambda: changing), outputs[count:], keep
 
-    def settle(new: list[Any], old: list[Any], losses: Any, alive: Any) -> tuple[list[Any], Any]:
+    def settle(new: list[Leaf], old: list[Leaf], losses: Leaf, alive: Leaf) -> tuple[list[Leaf], Any]:
         keep = alive & is_finite(new, old, losses)
-        return [
-            jax.lax.select(keep, *pair) for pair in zip(new, old, strict=True)
-        ] if options.members else new, keep
+        if options.members:  # One member's failure must not cost the others their steps.
+            new = [jax.lax.select(keep, *pair) for pair in zip(new, old, strict=True)]
+        return new, keep
 
     def run(
-        changing: list[Any], fixed: list[Any], seeds: Any, data: Any, rows: Any, span: Any, alive: Any
+        changing: list[Leaf], fixed: list[Leaf], seeds: Leaf, data: Data, rows: Leaf, span: Leaf, alive: Leaf
     ) -> Ran:
         def body(ran: Ran) -> Ran:
             number = span[0] + ran.steps
@@ -126,7 +130,7 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
     return jax.jit(run, donate_argnums=donated, out_shardings=shardings, compiler_options=compiler_options())
 
 
-def _batch(leaf: Leaf, rows: Any, number: Any) -> Any:
+def _batch(leaf: Leaf, rows: Leaf, number: Leaf) -> Any:
     if rows is not None:
         picked = jax.lax.dynamic_index_in_dim(rows, number, keepdims=False, allow_negative_indices=False)
         return leaf.at[picked].get(mode="promise_in_bounds", wrap_negative_indices=False)

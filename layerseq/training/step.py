@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import describe, is_array_type
+from layerseq.arrays import Leaf, PyTree, describe, is_array_type
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import call_with, require_scalar, value_and_grad
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim.optimizer import Optimizer
+from layerseq.paths import Keywords
 from layerseq.upstream.optax import keywords
 
 Metrics = dict[str, jax.Array]
@@ -36,7 +37,7 @@ def supplied(loss_fn: Loss) -> list[str]:
     ]
 
 
-def _keywords(loss_fn: Loss, optimizer: Optimizer | None, seed: Any, position: Any) -> dict[str, Any]:
+def _keywords(loss_fn: Loss, optimizer: Optimizer | None, seed: Leaf, position: Leaf) -> dict[str, Any]:
     """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
     if not (wanted := supplied(loss_fn)):
         return {}
@@ -46,7 +47,9 @@ def _keywords(loss_fn: Loss, optimizer: Optimizer | None, seed: Any, position: A
     return {name: values[name] for name in wanted}
 
 
-def train_step(model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: Clock, batch: Any) -> Metrics:
+def train_step(
+    model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: Clock, batch: PyTree
+) -> Metrics:
     """Takes one step, and gives the loss and the metrics."""
     loss_of = functools.partial(_evaluate, loss_fn, _keywords(loss_fn, optimizer, clock[0], None))
     (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
@@ -60,7 +63,7 @@ def train_step(model: nnx.Module, optimizer: Optimizer, loss_fn: Loss, clock: Cl
 
 
 def validation_step(
-    model: nnx.Module, optimizer: Optimizer | None, loss_fn: Loss, clock: Clock, batch: Any
+    model: nnx.Module, optimizer: Optimizer | None, loss_fn: Loss, clock: Clock, batch: PyTree
 ) -> Metrics:
     """The loss and the metrics in eval mode, with the averaged weights if there are any."""
     averages = list(optimizer.averages(model)) if optimizer else []
@@ -75,7 +78,7 @@ def validation_step(
 
 
 def prediction_step(
-    model: nnx.Module, optimizer: None, call: Callable[..., Any], clock: Clock, batch: Any
+    model: nnx.Module, optimizer: None, call: Callable[..., Any], clock: Clock, batch: PyTree
 ) -> Any:
     """The model's output in eval mode, each array as one output of the program."""
     with _evaluating(model):
@@ -104,7 +107,7 @@ def _evaluating(model: nnx.Module) -> Iterator[None]:
 
 
 def _evaluate(
-    loss_fn: Loss, keywords: dict[str, Any], model: nnx.Module, *batch: Any
+    loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
 ) -> tuple[Any, dict[str, Any]]:
     """The loss, and a dict of it and the metrics."""
     result = loss_fn(model, *batch, **keywords)
@@ -124,7 +127,7 @@ def _evaluate(
     return loss, {"loss": loss, **metrics}
 
 
-def _loggable(metrics: Mapping[str, Any]) -> Metrics:
+def _loggable(metrics: Mapping[str, Leaf]) -> Metrics:
     """Each value as a new array, so that each is one output of the program, in order."""
 
     def widened(array: jax.Array) -> jax.Array:

@@ -75,28 +75,26 @@ class EarlyStopping:
         return record.waited >= self.patience
 
     def require_among(self, names: Collection[str]) -> None:
-        """Raises unless the history will have the metric."""
+        """@private Raises unless the history will have the metric."""
         if self.monitor not in names:
-            hint = " Pass validation= to fit." * (self.monitor.startswith("val_") and "val_loss" not in names)
+            lacks_validation = self.monitor.startswith("val_") and "val_loss" not in names
+            hint = " Pass validation= to fit." if lacks_validation else ""
             raise BadKeyError(
                 f"EarlyStopping monitors '{self.monitor}', but the history has {sorted(names)}.{hint}"
             )
 
     def begin(self, model: nnx.Module, saved: Mapping[str, Any] | None) -> None:
-        """Starts a run, or goes on from what `saved` gave."""
+        """@private Starts a run, or goes on from what `saved` gave."""
         self._records[model] = record = _Record()
         if saved is not None:
-            record.best, record.waited, record.seen = (
-                float(saved["best"]),
-                int(saved["waited"]),
-                int(saved["seen"]),
-            )
+            record.best = float(saved["best"])
+            record.waited, record.seen = int(saved["waited"]), int(saved["seen"])
             record.values = [
                 (v, saved["values"][path]) for path, v in _variables(model).items() if path in saved["values"]
             ]
 
     def saved(self, model: nnx.Module) -> dict[str, Any]:
-        """What a checkpoint keeps."""
+        """@private What a checkpoint keeps."""
         record = self._records[model]
         best = {id(variable): value for variable, value in record.values}
         values = {
@@ -105,7 +103,7 @@ class EarlyStopping:
         return {"best": record.best, "waited": record.waited, "seen": record.seen, "values": values}
 
     def end(self, model: nnx.Module) -> None:
-        """Gives the model its best values back."""
+        """@private Gives the model its best values back."""
         for variable, value in self._records.pop(model, _Record()).values:
             variable.set_raw_value(value)
 

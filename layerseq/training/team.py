@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.arrays import Leaf, spread_of
+from layerseq.arrays import Leaf, Spread, spread_of
 from layerseq.containers import checks
 from layerseq.graph.specs import decode
 from layerseq.rolling import storage
@@ -20,10 +20,12 @@ from layerseq.runtime.cache import Trace
 from layerseq.runtime.hold import is_large
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.jit import finish
+from layerseq.training.alone import Alone, Ready
 from layerseq.training.batches import Chunk
-from layerseq.training.members import Alone, Member, Ready, Stacked, Step
+from layerseq.training.members import Member, Step
 from layerseq.training.meshes import Placement, put
-from layerseq.training.runner import Options, Ran, is_finite, make_runner, room_for
+from layerseq.training.runner import Check, Options, Ran, is_finite, make_runner, room_for
+from layerseq.training.stacked import Stacked
 from layerseq.training.step import train_step
 from layerseq.training.trial import Trial
 from layerseq.upstream.traces import is_on
@@ -50,7 +52,7 @@ def _is_same(a: np.ndarray | None, b: np.ndarray | None) -> bool:
 class Team:
     """Trains its members on the chunks that it is given. It holds their arrays until `give_back`."""
 
-    def __init__(self, members: list[Member], placement: Placement, is_stacked: bool):
+    def __init__(self, members: list[Member], placement: Placement, is_stacked: bool = False):
         self.members, self.placement, self._is_stacked = members, placement, is_stacked
         self._held = Stacked(members, placement) if is_stacked else Alone(members[0], placement)
         self._width = self._held.width if isinstance(self._held, Stacked) else 1
@@ -107,7 +109,7 @@ class Team:
         with self.placement.context(), jax.debug_nans(False), jax.debug_infs(False):
             yield
 
-    def _sent(self, arrays: list[Leaf], replicated: Any) -> list[Any]:
+    def _sent(self, arrays: list[Leaf], replicated: Spread) -> list[Any]:
         """Small arrays on the devices. Those that are as in the last call are there already."""
         if replicated is not None:
             return arrays
@@ -124,10 +126,8 @@ class Team:
         rows = [log[:steps, member] if self._is_stacked else log[:steps] for log in logs]
         return decode(trace.changes.result, iter(rows), ())
 
-    def runner(self, ready: Ready, chunk: Chunk, check: Any) -> tuple[Callable[[int, int], Ran], int]:
-        """A compiled function of the first step in the chunk and the number of steps, and the most it
-        may take.
-        """
+    def runner(self, ready: Ready, chunk: Chunk, check: Check) -> tuple[Callable[[int, int], Ran], int]:
+        """A compiled function of the first step in the chunk and a number of steps, and its most steps."""
         program, changed = ready.trace.program, ready.trace.changed
         room = room_for(program.jaxpr, len(changed), self._width, chunk.room)
         shardings = tuple(ready.shardings[number] for number in changed)
@@ -138,10 +138,8 @@ class Team:
         alive = self._column([not member.stopped for member in self.members], False)
 
         def arguments(start: int, steps: int) -> tuple[Any, ...]:
-            arrays, span = (
-                dict(enumerate(ready.arrays)),
-                np.array([start, start + steps, chunk.first + start], np.int32),
-            )
+            arrays = dict(enumerate(ready.arrays))
+            span = np.array([start, start + steps, chunk.first + start], np.int32)
             changing = [arrays.pop(number) for number in changed]
             seeds, rows, span, living = self._sent([self._seeds, chunk.rows, span, alive], options.replicated)
             return changing, list(arrays.values()), seeds, chunk.leaves, rows, span, living

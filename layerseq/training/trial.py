@@ -8,10 +8,12 @@ import numpy as np
 
 from layerseq.arrays import Leaf
 from layerseq.containers import checks
+from layerseq.paths import Node
 from layerseq.rolling import storage
 from layerseq.runtime.jit import jit
+from layerseq.training.alone import Ready
 from layerseq.training.batches import Chunk
-from layerseq.training.members import Ready, Step
+from layerseq.training.members import Step
 from layerseq.upstream.traces import is_on
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ class Trial:
         self._team, self._step = team, step
         self._advanced: dict[int, Leaf] = {}
         # Real copies of each member's objects, once a step has changed more than the values of arrays.
-        self._copies: list[tuple[Any, ...]] | None = None
+        self._copies: list[tuple[Node, ...]] | None = None
         self._jitted = jit(step, pack=team.members[0].pack)
 
     def run(self, chunk: Chunk) -> Iterator[list[Any]]:
@@ -54,7 +56,7 @@ class Trial:
             yield results
             start += steps
 
-    def _copy(self, ready: Ready) -> list[tuple[Any, ...]]:
+    def _copy(self, ready: Ready) -> list[tuple[Node, ...]]:
         copies = []
         for alone, arrays in self._team.apart(ready.arrays):
             graph, member = alone.state.graph, alone.member
@@ -66,7 +68,7 @@ class Trial:
             )
         return copies
 
-    def _run_copies(self, copies: list[tuple[Any, ...]], chunk: Chunk, number: int) -> list[Any]:
+    def _run_copies(self, copies: list[tuple[Node, ...]], chunk: Chunk, number: int) -> list[Any]:
         batch, position = chunk.filled(chunk.batch(number)), np.int32(chunk.first + number)
         with self._team.placement.context():
             results = [

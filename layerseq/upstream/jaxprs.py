@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr as OpenJaxpr
 Equation = JaxprEqn
 Jaxpr = Any  # Open or closed: JAX 0.12 has one class for both.
 Atom = Any  # A variable or a literal of a jaxpr.
+Leaf = Any  # A JAX or NumPy array, a tracer, or a Python number.
 ArrayType = Any  # What `jax.typeof` gives.
 Name = TypeVar("Name", bound=str)
 Item = TypeVar("Item")
@@ -120,10 +121,10 @@ def keeps_zeros(equation: Equation) -> bool:
 
 def over_shards(
     equation: Equation,
-    function: Callable[..., tuple[list[Any], list[Any]]],
-    numbers: list[Any],
-    inputs: list[Any],
-) -> tuple[list[Any], list[Any]]:
+    function: Callable[..., tuple[list[Leaf], list[Leaf]]],
+    numbers: list[Leaf],
+    inputs: list[Leaf],
+) -> tuple[list[Leaf], list[Leaf]]:
     """`function(numbers, inputs)` in place of a `shard_map`'s body.
 
     Of its first results, the largest are kept.
@@ -131,7 +132,7 @@ def over_shards(
     params, whole = equation.params, jax.sharding.PartitionSpec()
     axes = params["newly_manual_axes"]
 
-    def body(numbers: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def body(numbers: list[Leaf], inputs: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
         numbers, outputs = function(numbers, inputs)
         return [jax.lax.pmax(number, tuple(sorted(axes))) for number in numbers], outputs
 
@@ -148,7 +149,7 @@ def draws_from_one_key(equation: Equation) -> bool:
     return equation.primitive.name == "rng_bit_generator"
 
 
-def bind(equation: Equation, arguments: Sequence[Any]) -> list[Any]:
+def bind(equation: Equation, arguments: Sequence[Leaf]) -> list[Leaf]:
     """The outputs of an equation for these inputs, under its own named scopes and source line."""
     source = equation.source_info
     scopes = source_info_util.current_name_stack() + source.name_stack
@@ -157,7 +158,7 @@ def bind(equation: Equation, arguments: Sequence[Any]) -> list[Any]:
     return list(outputs) if equation.primitive.multiple_results else [outputs]
 
 
-def evaluate(jaxpr: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, arguments: Sequence[Leaf]) -> list[Leaf]:
     """The outputs of a closed jaxpr."""
     return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments)
 
@@ -176,7 +177,7 @@ def scopes_of(equation: Equation, kind: type[Name]) -> tuple[Name, ...]:
     return tuple([scope.name for scope in equation.source_info.name_stack.stack if type(scope.name) is kind])
 
 
-def with_weak_type(array: Any, wanted: ArrayType) -> Any:
+def with_weak_type(array: Leaf, wanted: ArrayType) -> Any:
     """`array`, weak or strong as `wanted` is. Stacking and scanning do not keep that."""
     if jax.typeof(array).weak_type == wanted.weak_type:
         return array
@@ -211,8 +212,8 @@ def bodies_of(equation: Equation) -> Sequence[Jaxpr]:
 
 
 def with_bodies(
-    equation: Equation, bodies: Sequence[Callable[[list[Any]], list[Any]]], inputs: list[Any]
-) -> list[Any]:
+    equation: Equation, bodies: Sequence[Callable[[list[Leaf]], list[Leaf]]], inputs: list[Leaf]
+) -> list[Leaf]:
     """The outputs of an equation, with these functions in place of its `bodies_of`."""
     name, params = equation.primitive.name, equation.params
     if name == "cond":
@@ -231,7 +232,7 @@ def with_bodies(
         return bodies[0](inputs)
     constants, start, rows = (inputs[part] for part in scan_parts(equation))
 
-    def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Leaf], row: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
         outputs = bodies[0](constants + carry + row)
         return outputs[: len(carry)], outputs[len(carry) :]
 

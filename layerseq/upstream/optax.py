@@ -41,15 +41,13 @@ _COUNTERS = frozenset(
 
 
 def is_own_counter(state: Any, field: str) -> bool | None:
-    """Whether a field of a state counts a parameter's own steps under an odd name; None if it is not
-    Optax's.
-    """
+    """Whether a field is a step count of each parameter under an odd name; None outside Optax."""
     if package_of(type(state).__module__) != "optax" or field == "inner_state":
         return None
     return (type(state).__name__, field) in _COUNTERS
 
 
-def keywords(tx: Any) -> frozenset[str]:
+def keywords(tx: optax.GradientTransformation) -> frozenset[str]:
     """Which of `value`, `grad` and `value_fn` some part of `tx` can take."""
     offered, taken = frozenset({"value", "grad", "value_fn"}), set[str]()
     for function in (part for part in _parts(tx.update, everything=True) if isinstance(part, FunctionType)):
@@ -60,21 +58,21 @@ def keywords(tx: Any) -> frozenset[str]:
     return offered & taken
 
 
-def names(tx: Any) -> list[str]:
+def names(tx: optax.GradientTransformation) -> list[str]:
     """The names of the Optax functions that make up `tx`. Adam and Yogi differ only in these."""
     found = {_maker(part) for part in _parts(tx)} & (vars(optax) | vars(optax.contrib)).keys()
     # A constant rate and a schedule differ in their state already.
     return sorted(found - vars(optax.schedules).keys() - {"chain", "with_extra_args_support"})
 
 
-def numbers(tx: Any) -> list[str]:
+def numbers(tx: optax.GradientTransformation) -> list[str]:
     """The numbers that `tx` was made with, such as its rate."""
     return sorted(
         {repr(float(part)) for part in _parts(tx, everything=True) if isinstance(part, float | np.floating)}
     )
 
 
-def is_uniform(tx: Any) -> bool:
+def is_uniform(tx: optax.GradientTransformation) -> bool:
     """Whether what `tx` does to one parameter is known to show what it does to all like ones."""
     makers = {maker.__name__ for maker in _UNIFORM}
     parts = _parts(tx.update, skipped=("step_size_fn", "weight_decay"))  # A schedule sees only a count.
@@ -87,7 +85,9 @@ def _maker(part: Any) -> str:
     return part.__qualname__.partition(".")[0] if is_optax else ""
 
 
-def _parts(tx: Any, skipped: tuple[str, ...] = (), everything: bool = False) -> Iterator[Any]:
+def _parts(
+    tx: optax.GradientTransformation, skipped: tuple[str, ...] = (), everything: bool = False
+) -> Iterator[Any]:
     """Optax's functions in `tx` and all that they capture, with tuples and lists opened.
 
     With `everything`, a user's functions, methods and partials are opened too.

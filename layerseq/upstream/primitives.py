@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from layerseq.upstream.jaxprs import Leaf
+
 # The identity, which marks a value as coming from a branch that may not have been chosen. It survives into
 # the backward pass, where `autodiff.usage` reads its flag. Under vmap the flag is true if any example's is.
 gate_p = Primitive("layerseq_gate")
@@ -16,16 +18,16 @@ gate_p = Primitive("layerseq_gate")
 alarm_p = Primitive("layerseq_alarm")
 
 
-def gate(value: Any, chosen: Any) -> Any:
+def gate(value: Leaf, chosen: Leaf) -> Leaf:
     """`value`, marked if it can have a gradient."""
     return gate_p.bind(value, chosen) if jnp.issubdtype(value.dtype, jnp.inexact) else value
 
 
-def _transpose_gate(cotangent: Any, value: Any, chosen: Any) -> tuple[Any, None]:
+def _transpose_gate(cotangent: Leaf, value: Leaf, chosen: Leaf) -> tuple[Any, None]:
     return (cotangent if type(cotangent) is ad.Zero else gate_p.bind(cotangent, chosen)), None
 
 
-def _batch_gate(axis: Any, arguments: tuple[Any, Any], dimensions: tuple[Any, Any]) -> tuple[Any, Any]:
+def _batch_gate(axis: Any, arguments: tuple[Leaf, Any], dimensions: tuple[Any, Any]) -> tuple[Any, Any]:
     return gate_p.bind(arguments[0], jnp.any(arguments[1])), dimensions[0]
 
 
@@ -37,13 +39,13 @@ ad.primitive_transposes[gate_p] = _transpose_gate
 batching.fancy_primitive_batchers[gate_p] = _batch_gate
 
 
-def _sound(failed: Any, detail: Any, *, report: Callable[[np.ndarray], None]) -> Any:
+def _sound(failed: Leaf, detail: Leaf, *, report: Callable[[np.ndarray], None]) -> Leaf:
     if np.any(failed):
         report(np.asarray(detail)[np.asarray(failed)][0])
     return failed
 
 
-def _lower_alarm(context: Any, failed: Any, detail: Any, *, report: Callable[[np.ndarray], None]) -> Any:
+def _lower_alarm(context: Any, failed: Leaf, detail: Leaf, *, report: Callable[[np.ndarray], None]) -> Leaf:
     if context.module_context.lowering_parameters.for_export:  # An exported function cannot call Python.
         return [failed]
 
@@ -57,7 +59,7 @@ def _lower_alarm(context: Any, failed: Any, detail: Any, *, report: Callable[[np
     return mlir.lower_fun(check, multiple_results=False)(context, failed, detail)
 
 
-def _batch_alarm(axis: Any, arguments: Any, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
+def _batch_alarm(axis: Any, arguments: Leaf, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
     if all(dimension is None for dimension in dimensions):
         return alarm_p.bind(*arguments, **params), None
     pairs = zip(arguments, dimensions, strict=True)

@@ -14,7 +14,7 @@ demo: $(VENV)/installed-examples
 	$(BIN)/python examples/digits.py
 
 test: install
-	$(BIN)/python -m pytest -q -n auto $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 # Generated programs against eager Python: FUZZ of them in each of two processes, with new random seeds.
 fuzz: install

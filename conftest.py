@@ -9,8 +9,10 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 # Set XLA_FLAGS, even to nothing, to test with the compiler's own settings.
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=0"
-    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false"
+    * version("jaxlib").startswith("0.10."),
 )
 
 import jax
@@ -23,6 +25,7 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_num_cpu_devices", 4)
 
 import layerseq as ls  # noqa: E402
+from tests.helpers import compilations  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -39,19 +42,21 @@ def _doctest_names(doctest_namespace, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _save_time(tmp_path_factory):
-    """Many modules compile the same programs, and the collector need not walk what was imported."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    gc.freeze()
+def _compiled():
+    """The names of the programs that were compiled since JAX's caches were last cleared."""
+    gc.freeze()  # The collector need not walk what was imported.
     gc.set_threshold(20_000)
+    with compilations() as names:
+        yield names
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
+@pytest.fixture(autouse=True)
+def _free_compiled_code(_compiled):
     """Each compiled program holds memory mappings, of which a process may have only so many."""
     yield
-    jax.clear_caches()
+    if len(_compiled) > 3000:
+        jax.clear_caches()
+        _compiled.clear()
 
 
 @pytest.fixture

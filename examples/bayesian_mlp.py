@@ -1,5 +1,7 @@
 """Samples an MLP's weights with NumPyro's NUTS, under each of its three chain methods."""
 
+import functools
+
 import common
 import jax
 import matplotlib.pyplot as plt
@@ -12,33 +14,33 @@ from numpyro.infer import MCMC, NUTS
 import layerseq as ls
 
 CHAINS = 2
-jax.config.update("jax_num_cpu_devices", CHAINS)  # "parallel" needs a device for each chain.
-NETWORK = ls.mlp([1, 12, 1], activation=nnx.tanh, rngs=nnx.Rngs(0))
 
 
-def predict(weights, x):
+def predict(network, weights, x):
     """The output of a copy of the network that has these weights, given by path."""
-    network = nnx.clone(NETWORK)
-    ls.move(network, along={path: weights[path] - old for path, old in ls.parameters(network).items()})
-    return network(x)
+    copy = nnx.clone(network)
+    ls.assign(copy, weights)
+    return copy(x)
 
 
-def regression(x, y):
+def regression(network, x, y):
     weights = {
         path: numpyro.sample(path, Normal(0.0, 1.5).expand(array.shape).to_event())
-        for path, array in ls.parameters(NETWORK).items()
+        for path, array in ls.parameters(network).items()
     }
-    numpyro.sample("y", Normal(predict(weights, x), 0.1), obs=y)
+    numpyro.sample("y", Normal(predict(network, weights, x), 0.1), obs=y)
 
 
 def main():
     options = common.parser(__doc__).parse_args()
     x, y = common.sine_with_a_gap(40)
+    network = ls.mlp([1, 12, 1], activation=nnx.tanh, rngs=nnx.Rngs(0))
+    each_draw = jax.jit(jax.vmap(functools.partial(predict, network), (0, None)))
     grid, draws = np.linspace(-2.5, 2.5, 200)[:, None], 60 if options.short else 400
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.5), sharey=True)
     for method, axes in zip(["sequential", "vectorized", "parallel"], panels, strict=True):
         sampler = MCMC(
-            NUTS(regression, max_tree_depth=6 if options.short else 10),
+            NUTS(functools.partial(regression, network), max_tree_depth=6 if options.short else 10),
             num_warmup=draws,
             num_samples=draws,
             num_chains=CHAINS,
@@ -47,7 +49,7 @@ def main():
             progress_bar=False,
         )
         sampler.run(jax.random.key(0), x, y)
-        fitted, curves = (jax.vmap(predict, (0, None))(sampler.get_samples(), at) for at in (x, grid))
+        fitted, curves = (each_draw(sampler.get_samples(), at) for at in (x, grid))
         print(f"{method}: {len(curves)} draws, error {np.sqrt(np.mean((fitted.mean(0) - y) ** 2)):.3f}")
         common.plot_band(axes, grid, curves.mean(0), curves.std(0))
         axes.plot(x, y, "k.", label="data")
@@ -57,4 +59,5 @@ def main():
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", CHAINS)  # "parallel" needs a device for each chain.
     main()

@@ -39,7 +39,7 @@ def main():
     history = ls.fit(flow, loss_fn, (points,), tx, epochs=epochs, batch_size=256)
     print(f"negative log-density: {history['loss'][0]:.2f} -> {history['loss'][-20:].mean():.2f}")
 
-    ticks = np.linspace(-3, 3, 301)
+    ticks = np.linspace(-3, 3, 76 if options.short else 301)
     density = np.exp(ls.jit(flows.Flow.log_prob)(flow, np.stack(np.meshgrid(ticks, ticks), -1)))
     integral = density.sum() * (ticks[1] - ticks[0]) ** 2
     print(f"integral of the density: {integral:.3f}")

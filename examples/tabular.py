@@ -26,8 +26,7 @@ options = {"epochs": 200, "batch_size": 32, "validation": (x_val, y_val), "callb
 history = ls.fit(model, loss_fn, (x_train, y_train), optax.adam(1e-3), **options)
 ours = ((ls.predict(model, x_test)[:, 0] > 0) == y_test).mean()
 theirs = MLPClassifier(max_iter=1000, random_state=0).fit(x, y).score(x_test, y_test)
-print(
-    f"test accuracy after {len(history['val_loss'])} epochs\nlayerseq: {ours:.1%}\nscikit-learn: {theirs:.1%}"
-)
+print(f"test accuracy after {len(history['val_loss'])} epochs")
+print(f"layerseq: {ours:.1%}\nscikit-learn: {theirs:.1%}")
 Path("out").mkdir(exist_ok=True)
 history.plot("out/tabular.png")

@@ -1,7 +1,7 @@
-"""Runs the short form of each example that needs no download, as a user would run it."""
+"""Runs the short form of each example that needs no download."""
 
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -12,15 +12,19 @@ pytestmark = pytest.mark.once
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch, capsys):
     def run(name, pattern, *options, short=True):
         """The numbers that `pattern` finds in each matching line of the example's output."""
-        command = [sys.executable, FOLDER / f"{name}.py", *["--short"] * short, *options]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(FOLDER)
+        monkeypatch.setattr(sys, "argv", [name, *["--short"] * short, *options])
+        script = runpy.run_path(str(FOLDER / f"{name}.py"))
+        if "main" in script:
+            script["main"]()
+        output = capsys.readouterr().out
         assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-        found = [tuple(map(float, match.groups())) for match in re.finditer(pattern, done.stdout)]
-        assert found, done.stdout
+        found = [tuple(map(float, match.groups())) for match in re.finditer(pattern, output)]
+        assert found, output
         return found
 
     return run

@@ -111,8 +111,10 @@ class Tokens:
             return self._key((value.__func__, value.__self__), order)
         if isinstance(value, types.FunctionType):
             return self._function(value, order)
-        if isinstance(value, type) or functions.package_of(kind.__module__) in ("jax", "jaxlib", "numpy"):
-            if not isinstance(value, type) and callable(value) and hasattr(value, "__dict__"):
+        if isinstance(value, type | jax.sharding.Mesh):
+            return kind, value
+        if functions.package_of(kind.__module__) in ("jax", "jaxlib", "numpy"):
+            if callable(value) and hasattr(value, "__dict__"):
                 return kind, self._key(vars(value), order)
             if isinstance(value, Hashable):
                 return kind, value

@@ -66,7 +66,7 @@ def test_fit_frees_the_optimizers_rows_as_it_stacks_them():
 
     def watched(rows):
         kept.extend(row for row in stacked if row() is not None)
-        stacked.extend(weakref.ref(row) for row in rows if row.ndim)  # Fresh step counts share one scalar.
+        stacked.extend(weakref.ref(row) for row in rows if row.ndim)  # Not the step counts.
         return stack(rows)
 
     with mock.patch.object(storage, "stack", watched):

@@ -108,7 +108,7 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
                 ran.arrays, fixed, seeds, ran.finite
             )
             logs = [
-                log.at[ran.steps].set(value, mode="promise_in_bounds", wrap_negative_indices=False)
+                jax.lax.dynamic_update_index_in_dim(log, value, ran.steps, 0, allow_negative_indices=False)
                 for log, value in zip(ran.logs, values, strict=True)
             ]
             return Ran(arrays, logs, ran.steps + 1, finite)

@@ -16,7 +16,7 @@ def measure(case):
     ours = {"hand": ways.by_hand, "fit": ways.fit, "fit, callback": ways.fit_with_callback}
     others = {"PyTorch": peers.with_pytorch}
     if workload.depth >= 8:
-        ours["own loop"] = ways.own_loop
+        ours |= {"own loop": ways.own_loop, "hand, by step": ways.by_hand_stepwise}
     else:  # These two unroll a deep stack, and compile it for up to a minute; see `first`.
         others |= {"Keras": peers.with_keras, "nnx.jit": peers.with_nnx}
     epochs = dict.fromkeys(ours, workload.epochs) | dict.fromkeys(others, max(1, workload.epochs // 60))

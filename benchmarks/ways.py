@@ -38,29 +38,51 @@ def functional(workload):
     return jax.tree.map(lambda *rows: jnp.asarray(np.stack(rows)), *map(nnx.state, layers)), network
 
 
+def hand_step(workload):
+    """The first state, and `step(state, batch)`."""
+    weights, network = functional(workload)
+
+    def step(state, batch):
+        weights, moments, key = state
+        key, used = jax.random.split(key) if workload.stochastic else (key, None)
+        loss, gradient = jax.value_and_grad(lambda w: mse(lambda x: network(w, used, x), *batch))(weights)
+        updates, moments = ADAMW.update(gradient, moments, weights)
+        return (optax.apply_updates(weights, updates), moments, key), loss
+
+    return (weights, ADAMW.init(weights), jax.random.key(0)), step
+
+
 def by_hand(workload):
     """The data stay on the device, and an epoch is one donated scan."""
-    (weights, network), data = functional(workload), jax.device_put(workload.data())
+    (state, step), data, random = (
+        hand_step(workload),
+        jax.device_put(workload.data()),
+        np.random.default_rng(0),
+    )
 
     @functools.partial(jax.jit, donate_argnums=0)
     def epoch(state, data, order):
-        def step(state, rows):
-            weights, moments, key = state
-            key, used = jax.random.split(key) if workload.stochastic else (key, None)
-            x, y = (array[rows] for array in data)
-            loss, gradient = jax.value_and_grad(lambda w: mse(lambda x: network(w, used, x), x, y))(weights)
-            updates, moments = ADAMW.update(gradient, moments, weights)
-            return (optax.apply_updates(weights, updates), moments, key), loss
-
-        return jax.lax.scan(step, state, order)
-
-    state, random = (weights, ADAMW.init(weights), jax.random.key(0)), np.random.default_rng(0)
+        return jax.lax.scan(lambda state, rows: step(state, [array[rows] for array in data]), state, order)
 
     def run(epochs):
         nonlocal state
         for _ in range(epochs):
             state, losses = epoch(state, data, random.permutation(len(data[0])).reshape(-1, workload.batch))
         return losses
+
+    return run
+
+
+def by_hand_stepwise(workload):
+    """The same with one donated call for each step: the least that a Python loop over steps can cost."""
+    (state, step), batches = hand_step(workload), workload.batches()
+    step = jax.jit(step, donate_argnums=0)
+
+    def run(epochs):
+        nonlocal state
+        for batch in batches * epochs:
+            state, loss = step(state, batch)
+        return loss
 
     return run
 

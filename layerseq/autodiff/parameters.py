@@ -26,7 +26,7 @@ def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Arra
     ['0/bias', '0/kernel', '2/bias', '2/kernel']
 
     Args:
-        model: nnx.Module NNX module.
+        model: Any NNX module.
         wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
@@ -40,7 +40,7 @@ def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
     Tangent(2 parameters, 2 unused: {'bias': float32[3], 'kernel': float32[2, 3]})
 
     Args:
-        model: nnx.Module NNX module.
+        model: Any NNX module.
         wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
@@ -57,7 +57,7 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
     [-0.5]
 
     Args:
-        model: nnx.Module NNX module.
+        model: Any NNX module.
         along: A Tangent, or any mapping with the keys and shapes of `ls.parameters(model)`.
 
     Raises:

@@ -245,7 +245,7 @@ def vjp(
 
     Args:
         f: A function of `(model, *args)` that gives any pytree of arrays.
-        model: nnx.Module NNX module.
+        model: Any NNX module.
         *args: The other arguments. One that is not made of arrays and floats, such as a string or a module,
             has the cotangent None.
         wrt: An NNX filter for the Variables that count as parameters.
@@ -290,7 +290,7 @@ def jvp(
 
     Args:
         f: A function of `(model, *args)` that gives any pytree of arrays.
-        model: nnx.Module NNX module.
+        model: Any NNX module.
         tangent: The direction: a Tangent, or a mapping like `ls.parameters(model)`.
         *args: The other arguments, which are held fixed.
 

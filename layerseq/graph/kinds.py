@@ -361,7 +361,7 @@ class Class(Kind):
         return Contents(tuple(members), [*members.values(), *node.__bases__])
 
     def watch(self, node: Node, watch: Watch) -> None:
-        watch.dicts.append(vars(node))
+        watch.readers.append(lambda: [*vars(node), *vars(node).values()])
 
 
 class Global(NamedTuple):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import Leaf, Spread, bytes_of, spread_of, type_of
+from layerseq.arrays import Leaf, Spread, bytes_of, is_key, spread_of, type_of
 
 _STACKED_ROWS = 16
 # Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
@@ -30,6 +30,8 @@ def stack(rows: Sequence[Leaf]) -> jax.Array:
     size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
     if is_large := len(rows) * bytes_of(type_of(rows[0])) >= _LARGE_BYTES:
         return_freed_memory()
+    elif _suit_numpy(rows):  # That compiles nothing.
+        return jax.device_put(np.stack(rows))
     pack = _compiled(_repeat, sharding)(rows[0], len(rows))
     for start in starts:
         pack = _compiled(_fill, sharding)(pack, list(rows[start : start + size]), start)
@@ -85,6 +87,16 @@ def row_sharding(sharding: Spread) -> NamedSharding | None:
     if not isinstance(sharding, NamedSharding):
         return None
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
+
+
+def _suit_numpy(rows: Sequence[Leaf]) -> bool:
+    """Whether the rows lie in the CPU's memory, and have no placement or type that NumPy would lose."""
+    return (
+        jax.default_backend() == "cpu"
+        and jax.sharding.get_abstract_mesh().empty
+        and all(isinstance(row, jax.Array) and not row.committed for row in rows)
+        and not (type_of(rows[0]).weak_type or is_key(rows[0]))
+    )
 
 
 def _chunks(count: int, row: Leaf, most: int) -> tuple[int, list[int]]:

@@ -21,7 +21,7 @@ from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.tokens import Tokens
-from layerseq.runtime import notices
+from layerseq.runtime import collector, notices
 from layerseq.runtime.state import State
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
@@ -111,8 +111,17 @@ _TRACES: collections.OrderedDict[Hashable, Trace] = collections.OrderedDict()
 _PROGRAMS: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictionary()
 
 
-def _form(call: Call, types: Sequence[ArrayType]) -> tuple[Hashable, Hashable, int, object]:
-    return call.spec, tuple(types), FOREIGN_ORDER if traces.is_tracing() else 0, traces.configuration()
+class _Form(NamedTuple):
+    """All that a trace depends on besides the state."""
+
+    spec: tuple[Spec, Spec]
+    types: tuple[ArrayType, ...]
+    order: int  # how many times it may be differentiated
+    configuration: object
+
+
+def _form(call: Call, types: Sequence[ArrayType]) -> _Form:
+    return _Form(call.spec, tuple(types), FOREIGN_ORDER if traces.is_tracing() else 0, traces.configuration())
 
 
 def harmless(state: State, call: Call, types: Sequence[ArrayType]) -> Trace | None:
@@ -123,9 +132,9 @@ def harmless(state: State, call: Call, types: Sequence[ArrayType]) -> Trace | No
 
 def lookup(state: State, call: Call, types: Sequence[ArrayType]) -> tuple[State, Trace, bool]:
     """The trace of a call on arrays of these types, the state that goes with it, and whether it is new."""
-    rest = _form(call, types)
+    form = _form(call, types)
     for is_personal in (False, True):
-        key = (state.key, is_personal and state.identities, rest)
+        key = (state.key, is_personal and state.identities, form)
         if trace := _TRACES.get(key):
             _TRACES.move_to_end(key)
             for message in sorted(trace.warnings - state.warned):
@@ -133,23 +142,30 @@ def lookup(state: State, call: Call, types: Sequence[ArrayType]) -> tuple[State,
             state.warned |= trace.warnings
             return state, trace, False
 
+    state, trace = _learn(state, call, form)
+    return state, trace, True
+
+
+@collector.paused()
+def _learn(state: State, call: Call, form: _Form) -> tuple[State, Trace]:
+    """Traces a call, and keeps the trace if it can serve again."""
     with notices.recorded() as warnings:
-        trace, is_personal = _trace(state, call, types, rest[2])
+        trace, is_personal = _trace(state, call, form.types, form.order)
     trace = trace._replace(warnings=frozenset(warnings))
     if not state.is_current():
         # What the function itself wrote to Python objects, such as a log, is no reason to trace it again.
         after = State(call.roots, state.pack, state.held_twice)
         if not _has_same_state(state, after):
-            return state, trace, True
+            return state, trace
         numbers = [after.graph.numbers.get(id(node), [node]) for node in state.graph.nodes]
         state, trace = after, trace._replace(numbers=tuple(numbers))
     state.warned |= trace.warnings
     if not state.has_tracers and not any(map(traces.is_tracer, trace.program.jaxpr.consts)):
         # A program that calls a user's function when it runs cannot serve for a like function.
-        _TRACES[state.key, is_personal and state.identities, rest] = trace
+        _TRACES[state.key, is_personal and state.identities, form] = trace
         if len(_TRACES) > _MOST_TRACES:
             _TRACES.popitem(last=False)
-    return state, trace, True
+    return state, trace
 
 
 def _has_same_state(a: State, b: State) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from flax import nnx
 
-from layerseq.arrays import Leaf, bytes_of, describe, type_of
+from layerseq.arrays import bytes_of, describe, type_of
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.rolling import storage
 from layerseq.runtime.cache import LOCK
@@ -14,6 +14,7 @@ from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.packs import Holding
 from layerseq.runtime.state import State
 from layerseq.runtime.states import States
+from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.traces import is_tracing
 
 # Up to this size, a call leaves the old state beside the new, so that a failure on the device loses nothing.
@@ -38,7 +39,7 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
     are current.
 
     Args:
-        *objects: nnx.Pytree NNX modules and optimizers.
+        *objects: Any NNX modules and optimizers.
 
     Raises:
         UsageError: In the block, where a held array is read outside an `ls.jit` function.
@@ -67,9 +68,14 @@ def _take(objects: Sequence[nnx.Pytree], holdings: list[Holding]) -> None:
         _STATES.keep(objects, state)
 
 
-def is_large(arrays: Iterable[Leaf]) -> bool:
-    """Whether a state is too large to be kept beside its next version."""
-    return sum(bytes_of(type_of(array)) for array in arrays) > MOST_BYTES_KEPT
+def is_large(types: Iterable[ArrayType]) -> bool:
+    """Whether a state of these types is too large to be kept beside its next version."""
+    return sum(map(bytes_of, types)) > MOST_BYTES_KEPT
+
+
+def has_large_packs(holdings: Iterable[Holding]) -> bool:
+    """Whether the packs among these are too large to be kept beside their rows."""
+    return is_large(type_of(holding.array) for holding in holdings if holding.is_pack)
 
 
 def state_under(state: State, objects: Sequence[nnx.Pytree]) -> list[int]:
@@ -86,7 +92,7 @@ def parts_in(state: State, nodes: Sequence[int]) -> list[int]:
 def take(state: State, parts: Sequence[int], holder: str, holdings: list[Holding]) -> None:
     """Holds these parts of a state, and lists them in `holdings`."""
     state.hold(parts, holder, holdings)
-    if is_large(holding.array for holding in holdings):
+    if has_large_packs(holdings):
         storage.return_freed_memory()
 
 

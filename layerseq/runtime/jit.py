@@ -54,7 +54,7 @@ class Retraces(Private):
 def _donated(state: State, trace: Trace, arrays: list[Leaf]) -> dict[int, packs.Holding]:
     """The parts that a call overwrites in place: none, unless much is held."""
     held = {number: holding for number in trace.changed if (holding := state.holding(number))}
-    return held if is_large(arrays[number] for number in held) else {}
+    return held if is_large(type_of(arrays[number]) for number in held) else {}
 
 
 def execute(state: State, trace: Trace, arrays: list[Leaf], outputs: list[jax.Array] | None) -> Any:

@@ -15,7 +15,7 @@ from layerseq.graph.graph import Graph
 from layerseq.keys import Identity, Key
 from layerseq.paths import Node
 from layerseq.rolling.runs import Pack
-from layerseq.runtime import packs
+from layerseq.runtime import collector, packs
 from layerseq.runtime.layout import layout_of
 from layerseq.runtime.packs import Held, Holding
 from layerseq.upstream import flax
@@ -47,6 +47,7 @@ class Follower:
 class State:
     """The graph of `roots` and its layout, valid until more changes than the array of a Variable."""
 
+    @collector.paused()
     def __init__(self, roots: Sequence[Node], pack: Pack = "auto", held_twice: bool = True):
         self.pack, self.held_twice = pack, held_twice
         self._walk(roots)

@@ -130,15 +130,15 @@ class Alone:
 
     def give_back(self, check: bool = True, for_long: bool = True) -> None:
         """Makes the model and the optimizer current."""
-        try:
-            if check:
-                self._require_untouched()
-            with uninterrupted():
+        with uninterrupted():
+            try:
+                if check:
+                    self._require_untouched()
                 for holding in self._holdings:
                     if isinstance(holding.array, jax.Array) and not holding.array.is_deleted():
                         holding.array = self._placement.final(holding.array)
-        finally:
-            self.release(keep_packs=not (for_long or hold.is_large(h.array for h in self._holdings)))
+            finally:
+                self.release(keep_packs=not (for_long or hold.has_large_packs(self._holdings)))
 
     def _require_untouched(self) -> None:
         if self._guard and (

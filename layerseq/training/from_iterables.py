@@ -91,4 +91,6 @@ class Batches(Source):
         arrays = [
             a if isinstance(a, jax.Array) else inputs.narrowed(np.asarray(a), self._name) for a in leaves
         ]
+        if self._prefetch:  # The source may refill the same arrays before this batch has its turn.
+            arrays = [array if isinstance(array, jax.Array) else array.copy() for array in arrays]
         return Chunk(spec, objects, [array[None] for array in arrays], None, 1, 1, 0, lengths)

@@ -92,9 +92,9 @@ def narrowed(array: Leaf, name: str) -> Any:
 
 
 def to_device(array: Leaf) -> jax.Array:
-    """A copy of an array on the default device."""
-    if not isinstance(array, np.ndarray) or array.nbytes < 1 << 22 or jax.default_backend() != "cpu":
-        return jax.device_put(array, may_alias=False)
+    """An array on the default device, where later writes to a NumPy array do not show."""
+    if not isinstance(array, np.ndarray) or jax.default_backend() != "cpu":
+        return jax.device_put(array)
     # On a CPU, JAX takes aligned memory as it is. NumPy copies several times faster, into huge pages.
     memory = np.empty(array.nbytes + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)

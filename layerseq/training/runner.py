@@ -117,7 +117,10 @@ def make_runner(jaxpr: Jaxpr, options: Options) -> Any:
             more = ran.steps < span[1] - span[0]
             return more & (ran.finite == alive).all() if options.check == "step" else more
 
-        logs = [jnp.zeros((options.room, *alive.shape, *t.shape), t.dtype) for t in jaxpr.out_avals[count:]]
+        logs = [
+            jax.lax.broadcast(jnp.zeros_like(t), (options.room, *alive.shape))
+            for t in jaxpr.out_avals[count:]
+        ]
         ran = jax.lax.while_loop(goes_on, body, Ran(changing, logs, jnp.int32(0), alive))
         if options.check != "end":
             return ran

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.arrays import Leaf, Spread, spread_of
+from layerseq.arrays import Leaf, spread_of
 from layerseq.containers import checks
 from layerseq.graph.specs import decode
 from layerseq.rolling import storage
@@ -45,8 +45,13 @@ class _Pace:
         self.stride = max(1, int(multihost_utils.broadcast_one_to_all(stride) if is_shared else stride))
 
 
-def _is_same(a: np.ndarray | None, b: np.ndarray | None) -> bool:
-    return a is b or (a is not None and b is not None and a.size < 64 and np.array_equal(a, b))
+_as_arrays = jax.jit(lambda *arrays: arrays)
+
+
+def _sent(*indices: np.ndarray | None) -> tuple[jax.Array | None, ...]:
+    """Small arrays on the device, several times sooner than by `jax.device_put`."""
+    with jax.transfer_guard_host_to_device("allow"):
+        return _as_arrays(*indices)
 
 
 class Team:
@@ -57,7 +62,6 @@ class Team:
         self._held = Stacked(members, placement) if is_stacked else Alone(members[0], placement)
         self._width = self._held.width if isinstance(self._held, Stacked) else 1
         self._seeds = self._column([member.seed for member in members], members[0].seed)
-        self._last_sent: dict[int, tuple[np.ndarray, jax.Array]] = {}
 
     def give_back(self, check: bool = True, for_long: bool = True) -> None:
         """Makes the models and optimizers current. Unless it is `for_long`, taking them again is quick."""
@@ -109,15 +113,6 @@ class Team:
         with self.placement.context(), jax.debug_nans(False), jax.debug_infs(False):
             yield
 
-    def _sent(self, arrays: list[Leaf], replicated: Spread) -> list[Any]:
-        """Small arrays on the devices. Those that are as in the last call are there already."""
-        if replicated is not None:
-            return arrays
-        known = self._last_sent
-        new = {n: a for n, a in enumerate(arrays) if n not in known or not _is_same(known[n][0], a)}
-        known.update((n, (new[n], sent)) for n, sent in jax.device_put(new).items())
-        return [known[number][1] for number in range(len(arrays))]
-
     def _column(self, values: list[Any], padding: Any) -> np.ndarray:
         return np.array(values + [padding] * (self._width - len(values)) if self._is_stacked else values[0])
 
@@ -141,8 +136,9 @@ class Team:
             arrays = dict(enumerate(ready.arrays))
             span = np.array([start, start + steps, chunk.first + start], np.int32)
             changing = [arrays.pop(number) for number in changed]
-            seeds, rows, span, living = self._sent([self._seeds, chunk.rows, span, alive], options.replicated)
-            return changing, list(arrays.values()), seeds, chunk.leaves, rows, span, living
+            indices = self._seeds, chunk.rows, span, alive
+            seeds, *others = indices if options.replicated else _sent(*indices)
+            return changing, list(arrays.values()), seeds, chunk.leaves, *others
 
         def run(start: int, steps: int) -> Ran:
             with self._context():
@@ -162,7 +158,7 @@ class Team:
     ) -> tuple[int, float]:
         """Takes as many steps as suit one call. Returns their number and the last loss."""
         trace = ready.trace
-        donate = is_large(ready.arrays[number] for number in trace.changed)
+        donate = is_large(trace.program.jaxpr.out_avals[: len(trace.changed)])
         run, room = self.runner(ready, chunk, "step" if donate else "end")
         pace = trace.program.variant((_Pace, self._width), lambda _: _Pace())
         # A failed call is taken again in shorter pieces, which would repeat its effects.

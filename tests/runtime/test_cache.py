@@ -208,3 +208,14 @@ def test_a_variable_is_never_a_constant_of_the_program():
     with counting(cache, "_trace") as traced:
         assert_close(function(inputs()), teacher(inputs()))
     assert not traced.called
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_failed_trace_leaves_the_collector_as_it_was(is_on):
+    (gc.enable if is_on else gc.disable)()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            ls.jit(lambda model: 1 / 0)(blocks(4))
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()

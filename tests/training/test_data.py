@@ -14,6 +14,7 @@ import scipy.sparse
 from flax import nnx
 
 import layerseq as ls
+from layerseq.training import team
 from tests.helpers import arrays, assert_close, assert_same_bits, blocks, compilations, inputs, linear, square
 
 X = np.array([[1.0, 0], [2, 1], [3, 1]])
@@ -99,14 +100,27 @@ def test_a_callback_may_write_to_the_data():
     assert fit((x,), epochs=3, callbacks=[lambda *_: np.add(x, 1, out=x)])["x"][:, 0].tolist() == [6, 9, 12]
 
 
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_a_generator_may_refill_one_buffer(prefetch):
+    def batches():
+        buffer = np.zeros((1, 2), np.float32)
+        for number in range(5):
+            buffer[...] = number
+            yield (buffer,)
+
+    assert fit(batches(), prefetch=prefetch)["x"][:, 0].tolist() == [0, 1, 2, 3, 4]
+
+
 def test_a_steady_epoch_moves_only_indices_and_metrics(monkeypatch):
-    moved, put = [], jax.device_put
+    moved = []
+
+    def noting(move):
+        return lambda *arrays, **options: (moved.extend(jax.tree.leaves(arrays)), move(*arrays, **options))[1]
 
     def guard(epoch, *_):
         if epoch == 0:
-            monkeypatch.setattr(
-                jax, "device_put", lambda x, *a, **k: (moved.extend(jax.tree.leaves(x)), put(x, *a, **k))[1]
-            )
+            monkeypatch.setattr(jax, "device_put", noting(jax.device_put))
+            monkeypatch.setattr(team, "_sent", noting(team._sent))
             stack.enter_context(jax.transfer_guard("disallow"))
 
     with contextlib.ExitStack() as stack:

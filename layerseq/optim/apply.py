@@ -19,8 +19,8 @@ from layerseq.optim.update import Mask
 from layerseq.paths import Keywords
 from layerseq.rolling import runs, scope
 from layerseq.rolling.rows import Layout
+from layerseq.runtime.execute import as_sharded
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.jit import as_sharded
 from layerseq.runtime.notices import warn
 from layerseq.upstream.traces import is_tracing
 

@@ -85,6 +85,23 @@ class Program:
 
         return self.variant((donated, traces.is_tracing()), make)
 
+    def writing_into(self, positions: tuple[int, ...]) -> Any:
+        """The program under `jax.jit`, with a first argument: the arrays that these outputs overwrite."""
+
+        def make(jaxpr: Jaxpr) -> Any:
+            def function(spares: list[jax.Array], *arrays: Leaf) -> list[Any]:
+                outputs = list(jaxprs.evaluate(jaxpr, arrays))
+                for position, spare in zip(positions, spares, strict=True):
+                    outputs[position] = jax.lax.dynamic_update_slice(
+                        spare, outputs[position], [0] * spare.ndim
+                    )
+                return outputs
+
+            function.__name__ = self._name
+            return jax.jit(function, donate_argnums=0, compiler_options=compiler_options())
+
+        return self.variant(("into", positions), make)
+
 
 class Trace(NamedTuple):
     """What a call does. The program's first outputs replace the parts in `changed`, with the same types."""

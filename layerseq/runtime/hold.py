@@ -35,8 +35,8 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
     ...     for _ in range(3):
     ...         step(model, optimizer)
 
-    In the block, calls write nothing back and weights are not held twice. On every way out of it, the objects
-    are current.
+    In the block, calls write nothing back and large weights are not held twice. On every way out of it, the
+    objects are current.
 
     Args:
         *objects: Any NNX modules and optimizers.

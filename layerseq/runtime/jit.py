@@ -3,24 +3,24 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, spread_of, type_of
+from layerseq.arrays import Leaf, type_of
 from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.graph.difference import difference
 from layerseq.keys import Private
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
 from layerseq.rolling.runs import Pack, require_pack
-from layerseq.runtime import cache, packs
+from layerseq.runtime import cache
 from layerseq.runtime.cache import Call, Trace
-from layerseq.runtime.hold import is_large, suspended
-from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.execute import execute, start_early
+from layerseq.runtime.hold import suspended
 from layerseq.runtime.state import HeldError, State
 from layerseq.runtime.states import States
 from layerseq.upstream.traces import is_on, is_tracing
@@ -49,57 +49,6 @@ class Retraces(Private):
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def _donated(state: State, trace: Trace, arrays: list[Leaf]) -> dict[int, packs.Holding]:
-    """The parts that a call overwrites in place: none, unless much is held."""
-    held = {number: holding for number in trace.changed if (holding := state.holding(number))}
-    return held if is_large(type_of(arrays[number]) for number in held) else {}
-
-
-def execute(state: State, trace: Trace, arrays: list[Leaf], outputs: list[jax.Array] | None) -> Any:
-    """Runs a call, unless its `outputs` are there. It makes all of its changes or, if it fails, none."""
-    if any(type(state.graph.current_leaf(index)) is packs.Held for index in trace.changes.targets):
-        raise HeldError
-    if is_tracing():
-        if any(map(state.holding, trace.changed)):
-            raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
-        return finish(state, trace, trace.program.jitted()(*arrays))
-    if outputs is not None or not (donated := _donated(state, trace, arrays)):
-        outputs = trace.program.jitted()(*arrays) if outputs is None else outputs
-        return finish(state, trace, as_sharded(outputs, [arrays[number] for number in trace.changed]))
-    with uninterrupted():
-        for number, holding in donated.items():
-            holding.own()
-            arrays[number] = holding.array
-        outputs = trace.program.jitted(tuple(donated))(*arrays)
-        return finish(state, trace, as_sharded(outputs, [arrays[number] for number in trace.changed]))
-
-
-def finish(state: State, trace: Trace, outputs: Sequence[Leaf]) -> Any:
-    """Makes the changes of a call that gave `outputs`, and returns its result."""
-    count = len(trace.changed)
-    commit = state.write(trace.changed, outputs[:count])
-    leaves = trace.restore(outputs[count:], packs.split)
-    if not (count or trace.changes.edits or trace.changes.targets):
-        return trace.changes.apply(state.graph, leaves, trace.nodes(state))
-    if is_tracing():
-        state.require_writable(trace.changed)
-    else:
-        # A failure on the device shows here, while the old state is still there.
-        jax.block_until_ready(outputs)
-    with uninterrupted():
-        result = trace.changes.apply(state.graph, leaves, trace.nodes(state))
-        commit()
-    return result
-
-
-def as_sharded(outputs: list[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]:
-    """Puts new state back where its old value was, if the compiler chose otherwise."""
-    for number, sharding in enumerate(map(spread_of, old)):
-        if sharding is not None and outputs[number].sharding != sharding:
-            outputs[number] = jax.device_put(outputs[number], sharding)
-    return outputs
 
 
 class Jitted(Generic[Arguments, Result]):
@@ -166,13 +115,10 @@ class Jitted(Generic[Arguments, Result]):
     def _run(self, call: Call, action: Callable[..., Any]) -> Any:
         state, outputs = self._states.find(call.roots), None
         try:
-            arrays = state.read() if state else None
-            if state and state.is_large and arrays is not None and action is execute and not is_tracing():
+            if state and state.is_large and action is execute and not is_tracing():
                 # Looking for changes takes a while in a deep model, so the device starts on what is likely.
-                inputs = arrays + call.leaves
-                early = cache.harmless(state, call, list(map(type_of, inputs)))
-                if early and not _donated(state, early, inputs):
-                    outputs = early.program.jitted()(*inputs)
+                outputs = start_early(state, call)
+            arrays = state.read() if state else None
             old = None
             if state is None or arrays is None or not state.is_current():
                 old, state, outputs = state, State(call.roots, self._pack), None

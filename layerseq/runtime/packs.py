@@ -78,6 +78,8 @@ class Holding:
         self.array = array
         # Whether nobody else has the array, so that it may be donated.
         self.is_owned = self.is_pack and _BESIDE.pop(id(flax.value_of(variables[0])), None) is not None
+        self._spare: jax.Array | None = None
+        self._keeps_spare = False
         kind = type_of(flax.value_of(variables[0]))
         self.placeholders = [Held(self, kind) for _ in variables]
         for variable, placeholder in zip(variables, self.placeholders, strict=True):
@@ -85,7 +87,13 @@ class Holding:
 
     def replace(self, array: jax.Array, is_owned: bool = True) -> None:
         """Takes a new value."""
-        self.array, self.is_owned = array, is_owned
+        self._spare = self.array if self._keeps_spare and self.is_owned and is_owned else None
+        self.array, self.is_owned, self._keeps_spare = array, is_owned, False
+
+    def take_spare(self) -> jax.Array:
+        """An array to write the next value into. The one that this replaces becomes the next spare."""
+        spare, self._spare, self._keeps_spare = self._spare, None, True
+        return storage.copy(self.array) if spare is None or spare.is_deleted() else spare
 
     def own(self) -> None:
         """Makes the array safe to donate."""
@@ -105,7 +113,7 @@ class Holding:
         for variable, placeholder, row in zip(self.variables, self.placeholders, rows, strict=True):
             if flax.value_of(variable) is placeholder:
                 flax.set_value(variable, row)
-        self.array, self.placeholders = None, []
+        self.array, self._spare, self.placeholders = None, None, []
 
 
 class Held(Placeholder):

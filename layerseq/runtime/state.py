@@ -156,6 +156,11 @@ class State:
                 return None
         return arrays
 
+    def held_arrays(self) -> list[Leaf] | None:
+        """What `read` gives if all parts are held, without its look at every row; None if one is not held."""
+        arrays = [h.array for h in map(self.holding, range(len(self.parts))) if h and h.array is not None]
+        return arrays if len(arrays) == len(self.parts) else None
+
     def holding(self, part: int) -> Holding | None:
         """What holds a part, if anything does."""
         value = self.graph.current_leaf(self.parts[part][0])

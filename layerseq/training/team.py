@@ -17,9 +17,9 @@ from layerseq.graph.specs import decode
 from layerseq.rolling import storage
 from layerseq.runtime import cache
 from layerseq.runtime.cache import Trace
+from layerseq.runtime.execute import finish
 from layerseq.runtime.hold import is_large
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.jit import finish
 from layerseq.training.alone import Alone, Ready
 from layerseq.training.batches import Chunk
 from layerseq.training.members import Member, Step

@@ -1,9 +1,10 @@
-"""Runs each case of each benchmark in a fresh process, and writes the results as Markdown tables."""
+"""Runs each case of each benchmark in fresh processes, and writes the results as Markdown tables."""
 
 import argparse
 import concurrent.futures
 import importlib
 import multiprocessing
+import statistics
 from pathlib import Path
 
 PARTS = ["training", "first", "batched", "memory", "depth", "files"]
@@ -12,6 +13,14 @@ PARTS = ["training", "first", "batched", "memory", "depth", "files"]
 def in_new_process(function, *arguments):
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def figures_of(module, case):
+    """The medians over the case's processes: short timings differ more between processes than within one."""
+    runs = [
+        in_new_process(module.measure, case) for _ in range(getattr(module, "PROCESSES", {}).get(case, 1))
+    ]
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
 def cell(value):
@@ -34,7 +43,7 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     for part in options.parts or PARTS:
         module = importlib.import_module(f"benchmarks.{part}")
-        text = table({case: in_new_process(module.measure, case) for case in module.CASES})
+        text = table({case: figures_of(module, case) for case in module.CASES})
         (options.out / f"{part}.md").write_text(text)
         print(f"{module.__doc__}\n\n{text}", flush=True)
 

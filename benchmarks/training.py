@@ -9,6 +9,7 @@ from benchmarks.clock import in_turns, ratio, timed
 from benchmarks.workloads import WORKLOADS
 
 CASES = list(WORKLOADS)
+PROCESSES = {case: 3 for case, workload in WORKLOADS.items() if workload.depth < 8}
 
 
 def measure(case):
@@ -23,7 +24,8 @@ def measure(case):
     runs = {name: way(workload) for name, way in (ours | others).items()}
     for run in runs.values():
         timed(run, 1)
-    times = in_turns({name: functools.partial(run, epochs[name]) for name, run in runs.items()}, seconds=55)
+    calls = {name: functools.partial(run, epochs[name]) for name, run in runs.items()}
+    times = in_turns(calls, seconds=10 if case in PROCESSES else 45)
     steps = {name: np.array(seconds) / (epochs[name] * workload.steps) for name, seconds in times.items()}
     hand = steps.pop("hand")
     return {"hand (ms a step)": 1e3 * np.median(hand)} | {name: ratio(t, hand) for name, t in steps.items()}

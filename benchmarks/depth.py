@@ -10,7 +10,6 @@ from benchmarks.workloads import Workload
 
 WAYS = {"fit": ways.fit, "hand": ways.by_hand}
 CASES = list(WAYS)
-PROCESSES = {"fit": 3}
 DEPTHS, STEPS, EPOCHS = (128, 1280), 2, (1, 11)
 
 
@@ -18,7 +17,7 @@ def measure(case):
     runs = [WAYS[case](Workload((64,), 32, STEPS, 1, depth=depth)) for depth in DEPTHS]
     figures = {"first call (s)": [timed(run, 1) for run in runs]}
     calls = {(run, epochs): functools.partial(run, epochs) for run in runs for epochs in EPOCHS}
-    short, long = np.median(list(in_turns(calls, seconds=12).values()), axis=1).reshape(2, 2).T
+    short, long = np.median(list(in_turns(calls, seconds=25).values()), axis=1).reshape(2, 2).T
     step = (long - short) / (STEPS * (EPOCHS[1] - EPOCHS[0]))
     figures["step (ms)"] = 1e3 * step
     if case == "fit":

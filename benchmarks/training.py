@@ -9,7 +9,7 @@ from benchmarks.clock import in_turns, ratio, timed
 from benchmarks.workloads import WORKLOADS
 
 CASES = list(WORKLOADS)
-PROCESSES = {case: 3 for case, workload in WORKLOADS.items() if workload.depth < 8}
+PROCESSES = {"MLP 8-32-32-1": 3}
 
 
 def measure(case):
@@ -25,7 +25,7 @@ def measure(case):
     for run in runs.values():
         timed(run, 1)
     calls = {name: functools.partial(run, epochs[name]) for name, run in runs.items()}
-    times = in_turns(calls, seconds=10 if case in PROCESSES else 45)
+    times = in_turns(calls, seconds=10 if case in PROCESSES else 30)
     steps = {name: np.array(seconds) / (epochs[name] * workload.steps) for name, seconds in times.items()}
     hand = steps.pop("hand")
     return {"hand (ms a step)": 1e3 * np.median(hand)} | {name: ratio(t, hand) for name, t in steps.items()}

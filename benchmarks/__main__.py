@@ -15,12 +15,17 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def figures_of(module, case):
-    """The medians over the case's processes: short timings differ more between processes than within one."""
-    runs = [
-        in_new_process(module.measure, case) for _ in range(getattr(module, "PROCESSES", {}).get(case, 1))
-    ]
-    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+def results_of(module):
+    """Each case's medians over its processes. They take turns, because a machine's speed drifts."""
+    counts = dict.fromkeys(module.CASES, 1) | getattr(module, "PROCESSES", {})
+    turns = [((turn + 0.5) / count, case) for case, count in counts.items() for turn in range(count)]
+    runs = {case: [] for case in counts}
+    for _, case in sorted(turns):
+        runs[case].append(in_new_process(module.measure, case))
+    return {
+        case: {name: statistics.median(run[name] for run in figures) for name in figures[0]}
+        for case, figures in runs.items()
+    }
 
 
 def cell(value):
@@ -43,7 +48,7 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     for part in options.parts or PARTS:
         module = importlib.import_module(f"benchmarks.{part}")
-        text = table({case: figures_of(module, case) for case in module.CASES})
+        text = table(results_of(module))
         (options.out / f"{part}.md").write_text(text)
         print(f"{module.__doc__}\n\n{text}", flush=True)
 

@@ -12,7 +12,7 @@ from benchmarks.ways import train_step
 from benchmarks.workloads import ADAMW, Workload
 
 CASES = [f"{way}, {kind} blocks" for kind in ("like", "scaled") for way in ("ls.jit", "nnx.jit")]
-PROCESSES = {case: 3 for case in CASES if case.startswith("ls.jit")}
+PROCESSES = {case: 6 if case.startswith("ls.jit") else 2 for case in CASES}
 
 
 def measure(case):

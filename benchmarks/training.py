@@ -17,7 +17,7 @@ def measure(case):
     ours = {"hand": ways.by_hand, "fit": ways.fit, "fit, callback": ways.fit_with_callback}
     others = {"PyTorch": peers.with_pytorch}
     if workload.depth >= 8:
-        ours |= {"own loop": ways.own_loop, "hand, by step": ways.by_hand_stepwise}
+        ours["own loop"] = ways.own_loop
     else:  # These two unroll a deep stack, and compile it for up to a minute; see `first`.
         others |= {"Keras": peers.with_keras, "nnx.jit": peers.with_nnx}
     epochs = dict.fromkeys(ours, workload.epochs) | dict.fromkeys(others, max(1, workload.epochs // 60))
@@ -25,7 +25,13 @@ def measure(case):
     for run in runs.values():
         timed(run, 1)
     calls = {name: functools.partial(run, epochs[name]) for name, run in runs.items()}
-    times = in_turns(calls, seconds=10 if case in PROCESSES else 30)
-    steps = {name: np.array(seconds) / (epochs[name] * workload.steps) for name, seconds in times.items()}
+    # The ways that are close to the baseline need many rounds to be told from it; the other libraries do not.
+    times = in_turns(calls, seconds=0)
+    more = in_turns({name: calls[name] for name in ours}, seconds=8 if case in PROCESSES else 40)
+    steps = {
+        name: np.array(seconds + more.get(name, [])) / (epochs[name] * workload.steps)
+        for name, seconds in times.items()
+    }
     hand = steps.pop("hand")
-    return {"hand (ms a step)": 1e3 * np.median(hand)} | {name: ratio(t, hand) for name, t in steps.items()}
+    ratios = {name: ratio(t, hand[: len(t)]) for name, t in steps.items()}
+    return {"hand (ms a step)": 1e3 * np.median(hand)} | ratios

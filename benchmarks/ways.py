@@ -73,20 +73,6 @@ def by_hand(workload):
     return run
 
 
-def by_hand_stepwise(workload):
-    """The same with one donated call for each step: the least that a Python loop over steps can cost."""
-    (state, step), batches = hand_step(workload), workload.batches()
-    step = jax.jit(step, donate_argnums=0)
-
-    def run(epochs):
-        nonlocal state
-        for batch in batches * epochs:
-            state, loss = step(state, batch)
-        return loss
-
-    return run
-
-
 def fit(workload, callbacks=()):
     model, data = workload.model(), workload.data()
     optimizer = ls.Optimizer(model, ADAMW)

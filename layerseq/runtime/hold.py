@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from flax import nnx
 
@@ -20,8 +19,9 @@ from layerseq.upstream.traces import is_tracing
 # Up to this size, a call leaves the old state beside the new, so that a failure on the device loses nothing.
 MOST_BYTES_KEPT = 256 << 20
 
+_Block = tuple[Sequence[nnx.Pytree], list[Holding]]
 _STATES = States()
-_BLOCKS: list[tuple[Sequence[Any], list[Holding]]] = []
+_BLOCKS: list[_Block] = []
 
 
 @contextlib.contextmanager
@@ -49,14 +49,22 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
             raise BadTypeError(f"hold takes modules and optimizers, got {describe(item)}.")
     if is_tracing():
         raise UsageError("hold cannot run inside jit or another transform. Put it around the calls.")
-    block: tuple[Sequence[Any], list[Holding]] = objects, []
+    block: _Block = objects, []
     try:
-        _BLOCKS.append(block)
-        _take(*block)
-        yield
-    finally:
-        release(block[1])
-        _BLOCKS[:] = [other for other in _BLOCKS if other is not block]
+        try:
+            _BLOCKS.append(block)
+            _take(*block)
+            yield
+        finally:
+            _end(block)
+    except BaseException:
+        _end(block)  # The exception may be a signal's that came during the first attempt.
+        raise
+
+
+def _end(block: _Block) -> None:
+    _BLOCKS[:] = [other for other in _BLOCKS if other is not block]
+    release(block[1])
 
 
 def _take(objects: Sequence[nnx.Pytree], holdings: list[Holding]) -> None:

@@ -1,6 +1,7 @@
 """After any exception, the model and the optimizer hold a completed step, and the history says which."""
 
 import contextlib
+import pkgutil
 import signal
 
 import jax
@@ -55,6 +56,8 @@ def train(way, loss, batches, model, optimizer):
 @pytest.mark.parametrize(
     ("way", "donated"), [("fit", False), ("fit", True), ("jit", False), ("hold", False), ("hold", True)]
 )
+# Python drops an exception that is raised in a finalizer or a callback of the collector, so the timer repeats.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     class PreemptedError(Exception):
         pass
@@ -70,9 +73,7 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
         for delay in np.random.default_rng(0).uniform(0.001, 0.02, 25):
             run = build()
             with pytest.raises(PreemptedError) as caught:
-                signal.setitimer(
-                    signal.ITIMER_REAL, delay, 0.5
-                )  # Python drops one that comes in a finalizer.
+                signal.setitimer(signal.ITIMER_REAL, delay, 0.5)
                 train(way, total, batches, *run)
             signal.setitimer(signal.ITIMER_REAL, 0)
             done = steps_taken(*run)
@@ -81,6 +82,25 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("place", ["layerseq.runtime.hold.release", "layerseq.rolling.storage.unstack"])
+def test_ctrl_c_as_hold_ends_leaves_nothing_held(place, monkeypatch):
+    original = pkgutil.resolve_name(place)
+
+    def interrupted(*args):
+        monkeypatch.setattr(place, original)
+        signal.raise_signal(signal.SIGINT)
+        return original(*args)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    run = build()
+    with pytest.raises(KeyboardInterrupt), ls.hold(*run):
+        train("jit", total, [(np.ones(1),)], *run)
+        monkeypatch.setattr(place, interrupted)
+    with jax.disable_jit():  # This call ends every open hold, and then begins it again.
+        ls.jit(jnp.sin)(1.0)
+    assert steps_taken(*run) == 1
 
 
 def refuse(x):

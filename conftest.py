@@ -1,10 +1,12 @@
 """Set-up shared by the tests and the doctests."""
 
+import atexit
 import gc
 import os
 from importlib.metadata import version
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Lowering need not copy pytest's deep stack.
 # Half of the suite's time goes to compiling tiny programs, and good machine code does not pay for those.
 # Set XLA_FLAGS, even to nothing, to test with the compiler's own settings.
 os.environ.setdefault(
@@ -33,6 +35,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_unconfigure(config):
+    """A worker has sent its results by now. At its exit, JAX would free each program, which takes seconds."""
+    if hasattr(config, "workerinput"):
+        atexit.register(os._exit, 0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace, tmp_path_factory):
     doctest_namespace.update(
@@ -54,7 +62,7 @@ def _compiled():
 def _free_compiled_code(_compiled):
     """Each compiled program holds memory mappings, of which a process may have only so many."""
     yield
-    if len(_compiled) > 3000:
+    if len(_compiled) > 4000:
         jax.clear_caches()
         _compiled.clear()
 

@@ -39,10 +39,13 @@ def sequentials(
 ) -> "SearchStrategy[tuple[Sequential, Any]]":
     """A Hypothesis strategy of `(model, x)` pairs, which shrinks to a short, flat, narrow model.
 
-    >>> import hypothesis
-    >>> model, x = hypothesis.find(testing.sequentials(), lambda pair: len(pair[0]) > 1)
-    >>> len(model), x.shape
-    (2, (3, 2))
+    >>> from hypothesis import given, settings
+    >>> @settings(max_examples=10)
+    ... @given(testing.sequentials(widths=[3]))
+    ... def test_the_shape_is_kept(pair):
+    ...     model, x = pair
+    ...     assert model(x).shape == x.shape
+    >>> test_the_shape_is_kept()
 
     The models have repeated patterns, and `x` has the shape `(3, width)`.
 

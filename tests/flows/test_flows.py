@@ -119,7 +119,7 @@ def test_a_long_chain_packs_in_both_directions():
         == products(lambda flow, key: flow.sample(key), flow, jax.random.key(0))
         == 1
     )
-    assert_close(ls.jit(ls.grad(loss))(flow, inputs(4, 3) / 9), ls.grad(loss)(flow, inputs(4, 3) / 9), 1e-3)
+    assert_close(ls.jit(ls.grad(loss))(flow, inputs(4, 3) / 9), ls.grad(loss)(flow, inputs(4, 3) / 9))
 
 
 def test_errors_name_their_cause():

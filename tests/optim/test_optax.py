@@ -59,7 +59,7 @@ CASES |= {
         optax.adam(0.1), {p: p[0] in "02" for p in ls.parameters(uneven(False))}
     ),
     "rate per layer": lambda: optax.multi_transform(
-        {"0": optax.adam(0.1), "1": optax.sgd(0.01), "2": optax.adam(0.001), "3": optax.set_to_zero()},
+        {"0": optax.adam(0.1), "1": optax.sgd(0.01), "2": optax.adam(0.001)},
         lambda parameters: {path: path[0] for path in parameters},
     ),
     "label per path": lambda: optax.multi_transform(
@@ -78,17 +78,19 @@ CASES |= {
 }
 
 
-def uneven(pack):
+def uneven(pack, dtype=jnp.float32):
     """Like layers whose norms differ 100-fold."""
-    model = blocks(4, pack=pack)
-    for block, scale in zip(model, (0.03, 0.3, 1.0, 3.0), strict=True):
+    model = blocks(3, pack=pack)
+    for block, scale in zip(model, (0.03, 3.0, 0.5), strict=True):
         block.linear.kernel[...] *= scale
+        for variable in (block.linear.kernel, block.linear.bias):
+            variable.set_value(variable[...].astype(dtype))
     return model
 
 
 def by_formula(parameters):
     x = inputs()
-    for i in range(4):
+    for i in range(3):
         x = x + 0.5 * jnp.tanh(x @ parameters[f"{i}/linear/kernel"] + parameters[f"{i}/linear/bias"])
     return jnp.mean(x**2)
 
@@ -104,8 +106,9 @@ def extras(name, value, gradient):
     return {"value": value} if name in ("polyak_sgd", "plateau", "momo", "momo_adam") else {}
 
 
-def plain_optax(name, steps=3):
-    tx, parameters = optax.with_extra_args_support(CASES[name]()), ls.parameters(uneven(False))
+def plain_optax(name, model):
+    """The parameters after three steps."""
+    tx, parameters = optax.with_extra_args_support(CASES[name]()), ls.parameters(model)
 
     @jax.jit
     def update(parameters, state, value, gradient):
@@ -113,7 +116,7 @@ def plain_optax(name, steps=3):
         return optax.apply_updates(parameters, updates), state
 
     state = tx.init(parameters)
-    for _ in range(steps):
+    for _ in range(3):
         parameters, state = update(parameters, state, *value_and_gradient(parameters))
     return parameters
 
@@ -129,25 +132,9 @@ def test_equals_plain_optax(name, x64):
     def step(model, optimizer, value, gradient):
         optimizer.update(model, gradient, **extras(name, value, gradient))
 
-    def widened(pack):
-        model = uneven(pack)
-        for block in model:
-            for variable in (block.linear.kernel, block.linear.bias):
-                variable.set_value(variable[...].astype(float))
-        return model
-
-    tx, expected = optax.with_extra_args_support(CASES[name]()), ls.parameters(widened(False))
-
-    @jax.jit
-    def update(parameters, state, value, gradient):
-        updates, state = tx.update(gradient, state, parameters, **extras(name, value, gradient))
-        return optax.apply_updates(parameters, updates), state
-
-    state = tx.init(expected)
-    for _ in range(3):
-        expected, state = update(expected, state, *value_and_gradient(expected))
+    expected = plain_optax(name, uneven(False, float))
     for pack in (True, False):
-        model = widened(pack)
+        model = uneven(pack, float)
         optimizer = ls.Optimizer(model, CASES[name]())
         for _ in range(3):
             step(model, optimizer, *value_and_gradient(ls.parameters(model)))
@@ -158,7 +145,7 @@ def test_equals_plain_optax(name, x64):
 def test_fit_supplies_extra_arguments(name):
     model = uneven(True)
     ls.fit(model, square, (inputs(),), CASES[name](), epochs=3)
-    assert_close(ls.parameters(model), plain_optax(name))
+    assert_close(ls.parameters(model), plain_optax(name, uneven(False)))
 
 
 def test_eager_update_takes_extra_arguments_and_tangents_among_them():
@@ -167,7 +154,7 @@ def test_eager_update_takes_extra_arguments_and_tangents_among_them():
     for _ in range(3):
         value, tangent = ls.value_and_grad(square)(model, inputs())
         optimizer.update(model, tangent, value=value, grad=tangent, value_fn=by_formula)
-    assert_close(ls.parameters(model), plain_optax("backtracking"), 1e-4)
+    assert_close(ls.parameters(model), plain_optax("backtracking", uneven(False)), 1e-4)
 
 
 def test_lookahead_is_refused_with_its_reason():

@@ -1,3 +1,4 @@
+import functools
 import weakref
 from unittest import mock
 
@@ -111,12 +112,18 @@ def test_find_runs(kinds, runs):
 POLICIES = ["layer", "sqrt", jax.checkpoint_policies.dots_saveable]
 
 
+@functools.cache
+def eager(depth):
+    model = blocks(depth, dropout=0.3, norm=nnx.BatchNorm)
+    return model, ls.value_and_grad(square)(model, inputs())
+
+
 @pytest.mark.parametrize("remat", POLICIES)
 @pytest.mark.parametrize(("depth", "pack"), [(0, True), (2, True), (13, True), (7, False)])
 def test_remat_gives_the_results_of_the_loop(remat, depth, pack):
-    model, twin = (blocks(depth, pack=pack, remat=r, dropout=0.3, norm=nnx.BatchNorm) for r in (remat, None))
-    gradient = ls.value_and_grad(square)
-    assert_close(ls.jit(gradient)(model, inputs()), gradient(twin, inputs()), 1e-4)
+    model = blocks(depth, pack=pack, remat=remat, dropout=0.3, norm=nnx.BatchNorm)
+    twin, expected = eager(depth)
+    assert_close(ls.jit(ls.value_and_grad(square))(model, inputs()), expected, 1e-4)
     assert_close(model, twin)
 
 

@@ -56,7 +56,7 @@ def train(way, loss, batches, model, optimizer):
 @pytest.mark.parametrize(
     ("way", "donated"), [("fit", False), ("fit", True), ("jit", False), ("hold", False), ("hold", True)]
 )
-# Python drops an exception that is raised in a finalizer or a callback of the collector, so the timer repeats.
+# Python drops an exception from a finalizer or a callback of the collector, so the timer repeats.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     class PreemptedError(Exception):

@@ -25,6 +25,7 @@ from tests.helpers import (
 
 X, Y = np.asarray(inputs(10, 4), np.float64), np.asarray(inputs(10, 4, seed=1), np.float64)
 BATCHES = [(X[i : i + 4], Y[i : i + 4]) for i in (0, 4, 8)]
+ADAM = optax.adam(0.01)  # nnx.jit compiles again for each new transformation.
 
 
 def mse(model, x, y):
@@ -40,7 +41,7 @@ def make(tx=None, **options):
 def by_hand(batches):
     """The same training with Flax and Optax alone."""
     model = nnx.Sequential(*make()[0])
-    optimizer, losses = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param), []
+    optimizer, losses = nnx.Optimizer(model, ADAM, wrt=nnx.Param), []
     for x, y in batches:
         losses.append(nnx_step(model, optimizer, x, y))
     return model, np.array(losses)
@@ -78,8 +79,9 @@ def test_a_large_state_takes_the_same_steps_and_refuses_a_bad_one():
     with pytest.raises(ls.DivergenceError):
         ls.fit(model, square, [(x,), (x,), (x * np.nan,)], optax.sgd(0.1, 0.9))
     optimizer = nnx.Optimizer(twin, optax.sgd(0.1, 0.9), wrt=nnx.Param)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(square)(model, x)))
     for _ in range(2):
-        optimizer.update(twin, nnx.grad(square)(twin, x))
+        step(twin, optimizer)
     assert_close(model, twin)
 
 

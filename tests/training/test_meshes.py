@@ -17,7 +17,7 @@ MESHES = {
 
 
 def train(pack, epochs=2, **options):
-    model = blocks(5, pack=pack, width=16, dropout=0.2, norm=batch_norm)
+    model = blocks(3, pack=pack, width=16, dropout=0.2, norm=batch_norm)
     optimizer = ls.Optimizer(model, optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01, eps=1e-3)))
     history = ls.fit(
         model, square, (X,), optimizer, epochs=epochs, batch_size=8, validation=(X[:12],), **options

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import jax
@@ -50,6 +51,8 @@ if __name__ == "__main__":
             heartbeat_timeout_seconds=10,
             shutdown_timeout_seconds=10,
         )
+        # After an error, JAX's own exit would wait for the other process until those times are over.
+        sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(1))
         options = {"mesh": jax.make_mesh((4,), ("data",)), "shard": "fsdp", "progress": True}
     model, history = train(folder, int(kill_at), **options)
     if cluster:

@@ -1,6 +1,5 @@
 """Set-up shared by the tests and the doctests."""
 
-import atexit
 import gc
 import os
 from importlib.metadata import version
@@ -35,12 +34,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_unconfigure(config):
-    """A worker has sent its results by now. At its exit, JAX would free each program, which takes seconds."""
-    if hasattr(config, "workerinput"):
-        atexit.register(os._exit, 0)
-
-
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace, tmp_path_factory):
     doctest_namespace.update(
@@ -58,11 +51,14 @@ def _compiled():
         yield names
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _free_compiled_code(_compiled):
-    """Each compiled program holds memory mappings, of which a process may have only so many."""
+    """Each compiled program holds memory mappings, of which a process may have only so many.
+
+    Under JAX 0.10 it also slows every later compilation: after 2,400 programs, one takes twice as long.
+    """
     yield
-    if len(_compiled) > 4000:
+    if len(_compiled) > (700 if jax.__version__.startswith("0.10.") else 2500):
         jax.clear_caches()
         _compiled.clear()
 

@@ -59,8 +59,8 @@ CASES |= {
         optax.adam(0.1), {p: p[0] in "02" for p in ls.parameters(uneven(False))}
     ),
     "rate per layer": lambda: optax.multi_transform(
-        {"0": optax.adam(0.1), "1": optax.sgd(0.01), "2": optax.adam(0.001)},
-        lambda parameters: {path: path[0] for path in parameters},
+        {"0": optax.adam(0.1), "1": optax.sgd(0.01), "2": optax.adam(0.001), "off": optax.set_to_zero()},
+        lambda parameters: {path: path[0] for path in parameters} | {"1/linear/bias": "off"},
     ),
     "label per path": lambda: optax.multi_transform(
         {path: optax.adam(0.01 * i) for i, path in enumerate(ls.parameters(uneven(False)))},

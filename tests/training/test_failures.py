@@ -57,7 +57,7 @@ def train(way, loss, batches, model, optimizer):
     ("way", "donated"), [("fit", False), ("fit", True), ("jit", False), ("hold", False), ("hold", True)]
 )
 # Python drops an exception from a finalizer or a callback of the collector, so the timer repeats.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore:(?s).*PreemptedError:pytest.PytestUnraisableExceptionWarning")
 def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     class PreemptedError(Exception):
         pass

@@ -65,6 +65,10 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     def handler(*_):
         raise PreemptedError
 
+    def is_preempted(error):
+        """JAX's `tree_map` answers any exception with one of its own."""
+        return error is not None and (isinstance(error, PreemptedError) or is_preempted(error.__context__))
+
     if donated:
         monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
     batches, previous = [(np.ones(1),)] * 10**6, signal.signal(signal.SIGALRM, handler)
@@ -72,7 +76,7 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     try:
         for delay in np.random.default_rng(0).uniform(0.001, 0.02, 25):
             run = build()
-            with pytest.raises(PreemptedError) as caught:
+            with pytest.raises(check=is_preempted) as caught:
                 signal.setitimer(signal.ITIMER_REAL, delay, 0.5)
                 train(way, total, batches, *run)
             signal.setitimer(signal.ITIMER_REAL, 0)

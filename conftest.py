@@ -15,12 +15,6 @@ os.environ.setdefault(
     + " --xla_cpu_use_fusion_emitters=false"
     * version("jaxlib").startswith("0.10."),
 )
-# Where every core has a worker, each keeps to its own: XLA's threads only get in the other workers' way.
-if os.environ["XLA_FLAGS"] and "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) == int(os.environ["PYTEST_XDIST_WORKER_COUNT"]):
-        worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
-        os.sched_setaffinity(0, {cores[worker % len(cores)]})
 
 import jax
 import jax.numpy as jnp

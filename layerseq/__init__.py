@@ -34,9 +34,9 @@ from layerseq.optim.optimizer import Optimizer
 from layerseq.runtime.hold import hold
 from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
-from layerseq.training.history import History
 from layerseq.training.inference import evaluate, predict
-from layerseq.training.stopping import EarlyStopping
+from layerseq.training.run.history import History
+from layerseq.training.run.stopping import EarlyStopping
 
 __version__ = "0.2.0"
 

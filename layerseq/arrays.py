@@ -10,9 +10,11 @@ from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.jaxprs import Leaf as Leaf
 from layerseq.upstream.traces import is_tracer, typeof
 
+# Python's types cannot describe a pytree.
 PyTree = Any
+Array = jax.Array | np.ndarray
 # Where an array lies if it spans several devices; None if it is on one.
-Spread = Any
+Spread = jax.sharding.Sharding | None
 
 
 class Placeholder:

@@ -12,7 +12,7 @@ from tests.helpers import ROOT, run_python
 
 # From the bottom up. A part imports only itself and the parts before it.
 ORDER = [
-    *("errors", "functions", "keys", "upstream", "arrays", "paths", "graph", "rolling", "runtime"),
+    *("errors", "functions", "keys", "upstream", "arrays", "paths", "graph", "packs", "rolling", "runtime"),
     *("containers", "autodiff", "optim", "checkpoint", "training", "addressing"),
 ]
 LEAVES = ["flows", "inspection", "testing"]

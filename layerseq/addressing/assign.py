@@ -18,7 +18,7 @@ from layerseq.checkpoint.weights import Offer
 from layerseq.containers import slots
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.training.inputs import as_array
+from layerseq.training.data.conversion import as_array
 from layerseq.upstream import flax
 from layerseq.upstream.traces import is_tracer
 

@@ -12,8 +12,8 @@ from layerseq.arrays import Leaf, describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
 from layerseq.autodiff.tangent import STALE, Origin, Tangent, Used
 from layerseq.errors import BadTypeError, StructureError
+from layerseq.packs.layout import map_rows
 from layerseq.paths import Node
-from layerseq.rolling.rows import map_rows
 
 # A Tangent, a mapping by path, or what `nnx.grad` or `jax.grad` gives.
 Direction = Any

@@ -17,7 +17,8 @@ from layerseq.arrays import Leaf, describe
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
-from layerseq.rolling.rows import Layout, map_rows, stack
+from layerseq.packs.layout import Layout, map_rows
+from layerseq.packs.rows import stack
 from layerseq.upstream.traces import active_trace, is_tracer, is_tracing, resumed
 
 # True, False, a Boolean array where a Switch decides at run time, or None where only the values can tell.
@@ -79,10 +80,10 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         if all(flag is not None for flag in self._flags):
             return self._flags
         layout = Layout.of(self._arrays)
-        pairs = zip(layout.parts, layout.pack(self._arrays), strict=True)
+        pairs = zip(layout.groups, layout.pack(self._arrays), strict=True)
         with _where_they_are(self._arrays):
             return layout.unpack(
-                [(marks.is_used if isinstance(p, int) else marks.rows_are_used)(a) for p, a in pairs]
+                [(marks.is_used if len(p) == 1 else marks.rows_are_used)(a) for p, a in pairs]
             )
 
     def __getitem__(self, path: str) -> jax.Array:
@@ -233,14 +234,12 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         layout = Layout.of(self._arrays)
         with resumed(self._trace), _where_they_are([*self._arrays, *self._flags]):
             flags = [
-                self._flags[part]
-                if isinstance(part, int)
-                else _stacked([self._flags[index] for index in part])
-                for part in layout.parts
+                self._flags[part[0]] if len(part) == 1 else _stacked([self._flags[index] for index in part])
+                for part in layout.groups
             ]
-            triples = zip(layout.parts, layout.pack(self._arrays), flags, strict=True)
+            triples = zip(layout.groups, layout.pack(self._arrays), flags, strict=True)
             return layout.unpack(
-                [(marks.marked if isinstance(p, int) else marks.marked_rows)(a, f) for p, a, f in triples]
+                [(marks.marked if len(p) == 1 else marks.marked_rows)(a, f) for p, a, f in triples]
             )
 
     @classmethod

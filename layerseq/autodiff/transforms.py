@@ -18,10 +18,11 @@ from layerseq.errors import BadTypeError
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
+from layerseq.packs import rows
+from layerseq.packs.layout import Layout, map_rows, traced_arrays
 from layerseq.paths import is_node
-from layerseq.rolling import rows, scope
+from layerseq.rolling import scope
 from layerseq.rolling.derivatives import differentiated
-from layerseq.rolling.rows import Layout, map_rows
 from layerseq.upstream import jaxprs
 
 Arguments = ParamSpec("Arguments")
@@ -64,7 +65,7 @@ class _Call:
             with Loan(self.graph, leaves, self._copied) as loan:
                 value, aux = evaluate(*loan.root[0], *more)
                 changes, new = loan.changes(aux)
-            arrays, restore = rows.traced_part(new)
+            arrays, restore = traced_arrays(new)
             done.append((changes, restore))
             return value, arrays
 
@@ -78,9 +79,7 @@ class _Call:
         inputs = jax.tree.leaves(cotangent)
         with scope.finished("backward"):
             outputs = jaxprs.evaluate(jaxpr, inputs)
-            used = used_outputs(
-                jaxpr, inputs, [None if isinstance(p, int) else len(p) for p in self.layout.parts]
-            )
+            used = used_outputs(jaxpr, inputs, [None if len(p) == 1 else len(p) for p in self.layout.groups])
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)
         if conjugate:
             packs = [jnp.conj(pack) if jnp.iscomplexobj(pack) else pack for pack in packs]

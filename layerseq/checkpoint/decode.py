@@ -20,6 +20,7 @@ from layerseq.checkpoint.file import MOST_NESTING, Reader
 from layerseq.checkpoint.tensors import Device, Json, Record
 from layerseq.checkpoint.versions import adapt
 from layerseq.errors import BadValueError, CheckpointError
+from layerseq.optim.fields import configure
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Node
 from layerseq.upstream.flax import BOOKKEEPING
@@ -218,7 +219,7 @@ def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
 
 
 def _fill_optimizer(node: Optimizer, record: Record, decoder: Decoder, tx: Any) -> None:
-    node.configure(tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
+    configure(node, tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
     optimizers.restore(node, record, decoder.value)()
 
 

@@ -15,13 +15,13 @@ from layerseq.arrays import Leaf, is_array_type, is_key, require_not_held, sprea
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, Record, parse_dtype
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
-from layerseq.optim import initial
-from layerseq.optim.following import Link
+from layerseq.optim import clock, fields, following, initial
+from layerseq.optim.fields import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Subject
 from layerseq.optim.slots import PieceKey, Skeleton
+from layerseq.packs import storage
 from layerseq.paths import Node
-from layerseq.rolling import storage
 from layerseq.upstream.optax import names as names_in
 
 
@@ -30,11 +30,11 @@ def sync_all(root: Node) -> None:
     places = dict(paths.walk(root))
     nodes = set(map(id, places.values()))
     for optimizer in (node for node in places.values() if isinstance(node, Optimizer)):
-        link, model = optimizer.link(), None
+        link, model = fields.link_of(optimizer), None
         if link is None or nodes.isdisjoint(map(id, (link.model, *link.variables))):
             modules = {place for place, node in places.items() if isinstance(node, nnx.Module)}
             outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
-            model = optimizer.copy_among(outermost)
+            model = following.copy_among(optimizer, outermost)
         if (model := link.model if model is None and link else model) is not None:
             optimizer.sync(model)
 
@@ -61,7 +61,7 @@ def link_by_paths(records: list[Record], nodes: dict[int, Node]) -> None:
             ]:
                 links.append(Link(at[paths.join(parts)], tuple(variables)))  # type: ignore[arg-type]
         if len(links) == 1:
-            optimizer.relink(links[0])
+            fields.set_link(optimizer, links[0])
 
 
 def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[int]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
             if isinstance(piece, np.ndarray):
                 entry[1]["kind"] = "weak" if array.weak_type else "jax"
             state.append([slot, owner, entry])
-    link = optimizer.link()
+    link = fields.link_of(optimizer)
     is_with_model = link is not None and all(id(variable) in saved for variable in link.variables)
     return {
         "wrt": encode(optimizer.wrt, "wrt"),
@@ -91,7 +91,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
         "wide": optimizer._wide,
         "grown": optimizer._edited.grown,
         "reordered": optimizer._edited.reordered,
-        "updates": optimizer.steps(),
+        "updates": clock.updates_made(optimizer),
         "is_part": link is not None and link.role == "part",
         "model": encode(link.model) if link and id(link.model) in saved else None,
         "variables": encode(link.variables) if link and is_with_model else None,
@@ -143,7 +143,7 @@ def restore(optimizer: Optimizer, record: Record, decode: Callable[[Any], Any]) 
     )
     arrays = {id(entry): decode(entry) for entry in {id(entry): entry for entry in entries.values()}.values()}
     pieces = {key: arrays[id(entry)] for key, entry in entries.items()}
-    link, updates = optimizer.link(), jnp.int32(operator.index(record.get("updates", 0)))
+    link, updates = fields.link_of(optimizer), jnp.int32(operator.index(record.get("updates", 0)))
     if link is None and record.get("variables") is not None:
         link = Link(decode(record["model"]), decode(record["variables"]))
         is_typed = isinstance(link.model, nnx.Pytree | None) and type(link.variables) is tuple
@@ -156,13 +156,18 @@ def restore(optimizer: Optimizer, record: Record, decode: Callable[[Any], Any]) 
 
     def put_in() -> None:
         optimizer._wide = wide
-        optimizer.adopt(
-            subject, skeleton, pieces, Edited(bool(record["grown"]), record.get("reordered") is True)
+        fields.replace_state(
+            optimizer,
+            subject,
+            skeleton,
+            pieces,
+            Edited(bool(record["grown"]), record.get("reordered") is True),
         )
-        optimizer.clock().set_raw_value(updates)
+        fields.clock_of(optimizer).set_raw_value(updates)
         if link is not None:
-            optimizer.relink(
-                link._replace(role="part" if record.get("is_part") or link.role == "part" else None)
+            fields.set_link(
+                optimizer,
+                link._replace(role="part" if record.get("is_part") or link.role == "part" else None),
             )
 
     return put_in

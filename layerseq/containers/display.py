@@ -3,8 +3,8 @@
 from flax import nnx
 
 from layerseq import paths
+from layerseq.packs.runs import find_runs
 from layerseq.paths import Layer
-from layerseq.rolling.runs import find_runs
 
 _MOST_LINES = 16
 _MOST_INLINE = 4

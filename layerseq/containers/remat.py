@@ -7,7 +7,7 @@ import jax
 
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
-from layerseq.rolling import rows
+from layerseq.packs.layout import traced_arrays
 from layerseq.rolling.remat import policy_of
 from layerseq.rolling.scope import Remat
 
@@ -19,7 +19,7 @@ def checkpointed(function: Callable[[], Any], reach: Any, remat: Remat) -> Any:
     def run() -> list[Any]:
         with Loan(graph) as loan:
             changes, leaves = loan.changes(function())
-        arrays, restore = rows.traced_part(leaves)
+        arrays, restore = traced_arrays(leaves)
         done.append((changes, restore))
         return arrays
 

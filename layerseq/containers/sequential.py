@@ -13,10 +13,10 @@ from layerseq.containers.keywords import require_takers, route
 from layerseq.containers.layer_list import LayerList
 from layerseq.containers.remat import checkpointed
 from layerseq.errors import BadValueError
+from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords, Layer
 from layerseq.rolling import scope
 from layerseq.rolling.remat import segment_length
-from layerseq.rolling.runs import Pack, require_pack
 from layerseq.rolling.scope import Remat
 from layerseq.upstream.traces import is_tracing
 

@@ -16,9 +16,9 @@ from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
+from layerseq.packs.runs import FEWEST_REPEATS, find_runs
 from layerseq.rolling import scope
 from layerseq.rolling.planner import Found, Planner
-from layerseq.rolling.runs import FEWEST_REPEATS, find_runs
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.steps import Step
 from layerseq.upstream import jaxprs, traces

@@ -19,8 +19,8 @@ from layerseq.containers.modes import is_evaluating
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Call, observe
 from layerseq.inspection.tables import Tabular
+from layerseq.packs.runs import find_runs
 from layerseq.paths import Node
-from layerseq.rolling.runs import find_runs
 
 _FEWEST_FOLDED = 3
 

@@ -8,7 +8,7 @@ from layerseq.arrays import Leaf
 from layerseq.optim.slots import PieceKey
 from layerseq.optim.store import Bucket, Store
 from layerseq.optim.update import Group, Mask, where_active
-from layerseq.runtime.packs import current_value
+from layerseq.runtime.holding import current_value
 
 _SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
 

@@ -12,14 +12,15 @@ from layerseq.arrays import Leaf, bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent, Used
-from layerseq.optim.following import Following
+from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.step import Inputs, Settings, compiled_step, step, summarise
 from layerseq.optim.store import Groups
 from layerseq.optim.update import Mask
+from layerseq.packs import runs
+from layerseq.packs.layout import Layout
 from layerseq.paths import Keywords
-from layerseq.rolling import runs, scope
-from layerseq.rolling.rows import Layout
-from layerseq.runtime.execute import as_sharded
+from layerseq.rolling import scope
+from layerseq.runtime.executor import as_sharded
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.notices import warn
 from layerseq.upstream.traces import is_tracing
@@ -29,7 +30,7 @@ _MOST_UNSTACKED = 64
 
 
 def apply(
-    optimizer: Following, own: Parameters, gradients: list[Leaf], used: list[Used], extra: Keywords
+    optimizer: OptimizerFields, own: Parameters, gradients: list[Leaf], used: list[Used], extra: Keywords
 ) -> None:
     """Updates the parameters and the optimizer's state."""
     names, values, frozen, store = own.structure.paths, own.values(), own.frozen(), optimizer._store
@@ -38,11 +39,8 @@ def apply(
         store.regroup(_like_groups(names, values, frozen))
     stacked, index = store.index.groups or (), own.structure.index
     apart = sorted(set(names).difference(*stacked))  # In the order of the store's step counts.
-    layout = Layout(
-        (*(tuple(map(index.__getitem__, group)) for group in stacked), *map(index.__getitem__, apart)),
-        len(names),
-    )
-    members = [(part,) if isinstance(part, int) else part for part in layout.parts]
+    members = [tuple(index[path] for path in group) for group in stacked] + [(index[path],) for path in apart]
+    layout = Layout(tuple(members), len(names))
     packs, gradient_packs = layout.pack(values), layout.pack(gradients)
     flags = [
         _used_rows([used[i] for i in group], pack)
@@ -91,7 +89,7 @@ def apply(
 
 
 def _first_idle(
-    optimizer: Following, names: tuple[str, ...], used: list[Used], frozen: list[bool]
+    optimizer: OptimizerFields, names: tuple[str, ...], used: list[Used], frozen: list[bool]
 ) -> str | None:
     """A parameter that is skipped, or that a Switch may skip. It warns if a counter makes that unclear."""
     triples = zip(names, used, frozen, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 from layerseq.arrays import Leaf, spread_of
 from layerseq.errors import BadKeyError, BadValueError
 from layerseq.optim.store import Store
-from layerseq.runtime.packs import current_value, set_current_value
+from layerseq.runtime.holding import current_value, set_current_value
 
 
 class Hyperparams(Mapping[str, Any]):

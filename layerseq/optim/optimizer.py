@@ -1,6 +1,6 @@
 """`Optimizer`: any Optax transformation, with state that follows the model's layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -14,17 +14,19 @@ from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.errors import StructureError, UsageError
 from layerseq.graph.graph import Graph
-from layerseq.optim import initial
+from layerseq.optim import clock, fields, following, initial, migration, preparation
 from layerseq.optim.apply import apply, warn_of_futility
-from layerseq.optim.following import Following, Link
+from layerseq.optim.averages import averages
+from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.settings import Counters, Edited, Options, Subject
+from layerseq.runtime.following import Action
 from layerseq.upstream.traces import is_tracing
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-class Optimizer(Following):
+class Optimizer(OptimizerFields, nnx.Pytree):
     """Applies an Optax transformation to a model or a part of one, and keeps its state per parameter.
 
     >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
@@ -52,7 +54,7 @@ class Optimizer(Following):
         BadValueError: If an option is out of range.
     """
 
-    __slots__ = ()
+    __slots__ = ()  # Flax would find those of the base, and refuse them.
 
     def __init__(
         self,
@@ -66,12 +68,13 @@ class Optimizer(Following):
         master: bool = False,
         counters: Counters | None = None,
     ):
-        self.configure(tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
+        fields.configure(self, tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
         found = Parameters(model, wrt)
         self._wide = initial.needs_float32(self.tx, self._options, found.structure.paths, found.values())
-        self.adopt(Subject.of(found), *self._fresh(found), Edited())
+        skeleton, pieces = migration.fresh_state(self, found)
+        fields.replace_state(self, Subject.of(found), skeleton, pieces, Edited())
         self._skeleton.require_declared(dict(self._options.counters))
-        self.relink(Link(model, tuple(found.variables)))
+        fields.set_link(self, Link(model, tuple(found.variables)))
 
     @property
     def unused(self) -> str:
@@ -111,7 +114,7 @@ class Optimizer(Following):
         require_not_held(self._store.arrays())
         pairs = zip(self._store.index.buckets, self._store.arrays(), strict=True)
         state = {b.slot: a[b.owners.index(path)] if b.stacked else a for b, a in pairs if path in b.owners}
-        shapes, link = dict(zip(names, self._subject.shapes, strict=True)), self.link()
+        shapes, link = dict(zip(names, self._subject.shapes, strict=True)), fields.link_of(self)
         if deferred := [slot for slot, piece in state.items() if initial.is_deferred(piece, shapes[path][0])]:
             values = (
                 [v.get_raw_value() for v in link.variables]
@@ -141,7 +144,7 @@ class Optimizer(Following):
             raise UsageError("this optimizer keeps no average. Build it with ema=, such as ema=0.999.")
         graph = Graph(model)
         leaves = list(graph.leaves)
-        for variable, average in self.averages(model):
+        for variable, average in averages(self, model):
             leaves[graph.starts[graph.numbers[id(variable)]]] = average
         require_not_held(leaves)
         return graph.copy(leaves)
@@ -160,7 +163,7 @@ class Optimizer(Following):
         """
         if is_tracing():
             raise UsageError("sync cannot run inside a transform, where layers are copies. Call it before.")
-        self._sync(model)
+        following.sync(self, model)
 
     def update(self, model: nnx.Module, tangent: Mapping[str, Any], **extra: Any) -> None:
         """Takes one step, in place.
@@ -175,9 +178,9 @@ class Optimizer(Following):
             StructureError: If the tangent does not fit the model, or the model the optimizer.
             BadValueError: If the transformation cannot skip an unused parameter, or follow an edit.
         """
-        with self._all_or_nothing():
+        with fields.all_or_nothing(self):
             whole = Parameters(model, self.wrt)
-            own = self.meet(model, whole)
+            own = following.parameters_to_train(self, model, whole)
             gradients, used = share_of(tangent, model, whole, own)
             warn_of_futility(model, tangent, own, self.wrt)
             for name, value in extra.items():
@@ -186,8 +189,15 @@ class Optimizer(Following):
                         zip(own.structure.paths, share_of(value, model, whole, own)[0], strict=True)
                     )
             apply(self, own, gradients, used, extra)
-            if (clock := getattr(self, "_clock", None)) is not None:
-                clock.set_raw_value(clock.get_raw_value() + 1)
+            clock.tick(self)
+
+    def _following_edits(
+        self, roots: Sequence[object], parameters: Sequence[nnx.Variable[jax.Array]]
+    ) -> Action | None:
+        return preparation.following_edits(self, roots, parameters)
+
+    def _stacking(self, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Action | None:
+        return preparation.stacking(self, packs)
 
     def __repr__(self) -> str:
         count = len(self._subject.shapes)

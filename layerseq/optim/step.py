@@ -19,8 +19,8 @@ from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
 from layerseq.optim.store import Bucket
 from layerseq.optim.update import Group, Mask, Update, where_active
+from layerseq.packs import rows
 from layerseq.paths import Keywords
-from layerseq.rolling import rows
 from layerseq.runtime.jit import jit
 
 

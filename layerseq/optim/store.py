@@ -10,8 +10,8 @@ from flax import nnx
 from layerseq.arrays import Leaf, is_on_host, kind_of
 from layerseq.keys import Immutable
 from layerseq.optim.slots import PieceKey
+from layerseq.packs import rows
 from layerseq.paths import OwnPytree
-from layerseq.rolling import rows
 from layerseq.upstream.traces import is_tracing
 
 Groups = tuple[tuple[str, ...], ...]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from layerseq.arrays import bytes_of
+from layerseq.packs import runs
+from layerseq.packs.runs import Pack, Run
 from layerseq.rolling import remat as recompute
-from layerseq.rolling import runs
 from layerseq.rolling.repeats import Items, Stretch
-from layerseq.rolling.runs import Pack, Run
 from layerseq.rolling.scope import Fold, Remat, Scope
 from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Values
 from layerseq.rolling.tokens import Tokens

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.rolling.runs import Run
+from layerseq.packs.runs import Run
 from layerseq.rolling.steps import Carry, Scan, Step, Value, Values
 
 _MOST_LAG = 3  # how many repeats back a repeat may read

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from layerseq.arrays import Leaf
-from layerseq.rolling import remat, rows
+from layerseq.packs import rows
+from layerseq.rolling import remat
 from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Value, Values
 from layerseq.upstream import jaxprs
 

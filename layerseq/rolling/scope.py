@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from layerseq.rolling.runs import Pack
+from layerseq.packs.runs import Pack
 from layerseq.upstream.traces import trace_id
 
 Remat = Literal["layer", "sqrt"] | Callable[..., bool] | None

@@ -1,1 +1,1 @@
-"""Owns packed state between compiled calls, and decides when to trace and to compile again."""
+"""Runs calls of functions of modules: finds their state, traces them, holds arrays, and commits changes."""

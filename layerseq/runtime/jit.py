@@ -1,54 +1,29 @@
 """`ls.jit`."""
 
+import contextlib
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, type_of
 from layerseq.errors import BadTypeError, BadValueError, UsageError
-from layerseq.graph.difference import difference
-from layerseq.keys import Private
+from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
-from layerseq.rolling.runs import Pack, require_pack
-from layerseq.runtime import cache
-from layerseq.runtime.cache import Call, Trace
-from layerseq.runtime.execute import execute, start_early
+from layerseq.runtime.call import Call
+from layerseq.runtime.executor import execute
 from layerseq.runtime.hold import suspended
-from layerseq.runtime.state import HeldError, State
-from layerseq.runtime.states import States
-from layerseq.upstream.traces import is_on, is_tracing
+from layerseq.runtime.holding import HeldError
+from layerseq.runtime.tracker import LOCK, Traced, Trackers
+from layerseq.upstream.traces import is_on
 
 Arguments = ParamSpec("Arguments")
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
-
-_MOST_TRACES_IN_A_ROW = 8
-
-
-class Retraces(Private):
-    """Warns when call after call is traced again because something outside has changed."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def note(self, name: str, old: State | None, new: State, traced: bool) -> None:
-        """Counts one call. `old` is the state that the call before it had, if that went out of date."""
-        self.count = self.count + 1 if traced and old is not None else 0
-        if old is not None and self.count == _MOST_TRACES_IN_A_ROW:
-            warnings.warn(
-                f"{name} is traced again on every call, which is slow, because something that it can reach "
-                f"keeps changing: {difference(old.graph, new.graph) or old.restamped()}. "
-                "Pass that as an argument, keep it in an nnx.Variable, or move it out of reach.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 class Jitted(Generic[Arguments, Result]):
@@ -61,10 +36,13 @@ class Jitted(Generic[Arguments, Result]):
             raise BadTypeError(f"ls.jit takes a function, got {type(function).__name__}.")
         require_pack(pack)
         functools.update_wrapper(self, function, updated=())
-        self._function, self._pack = function, pack
-        self._static = frozenset([static_argnames] if isinstance(static_argnames, str) else static_argnames)
-        self._static_positions = _positions(function, self._static) if self._static else ()
-        self._states, self._retraces = States(), Retraces()
+        if isinstance(static_argnames, str):
+            static_argnames = [static_argnames]
+        self._function = function
+        self._static_names = frozenset(static_argnames)
+        self._static_positions = _positions(function, self._static_names)
+        name = getattr(function, "__name__", "the function")
+        self._trackers = Trackers(f"'{name}'", pack, held_twice=True)
 
     @overload
     def __get__(self, instance: None, owner: Any = None) -> Self: ...
@@ -78,64 +56,49 @@ class Jitted(Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if is_on("disable_jit"):
             with suspended():
-                return self._inline(self._call(args, kwargs))
+                return _inline(self._call(args, kwargs))
         call = self._call(args, kwargs)
         if scope.current() is not None:  # It becomes part of the trace around it.
-            return self._inline(call)
-        with cache.LOCK:
-            try:
-                return self._run(call, execute)
-            except HeldError:
-                pass
-            with suspended():
-                try:
-                    return self._run(call, execute)
-                except HeldError:
-                    raise UsageError(
-                        "this call changes the form of arrays that fit holds. Use a callback."
-                    ) from None
+            return _inline(call)
+        with LOCK:
+            with contextlib.suppress(HeldError):
+                return self._execute(call)
+            with suspended(), contextlib.suppress(HeldError):
+                return self._execute(call)
+        raise UsageError("this call changes the form of arrays that fit holds. Use a callback.")
 
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
         """The call, lowered and not run: for `.as_text()` and `.compile().memory_analysis()`."""
-        with cache.LOCK:
-            lowered = self._run(self._call(args, kwargs), _lower)
+        call = self._call(args, kwargs)
+        with LOCK, self._traced(call) as traced:
+            lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: Keywords) -> Call:
-        static: dict[int | str, Any] = {i: args[i] for i in self._static_positions if i < len(args)}
-        static.update((name, kwargs.pop(name)) for name in sorted(self._static & kwargs.keys()))
-        dynamic = (
-            tuple([None if index in static else arg for index, arg in enumerate(args)]) if static else args
-        )
-        return Call.of(self._function, dynamic, kwargs or None, static or None)
+        positional = list(args)
+        static: dict[int | str, object] = {}
+        for position in self._static_positions:
+            if position < len(args):
+                static[position] = args[position]
+                positional[position] = None
+        for name in sorted(self._static_names & kwargs.keys()):
+            static[name] = kwargs.pop(name)
+        return Call.of(self._function, tuple(positional), kwargs or None, static or None)
 
-    def _inline(self, call: Call) -> Any:
-        return call([leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in call.leaves])
+    def _execute(self, call: Call) -> Any:
+        with self._traced(call) as traced:
+            return execute(traced, call.leaves)
 
-    def _run(self, call: Call, action: Callable[..., Any]) -> Any:
-        state, outputs = self._states.find(call.roots), None
-        try:
-            if state and state.is_large and action is execute and not is_tracing():
-                # Looking for changes takes a while in a deep model, so the device starts on what is likely.
-                outputs = start_early(state, call)
-            arrays = state.read() if state else None
-            old = None
-            if state is None or arrays is None or not state.is_current():
-                old, state, outputs = state, State(call.roots, self._pack), None
-                arrays = state.read() or []
-            arrays += call.leaves
-            state, trace, traced = cache.lookup(state, call, list(map(type_of, arrays)))
-            self._retraces.note(f"'{getattr(self, '__name__', 'the function')}'", old, state, traced)
-            return action(state, trace, arrays, outputs)
-        finally:
-            if state is not None and is_tracing():
-                state.attach(None)
-            elif state is not None:
-                self._states.keep(call.roots, state)
+    @contextlib.contextmanager
+    def _traced(self, call: Call) -> Iterator[Traced]:
+        with self._trackers.of(call.roots) as tracker:
+            state = tracker.current(call.roots)
+            yield tracker.trace(call, state.read())
 
 
-def _lower(state: State, trace: Trace, arrays: list[Leaf], outputs: None) -> jax.stages.Lowered:
-    return trace.program.jitted().lower(*arrays)
+def _inline(call: Call) -> Any:
+    """The plain call, with JAX arrays where a compiled one would have them."""
+    return call([leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in call.leaves])
 
 
 class _Stage:
@@ -196,12 +159,16 @@ def jit(fn: Any = None, static_argnames: Iterable[str] | str = (), *, pack: Pack
 
 
 def _positions(function: Callable[..., Any], names: frozenset[str]) -> tuple[int, ...]:
+    """Where these arguments stand, if they are passed by position."""
+    if not names:
+        return ()
     parameters = inspect.signature(function).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    if not takes_any and (unknown := names - parameters.keys()):
-        raise BadValueError(
-            f"static_argnames has {sorted(unknown)}, but the function takes {list(parameters)}."
-        )
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    unknown = sorted(names - parameters.keys())
+    if unknown and not takes_any:
+        raise BadValueError(f"static_argnames has {unknown}, but the function takes {list(parameters)}.")
     return tuple(
-        i for i, p in enumerate(parameters.values()) if p.name in names and p.kind < p.VAR_POSITIONAL
+        position
+        for position, parameter in enumerate(parameters.values())
+        if parameter.name in names and parameter.kind < parameter.VAR_POSITIONAL
     )

@@ -1,1 +1,1 @@
-"""`fit`, ensembles, batching, meshes and history."""
+"""`data` makes batches, `trainer` takes steps on them, and `run` decides what comes when."""

@@ -5,24 +5,27 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf
 from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
 from layerseq.errors import BadTypeError, BadValueError, require_choice
+from layerseq.optim.clock import catch_up
+from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
-from layerseq.rolling.runs import Pack, require_pack
-from layerseq.training.batches import Data
-from layerseq.training.history import History
-from layerseq.training.loop import Loop
-from layerseq.training.members import Member, seed_of
-from layerseq.training.meshes import AcrossMembers, placement_for
-from layerseq.training.schedule import Callback, Schedule
-from layerseq.training.step import Loss, supplied
-from layerseq.training.team import Team
+from layerseq.packs.runs import Pack, require_pack
+from layerseq.training.data.chunks import Data
+from layerseq.training.run.history import History
+from layerseq.training.run.run import Run
+from layerseq.training.run.schedule import Callback, Schedule
+from layerseq.training.trainer.ensemble_arrays import EnsembleArrays, MemberArrays
+from layerseq.training.trainer.member import Member, seed_of
+from layerseq.training.trainer.model_arrays import ModelArrays
+from layerseq.training.trainer.placement import AcrossMembers, placement_for
+from layerseq.training.trainer.steps import Loss, wanted_keywords
 
 
 def fit(
@@ -37,7 +40,7 @@ def fit(
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
-    validation: Data = None,
+    validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
     nonfinite: Literal["raise", "skip"] = "raise",
@@ -107,11 +110,14 @@ def fit(
         has_mesh=mesh is not None,
     )
     placement = placement_for(mesh, shard)
-    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, nonfinite)
-    Loop(schedule, [Team([member], placement)], ensemble=False).run()
-    if member.error:
-        raise member.error
-    return member.log.history()
+    require_choice("nonfinite", nonfinite, "raise", "skip")
+    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack)
+    run = Run(schedule, [ModelArrays(member, placement, holds=True)], nonfinite == "skip", is_ensemble=False)
+    run.train()
+    log = run.logs[member]
+    if log.error:
+        raise log.error
+    return log.history()
 
 
 def fit_ensemble(
@@ -127,7 +133,7 @@ def fit_ensemble(
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
-    validation: Data = None,
+    validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
     nonfinite: Literal["raise", "skip"] = "raise",
@@ -185,41 +191,43 @@ def fit_ensemble(
             f'method="{method}" does not shard a member over a mesh. Use method="sequential" for that, '
             'or method="parallel" with shard="data" to spread the members over it.'
         )
+    require_choice("nonfinite", nonfinite, "raise", "skip")
     members = [
-        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack, nonfinite)
+        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack)
         for number, (model, optimizer) in enumerate(_pairs(models, optimizers))
     ]
+    arrays: list[MemberArrays]
     if method == "sequential":
-        teams = [Team([member], placement) for member in members]
+        arrays = [ModelArrays(member, placement, holds=True) for member in members]
+    elif method == "parallel":
+        arrays = [EnsembleArrays(members, AcrossMembers(mesh))]
     else:
-        placement = AcrossMembers(mesh) if method == "parallel" else placement
-        teams = [Team(members, placement, is_stacked=True)]
-    Loop(schedule, teams, ensemble=True).run()
+        arrays = [EnsembleArrays(members, placement)]
+    run = Run(schedule, arrays, nonfinite == "skip", is_ensemble=True)
+    run.train()
 
-    histories = [member.log.history() for member in members]
-    for number, (member, history) in enumerate(zip(members, histories, strict=True)):
-        history.error = member.error
-        if member.error:
-            warnings.warn(f"member {number} stopped: {member.error}", RuntimeWarning, stacklevel=2)
+    histories = []
+    for number, log in enumerate(run.logs.values()):
+        histories.append(log.history())
+        if log.error:
+            histories[-1].error = log.error
+            warnings.warn(f"member {number} stopped: {log.error}", RuntimeWarning, stacklevel=2)
     return histories
 
 
-def _member(
-    model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: Leaf, pack: Pack, nonfinite: str
-) -> Member:
+def _member(model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, pack: Pack) -> Member:
     require_pack(pack)
-    require_choice("nonfinite", nonfinite, "raise", "skip")
     if not callable(loss_fn):
         raise BadTypeError(f"loss_fn must be a function of (model, *batch), got {type(loss_fn).__name__}.")
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if isinstance(optimizer, Optimizer):
-        optimizer.meet(model, Parameters(model, optimizer.wrt))
-        if supplied(loss_fn):
-            optimizer.catch_up()
+        parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
+        if wanted_keywords(loss_fn):
+            catch_up(optimizer)
     else:
         optimizer = Optimizer(model, optimizer)
-    return Member(model, optimizer, loss_fn, seed, pack, skips=nonfinite == "skip")
+    return Member(model, optimizer, loss_fn, seed, pack)
 
 
 def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:
@@ -228,7 +236,9 @@ def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:
     models = list(models)
     if not models:
         raise BadValueError("models is empty.")
-    optimizers = [optimizers] * len(models) if hasattr(optimizers, "update") else list(optimizers)
+    if hasattr(optimizers, "update"):  # One transformation for all.
+        optimizers = [optimizers] * len(models)
+    optimizers = list(optimizers)
     if len(optimizers) != len(models):
         raise BadValueError(f"there are {len(models)} models, but {len(optimizers)} optimizers.")
     owners: dict[int, int] = {}

@@ -12,15 +12,16 @@ from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
 from layerseq.errors import BadValueError, UsageError, require_count
 from layerseq.paths import Keywords
-from layerseq.training.averages import Means, Weights
-from layerseq.training.batches import Chunk, Data, Source
-from layerseq.training.from_arrays import Arrays
-from layerseq.training.members import Member, Step, seed_of
-from layerseq.training.meshes import placement_for
-from layerseq.training.progress import Progress
-from layerseq.training.sources import source_of
-from layerseq.training.step import Loss, prediction_step, validation_step
-from layerseq.training.team import Team
+from layerseq.training.data.arrays import Arrays
+from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.sources import source_of
+from layerseq.training.run.means import BatchWeights, Means
+from layerseq.training.run.progress import Progress
+from layerseq.training.trainer.evaluator import Evaluator
+from layerseq.training.trainer.member import Member, seed_of
+from layerseq.training.trainer.model_arrays import ModelArrays
+from layerseq.training.trainer.placement import placement_for
+from layerseq.training.trainer.steps import Loss, StepFunction, prediction_step, validation_step
 from layerseq.upstream.traces import is_tracing
 
 _BATCH_SIZE = 256
@@ -58,7 +59,7 @@ def evaluate(
         BadValueError: If the data is empty, or it is unclear how many examples a batch has.
     """
     member = Member(model, None, loss_fn, seed_of(require_count("seed", seed, 0), 0))
-    means, weights = Means(), Weights("data")
+    means, weights = Means(), BatchWeights("data")
     for chunk, metrics in _results(validation_step, member, _source(data, batch_size), mesh, progress):
         means.add(metrics, weights.of(chunk.lengths))
     return {name: mean if np.ndim(mean) else mean.item() for name, mean in means.result().items()}
@@ -66,7 +67,7 @@ def evaluate(
 
 def predict(
     model: nnx.Module,
-    data: Data,
+    data: Any,
     *,
     batch_size: int | None = None,
     progress: bool | None = None,
@@ -90,12 +91,15 @@ def predict(
     Raises:
         BadValueError: If the data is empty, or an output does not have one row for each example.
     """
-    source = _source(data if isinstance(data, tuple | Mapping) else (data,), batch_size)
+    if not isinstance(data, tuple | Mapping):
+        data = (data,)
+    source = _source(data, batch_size)
     member = Member(model, None, functools.partial(_call, kwargs), seed_of(0, 0))
-    outputs, filled = None, 0
+    outputs: list[np.ndarray] = []
+    filled = 0
     for chunk, results in _results(prediction_step, member, source, None, progress):
         leaves, structure = jax.tree.flatten(results)
-        if outputs is None:
+        if not outputs:
             outputs = [np.empty((source.size or 0, *leaf.shape[2:]), leaf.dtype) for leaf in leaves]
         for output, leaf in zip(outputs, leaves, strict=True):
             if leaf.shape[1:] != (chunk.lengths[0], *output.shape[1:]):
@@ -103,11 +107,11 @@ def predict(
                     f"predict joins outputs along their first axis, but a batch of {chunk.lengths[0]} "
                     f"examples gave {describe(leaf[0])}."
                 )
-            output[filled : filled + len(leaf) * leaf.shape[1]] = leaf.reshape(
-                len(leaf) * leaf.shape[1], *leaf.shape[2:]
-            )
-        filled += len(leaves[0]) * chunk.lengths[0] if leaves else 0
-    return jax.tree.unflatten(structure, outputs or [])
+            examples = len(leaf) * chunk.lengths[0]
+            output[filled : filled + examples] = leaf.reshape(examples, *leaf.shape[2:])
+        if leaves:
+            filled += examples
+    return jax.tree.unflatten(structure, outputs)
 
 
 def _call(kwargs: Keywords, model: Any, *inputs: Any) -> Any:
@@ -127,14 +131,14 @@ def _source(data: Data, batch_size: int | None) -> Source:
 
 
 def _results(
-    step: Step, member: Member, source: Source, mesh: jax.sharding.Mesh | None, wanted: bool | None
+    step: StepFunction, member: Member, source: Source, mesh: jax.sharding.Mesh | None, wanted: bool | None
 ) -> Iterator[tuple[Chunk, Any]]:
     require_module(member.model)
-    trial = Team([member], placement_for(mesh, "data")).trial(step)
+    evaluator = Evaluator(ModelArrays(member, placement_for(mesh, "data"), holds=False), step)
     progress = Progress(wanted, source.steps, 0, only_if_long=True)
     try:
         for chunk in source.whole():
-            for (results,) in trial.run(chunk):
+            for (results,) in evaluator.run(chunk):
                 yield chunk, results
             progress.advance(chunk.steps)
     finally:

@@ -10,8 +10,8 @@ from flax import nnx
 
 import layerseq as ls
 from layerseq.optim.update import Update
-from layerseq.rolling import storage
-from layerseq.rolling.runs import find_runs
+from layerseq.packs import storage
+from layerseq.packs.runs import find_runs
 from tests.helpers import assert_close, blocks, inputs, linear, moments, products, square, train_step
 
 

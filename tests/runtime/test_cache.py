@@ -13,8 +13,8 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
-from layerseq.rolling import storage
-from layerseq.runtime import cache
+from layerseq.packs import storage
+from layerseq.runtime import tracing
 from layerseq.upstream import flax
 from tests.helpers import (
     arrays,
@@ -61,7 +61,7 @@ def test_like_models_and_switching_modes_share_their_traces():
     step, x = ls.jit(lambda m, o, x: (m.train(), train_step(m, o, x))), inputs()
     evaluate = ls.jit(lambda m, x: (m.eval(), square(m, x)))
     for seed in range(3):
-        with counting(cache, "_trace") as traced:
+        with counting(tracing, "trace") as traced:
             model, optimizer = pair(seed=seed, dropout=0.1)
             for _ in range(2):
                 step(model, optimizer, x), evaluate(model, x)
@@ -137,7 +137,7 @@ def test_hold_takes_turns_between_two_arrays_and_overwrites_none_that_it_gave_ou
     assert addresses[2:] == addresses[:2] * 2
 
 
-@pytest.mark.parametrize("limit", [None, "hold.MOST_BYTES_KEPT", "execute._FEWEST_BYTES_REUSED"])
+@pytest.mark.parametrize("limit", [None, "holding.MOST_BYTES_KEPT", "executor._FEWEST_BYTES_REUSED"])
 def test_hold_equals_plain_calls_however_the_block_ends(limit, monkeypatch):
     if limit:
         monkeypatch.setattr(f"layerseq.runtime.{limit}", 0)
@@ -169,7 +169,7 @@ def test_hold_equals_plain_calls_however_the_block_ends(limit, monkeypatch):
 
 def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
     """Checking the new state needs no copy of it, so the temporary memory is about that of the gradient."""
-    monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
     (model, optimizer), (twin, plain), x = pair(8, width=256), pair(8, width=256), inputs(2, 256)
     size, compiled, compile_ = 8 * 257 * 256 * 4, [], jax.stages.Lowered.compile
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: compiled.append(compile_(self)) or True)
@@ -185,7 +185,7 @@ def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
 
 @pytest.mark.parametrize("way", ["fit", "hold"])
 def test_a_large_state_is_copied_once_and_not_for_each_call(way, monkeypatch):
-    monkeypatch.setattr("layerseq.runtime.hold.MOST_BYTES_KEPT", 0)
+    monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
 
     def copied(steps):
         model, optimizer = pair()
@@ -223,7 +223,7 @@ def test_a_variable_is_never_a_constant_of_the_program():
     function = ls.jit(lambda x: teacher(x))
     function(inputs())
     teacher.kernel[...] += 1
-    with counting(cache, "_trace") as traced:
+    with counting(tracing, "trace") as traced:
         assert_close(function(inputs()), teacher(inputs()))
     assert not traced.called
 

@@ -237,9 +237,8 @@ def programs(draw):
 
 @pytest.mark.parametrize("part", range(2 if COUNT else 1))
 def test_generated_programs_equal_eager_python(part, monkeypatch):
-    if part == 0:  # These small programs then take the paths of deep and wide ones.
-        monkeypatch.setattr("layerseq.runtime.state._MANY_NODES", 0)
-        monkeypatch.setattr("layerseq.runtime.execute._FEWEST_BYTES_REUSED", 0)
+    if part == 0:  # These small programs then take the path of wide ones.
+        monkeypatch.setattr("layerseq.runtime.executor._FEWEST_BYTES_REUSED", 0)
     held = []
 
     @settings(max_examples=COUNT or 12, derandomize=not COUNT, phases=[Phase.generate])

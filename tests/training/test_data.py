@@ -14,7 +14,7 @@ import scipy.sparse
 from flax import nnx
 
 import layerseq as ls
-from layerseq.training import team
+from layerseq.training.trainer import compiled_loop
 from tests.helpers import arrays, assert_close, assert_same_bits, blocks, compilations, inputs, linear, square
 
 X = np.array([[1.0, 0], [2, 1], [3, 1]])
@@ -91,7 +91,7 @@ def test_a_memmap_is_read_batch_by_batch(tmp_path):
 def test_streamed_and_resident_arrays_give_the_same_batches(monkeypatch):
     x, options = np.arange(46.0).reshape(23, 2), {"batch_size": 4, "epochs": 3}
     resident = fit((x,), **options)
-    monkeypatch.setattr("layerseq.training.from_arrays.MOST_BYTES_ON_DEVICE", 0)
+    monkeypatch.setattr("layerseq.training.data.arrays.MOST_BYTES_ON_DEVICE", 0)
     assert_same_bits(dict(fit((x,), **options)), dict(resident))
 
 
@@ -120,7 +120,7 @@ def test_a_steady_epoch_moves_only_indices_and_metrics(monkeypatch):
     def guard(epoch, *_):
         if epoch == 0:
             monkeypatch.setattr(jax, "device_put", noting(jax.device_put))
-            monkeypatch.setattr(team, "_sent", noting(team._sent))
+            monkeypatch.setattr(compiled_loop, "_sent", noting(compiled_loop._sent))
             stack.enter_context(jax.transfer_guard("disallow"))
 
     with contextlib.ExitStack() as stack:

@@ -1,0 +1,114 @@
+"""What an optimizer holds. The functions of this package work on it, and `Optimizer` is their public face."""
+
+import contextlib
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from layerseq.autodiff.structure import Filter
+from layerseq.errors import BadTypeError
+from layerseq.optim.settings import Edited, Options, Subject
+from layerseq.optim.slots import PieceKey, Skeleton
+from layerseq.optim.store import Store
+from layerseq.runtime.following import Follower
+
+
+class Link(NamedTuple):
+    """The very module and Variables that an optimizer last saw."""
+
+    model: nnx.Module | None  # None for a slice that was loaded from a file
+    variables: tuple[nnx.Variable[jax.Array], ...]
+    # "part" once it was given a larger model; "whole" if it is known to have stepped its own module before.
+    role: Literal["part", "whole", None] = None
+
+    def is_of(self, variables: Sequence[nnx.Variable[jax.Array]]) -> bool:
+        """Whether these are its Variables, in order."""
+        return len(variables) == len(self.variables) and all(map(operator.is_, variables, self.variables))
+
+
+class OptimizerFields(Follower):
+    """The fields of an `Optimizer`.
+
+    The link and the clock lie in `__slots__`, where Flax does not look: `nnx.state(optimizer)` must not hold
+    the model. So Flax's copies have neither. Flax refuses `__slots__` on its own subclasses, hence this base.
+    """
+
+    if not TYPE_CHECKING:  # mypy does not see that an `Optimizer` has a `__dict__` for the other fields.
+        __slots__ = ("_clock", "_link")
+
+    tx: optax.GradientTransformation
+    wrt: Filter
+    _options: Options
+    _wide: bool  # whether Optax sees bfloat16 as float32
+    _subject: Subject
+    _skeleton: Skeleton
+    _edited: Edited
+    _store: Store
+    _link: Link
+    _clock: nnx.Variable[jax.Array]  # how many updates it has made
+
+
+def configure(
+    optimizer: OptimizerFields, tx: optax.GradientTransformation, wrt: Filter, options: Options
+) -> None:
+    """Sets all that is no state."""
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise BadTypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3); got {tx!r}.")
+    if isinstance(tx, optax.MultiSteps):
+        tx = tx.gradient_transformation()
+    if isinstance(wrt, list):
+        wrt = tuple(wrt)  # Flax hashes static attributes.
+    optimizer.tx = tx
+    optimizer.wrt = wrt
+    optimizer._options = options
+
+
+def replace_state(
+    optimizer: OptimizerFields,
+    subject: Subject,
+    skeleton: Skeleton,
+    pieces: Mapping[PieceKey, jax.Array],
+    edited: Edited,
+) -> None:
+    """Gives the optimizer this state."""
+    optimizer._store = nnx.data(Store(pieces))
+    optimizer._subject = subject
+    optimizer._skeleton = skeleton
+    optimizer._edited = edited
+
+
+def link_of(optimizer: OptimizerFields) -> Link | None:
+    """The optimizer's link; None in a copy that Flax made."""
+    return getattr(optimizer, "_link", None)
+
+
+def set_link(optimizer: OptimizerFields, link: Link) -> None:
+    """Makes these the Variables that the state belongs to."""
+    object.__setattr__(optimizer, "_link", link)  # Flax's own setter would list it as an attribute.
+    clock_of(optimizer)
+
+
+def clock_of(optimizer: OptimizerFields) -> nnx.Variable[jax.Array]:
+    """The Variable that counts the updates. A copy that Flax made gets one at zero."""
+    if not hasattr(optimizer, "_clock"):
+        object.__setattr__(optimizer, "_clock", nnx.OptState(jnp.zeros((), jnp.int32)))
+    return optimizer._clock
+
+
+@contextlib.contextmanager
+def all_or_nothing(optimizer: OptimizerFields) -> Iterator[None]:
+    """Puts the fields back if the block fails."""
+    attributes = dict(vars(optimizer))
+    link = link_of(optimizer)
+    try:
+        yield
+    except BaseException:
+        vars(optimizer).update(attributes)
+        if link is not None:
+            set_link(optimizer, link)
+        raise

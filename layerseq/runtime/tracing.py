@@ -1,0 +1,114 @@
+"""Learns what a call does to a state, by making it with tracers in the real objects."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from layerseq.arrays import Leaf, type_of
+from layerseq.graph.loan import Changes, Kept, Loan
+from layerseq.packs import rows
+from layerseq.packs.layout import Restore, traced_arrays
+from layerseq.rolling import scope
+from layerseq.rolling.planner import Planner
+from layerseq.rolling.run import run
+from layerseq.rolling.scope import Scope
+from layerseq.rolling.tokens import Tokens
+from layerseq.runtime.call import Call
+from layerseq.runtime.program import Program, shared_program
+from layerseq.runtime.state import State
+from layerseq.upstream import traces
+from layerseq.upstream.jaxprs import ArrayType
+
+
+class Effects(NamedTuple):
+    """What the outputs of a call mean. The first replace the groups in `changed`, with the same types."""
+
+    changed: tuple[int, ...]
+    changes: Changes  # the result, and all else that the call did
+    restore: Restore  # makes the leaves of `changes` from the other outputs
+    # For each node that `changes` speaks of, its number now or a box with itself; None if nothing has moved.
+    numbers: tuple[int | list[object], ...] | None = None
+
+    @property
+    def changes_only_values(self) -> bool:
+        """Whether the call only gives arrays new values, so that a compiled loop can repeat it."""
+        return not (self.changes.edits or self.changes.targets or self.changes.created)
+
+    def nodes(self, state: State) -> list[object]:
+        """The nodes to apply `changes` to."""
+        nodes = state.graph.nodes
+        if self.numbers is None:
+            return nodes
+        return [nodes[number] if isinstance(number, int) else number[0] for number in self.numbers]
+
+
+class Trace(NamedTuple):
+    """What a call computes, and what it does with that."""
+
+    program: Program
+    effects: Effects
+    is_personal: bool  # whether the program calls a user's function when it runs
+    warnings: frozenset[str] = frozenset()
+
+
+def observe(state: State, call: Call, arrays: Sequence[Leaf]) -> tuple[list[jax.Array], Effects]:
+    """Makes the call with `arrays` in the real objects, and undoes it. Returns its outputs."""
+    graph, count = state.graph, len(state.groups)
+    graph.read_values()
+    try:
+        lent = state.layout.unpack(arrays[:count])
+        with Loan(graph, lent) as loan:
+            changes, leaves = loan.changes(call(arrays[count:]))
+    finally:
+        graph.forget_values()
+    leaves = [leaf if isinstance(leaf, jax.Array | Kept) else jnp.asarray(leaf) for leaf in leaves]
+    first_target = len(leaves) - len(changes.targets)
+    written = dict(zip(changes.targets, leaves[first_target:], strict=True))
+    changed = _take_groups(state, lent, written)
+    others, restore = traced_arrays([*leaves[:first_target], *written.values()])
+    effects = Effects(tuple(changed), changes._replace(targets=tuple(written)), restore)
+    return [*changed.values(), *others], effects
+
+
+def _take_groups(state: State, lent: list[jax.Array], written: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    """The new array of each group that was written to and kept its type. Its leaves leave `written`."""
+    changed = {}
+    for number, group in enumerate(state.groups):
+        touched = [index for index in group if index in written]
+        if not touched or not all(_is_like(written[index], lent[index]) for index in touched):
+            continue
+        values = [written.pop(index, lent[index]) for index in group]
+        changed[number] = rows.stack(values) if len(group) > 1 else values[0]
+    return changed
+
+
+def _is_like(a: jax.Array, b: jax.Array) -> bool:
+    one, other = type_of(a), type_of(b)
+    return (one.shape, one.dtype, one.weak_type) == (other.shape, other.dtype, other.weak_type)
+
+
+def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> Trace:
+    """Traces a call on arrays of these types, and rolls it. It may be differentiated `order` times."""
+    settings = Scope(state.pack, state.held_twice, order)
+    observed: list[Effects] = []
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        with scope.entered(settings):
+            outputs, effects = observe(state, call, arrays)
+        observed.append(effects)
+        return outputs
+
+    def rolled(*arrays: jax.Array) -> list[jax.Array]:
+        with scope.entered(settings):
+            return run(plan, arrays)
+
+    with traces.fresh_caches():
+        jaxpr = jax.make_jaxpr(function)(*types)
+    plan = Planner(settings).plan(jaxpr)
+    if not plan.is_plain:
+        jaxpr = jax.make_jaxpr(rolled)(*types)
+    tokens = Tokens()
+    program = shared_program(jaxpr, tokens.jaxpr(jaxpr, order), call.name)
+    return Trace(program, observed[0], tokens.is_personal)

@@ -1,0 +1,1 @@
+"""From the data that users have to chunks of batches. It knows no models."""

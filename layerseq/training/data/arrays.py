@@ -1,0 +1,209 @@
+"""Batches that are cut from arrays."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from layerseq.arrays import Array, describe, is_key
+from layerseq.errors import BadValueError
+from layerseq.graph import kinds
+from layerseq.graph.graph import Graph
+from layerseq.training.data import conversion
+from layerseq.training.data.chunks import SAMPLED_BYTES, Chunk, Source, checksum, encode_batch
+
+# Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
+MOST_BYTES_ON_DEVICE = 512 << 20
+# The limits of one chunk.
+_MOST_STEPS = 4096
+_MOST_INDICES = 1 << 17
+_MOST_STREAMED_STEPS = 128
+_FEWEST_STREAMED_BYTES = 1 << 20
+_MOST_STREAMED_BYTES = 16 << 20
+
+
+class Arrays(Source):
+    """Arrays, cut along the first axis. `seed` shuffles them; `stream` keeps them off the device."""
+
+    size: int
+    steps: int
+
+    def __init__(
+        self, name: str, data: tuple[Any, ...], batch_size: int | None, seed: int | None, stream: bool
+    ):
+        self._name = name
+        self._seed = seed
+        self._given: list[object] = []  # the user's own objects
+
+        def convert(value: object) -> Array:
+            self._given.append(value)
+            return _column(value, name, stream)
+
+        converted = conversion.map_leaves(convert, data, lambda node: isinstance(node, list))
+        self._spec, self._objects, self._leaves = encode_batch(converted)
+        self.size = _common_length(self._leaves, name)
+        self._batch_size = min(batch_size or self.size, self.size)
+        self.steps = math.ceil(self.size / self._batch_size)
+
+        on_host = [leaf for leaf in self._leaves if isinstance(leaf, np.ndarray)]
+        total_bytes = sum(leaf.size * conversion.narrow_dtype(leaf).itemsize for leaf in on_host)
+        has_file = any(isinstance(leaf, np.memmap) for leaf in on_host)
+        self._is_streamed = stream or has_file or total_bytes > MOST_BYTES_ON_DEVICE
+        self._room = self._most_steps(total_bytes)
+        self._on_device: list[Array] | None = None
+        self._is_exposed = False
+        self._orders: dict[int, np.ndarray] = {}  # by epoch
+
+    def _most_steps(self, total_bytes: int) -> int:
+        """How many batches a chunk has room for. All chunks have the same, so that one program serves."""
+        if self.steps == 1:
+            return _MOST_STEPS
+        if not self._is_streamed:
+            return max(1, min(_MOST_STEPS, _MOST_INDICES // self._batch_size))
+        batch_bytes = max(1, total_bytes // self.steps)
+        wanted = max(_FEWEST_STREAMED_BYTES // batch_bytes, _power_of_two_from(self.steps))
+        return max(1, min(wanted, _MOST_STREAMED_STEPS, _MOST_STREAMED_BYTES // batch_bytes))
+
+    def expect(self, steps: int) -> None:
+        self._room = min(self._room, max(_MOST_STREAMED_STEPS, _power_of_two_from(steps)))
+
+    def expose_to(self, code: Sequence[object]) -> None:
+        writable = [leaf for leaf in self._leaves if kinds.is_writable(leaf)]
+        if not writable or self._is_streamed:
+            return
+        reached = Graph(code).nodes
+        arrays = [node for node in reached if isinstance(node, np.ndarray)]
+        reaches_given = not set(map(id, reached)).isdisjoint(map(id, self._given))
+        shares_memory = any(np.may_share_memory(array, leaf) for array in arrays for leaf in writable)
+        self._is_exposed = reaches_given or shares_memory
+
+    def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
+        if self._is_exposed:  # The copy on the device may be out of date.
+            self._on_device = None
+        left = int(min(most, (until - self.epoch) * self.steps - self.index))
+        while left > 0:
+            chunk = self._chunk(left)
+            left -= chunk.steps
+            epochs, index = divmod(self.index + chunk.steps, self.steps)
+            self.seek(self.epoch + epochs, index, self.done + chunk.steps)
+            if self._seed is not None:
+                self._orders = {epoch: order for epoch, order in self._orders.items() if epoch >= self.epoch}
+            yield chunk
+
+    def peek(self) -> Chunk:
+        return self._chunk(1)
+
+    def fingerprint(self) -> int:
+        return checksum(self._leaves, SAMPLED_BYTES)
+
+    def look_ahead(self, steps: int) -> None:
+        if self.steps > 1:
+            for epoch in range(self.epoch, self.epoch + math.ceil(steps / self.steps)):
+                self._order_of(epoch)
+
+    def _chunk(self, most: int) -> Chunk:
+        """The next like batches. A short last batch keeps its own size, and so is a chunk of its own."""
+        steps = min(most, self._room)
+        if self.steps == 1:
+            leaves = self._whole_arrays()
+            return Chunk(self._spec, self._objects, leaves, None, steps, self._room, self.done, (self.size,))
+        full_batches, short_size = divmod(self.size, self._batch_size)
+        if self.index == full_batches:
+            steps = 1
+            rows = self._order_of(self.epoch)[None, -short_size:]
+        else:
+            if short_size:
+                steps = min(steps, full_batches - self.index)
+            rows = self._full_rows(steps)
+        chunk = Chunk(self._spec, self._objects, [], rows, steps, len(rows), self.done, rows.shape[1:])
+        if self._is_streamed:
+            return chunk._replace(
+                leaves=[self._gathered(leaf, rows, steps) for leaf in self._leaves], rows=None
+            )
+        return chunk._replace(leaves=self._whole_arrays())
+
+    def _full_rows(self, steps: int) -> np.ndarray:
+        """The examples of each of the next full batches, through as many epochs as it takes."""
+        per_epoch = self.size // self._batch_size
+        rows = np.zeros((self._room, self._batch_size), np.int32 if self.size < 2**31 else np.int64)
+        epoch, start, filled = self.epoch, self.index, 0
+        while filled < steps:
+            batches = self._order_of(epoch)[: per_epoch * self._batch_size].reshape(per_epoch, -1)
+            taken = batches[start : start + steps - filled]
+            rows[filled : filled + len(taken)] = taken
+            epoch, start, filled = epoch + 1, 0, filled + len(taken)
+        return rows
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        """The examples in the order in which an epoch takes them."""
+        if self._seed is None:
+            if not self._orders:
+                self._orders[0] = np.arange(self.size)
+            return self._orders[0]
+        if epoch not in self._orders:
+            self._orders[epoch] = np.random.default_rng([self._seed, epoch]).permutation(self.size)
+        return self._orders[epoch]
+
+    def _whole_arrays(self) -> list[Array]:
+        """All the data: on the device unless it is streamed, and as a list of one batch if it is one."""
+        if self._on_device is not None:
+            return self._on_device
+        arrays = self._leaves
+        if self.steps == 1:
+            arrays = [array[None] for array in arrays]
+        arrays = [conversion.narrowed(array, self._name) for array in arrays]
+        if not self._is_streamed:
+            arrays = self._on_device = list(map(conversion.to_device, arrays))
+        return arrays
+
+    def _gathered(self, leaf: Array, rows: np.ndarray, steps: int) -> Array:
+        """The first `steps` batches of one array, with room for the rest."""
+        if not isinstance(leaf, np.ndarray):
+            return leaf[rows]
+        used = rows[:steps]
+        first, last = used[0, 0], used[-1, -1]
+        if self._seed is None and last - first + 1 == used.size:  # A slice copies nothing.
+            taken = leaf[first : last + 1].reshape(*used.shape, *leaf.shape[1:])
+        else:
+            taken = leaf[used]
+        narrowed = conversion.narrowed(taken, self._name)
+        if steps == len(rows):
+            return narrowed
+        padded = np.empty((len(rows), *narrowed.shape[1:]), narrowed.dtype)
+        padded[:steps] = narrowed
+        return padded
+
+
+def _column(value: object, name: str, stream: bool) -> Array:
+    """One of the user's arrays, in a form that batches can be cut from."""
+    try:
+        array = conversion.as_array(np.asarray(value) if isinstance(value, list) else value, name)
+    except ValueError as error:
+        raise BadValueError(f"{name} has a list that is no rectangular array: {error}") from None
+    if not np.ndim(array):
+        raise BadValueError(f"{name} has {describe(value)}, with no axis of examples to cut batches from.")
+    if not isinstance(array, np.memmap):  # A file is checked batch by batch, as it is read.
+        conversion.require_fitting(array, name)
+    if isinstance(array, np.ndarray) or is_key(array):
+        return array
+    is_free = isinstance(array, jax.Array) and array.sharding.num_devices == 1 and not array.committed
+    if is_free and not stream:
+        return array
+    return np.asarray(array)
+
+
+def _common_length(leaves: list[Array], name: str) -> int:
+    lengths = [len(leaf) for leaf in leaves]
+    if len(set(lengths)) > 1:
+        raise BadValueError(
+            f"the arrays in {name} have unequal lengths {lengths}; each needs one row per example."
+        )
+    if not any(lengths):
+        raise BadValueError(f"{name} is empty: it has no examples.")
+    return lengths[0]
+
+
+def _power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()

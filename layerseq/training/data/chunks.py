@@ -1,0 +1,114 @@
+"""Chunks, which are several like batches for one compiled call, and what a source of them offers."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from layerseq.arrays import Array, PyTree, is_key
+from layerseq.errors import BadTypeError
+from layerseq.graph.encoder import Encoder, Mode
+from layerseq.graph.specs import Spec, decode
+from layerseq.paths import is_node
+
+SAMPLED_BYTES = 16 << 20
+
+# A tuple or dict of arrays, or an iterable of batches.
+Data = tuple[Any, ...] | Mapping[Any, Any] | Iterable[Any]
+
+
+class Chunk(NamedTuple):
+    """`steps` batches, with `room` for more.
+
+    Batch i is `leaf[rows[i]]` of each leaf. Without `rows` it is `leaf[i]`, or `leaf[0]` if there is no
+    other.
+    """
+
+    spec: Spec
+    objects: list[object]  # the things in a batch that are no arrays, and have an identity
+    leaves: list[Array]
+    rows: np.ndarray | None
+    steps: int
+    room: int
+    first: int  # how many batches came before
+    lengths: tuple[int, ...]  # of the arrays and lists in a batch
+
+    def abstract_batch(self) -> PyTree:
+        """One batch, with shapes and dtypes in place of its arrays."""
+        examples = () if self.rows is None else self.rows.shape[1:]
+        types = [jax.ShapeDtypeStruct((*examples, *leaf.shape[1:]), leaf.dtype) for leaf in self.leaves]
+        return decode(self.spec, iter(types), self.objects)
+
+    def arrays_of(self, number: int) -> list[Array]:
+        """The arrays of one batch."""
+        if self.rows is not None:
+            return [leaf[self.rows[number]] for leaf in self.leaves]
+        return [leaf[min(number, len(leaf) - 1)] for leaf in self.leaves]
+
+
+def encode_batch(batch: PyTree) -> tuple[Spec, list[object], list[Any]]:
+    """A batch's spec, objects, and arrays or numbers."""
+    encoder = Encoder()
+    spec = encoder.encode(batch, Mode.TREE)
+    if any(map(is_node, encoder.nodes)):
+        raise BadTypeError("a batch holds an NNX module or Variable. Make it part of the model instead.")
+    return spec, encoder.nodes, encoder.leaves
+
+
+class Source:
+    """Batches without end, epoch after epoch.
+
+    It has given `index` batches of epoch `epoch`, and `done` in all.
+    """
+
+    size: int | None = None  # examples
+    steps: int | None = None  # batches in an epoch
+    epoch = index = done = 0
+
+    def seek(self, epoch: int, index: int, done: int) -> None:
+        """Goes to a position."""
+        self.epoch, self.index, self.done = epoch, index, done
+
+    def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
+        """The next batches: `most` of them, or up to the start of epoch `until`."""
+        raise NotImplementedError
+
+    def whole(self) -> Iterator[Chunk]:
+        """The batches of one epoch, numbered from 0."""
+        self.seek(self.epoch, 0, 0)
+        return self.read(until=self.epoch + 1)
+
+    def peek(self) -> Chunk:
+        """The first batch of the next epoch, without using it up."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> int | None:
+        """A checksum of a sample of the data, where that can be read without harm."""
+        return None
+
+    def expose_to(self, code: Sequence[object]) -> None:
+        """Tells that this code will run between reads, and may write to the data."""
+
+    def expect(self, steps: int) -> None:
+        """Tells that no read will be longer than this."""
+
+    def look_ahead(self, steps: int) -> None:
+        """Uses the time in which the device works to prepare about as many steps, if that reads no data."""
+
+    def close(self) -> None:
+        """Ends any reading ahead."""
+
+
+def checksum(arrays: Iterable[Array], most_bytes: int) -> int:
+    """A checksum of evenly spaced rows, up to so many bytes of each array."""
+    total = 0
+    for array in arrays:
+        if is_key(array):
+            array = jax.random.key_data(array)
+        if array.ndim:
+            array = array[:: array.nbytes // most_bytes + 1]
+        total = zlib.crc32(np.asarray(array).tobytes(), total)
+    return total

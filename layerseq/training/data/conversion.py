@@ -1,0 +1,132 @@
+"""Turns the arrays that people have into the arrays that JAX takes, or says why it cannot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq.arrays import Array, PyTree
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.functions import package_of
+
+_ALIGNMENT = 64
+
+
+def _is_from(value: Any, package: str) -> bool:
+    return any(package_of(base.__module__) == package for base in type(value).__mro__)
+
+
+def as_array(value: Any, name: str) -> Any:
+    """`value` in NumPy if it is an array of NumPy, PyTorch or pandas, or a column; else as it is."""
+    if isinstance(value, jax.Array | str | bytes):
+        return value
+    if _is_from(value, "scipy") and hasattr(value, "toarray"):
+        raise BadTypeError(
+            f"{name} has a SciPy sparse matrix. Pass matrix.toarray(), or yield dense batches."
+        )
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise BadTypeError(
+            f"{name} has a masked array, and JAX has no masks. "
+            "Pass array.filled(...), and the mask beside it."
+        )
+    if _is_from(value, "torch") and hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # PyTorch does not know NumPy's bfloat16.
+            value = value.float().numpy().astype(jnp.bfloat16)
+    if isinstance(value, Sequence) and not isinstance(value, list | tuple):
+        value = np.asarray(value[:])
+    if not hasattr(value, "__array__"):
+        return value
+    array = value if isinstance(value, np.memmap) else np.asarray(value)
+    if array.dtype.kind == "O" and _is_from(value, "pandas"):
+        array = _from_table(value, name)
+    if array.dtype.names:
+        raise BadTypeError(
+            f"{name} has a structured array. "
+            f"Pass its fields apart, as in (array[{array.dtype.names[0]!r}], ...)."
+        )
+    if array.dtype.kind in "OSUMm":
+        raise BadTypeError(
+            f"{name} has an array of dtype {array.dtype}. JAX takes numbers and Booleans only."
+        )
+    return array
+
+
+def _from_table(table: Any, name: str) -> np.ndarray:
+    """A table whose columns have several dtypes, or a column of one of pandas's own."""
+    columns = table.items() if table.ndim == 2 else [(table.name, table)]
+    for label, column in columns:
+        if column.dtype.kind not in "biuf":
+            fault = f"has the dtype {column.dtype}"
+        elif column.isna().any():
+            fault = "has missing values"
+        else:
+            continue
+        raise BadTypeError(f"the column {label!r} of {name} {fault}. JAX takes numbers and Booleans only.")
+    return table.to_numpy(dtype=float)
+
+
+def narrow_dtype(array: Array) -> np.dtype:
+    """The dtype that JAX will give an array."""
+    if not isinstance(array, np.ndarray):
+        return array.dtype
+    return jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+
+
+def require_fitting(array: Array, name: str) -> None:
+    """Raises if JAX would wrap some of an array's integers around."""
+    dtype = narrow_dtype(array)
+    if dtype != array.dtype and dtype.kind in "iu" and array.size:
+        limits = np.iinfo(dtype)
+        if array.min() < limits.min or array.max() > limits.max:
+            raise BadValueError(
+                f"{name} has integers that do not fit in {dtype}. Rescale them, or set jax_enable_x64."
+            )
+
+
+def narrowed(array: Array, name: str) -> Array:
+    """An array in the dtype that JAX will give it."""
+    if not isinstance(array, np.ndarray):
+        return array
+    require_fitting(array, name)
+    with np.errstate(over="ignore"):  # An infinite input shows as a divergence.
+        return np.asarray(array).astype(narrow_dtype(array), copy=False)
+
+
+def to_device(array: Array) -> jax.Array:
+    """An array on the default device, where later writes to a NumPy array do not show."""
+    if not isinstance(array, np.ndarray) or jax.default_backend() != "cpu":
+        return jax.device_put(array)
+    # On a CPU, JAX takes aligned memory as it is. NumPy copies several times faster, into huge pages.
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    aligned = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return jax.device_put(aligned, may_alias=True)
+
+
+def map_leaves(
+    function: Callable[[Any], Any], tree: PyTree, is_leaf: Callable[[Any], bool] = lambda node: False
+) -> PyTree:
+    """Like `jax.tree.map`, but mappings become dicts and keep their order."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, item, is_leaf) for key, item in tree.items()}
+
+    def visit(node: Any) -> Any:
+        return map_leaves(function, node, is_leaf) if isinstance(node, Mapping) else function(node)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Mapping) or is_leaf(node))
+
+
+def lengths_in(batch: PyTree) -> list[int]:
+    """The length of each array, and of each list of numbers or strings, in a batch."""
+    leaves = jax.tree.leaves(batch, is_leaf=_is_column)
+    return [len(leaf) for leaf in leaves if _is_column(leaf) or np.ndim(leaf)]
+
+
+def _is_column(node: object) -> bool:
+    if not isinstance(node, list):
+        return False
+    return all(isinstance(item, int | float | str | np.generic) or _is_column(item) for item in node)

@@ -1,0 +1,1 @@
+"""One run of `fit`: its schedule, validation and callbacks, its history, stopping, and resuming."""

@@ -1,0 +1,96 @@
+"""`Log`: collects one member's history, and stops the member when it diverges."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from layerseq.errors import DivergenceError
+from layerseq.training.run.history import History
+from layerseq.training.trainer.member import Member
+
+_MOST_SKIPS = 100
+
+
+class Log:
+    """What has happened to `member` in a run. With `skips`, it goes on after a step that is not finite."""
+
+    def __init__(self, member: Member, skips: bool):
+        self.member = member
+        self.steps = 0
+        self.skipped: list[int] = []
+        self.validated: list[int] = []
+        self.last_loss = np.nan
+        self.error: DivergenceError | None = None
+        self._skips = skips
+        self._pieces: dict[str, list[np.ndarray]] = {}
+
+    def restore(
+        self, values: Mapping[str, np.ndarray], skipped: Sequence[int], validated: Sequence[int]
+    ) -> None:
+        """Goes on from a saved history."""
+        self._pieces = {name: [array] for name, array in values.items()}
+        self.steps = len(values["loss"])
+        self.skipped = list(skipped)
+        self.validated = list(validated)
+
+    def add_steps(self, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
+        """Appends some steps' loss and metrics. Unless it `is_finite`, the last step was not applied."""
+        self.last_loss = float(metrics["loss"][-1])
+        count = len(metrics["loss"]) if is_finite else len(metrics["loss"]) - 1
+        applied = {name: values[:count].copy() for name, values in metrics.items()}
+        self._add(applied, self.steps, is_validation=False)
+        self.steps += count
+        if not is_finite:
+            self._skip_or_stop()
+
+    def _skip_or_stop(self) -> None:
+        position = self.steps + len(self.skipped)
+        just_before = list(range(position + 1 - _MOST_SKIPS, position))
+        if self._skips and self.skipped[-len(just_before) :] != just_before:
+            self.skipped.append(position)
+            return
+        cause = f"the loss is {self.last_loss}"
+        if np.isfinite(self.last_loss):
+            cause = "the loss is finite, but its update is not"
+        if self._skips:
+            cause += f", for the {_MOST_SKIPS}th time in a row"
+        self.fail(
+            f"training diverged at step {self.steps}: {cause}. The model and the optimizer are as they "
+            "were before it. Try a lower learning rate or gradient clipping, and check the data for NaN."
+        )
+
+    def fail(self, message: str) -> None:
+        """Stops the member, which has diverged."""
+        self.member.stopped = True
+        self.error = DivergenceError(message, self.steps, self.history())
+
+    def add_validation(self, metrics: Mapping[str, np.ndarray]) -> None:
+        """Appends the results of one validation."""
+        rows = {f"val_{name}": np.asarray(value)[None] for name, value in metrics.items()}
+        self._add(rows, len(self.validated), is_validation=True)
+        self.validated.append(self.steps)
+
+    def _add(self, metrics: Mapping[str, np.ndarray], rows_before: int, is_validation: bool) -> None:
+        # A metric that only some batches report is NaN at the others, so that all stay aligned.
+        count = len(next(iter(metrics.values())))
+        for name, pieces in self._pieces.items():
+            if name not in metrics and name.startswith("val_") == is_validation:
+                pieces.append(_gap(count, like=pieces[0]))
+        for name, values in metrics.items():
+            if name not in self._pieces and rows_before:
+                self._pieces[name] = [_gap(rows_before, like=values)]
+            self._pieces.setdefault(name, []).append(values)
+
+    def history(self) -> History:
+        """All that has been logged, in arrays that the caller may keep."""
+        history = History({"loss": np.zeros(0, np.float32)})
+        for name, pieces in self._pieces.items():
+            pieces[:] = [np.concatenate(pieces)]
+            history[name] = pieces[0].copy()
+        history.skipped = list(self.skipped)
+        history.validated = list(self.validated)
+        return history
+
+
+def _gap(rows: int, like: np.ndarray) -> np.ndarray:
+    return np.full((rows, *like.shape[1:]), np.nan, np.float32)

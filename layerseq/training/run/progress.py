@@ -1,0 +1,36 @@
+"""The progress bar."""
+
+import sys
+from typing import Any
+
+import jax
+
+_LONG_SECONDS = 2
+
+
+class Progress:
+    """Counts steps on a bar: by default on a terminal or in a notebook, and in one process only."""
+
+    def __init__(self, wanted: bool | None, total: int | None, done: int, only_if_long: bool = False):
+        delay = 0
+        if wanted is None:
+            delay = _LONG_SECONDS if only_if_long else 0
+            wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._bar: Any = None
+        self._shown: dict[str, str] = {}
+        if wanted and jax.process_index() == 0:
+            from tqdm.auto import tqdm  # In a notebook, importing it loads the widgets.
+
+            self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True, delay=delay)
+
+    def advance(self, steps: int, **values: float) -> None:
+        """Moves the bar on, and shows these values beside it."""
+        if self._bar is not None:
+            self._shown.update((name, f"{value:.4g}") for name, value in values.items())
+            self._bar.set_postfix(self._shown, refresh=False)
+            self._bar.update(steps)
+
+    def close(self) -> None:
+        """Ends the bar's line."""
+        if self._bar is not None:
+            self._bar.close()

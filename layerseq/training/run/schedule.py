@@ -1,0 +1,122 @@
+"""The arguments of a run that decide its batches and its pauses."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from layerseq.checkpoint.api import FilePath
+from layerseq.errors import BadTypeError, BadValueError, UsageError, require_count
+from layerseq.training.data.arrays import Arrays
+from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.sources import source_of
+from layerseq.training.run.history import History
+from layerseq.upstream.traces import is_tracing
+
+# A function of the epoch, the model and the history.
+Callback = Callable[[int, Any, History], object]
+
+
+class Schedule:
+    """The data of a run, its length, and what happens in its pauses. Making one checks all arguments."""
+
+    def __init__(
+        self,
+        *,
+        data: Data,
+        epochs: int | None,
+        steps: int | None,
+        every: int | None,
+        batch_size: int | None,
+        shuffle: bool,
+        seed: int,
+        validation: Data | None,
+        callbacks: Iterable[Callback],
+        checkpoint: FilePath | None,
+        prefetch: int,
+        progress: bool | None,
+        has_mesh: bool,
+    ):
+        if is_tracing():
+            raise UsageError(
+                "fit cannot run inside jit or another transform. Use ls.grad and Optimizer there."
+            )
+        if steps is not None and epochs is not None:
+            raise BadValueError("steps is the length of the run in place of epochs. Pass only one of them.")
+        if steps is None and epochs is None:
+            epochs = 1
+        self.epochs = _optional_count("epochs", epochs, least=0)
+        self.steps = _optional_count("steps", steps, least=0)
+        self.every = _optional_count("every", every, least=1)
+        batch_size = _optional_count("batch_size", batch_size, least=1)
+        self.seed = require_count("seed", seed, 0)
+        prefetch = require_count("prefetch", prefetch, 0)
+        self.checkpoint = checkpoint
+        self.progress = progress
+
+        order_seed = self.seed if shuffle else None
+        self.train = source_of("data", data, batch_size, order_seed, has_mesh, prefetch)
+        self.validation: Source | None = None
+        if validation is not None:
+            self.validation = source_of("validation", validation, batch_size, None, has_mesh, prefetch)
+        self.sources = list(filter(None, (self.train, self.validation)))
+        if batch_size and not any(isinstance(source, Arrays) for source in self.sources):
+            raise BadValueError(
+                f"batch_size cuts a tuple of arrays, but data is a {type(data).__name__} of ready "
+                "batches. Pass data=(x, y), or drop batch_size."
+            )
+        self._require_repeatable(data, validation)
+        # All that decides the order of the batches.
+        self.order = {"examples": self.train.size, "batch_size": batch_size, "seed": order_seed}
+
+        self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        if not all(map(callable, self.callbacks)):
+            raise BadTypeError("each callback must be a function of (epoch, model, history).")
+        # With nothing to do in between, one call may run the steps of several epochs.
+        self._pauses = bool(self.callbacks or self.validation or checkpoint is not None)
+        if self._pauses:
+            self.train.expect(self.every or self.train.steps or 1)
+        if self.validation:
+            self.validation.expect(self.validation.steps or 1)
+
+    def _require_repeatable(self, data: Data, validation: Data | None) -> None:
+        """Raises if an iterator would have to be read twice."""
+        spent = (
+            "is a generator or iterator, which would be spent in epoch 2. Pass a list, a DataLoader or "
+            "another object that can be iterated again"
+        )
+        has_epochs = (self.epochs or 0) > 1
+        if has_epochs and isinstance(data, Iterator):
+            raise BadValueError(f"data {spent}, or use steps=.")
+        outlasts_epoch = (self.steps or 0) > (self.train.steps or math.inf)
+        if (has_epochs or outlasts_epoch or self.every is not None) and isinstance(validation, Iterator):
+            raise BadValueError(f"validation {spent}.")
+
+    @property
+    def total(self) -> int | None:
+        """How many steps the run has, if that is known."""
+        if self.epochs is None:
+            return self.steps
+        return self.train.steps and self.train.steps * self.epochs
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run has had all of its batches."""
+        return self.train.done >= _limit(self.steps) or self.train.epoch >= _limit(self.epochs)
+
+    def until_pause(self) -> Iterator[Chunk]:
+        """The batches up to the next validation, callback or checkpoint."""
+        most_steps = _limit(self.steps) - self.train.done
+        last_epoch = _limit(self.epochs)
+        if self._pauses and self.every:
+            most_steps = min(most_steps, self.every - self.train.done % self.every)
+        elif self._pauses:
+            last_epoch = self.train.epoch + 1
+        return self.train.read(most_steps, last_epoch)
+
+
+def _optional_count(name: str, value: int | None, least: int) -> int | None:
+    return None if value is None else require_count(name, value, least)
+
+
+def _limit(count: int | None) -> float:
+    return math.inf if count is None else count

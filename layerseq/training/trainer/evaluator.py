@@ -1,0 +1,77 @@
+"""`Evaluator`: runs a step on the members without changing them. Their state advances in a copy."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from layerseq.arrays import Array, PyTree
+from layerseq.packs import storage
+from layerseq.runtime.tracker import LOCK
+from layerseq.training.data.chunks import Chunk
+from layerseq.training.trainer.compiled_loop import CompiledLoop
+from layerseq.training.trainer.ensemble_arrays import MemberArrays
+from layerseq.training.trainer.model_arrays import ModelArrays, Ready
+from layerseq.training.trainer.steps import StepFunction
+from layerseq.upstream.traces import is_on
+
+
+class Evaluator:
+    """One pass of `step` over some data."""
+
+    def __init__(self, arrays: MemberArrays, step: StepFunction):
+        self.members = arrays.members
+        self._arrays = arrays
+        self._step = step
+        self._advanced: dict[int, jax.Array] = {}  # the groups that the steps so far have changed
+        # Real copies of the members, once a step has changed more than the values of arrays.
+        self._copies: list[ModelArrays] = []
+
+    def run(self, chunk: Chunk) -> Iterator[list[PyTree]]:
+        """For some of the batches at a time, each member's results, with a row for each batch."""
+        chunk = self._arrays.placement.chunk(chunk)
+        start = 0
+        while start < chunk.steps:
+            steps, results = self._next_steps(chunk, start)
+            yield results
+            start += steps
+
+    def _next_steps(self, chunk: Chunk, start: int) -> tuple[int, list[PyTree]]:
+        if not self._copies:
+            ready = self._arrays.ready(self._step, chunk.abstract_batch())
+            for number, array in self._advanced.items():
+                ready.arrays[number] = array
+            if ready.trace.effects.changes_only_values and not is_on("disable_jit"):
+                return self._looped_steps(ready, chunk, start)
+            shares = self._arrays.shares(ready.arrays)
+            self._copies = list(map(_copy, self._arrays.each(), shares))
+        local = self._arrays.placement.local(chunk)
+        return 1, [self._single_step(copy, local, start) for copy in self._copies]
+
+    def _looped_steps(self, ready: Ready, chunk: Chunk, start: int) -> tuple[int, list[PyTree]]:
+        loop = CompiledLoop(self._arrays, ready, chunk, check=None)
+        with loop.running(start, min(loop.room, chunk.steps - start)) as started:
+            call = loop.finish(started)
+        if call.failure:
+            raise call.failure
+        self._advanced.update(zip(ready.trace.effects.changed, call.arrays, strict=True))
+        return call.steps, loop.results(call)
+
+    def _single_step(self, copy: ModelArrays, chunk: Chunk, number: int) -> PyTree:
+        with LOCK, copy.placement.context():
+            result = copy.run_once(self._step, chunk, number, eagerly=is_on("disable_jit")).commit()
+        return jax.tree.map(lambda array: np.asarray(array)[None], result)
+
+
+def _copy(original: ModelArrays, arrays: list[Array]) -> ModelArrays:
+    """A copy of a member and of all state that its loss reaches, with these arrays in it."""
+    graph, member = original.state.graph, original.member
+    leaves = original.state.layout.unpack(arrays, storage.unstack)
+    nodes = graph.copies(graph.leading_to(graph.state, [graph.root]), leaves)
+    copied = {
+        field: nodes[graph.numbers[id(getattr(member, field))]]
+        for field in ("model", "optimizer", "loss_fn")
+        if id(getattr(member, field)) in graph.numbers
+    }
+    return ModelArrays(dataclasses.replace(member, **copied), original.placement, holds=False)

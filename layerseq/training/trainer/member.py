@@ -1,0 +1,33 @@
+"""One model in training, alone or in an ensemble, with what its steps need."""
+
+import dataclasses
+
+import numpy as np
+from flax import nnx
+
+from layerseq.arrays import PyTree
+from layerseq.optim.optimizer import Optimizer
+from layerseq.packs.runs import Pack
+from layerseq.runtime.call import Call
+from layerseq.training.trainer.steps import Loss, StepFunction
+
+
+def seed_of(seed: int, member: int) -> np.ndarray:
+    """The data of the key that a member's other keys come from."""
+    return np.random.SeedSequence([seed, member]).generate_state(2)
+
+
+@dataclasses.dataclass(eq=False)
+class Member:
+    """One model in training. Without an optimizer, it is only evaluated."""
+
+    model: nnx.Module
+    optimizer: Optimizer | None
+    loss_fn: Loss
+    seed: np.ndarray
+    pack: Pack = "auto"
+    stopped: bool = False
+
+    def call(self, step: StepFunction, batch: PyTree) -> Call:
+        """The call of a step. Its leaves are the seed, the position of the batch, and the batch's own."""
+        return Call.of(step, (self.model, self.optimizer, self.loss_fn, self.seed, np.int32(0), batch))

@@ -1,0 +1,156 @@
+"""The arrays of one member, from its first step until they are given back."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq.arrays import Array, PyTree, Spread
+from layerseq.errors import UsageError
+from layerseq.graph.watch import Watch
+from layerseq.packs import storage
+from layerseq.runtime import executor
+from layerseq.runtime.call import Call
+from layerseq.runtime.executor import Outcome
+from layerseq.runtime.holder import Holder
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.state import State
+from layerseq.runtime.tracing import Trace
+from layerseq.runtime.tracker import LOCK, Traced, Tracker
+from layerseq.training.data.chunks import Chunk
+from layerseq.training.trainer.member import Member
+from layerseq.training.trainer.placement import Placement, put
+from layerseq.training.trainer.steps import StepFunction
+
+
+class Ready(NamedTuple):
+    """A traced step, with the arrays to run it on: one for each group of the state."""
+
+    trace: Trace
+    arrays: list[Array]
+    shardings: list[Spread]  # None where an array is on one device
+
+
+class ModelArrays:
+    """Traces a member's steps, and puts its state on its devices. If it `holds`, the model is held too."""
+
+    width = None  # Its arrays have no axis of members.
+
+    def __init__(self, member: Member, placement: Placement, holds: bool):
+        self.member = member
+        self.members = [member]
+        self.placement = placement
+        self.tracker = Tracker("the loss", member.pack, held_twice=not holds)
+        self._holder = Holder([member.model, member.optimizer] if holds and member.optimizer else [], "fit")
+        self._guard: Watch | None = None  # on the model and the optimizer, for as long as they are held
+
+    @property
+    def state(self) -> State:
+        """The state of the last step that was traced."""
+        assert self.tracker.state is not None
+        return self.tracker.state
+
+    def read(self, call: Call) -> list[Array]:
+        """The arrays for a call. Packs take the place of their rows."""
+        self._require_untouched()
+        state = self.tracker.current(call.roots)
+        self._hold(range(len(state.layout.packs)))
+        return state.read()
+
+    def ready(self, step: StepFunction, batch: PyTree) -> Ready:
+        """Traces a step, with the state on its devices."""
+        call = self.member.call(step, batch)
+        with LOCK:
+            arrays = self.read(call)
+            shardings = self.placement.state(arrays, [len(group) > 1 for group in self.state.groups])
+            self._place(arrays, shardings)
+            with self.placement.context():
+                return Ready(self.tracker.trace(call, arrays).trace, arrays, shardings)
+
+    def _place(self, arrays: list[Array], shardings: list[Spread]) -> None:
+        moves = {
+            number: sharding
+            for number, sharding in enumerate(shardings)
+            if sharding is not None and getattr(arrays[number], "sharding", None) != sharding
+        }
+        self._hold(moves)
+        for number, sharding in moves.items():
+            arrays[number] = moved = put(arrays[number], sharding)
+            holding = self.state.holding(number)
+            if holding is not None and self._holder.objects:
+                holding.replace(moved, is_owned=False)
+
+    def _hold(self, groups: Iterable[int]) -> None:
+        if not self._holder.objects:
+            return
+        self._holder.take(self.state, groups)
+        if self._guard is None:
+            self._guard = self._holder.watch(self.state)
+
+    def claim(self, ready: Ready, donate: bool) -> None:
+        """Holds the arrays that a step changes. With `donate`, they become copies that nobody else has."""
+        changed = ready.trace.effects.changed
+        self._hold(changed)
+        if not donate:
+            return
+        for number in changed:
+            holding = self.state.holding(number)
+            if holding is None:
+                ready.arrays[number] = storage.copy(jnp.asarray(ready.arrays[number]))
+            else:
+                holding.own()
+                ready.arrays[number] = holding.array
+
+    def keep(self, groups: Sequence[int], arrays: Sequence[Array]) -> None:
+        """Takes the new arrays of these groups."""
+        write = self.state.prepare_write(groups, arrays)
+        write()
+        if any(self.state.groups[number][0] not in self.state.graph.variables for number in groups):
+            self._guard = None  # A module's own attribute was written, and by us.
+
+    def run_once(self, step: StepFunction, chunk: Chunk, number: int, eagerly: bool) -> Outcome:
+        """Runs the step on one batch of a chunk, as `ls.jit` would. The caller may commit the outcome."""
+        batch = chunk.abstract_batch()
+        leaves = [self.member.seed, np.int32(chunk.first + number), *chunk.arrays_of(number)]
+        with LOCK, self.placement.context():
+            if eagerly:
+                call = self.member.call(step, batch)
+                self.release()
+                return executor.run_eagerly(self.tracker.current(call.roots), call, leaves)
+            ready = self.ready(step, batch)
+            self.release()  # The step may change the very Variables that are held.
+            return executor.run(Traced(self.state, ready.trace, ready.arrays), leaves)
+
+    def each(self) -> "list[ModelArrays]":
+        """The arrays of each member by itself."""
+        return [self]
+
+    def shares(self, arrays: Sequence[Array]) -> list[list[Array]]:
+        """Each member's share of some arrays of the state."""
+        return [list(arrays)]
+
+    def release(self, keep_packs: bool = False) -> None:
+        """Makes the model and the optimizer current, as they lie on the devices now."""
+        self._guard = None
+        self.tracker.expect_changes()
+        self._holder.release(keep_packs)
+
+    def give_back(self, check: bool = True, briefly: bool = False) -> None:
+        """Makes the model and the optimizer current. If it is only `briefly`, taking them again is quick."""
+        with LOCK, uninterrupted():
+            try:
+                if check:
+                    self._require_untouched()
+                self._holder.move(self.placement.final)
+            finally:
+                self.release(keep_packs=briefly and not self._holder.has_large_packs())
+
+    def _require_untouched(self) -> None:
+        if self._guard is None:
+            return
+        if self._guard.changed() or not self._holder.is_intact():
+            raise UsageError(
+                "the model or its optimizer was changed while fit held it, by the data source or another "
+                "thread. Make changes in a callback."
+            )

@@ -1,0 +1,158 @@
+"""Where `fit` puts state and batches."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from layerseq.arrays import Array, Spread, is_key, spread_of
+from layerseq.errors import BadTypeError, BadValueError, require_choice
+from layerseq.packs import storage
+from layerseq.training.data.chunks import Chunk
+
+
+class Placement:
+    """Leaves arrays where they are: on one device, or sharded as the user sharded them."""
+
+    members_multiple = 1
+    is_shared = False  # with other processes
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to trace and run."""
+        return contextlib.nullcontext()
+
+    def state(self, arrays: Sequence[Array], are_packs: Sequence[bool]) -> list[Spread]:
+        """For each array of the state, its sharding, or None to leave it."""
+        own = list(map(spread_of, arrays))
+        replicated = self.replicated(own)
+        return [sharding or replicated for sharding in own]
+
+    def replicated(self, shardings: Sequence[Spread]) -> NamedSharding | None:
+        """Where small results go when the state has these shardings."""
+        for sharding in shardings:
+            if isinstance(sharding, NamedSharding):
+                return NamedSharding(sharding.mesh, PartitionSpec())
+        return None
+
+    def chunk(self, chunk: Chunk) -> Chunk:
+        """A chunk, placed."""
+        return chunk
+
+    def local(self, chunk: Chunk) -> Chunk:
+        """Undoes `chunk`, for a member that takes a step by itself."""
+        return chunk
+
+    def final(self, array: jax.Array) -> jax.Array:
+        """One array of the state, as the model gets it back."""
+        return array
+
+
+class OnMesh(Placement):
+    """Splits each batch over a mesh, and the state too under "fsdp"."""
+
+    def __init__(self, mesh: Mesh, shard: str):
+        if not isinstance(mesh, Mesh):
+            raise BadTypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}.")
+        # With Explicit axes, every layer would have to say how its output is sharded.
+        self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        self._shard = shard
+        # Split weights keep Auto axes so that any layer can be called, unless the user works in their mesh.
+        in_context = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
+        self._final_mesh = mesh if shard == "data" or in_context else self.mesh
+        self.is_shared = mesh.is_multi_process
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.set_mesh(self.mesh)
+
+    def final(self, array: jax.Array) -> jax.Array:
+        if self._final_mesh == self.mesh or not isinstance(array.sharding, NamedSharding):
+            return array
+        return put(array, NamedSharding(self._final_mesh, array.sharding.spec))
+
+    def _split(self, axis: int | None) -> NamedSharding:
+        """The sharding that splits one axis over all devices, or none."""
+        if axis is None:
+            return NamedSharding(self.mesh, PartitionSpec())
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
+
+    def state(self, arrays: Sequence[Array], are_packs: Sequence[bool]) -> list[Spread]:
+        return [self._state(array, is_pack) for array, is_pack in zip(arrays, are_packs, strict=True)]
+
+    def _state(self, array: Array, is_pack: bool) -> NamedSharding:
+        own = spread_of(array)
+        if (
+            isinstance(own, NamedSharding)
+            and not own.is_fully_replicated
+            and own.mesh.shape == self.mesh.shape
+        ):
+            return NamedSharding(self.mesh, own.spec)  # The user has split it.
+        shape = np.shape(array)
+        if self._shard != "fsdp" or not math.prod(shape):
+            return self._split(None)
+        # The last axis that divides: the same choice for a parameter, its pack and its stacked moments.
+        first_axis = 1 if is_pack else 0
+        axes = [axis for axis in range(first_axis, len(shape)) if shape[axis] % self.mesh.size == 0]
+        return self._split(max(axes, default=None))
+
+    def chunk(self, chunk: Chunk) -> Chunk:
+        return chunk._replace(leaves=list(map(self._batches, chunk.leaves)))
+
+    def _batches(self, leaf: Array) -> Array:
+        # A batch that does not divide is computed whole on every device: padding would change statistics.
+        divides = leaf.ndim > 1 and leaf.shape[1] % self.mesh.size == 0 and leaf.size
+        return put(leaf, self._split(1 if divides else None))
+
+
+class AcrossMembers(OnMesh):
+    """Splits the members of an ensemble over a mesh. Every device sees the whole batch."""
+
+    def __init__(self, mesh: Mesh | None):
+        if mesh is None:
+            mesh = Mesh(np.array(jax.devices()), ("members",))
+        super().__init__(mesh, "data")
+        self.members_multiple = self.mesh.size
+
+    def _state(self, array: Array, is_pack: bool) -> NamedSharding:
+        return self._split(0)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _batches(self, leaf: Array) -> Array:
+        return put(leaf, self._split(None))
+
+    def local(self, chunk: Chunk) -> Chunk:
+        return chunk._replace(leaves=[through_host(leaf, jax.device_put) for leaf in chunk.leaves])
+
+
+def placement_for(mesh: Mesh | None, shard: str) -> Placement:
+    """The placement that these arguments ask for."""
+    require_choice("shard", shard, "data", "fsdp")
+    if mesh is None and shard == "fsdp":
+        raise BadValueError(
+            'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
+        )
+    return Placement() if mesh is None else OnMesh(mesh, shard)
+
+
+def put(array: Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    """`array` with `sharding`, also where that spans processes, each of which then gives the same values."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return storage.resharded(array, sharding)
+    return through_host(
+        array, lambda data: jax.make_array_from_callback(data.shape, sharding, data.__getitem__)
+    )
+
+
+def through_host(array: Array, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
+    """`place` of the array's values in NumPy, which cannot hold typed random keys."""
+    if isinstance(array, jax.Array) and is_key(array):
+        data = place(np.asarray(jax.random.key_data(array)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return place(np.asarray(array))

@@ -1,0 +1,168 @@
+"""One step of training, of validation and of prediction, as plain Python. The runtime traces them."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq import paths
+from layerseq.arrays import PyTree, describe, is_array_type
+from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.transforms import call_with, require_scalar, value_and_grad
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.optim.averages import averages
+from layerseq.optim.fields import clock_of
+from layerseq.optim.following import parameters_to_train
+from layerseq.optim.optimizer import Optimizer
+from layerseq.paths import Keywords
+from layerseq.upstream.optax import keywords
+
+Metrics = dict[str, jax.Array]
+Loss = Callable[..., Any]
+# A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
+StepFunction = Callable[..., Any]
+
+
+def train_step(
+    model: nnx.Module,
+    optimizer: Optimizer,
+    loss_fn: Loss,
+    seed: jax.Array,
+    position: jax.Array,
+    batch: PyTree,
+) -> Metrics:
+    """Takes one step, and gives the loss and the metrics."""
+    loss_of = functools.partial(_loss_and_metrics, loss_fn, _supplied(loss_fn, optimizer, seed, None))
+    (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
+    offered: Keywords = {"value": loss, "grad": tangent}
+    wanted = keywords(optimizer.tx)
+    if "value_fn" in wanted:
+        found = parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
+        offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
+    optimizer.update(model, tangent, **{name: value for name, value in offered.items() if name in wanted})
+    return _loggable(metrics)
+
+
+def validation_step(
+    model: nnx.Module,
+    optimizer: Optimizer | None,
+    loss_fn: Loss,
+    seed: jax.Array,
+    position: jax.Array,
+    batch: PyTree,
+) -> Metrics:
+    """The loss and the metrics in eval mode, with the averaged weights if there are any."""
+    with _averaged(model, optimizer), _evaluating(model):
+        _, metrics = _loss_and_metrics(loss_fn, _supplied(loss_fn, optimizer, seed, position), model, *batch)
+    return _loggable(metrics)
+
+
+def prediction_step(
+    model: nnx.Module, optimizer: None, call: Loss, seed: jax.Array, position: jax.Array, batch: PyTree
+) -> PyTree:
+    """The model's output in eval mode, each array as one output of the program."""
+    with _evaluating(model):
+        return jax.tree.map(jnp.copy, call(model, *batch))
+
+
+def wanted_keywords(loss_fn: Loss) -> list[str]:
+    """Which of `key` and `step` a loss asks for."""
+    try:
+        parameters = inspect.signature(loss_fn).parameters.values()
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return []
+    required = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+    return [name for name in required if name in ("key", "step")]
+
+
+def _supplied(
+    loss_fn: Loss, optimizer: Optimizer | None, seed: jax.Array, position: jax.Array | None
+) -> Keywords:
+    """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
+    wanted = wanted_keywords(loss_fn)
+    if not wanted:
+        return {}
+    count = jnp.int32(0) if optimizer is None else clock_of(optimizer).get_raw_value()
+    root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    if position is None:
+        key = jax.random.fold_in(jax.random.fold_in(root, 0), count)
+    else:
+        key = jax.random.fold_in(jax.random.fold_in(root, 1), position)
+    values = {"key": key, "step": count}
+    return {name: values[name] for name in wanted}
+
+
+@contextlib.contextmanager
+def _averaged(model: nnx.Module, optimizer: Optimizer | None) -> Iterator[None]:
+    """Gives the model its averaged weights for the time of the block."""
+    pairs = list(averages(optimizer, model)) if optimizer else []
+    own = [(variable, variable.get_raw_value()) for variable, _ in pairs]
+    for variable, average in pairs:
+        variable.set_raw_value(average)
+    yield  # After an exception, the loan restores everything.
+    for variable, value in own:
+        variable.set_raw_value(value)
+
+
+@contextlib.contextmanager
+def _evaluating(model: nnx.Module) -> Iterator[None]:
+    """Puts the model in eval mode for the time of the block, and drops what it sows there."""
+    modules = [node for _, node in paths.walk(model) if isinstance(node, nnx.Module)]
+    before = [dict(vars(module)) for module in modules]
+    if isinstance(model, nnx.Module):
+        model.eval()
+    modes = [_replaced(old, vars(module)) for module, old in zip(modules, before, strict=True)]
+    sown = [value for old in before for value in old.values() if isinstance(value, nnx.Intermediate)]
+    sown_values = [variable.get_raw_value() for variable in sown]
+    yield
+    for variable, value in zip(sown, sown_values, strict=True):
+        variable.set_raw_value(value)
+    for module, old, mode in zip(modules, before, modes, strict=True):
+        vars(module).update(mode)
+        for name in vars(module).keys() - old.keys():
+            if isinstance(vars(module)[name], nnx.Intermediate):
+                delattr(module, name)
+
+
+def _replaced(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, object]:
+    """The old values of the attributes that have another one now."""
+    return {name: value for name, value in old.items() if new.get(name, value) is not value}
+
+
+def _loss_and_metrics(
+    loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
+) -> tuple[jax.Array, Metrics]:
+    """The loss, and a dict of it and the metrics."""
+    result = loss_fn(model, *batch, **keywords)
+    loss = result
+    metrics: Metrics = {}
+    if isinstance(result, tuple) and len(result) == 2:
+        loss, metrics = result
+    if not isinstance(metrics, Mapping):
+        raise BadTypeError(
+            f"loss_fn returns a scalar, or a scalar and a dict of metrics; got {describe(result)}."
+        )
+    require_scalar(loss)
+    for name, value in metrics.items():
+        if not isinstance(name, str) or name == "loss" or name.startswith("val_"):
+            raise BadValueError(
+                f"a metric cannot be called {name!r}: 'loss' and 'val_...' are the history's own."
+            )
+        if not is_array_type(type(value)):
+            raise BadTypeError(f"the metric '{name}' must be a number or an array, got {describe(value)}.")
+    return loss, {"loss": loss, **metrics}
+
+
+def _loggable(metrics: Metrics) -> Metrics:
+    """Each value as a new array, so that each is one output of the program. The loss comes first."""
+    loggable = {}
+    for name in ("loss", *sorted(metrics.keys() - {"loss"})):
+        array = jnp.copy(jnp.asarray(metrics[name]))
+        is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+        loggable[name] = array.astype(jnp.float32 if is_narrow else array.dtype)
+    return loggable

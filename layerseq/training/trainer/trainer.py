@@ -1,0 +1,191 @@
+"""`Trainer`: takes the steps of a chunk, so that no failure loses a completed one.
+
+A step and its entry in the history are kept together, in one `uninterrupted` block.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from layerseq.arrays import spread_of
+from layerseq.graph.specs import decode
+from layerseq.runtime.executor import Outcome
+from layerseq.runtime.holding import is_large
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.tracker import LOCK
+from layerseq.training.data.chunks import Chunk
+from layerseq.training.trainer.compiled_loop import CompiledLoop, Finished
+from layerseq.training.trainer.ensemble_arrays import MemberArrays
+from layerseq.training.trainer.loop_program import is_finite
+from layerseq.training.trainer.member import Member
+from layerseq.training.trainer.model_arrays import Ready
+from layerseq.training.trainer.placement import put
+from layerseq.training.trainer.steps import StepFunction, train_step
+from layerseq.upstream.traces import is_on
+
+# Takes a member's metrics, with a row for each of some steps, and whether the last of those was applied.
+Recorder = Callable[[Member, Mapping[str, np.ndarray], bool], None]
+
+# A call cannot be interrupted, so it is kept about this short.
+_SECONDS_PER_CALL = 0.5
+_MOST_STEPS_PER_CALL = 1 << 20
+
+
+class _Pace:
+    """How many steps of a program suit one call."""
+
+    steps = 1
+
+    def note(self, call: Finished, is_shared: bool) -> None:
+        fitting = call.steps * _SECONDS_PER_CALL / max(call.seconds, 1e-6)
+        steps = np.int32(min(fitting, _MOST_STEPS_PER_CALL))
+        if is_shared:  # Processes must agree on every call, and their clocks do not.
+            steps = multihost_utils.broadcast_one_to_all(steps)
+        self.steps = max(1, int(steps))
+
+
+class Trainer:
+    """Trains one model, or the members of a vectorized ensemble.
+
+    `meanwhile` is called with a number of steps while the device works on those.
+    """
+
+    def __init__(self, arrays: MemberArrays, record: Recorder, meanwhile: Callable[[int], None]):
+        self.arrays = arrays
+        self.members = arrays.members
+        self._record = record
+        self._meanwhile = meanwhile
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether every member has."""
+        return all(member.stopped for member in self.members)
+
+    def metric_names(self, step: StepFunction, chunk: Chunk) -> list[str]:
+        """The names of the metrics that a step gives."""
+        trace = self.arrays.ready(step, chunk.abstract_batch()).trace
+        return list(decode(trace.effects.changes.result, itertools.repeat(0), ()))
+
+    def train(self, chunk: Chunk) -> Iterator[int]:
+        """Takes the chunk's steps. After each call, it yields how many that were."""
+        chunk = self.arrays.placement.chunk(chunk)
+        start = 0
+        while start < chunk.steps and not self.has_stopped:
+            steps = self._next_steps(chunk, start)
+            yield steps
+            start += steps
+
+    def _next_steps(self, chunk: Chunk, start: int) -> int:
+        if is_on("disable_jit"):
+            return self._single_step(chunk, start, eagerly=True)
+        ready = self.arrays.ready(train_step, chunk.abstract_batch())
+        effects = ready.trace.effects
+        if not effects.changes_only_values:
+            return self._single_step(chunk, start, eagerly=False)
+        if is_large(ready.trace.program.jaxpr.out_avals[: len(effects.changed)]):
+            return self._donated_steps(ready, chunk, start)
+        return self._kept_steps(ready, chunk, start)
+
+    def _kept_steps(self, ready: Ready, chunk: Chunk, start: int) -> int:
+        """Steps that leave the old state as it is. A call that fails is dropped, and half of it tried."""
+        loop = CompiledLoop(self.arrays, ready, chunk, check="end")
+        steps = min(self._pace(ready).steps, loop.room, chunk.steps - start)
+        if ready.trace.program.jaxpr.effects:  # A second try would repeat them.
+            steps = 1
+        while steps > 1:
+            if self._try_steps(loop, ready, start, steps):
+                return steps
+            steps //= 2
+        with uninterrupted():
+            call = self._call(loop, ready, start, 1, donate=False)
+            if call.failure:
+                raise call.failure
+            if self._is_sound(call) or not (is_on("debug_nans") or is_on("debug_infs")):
+                return self._accept(loop, ready, call)
+        return self._single_step(chunk, start, eagerly=True)  # So that JAX names the operation.
+
+    def _try_steps(self, loop: CompiledLoop, ready: Ready, start: int, steps: int) -> bool:
+        """Takes all of these steps or none, and tells which."""
+        with uninterrupted():
+            try:
+                call = self._call(loop, ready, start, steps, donate=False)
+            except Exception:  # The step that raises it will come up by itself.
+                return False
+            if not self._is_sound(call):
+                self._pace(ready).steps = steps // 2
+                return False
+            self._accept(loop, ready, call)
+            return True
+
+    def _donated_steps(self, ready: Ready, chunk: Chunk, start: int) -> int:
+        """Steps that overwrite the state. The loop itself checks each, and ends at one that fails."""
+        loop = CompiledLoop(self.arrays, ready, chunk, check="step")
+        steps = min(self._pace(ready).steps, loop.room, chunk.steps - start)
+        with uninterrupted():
+            call = self._call(loop, ready, start, steps, donate=True)
+            if call.failure is None:
+                return self._accept(loop, ready, call)
+            # The failed check spoilt the last step, and that is no divergence.
+            self._record_call(loop, call._replace(steps=call.steps - 1, finite=np.ones_like(call.finite)))
+            raise call.failure
+
+    def _call(self, loop: CompiledLoop, ready: Ready, start: int, steps: int, donate: bool) -> Finished:
+        self.arrays.claim(ready, donate)
+        with loop.running(start, steps) as started:
+            if donate:  # The old arrays are gone, whatever happens next.
+                self.arrays.keep(ready.trace.effects.changed, started.state.arrays)
+            self._meanwhile(steps)
+            return loop.finish(started)
+
+    def _is_sound(self, call: Finished) -> bool:
+        pairs = zip(call.finite, self.members, strict=True)
+        return call.failure is None and all(finite or member.stopped for finite, member in pairs)
+
+    def _accept(self, loop: CompiledLoop, ready: Ready, call: Finished) -> int:
+        """Keeps a call's state and its metrics. Returns how many steps it has."""
+        if call.finite.any():
+            self.arrays.keep(ready.trace.effects.changed, call.arrays)
+        self._pace(ready).note(call, self.arrays.placement.is_shared)
+        self._record_call(loop, call)
+        return call.steps
+
+    def _record_call(self, loop: CompiledLoop, call: Finished) -> None:
+        for member, metrics, finite in zip(self.members, loop.results(call), call.finite, strict=True):
+            if call.steps and not member.stopped:
+                self._record(member, metrics, bool(finite))
+
+    def _pace(self, ready: Ready) -> _Pace:
+        return ready.trace.program.variant((_Pace, self.arrays.width), _Pace)
+
+    def _single_step(self, chunk: Chunk, number: int, eagerly: bool) -> int:
+        """One step that changes more than values, or is not compiled. Each member takes it by itself."""
+        if self.arrays.width is not None:
+            self.arrays.give_back()
+            chunk = self.arrays.placement.local(chunk)
+        for one in self.arrays.each():
+            if one.member.stopped:
+                continue
+            with LOCK, one.placement.context():
+                outcome = one.run_once(train_step, chunk, number, eagerly)
+                metrics, finite = self._judge(outcome)
+                with uninterrupted():
+                    if finite:
+                        outcome.commit()
+                    self._record(one.member, metrics, finite)
+        return 1
+
+    def _judge(self, outcome: Outcome) -> tuple[dict[str, np.ndarray], bool]:
+        """The metrics of a single step, and whether all that it would write is finite."""
+        metrics, written = outcome.preview()
+        # NaN equals nothing, so no infinity passes as one that was there before.
+        finite = is_finite(
+            [*outcome.new, *written], [*outcome.old, *[np.nan] * len(written)], metrics["loss"]
+        )
+        replicated = self.arrays.placement.replicated([spread_of(finite)])
+        if replicated is not None:  # Each process must be able to read them.
+            finite, metrics = jax.tree.map(lambda array: put(array, replicated), (finite, metrics))
+        finite, metrics = jax.device_get((finite, metrics))
+        return {name: np.asarray(value)[None] for name, value in metrics.items()}, bool(finite)

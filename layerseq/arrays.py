@@ -1,13 +1,13 @@
 """Questions about arrays and their types."""
 
+import itertools
 from collections.abc import Hashable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 import numpy as np
 
 from layerseq.upstream.jaxprs import ArrayType
-from layerseq.upstream.jaxprs import Leaf as Leaf
 from layerseq.upstream.traces import is_tracer, typeof
 
 # Python's types cannot describe a pytree.
@@ -27,6 +27,11 @@ class Placeholder:
         raise NotImplementedError
 
 
+# What may stand where a compiled function has an array: in a Variable, an argument or a result.
+Leaf = Array | np.generic | jax.ShapeDtypeStruct | Placeholder | int | float | complex
+AnyLeaf = TypeVar("AnyLeaf", bound=Leaf)
+
+
 def require_not_held(values: Iterable[object]) -> None:
     """Raises if one of the values is a placeholder."""
     for value in values:
@@ -35,6 +40,7 @@ def require_not_held(values: Iterable[object]) -> None:
 
 
 _ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+_MOST_DESCRIBED = 6
 
 
 def is_array_type(kind: type) -> bool:
@@ -44,7 +50,9 @@ def is_array_type(kind: type) -> bool:
 
 def type_of(leaf: Leaf) -> ArrayType:
     """A leaf's JAX type: its shape, dtype and weak type, and its sharding under Explicit axes."""
-    return leaf.type if isinstance(leaf, Placeholder) else typeof(leaf)
+    if isinstance(leaf, Placeholder):
+        return leaf.type
+    return typeof(leaf)
 
 
 def is_on_host(leaf: Leaf) -> bool:
@@ -52,16 +60,18 @@ def is_on_host(leaf: Leaf) -> bool:
     return type_of(leaf).memory_space == jax.memory.Space.Host
 
 
-def on_device(leaf: Leaf) -> Leaf:
+def on_device(leaf: AnyLeaf) -> AnyLeaf:
     """`leaf` in the device's memory. JAX computes only with arrays that lie in the same."""
-    return jax.device_put(leaf, jax.memory.Space.Device) if is_on_host(leaf) else leaf
+    if is_on_host(leaf):
+        return jax.device_put(leaf, jax.memory.Space.Device)
+    return leaf
 
 
 def placed_as(array: jax.Array, old: Leaf) -> jax.Array:
     """`array` in the memory that `old` lies in."""
-    return (
-        jax.device_put(array, jax.memory.Space.Host) if is_on_host(old) and not is_on_host(array) else array
-    )
+    if is_on_host(old) and not is_on_host(array):
+        return jax.device_put(array, jax.memory.Space.Host)
+    return array
 
 
 def bytes_of(kind: ArrayType) -> int:
@@ -71,9 +81,10 @@ def bytes_of(kind: ArrayType) -> int:
 
 def spread_of(leaf: Leaf) -> Spread:
     """A concrete array's sharding if it spans several devices, else None."""
-    if is_tracer(leaf) or not issubclass(type(leaf), jax.Array):
+    if is_tracer(leaf) or not issubclass(type(leaf), jax.Array):  # Quicker than `isinstance` of `jax.Array`.
         return None
-    return leaf.sharding if leaf.sharding.num_devices > 1 else None
+    sharding = cast(jax.Array, leaf).sharding
+    return sharding if sharding.num_devices > 1 else None
 
 
 def kind_of(leaf: Leaf) -> Hashable:
@@ -86,12 +97,21 @@ def describe(value: Any) -> str:
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{value.dtype}[{', '.join(map(str, np.shape(value)))}]"
     if isinstance(value, dict):
-        brackets, items = "{}", [f"{key}: {describe(item)}" for key, item in list(value.items())[:7]]
-    elif isinstance(value, tuple | list):
-        brackets, items = "()" if isinstance(value, tuple) else "[]", [describe(item) for item in value[:7]]
-    else:
-        return repr(value)[:40] if isinstance(value, int | float | str | None) else type(value).__name__
-    return brackets[0] + ", ".join(items[:6] + ["..."] * (len(items) > 6)) + brackets[1]
+        return "{" + _first_few(f"{key}: {describe(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple):
+        return f"({_first_few(map(describe, value))})"
+    if isinstance(value, list):
+        return f"[{_first_few(map(describe, value))}]"
+    if isinstance(value, int | float | str | None):
+        return repr(value)[:40]
+    return type(value).__name__
+
+
+def _first_few(texts: Iterable[str]) -> str:
+    shown = list(itertools.islice(texts, _MOST_DESCRIBED + 1))
+    if len(shown) > _MOST_DESCRIBED:
+        shown[-1] = "..."
+    return ", ".join(shown)
 
 
 def is_inexact(value: Any) -> bool:
@@ -101,6 +121,6 @@ def is_inexact(value: Any) -> bool:
     return isinstance(value, float | complex)
 
 
-def is_key(array: Leaf) -> bool:
+def is_key(array: Array | np.generic | jax.ShapeDtypeStruct) -> bool:
     """Whether `array` holds typed random keys."""
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -14,7 +14,7 @@ Parts = tuple[Label, ...]
 # An NNX module or any other callable.
 Layer = Callable[..., Any]
 # A module, a Variable, or any other object with an identity.
-Node = Any
+Node = object
 Child = tuple[Label, Any]
 Keywords = dict[str, Any]
 

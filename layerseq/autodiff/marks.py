@@ -7,8 +7,6 @@ is unused if it is all zeros of one sign, which negating or scaling keeps.
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf
-
 
 @jax.custom_jvp
 def _with_signs(array: jax.Array, used: jax.Array) -> jax.Array:
@@ -31,6 +29,6 @@ is_used = jax.jit(_is_used)
 rows_are_used = jax.jit(jax.vmap(_is_used))
 
 
-def can_mark(array: Leaf) -> bool:
+def can_mark(array: jax.Array) -> bool:
     """Whether a used entry of zeros can be told from an unused one. One number has only one sign."""
     return array.size > 1

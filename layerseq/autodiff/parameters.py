@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, describe, on_device
+from layerseq.arrays import describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
 from layerseq.autodiff.tangent import STALE, Origin, Tangent, Used
 from layerseq.errors import BadTypeError, StructureError
@@ -118,7 +118,7 @@ def covered_by(tangent: Direction, model: nnx.Module) -> Parameters:
 
 def share_of(
     tangent: Direction, model: nnx.Module, whole: Parameters, own: Parameters
-) -> tuple[list[Leaf], list[Used]]:
+) -> tuple[list[jax.Array], list[Used]]:
     """A tangent's array and flag for each of `own`.
 
     It is one of `whole`, or of any other set that has them.
@@ -140,13 +140,13 @@ def share_of(
     return [arrays[number] for number in picked], [used[number] for number in picked]
 
 
-def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[Leaf], list[Used]]:
+def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[Used]]:
     """A tangent's array and used flag for each of `found`, or an error if it does not fit them."""
     arrays, used = _align(tangent, model, found)
     return arrays, tangent._used if isinstance(tangent, Tangent) else used
 
 
-def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[Leaf], list[Used]]:
+def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[Used]]:
     names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
         tangent._require_match(found.structure, values, Origin.of(model, found), "the model")

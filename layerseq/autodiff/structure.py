@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, Placeholder, is_array_type, is_inexact, type_of
+from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.functions import package_of
 from layerseq.graph.encoder import mutable_array_error
@@ -77,7 +77,7 @@ def path_mismatch(a: Sequence[str], b: Sequence[str], ours: str, theirs: str) ->
 
 
 def shape_mismatch(
-    names: Sequence[str], a: Sequence[Leaf], b: Sequence[Leaf], ours: str, theirs: str
+    names: Sequence[str], a: Sequence[jax.Array], b: Sequence[jax.Array], ours: str, theirs: str
 ) -> str | None:
     """A sentence that names a path whose arrays differ in shape, or None."""
     for path, x, y in zip(names, a, b, strict=True):
@@ -92,7 +92,7 @@ def require_module(model: object) -> None:
         raise BadTypeError(f"the model must be an NNX module, got {type(model).__name__}.")
 
 
-def is_frozen(variable: nnx.Variable[Leaf]) -> bool:
+def is_frozen(variable: nnx.Variable[jax.Array]) -> bool:
     """Whether `ls.freeze` has marked this Variable."""
     return variable.get_metadata(FROZEN, False) is True
 
@@ -116,13 +116,13 @@ class Parameters:
         self.variables = list(found.values())
 
     @classmethod
-    def known(cls, structure: Structure, variables: Sequence[nnx.Variable[Leaf]]) -> "Parameters":
+    def known(cls, structure: Structure, variables: Sequence[nnx.Variable[jax.Array]]) -> "Parameters":
         """These Variables, under the paths of `structure`."""
         found = object.__new__(cls)
         found.structure, found.variables = structure, list(variables)
         return found
 
-    def values(self) -> list[Leaf]:
+    def values(self) -> list[jax.Array]:
         """The present value of each, as a JAX array."""
         raw = [variable.get_raw_value() for variable in self.variables]
         return [v if isinstance(v, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(v) for v in raw]
@@ -136,7 +136,7 @@ class Parameters:
         return [is_frozen(variable) for variable in self.variables]
 
 
-def _refuse_foreign(parts: paths.Parts, value: Leaf) -> None:
+def _refuse_foreign(parts: paths.Parts, value: jax.Array) -> None:
     """Raises for weights that look trainable, and would never be trained."""
     if isinstance(value, nnx.Variable):
         raise BadTypeError(f"'{paths.join(parts)}': {mutable_array_error(value)}")
@@ -149,7 +149,7 @@ def _refuse_foreign(parts: paths.Parts, value: Leaf) -> None:
         )
 
 
-def _is_parameter(path: str, value: Leaf) -> bool:
+def _is_parameter(path: str, value: jax.Array) -> bool:
     if isinstance(value, Placeholder):
         return jnp.issubdtype(value.type.dtype, jnp.inexact)
     if is_array_type(type(value)):

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, describe
+from layerseq.arrays import describe
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
@@ -66,10 +66,10 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     __hash__ = object.__hash__
 
     def __init__(
-        self, structure: Structure, arrays: Sequence[Leaf], used: Sequence[Used], origin: Origin | None
+        self, structure: Structure, arrays: Sequence[jax.Array], used: Sequence[Used], origin: Origin | None
     ):
         self._structure, self._arrays, self._flags, self._origin = structure, list(arrays), list(used), origin
-        self._leaves: list[Leaf] | None = None
+        self._leaves: list[jax.Array] | None = None
         self._trace = active_trace() if any(map(is_tracer, [*self._arrays, *self._flags])) else None
         # Whether it is the gradient of a loss that used none of the parameters.
         self._is_of_constant = False
@@ -143,12 +143,12 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def __neg__(self) -> "Tangent":
         return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._flags, self._origin)
 
-    def __mul__(self, scalar: Leaf) -> "Tangent":
+    def __mul__(self, scalar: jax.Array) -> "Tangent":
         return self._scale(operator.mul, scalar)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, scalar: Leaf) -> "Tangent":
+    def __truediv__(self, scalar: jax.Array) -> "Tangent":
         return self._scale(operator.truediv, scalar)
 
     def __repr__(self) -> str:
@@ -163,7 +163,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
 
     def _require_match(
-        self, structure: Structure, arrays: list[Leaf], origin: Origin | None, theirs: str
+        self, structure: Structure, arrays: list[jax.Array], origin: Origin | None, theirs: str
     ) -> None:
         found = (
             self._structure.mismatch(structure, "the tangent", theirs)
@@ -173,13 +173,13 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         if found:
             raise StructureError(found + STALE)
 
-    def _combine(self, operation: Callable[[Leaf, Leaf], Leaf], other: "Tangent") -> "Tangent":
+    def _combine(self, operation: Callable[[jax.Array, jax.Array], jax.Array], other: "Tangent") -> "Tangent":
         self._require_like(other)
         used = [_either(a, b) for a, b in zip(self._used, other._used, strict=True)]
         arrays = map_rows(operation, self._arrays, other._arrays)
         return Tangent(self._structure, arrays, used, self._origin or other._origin)
 
-    def _scale(self, operation: Callable[[Leaf, Leaf], Leaf], scalar: Leaf) -> "Tangent":
+    def _scale(self, operation: Callable[[jax.Array, jax.Array], jax.Array], scalar: jax.Array) -> "Tangent":
         if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array) or np.ndim(
             scalar
         ):
@@ -227,7 +227,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             self._leaves = leaves
         return list(zip(map(jax.tree_util.DictKey, self), leaves, strict=True)), self._structure
 
-    def _marked(self) -> list[Leaf]:
+    def _marked(self) -> list[jax.Array]:
         """The arrays, with the flags in the signs of their zeros."""
         if all(flag is None for flag in self._flags):
             return self._arrays
@@ -243,7 +243,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             )
 
     @classmethod
-    def tree_unflatten(cls, structure: Structure, children: Sequence[Leaf]) -> "Tangent":
+    def tree_unflatten(cls, structure: Structure, children: Sequence[jax.Array]) -> "Tangent":
         """@private"""
         return cls(structure, children, [None] * len(children), None)
 
@@ -252,7 +252,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         structure = self._structure
         known = tuple(flag if isinstance(flag, bool | None) else ... for flag in self._flags)
 
-        def build(children: list[Leaf]) -> Tangent:
+        def build(children: list[jax.Array]) -> Tangent:
             supply = iter(children[len(known) :])
             return Tangent(
                 structure, children[: len(known)], [next(supply) if f is ... else f for f in known], None
@@ -265,12 +265,12 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         return Tangent, (self._structure, self._arrays, self._flags, None)
 
 
-def _where_they_are(values: Sequence[Leaf]) -> contextlib.AbstractContextManager[None]:
+def _where_they_are(values: Sequence[jax.Array]) -> contextlib.AbstractContextManager[None]:
     """Keeps operations on concrete arrays out of any trace that happens to be active."""
     return contextlib.nullcontext() if any(map(is_tracer, values)) else jax.ensure_compile_time_eval()
 
 
-def _stacked(flags: list[Used]) -> Leaf:
+def _stacked(flags: list[Used]) -> jax.Array:
     return np.array(flags) if all(isinstance(flag, bool) for flag in flags) else stack(flags)
 
 

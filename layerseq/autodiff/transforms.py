@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Leaf, PyTree, describe, is_array_type, on_device
+from layerseq.arrays import PyTree, describe, is_array_type, on_device
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Origin, Tangent, Used
@@ -45,7 +45,7 @@ class _Call:
         self._numbers = [self.graph.numbers[id(found.variables[index])] for index in self.active]
         self._copied = self.graph.leading_to(self._numbers, self.graph.root.children[:1])
 
-    def packed(self, values: Sequence[Leaf]) -> list[Any]:
+    def packed(self, values: Sequence[jax.Array]) -> list[Any]:
         """The function's input for one array per parameter."""
         return self.layout.pack([values[index] for index in self.active])
 
@@ -58,7 +58,7 @@ class _Call:
         """
         done = []
 
-        def run(packs: list[Leaf], *more: Any) -> tuple[Any, list[Any]]:
+        def run(packs: list[jax.Array], *more: Any) -> tuple[Any, list[Any]]:
             leaves = list(self.graph.leaves)
             for number, value in zip(self._numbers, self.layout.unpack(packs), strict=True):
                 leaves[self.graph.starts[number]] = value
@@ -97,7 +97,7 @@ class _Call:
 
 
 def call_with(
-    values: Mapping[str, Leaf], found: Parameters, f: Callable[..., Any], model: nnx.Module, *args: Any
+    values: Mapping[str, jax.Array], found: Parameters, f: Callable[..., Any], model: nnx.Module, *args: Any
 ) -> Any:
     """`f(model, *args)` for a copy of the model with other values of its parameters. Nothing is changed."""
     graph = Graph(((model, args), f), Mode.TREE)
@@ -120,7 +120,7 @@ def _split_flags(flags: Used) -> list[Used]:
     return flags.tolist() if isinstance(flags, np.ndarray) else rows.unstack(flags)
 
 
-def require_scalar(loss: Leaf, hint: str = "") -> None:
+def require_scalar(loss: jax.Array, hint: str = "") -> None:
     """Raises unless `loss` is one real floating-point number."""
     if (
         not is_array_type(type(loss))
@@ -273,7 +273,7 @@ def _is_differentiable(argument: Any) -> bool:
     return all(is_array_type(type(leaf)) for leaf in jax.tree.leaves(argument, is_leaf=is_node))
 
 
-def _like(array: Leaf, value: Leaf) -> Any:
+def _like(array: jax.Array, value: jax.Array) -> Any:
     return jnp.asarray(array, value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else array
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Leaf, PyTree
+from layerseq.arrays import PyTree
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
 from layerseq.upstream.jaxprs import (
@@ -25,7 +25,9 @@ from layerseq.upstream.jaxprs import (
 from layerseq.upstream.primitives import gate_p
 
 
-def used_outputs(jaxpr: Jaxpr, cotangents: Sequence[Leaf], rows: Sequence[int | None]) -> list[Leaf]:
+def used_outputs(
+    jaxpr: Jaxpr, cotangents: Sequence[jax.Array], rows: Sequence[int | None]
+) -> list[jax.Array]:
     """Whether each of the first outputs of a pullback is used; for a pack of `rows[i]` rows, each row.
 
     An answer is a bool or a NumPy array if it is known now, and a JAX array if a Switch decides it.
@@ -41,7 +43,7 @@ def used_outputs(jaxpr: Jaxpr, cotangents: Sequence[Leaf], rows: Sequence[int | 
     if contains(jaxpr, _is_gate):
         gated: set[int] = set()
 
-        def decide(constants: list[Leaf], cotangents: list[Leaf]) -> list[Leaf]:
+        def decide(constants: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
             body = Body.of(jaxpr)
             body = body._replace(constants=dict(zip(body.constants, constants, strict=True)))
             flags = shaped(_dynamic(body, live, cotangents)[0])
@@ -102,7 +104,7 @@ def _static_scan(equation: Equation, flags: list[Flag]) -> list[Flag]:
     carry = [fl.collapse(flag) for flag in carry]
     order = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
     seen: dict[tuple[int, ...], list[Flag]] = {}
-    emitted: list[Leaf] = [None] * len(order)
+    emitted: list[jax.Array] = [None] * len(order)
     for position in order:
         key = (*carry, *(fl.collapse(fl.row(flag, position)) for flag in sequences))
         if key not in seen:
@@ -113,13 +115,15 @@ def _static_scan(equation: Equation, flags: list[Flag]) -> list[Flag]:
     ]
 
 
-def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Leaf]) -> tuple[list[Flag], list[Leaf]]:
+def _dynamic(
+    body: Body, flags: Sequence[Flag], values: Sequence[jax.Array]
+) -> tuple[list[Flag], list[jax.Array]]:
     """Runs a jaxpr with a flag beside each value: LIVE if the cotangent reaches it past every gate."""
 
-    def apart(pairs: list[tuple[Flag, Leaf]]) -> tuple[list[Flag], list[Leaf]]:
+    def apart(pairs: list[tuple[Flag, jax.Array]]) -> tuple[list[Flag], list[jax.Array]]:
         return [flag for flag, _ in pairs], [value for _, value in pairs]
 
-    def apply(equation: Equation, inputs: list[tuple[Flag, Leaf]]) -> Iterable[tuple[Flag, Leaf]]:
+    def apply(equation: Equation, inputs: list[tuple[Flag, jax.Array]]) -> Iterable[tuple[Flag, jax.Array]]:
         if not equation.outvars:  # It is an effect, which must not happen twice.
             return []
         return zip(*_dynamic_equation(equation, *apart(inputs)), strict=True)
@@ -128,15 +132,15 @@ def _dynamic(body: Body, flags: Sequence[Flag], values: Sequence[Leaf]) -> tuple
 
 
 def _dynamic_equation(
-    equation: Equation, flags: list[Flag], values: list[Leaf]
-) -> tuple[list[Flag], list[Leaf]]:
+    equation: Equation, flags: list[Flag], values: list[jax.Array]
+) -> tuple[list[Flag], list[jax.Array]]:
     if equation.primitive is gate_p:
         return [_only_if(values[1], flags[0])], values[:1]
     if (inner := called_by(equation)) is not None:
         return _dynamic(Body.of(inner), flags, values)
     if equation.primitive.name == "shard_map" and contains(equation.params["jaxpr"], _is_gate):
 
-        def inside(levels: list[Flag], values: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
+        def inside(levels: list[Flag], values: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             flags, outputs = _dynamic(Body.of(equation.params["jaxpr"]), levels, values)
             return [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], outputs
 
@@ -160,11 +164,13 @@ def _dynamic_equation(
     return fl.through_rows(equation, flags) or [level] * len(equation.outvars), bind(equation, values)
 
 
-def _only_if(condition: Leaf, flag: Flag) -> Flag:
+def _only_if(condition: jax.Array, flag: Flag) -> Flag:
     return ZERO if type(flag) is int and flag == ZERO else jnp.where(condition, flag, ZERO)
 
 
-def _dynamic_scan(equation: Equation, flags: list[Flag], values: list[Leaf]) -> tuple[list[Flag], list[Leaf]]:
+def _dynamic_scan(
+    equation: Equation, flags: list[Flag], values: list[jax.Array]
+) -> tuple[list[Flag], list[jax.Array]]:
     jaxpr, length = equation.params["jaxpr"], equation.params["length"]
     if not (equation.effects or contains(jaxpr, _is_gate) or any(isinstance(f, jax.Array) for f in flags)):
         return [(level == LIVE) * LIVE for level in _static_scan(equation, flags)], bind(equation, values)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq import paths
-from layerseq.arrays import Leaf, PyTree, describe
+from layerseq.arrays import PyTree, describe
 from layerseq.containers.calls import call_layer
 from layerseq.containers.checks import checked
 from layerseq.containers.keywords import require_takers
@@ -36,7 +36,7 @@ class Switch(LayerList):
         *branches: Layers, one iterable of layers, or one dict of name to layer.
     """
 
-    def __call__(self, x: PyTree, /, *, index: Leaf, **kwargs: Any) -> PyTree:
+    def __call__(self, x: PyTree, /, *, index: jax.Array, **kwargs: Any) -> PyTree:
         require_takers(self, kwargs)
         kwargs = {**kwargs, "index": index}
         if isinstance(index, str):
@@ -58,7 +58,7 @@ class Switch(LayerList):
     def _empty(self) -> "Switch":
         return Switch()
 
-    def _call_traced(self, x: PyTree, index: Leaf, kwargs: Keywords) -> PyTree:
+    def _call_traced(self, x: PyTree, index: jax.Array, kwargs: Keywords) -> PyTree:
         graph = Graph((list(self), x, kwargs))
         branches = [_Branch(self, graph, position, x, kwargs) for position in range(len(self))]
         first = branches[0]
@@ -72,7 +72,7 @@ class Switch(LayerList):
         # Every branch gives back all the state that any of them changes.
         targets = sorted({target for branch in branches for target in branch.targets})
 
-        def run(branch: _Branch, chosen: Leaf) -> tuple[list[Any], list[Any]]:
+        def run(branch: _Branch, chosen: jax.Array) -> tuple[list[Any], list[Any]]:
             leaves = jaxprs.evaluate(branch.jaxpr, [])
             updated = dict(zip(branch.targets, leaves[size:], strict=True))
             outputs = [gate(jnp.asarray(leaf), chosen[branch.position]) for leaf in leaves[:size]]

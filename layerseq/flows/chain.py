@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from layerseq import paths
-from layerseq.arrays import Leaf, describe
+from layerseq.arrays import describe
 from layerseq.containers.keywords import Router, accepted, require_among
 from layerseq.containers.layer_list import stored
 from layerseq.containers.sequential import Sequential
@@ -22,7 +22,7 @@ Pair = tuple[jax.Array, jax.Array]  # A value and its log-determinant.
 _METHODS = ("forward_and_log_det", "inverse_and_log_det")
 
 
-def forward(layer: Bijection, x: Leaf, **kwargs: Any) -> Pair:
+def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> Pair:
     """`layer(x)`, and the log of the absolute determinant of its Jacobian over the last axis.
 
     >>> y, log_det = flows.forward(ls.Sequential(flows.Cumsum(), flows.Permute([2, 1, 0])), jnp.ones(3))
@@ -40,7 +40,7 @@ def forward(layer: Bijection, x: Leaf, **kwargs: Any) -> Pair:
     return _start(layer, x, False, kwargs)
 
 
-def inverse(layer: Bijection, y: Leaf, **kwargs: Any) -> Pair:
+def inverse(layer: Bijection, y: jax.Array, **kwargs: Any) -> Pair:
     """The `x` that `layer` maps to `y`, and the log-determinant of that inverse map.
 
     >>> flows.inverse(flows.Cumsum(), jnp.array([1.0, 3.0, 6.0]))[0].tolist()
@@ -72,7 +72,7 @@ def _is_chain(layer: Bijection) -> bool:
     return isinstance(layer, Sequential) and inspect.unwrap(type(layer).__call__) is Sequential.__call__
 
 
-def _start(layer: Bijection, value: Leaf, backwards: bool, kwargs: Keywords) -> Pair:
+def _start(layer: Bijection, value: jax.Array, backwards: bool, kwargs: Keywords) -> Pair:
     require_invertible(layer)
     require_among(_keywords(layer), kwargs, layer)
     value = jnp.asarray(value)
@@ -103,7 +103,7 @@ def _step(backwards: bool, kwargs: Keywords, carry: Pair, layer: Bijection) -> P
     )
 
 
-def _add(total: jax.Array, value: jax.Array, log_det: Leaf) -> Pair:
+def _add(total: jax.Array, value: jax.Array, log_det: jax.Array) -> Pair:
     if jnp.shape(log_det) not in ((), total.shape):
         raise BadValueError(
             f"a log-determinant has one number per event, of shape {total.shape}; got {describe(log_det)}. "
@@ -115,7 +115,7 @@ def _add(total: jax.Array, value: jax.Array, log_det: Leaf) -> Pair:
 class Invertible(Router):
     """The base of the built-in invertible layers: a call goes forward."""
 
-    def __call__(self, x: Leaf, **kwargs: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, **kwargs: Any) -> jax.Array:
         return forward(self, x, **kwargs)[0]
 
     def _receivers(self) -> list[Any]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import Leaf, describe
+from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.flows.chain import Bijection, forward, inverse, require_invertible
 
@@ -61,7 +61,7 @@ class _Vector(nnx.Module):
     event_shape: Shape
     batch_shape: Shape = ()
 
-    def _event(self, y: Leaf) -> jax.Array:
+    def _event(self, y: jax.Array) -> jax.Array:
         y = jnp.asarray(y)
         if y.shape[-1:] != self.event_shape:
             raise BadValueError(f"expected {self.event_shape[0]} values on the last axis, got {describe(y)}.")
@@ -90,7 +90,7 @@ class Join(_Vector):
         self.event_shape = (sum(self.sizes),)
         self.parts = nnx.List([_held(part) for part in parts])
 
-    def log_prob(self, y: Leaf) -> jax.Array:
+    def log_prob(self, y: jax.Array) -> jax.Array:
         """The log-density of each vector along the last axis.
 
         Args:
@@ -134,7 +134,7 @@ class Flow(_Vector):
         self.base = _held(base)
         self.transform = transform
 
-    def log_prob(self, y: Leaf, **kwargs: Any) -> jax.Array:
+    def log_prob(self, y: jax.Array, **kwargs: Any) -> jax.Array:
         """The exact log-density of each vector along the last axis, and -inf where there can be none.
 
         Args:

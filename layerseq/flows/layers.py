@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Leaf, describe
+from layerseq.arrays import describe
 from layerseq.containers.keywords import route
 from layerseq.containers.layer_list import stored
 from layerseq.errors import BadValueError, require_count
@@ -16,14 +16,14 @@ from layerseq.flows.chain import Bijection, Invertible, Pair
 from layerseq.paths import Keywords, unwrapped
 
 
-def _require_features(layer: Bijection, x: Leaf, features: int) -> None:
+def _require_features(layer: Bijection, x: jax.Array, features: int) -> None:
     if jnp.shape(x)[-1:] != (features,):
         raise BadValueError(
             f"{type(layer).__name__} expected {features} features on the last axis, got {describe(x)}."
         )
 
 
-def _along(vector: Leaf, x: jax.Array) -> jax.Array:
+def _along(vector: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.broadcast_to(vector, x.shape)
 
 
@@ -72,7 +72,7 @@ class Coupling(Invertible):
             flow's keywords that it has a parameter for, such as `context`.
     """
 
-    def __init__(self, mask: Leaf, net: Callable[..., Any]):
+    def __init__(self, mask: jax.Array, net: Callable[..., Any]):
         flags = jnp.asarray(mask)
         if flags.ndim != 1:
             raise BadValueError(f"mask must have one Boolean per feature, got {describe(flags)}.")
@@ -116,7 +116,7 @@ class Permute(Invertible):
         order: Each of 0 to n - 1, once.
     """
 
-    def __init__(self, order: Leaf):
+    def __init__(self, order: jax.Array):
         indices = np.asarray(order)
         if (
             indices.dtype.kind not in "iu"

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf
 from layerseq.optim.slots import PieceKey
 from layerseq.optim.store import Bucket, Store
 from layerseq.optim.update import Group, Mask, where_active
@@ -13,9 +13,9 @@ from layerseq.runtime.holding import current_value
 _SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
 
 
-def initial(values: Mapping[str, Leaf]) -> dict[PieceKey, Leaf]:
+def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
     """The empty accumulator for these parameters."""
-    pieces: dict[PieceKey, Leaf] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
+    pieces: dict[PieceKey, jax.Array] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
     unused = jnp.zeros((), bool)
     for path, value in values.items():
         pieces[_SUM, path] = jnp.zeros_like(value, jnp.promote_types(value.dtype, jnp.float32))
@@ -29,8 +29,8 @@ def waiting(store: Store) -> int:
 
 
 def gather(
-    groups: Sequence[Group], frozen: Sequence[Mask], state: dict[Bucket, Leaf], every: int
-) -> tuple[list[Group], Leaf, dict[Bucket, Leaf]]:
+    groups: Sequence[Group], frozen: Sequence[Mask], state: dict[Bucket, jax.Array], every: int
+) -> tuple[list[Group], jax.Array, dict[Bucket, jax.Array]]:
     """Moves the accumulator out of `state`, and adds the groups' gradients to it.
 
     Returns the groups with their mean gradients, whether an update is due, and the new accumulator.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Leaf, bytes_of, is_on_host, kind_of, type_of
+from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent, Used
@@ -30,7 +30,7 @@ _MOST_UNSTACKED = 64
 
 
 def apply(
-    optimizer: OptimizerFields, own: Parameters, gradients: list[Leaf], used: list[Used], extra: Keywords
+    optimizer: OptimizerFields, own: Parameters, gradients: list[jax.Array], used: list[Used], extra: Keywords
 ) -> None:
     """Updates the parameters and the optimizer's state."""
     names, values, frozen, store = own.structure.paths, own.values(), own.frozen(), optimizer._store
@@ -109,14 +109,14 @@ def _as_array(flag: Mask, count: int) -> Any:
     return np.broadcast_to(flag, count) if isinstance(flag, bool) else flag
 
 
-def _used_rows(used: list[Used], gradient: Leaf) -> Any:
+def _used_rows(used: list[Used], gradient: jax.Array) -> Any:
     """The flags of one group, read from its values where the tangent was rebuilt."""
     if all(flag is not None for flag in used):
         return summarise(used)
     return marks.rows_are_used(gradient) if len(used) > 1 else marks.is_used(gradient)[None]
 
 
-def _like_groups(names: tuple[str, ...], values: list[Leaf], frozen: list[bool]) -> Groups:
+def _like_groups(names: tuple[str, ...], values: list[jax.Array], frozen: list[bool]) -> Groups:
     alike = collections.defaultdict(list)
     for path, value, is_frozen in zip(names, values, frozen, strict=True):
         if not is_on_host(value):

@@ -2,23 +2,23 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import PieceKey, working
 
 AVERAGE, MASTER = "ema", "master"
 
 
-def has_master(value: Leaf, options: Options) -> bool:
+def has_master(value: jax.Array, options: Options) -> bool:
     """Whether a weight has a float32 copy."""
     return options.master and value.dtype.itemsize < 4
 
 
-def initial(values: Mapping[str, Leaf], options: Options) -> dict[PieceKey, Leaf]:
+def initial(values: Mapping[str, jax.Array], options: Options) -> dict[PieceKey, jax.Array]:
     """Both copies of these weights. An average in 16 bits would round its small steps away."""
-    pieces: dict[PieceKey, Leaf] = {}
+    pieces: dict[PieceKey, jax.Array] = {}
     for path, value in values.items():
         if options.ema is not None:
             pieces[AVERAGE, path] = jnp.array(working(value, True), working(value, True).dtype)
@@ -27,13 +27,13 @@ def initial(values: Mapping[str, Leaf], options: Options) -> dict[PieceKey, Leaf
     return pieces
 
 
-def current_master(master: Leaf, value: Leaf, stacked: bool) -> Leaf:
+def current_master(master: jax.Array, value: jax.Array, stacked: bool) -> jax.Array:
     """The master, or the weight itself in each row that was written to from outside."""
     axes = tuple(range(stacked, value.ndim))
     is_ours = jnp.all(master.astype(value.dtype) == value, axes, keepdims=True)
     return jnp.where(is_ours, master, value.astype(master.dtype))
 
 
-def averaged(old: Leaf, new: Leaf, decay: float) -> Leaf:
+def averaged(old: jax.Array, new: jax.Array, decay: float) -> jax.Array:
     """The average after one more update. In this form, that of a weight which never moves keeps its bits."""
     return old + (1 - decay) * (new.astype(old.dtype) - old)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Leaf
 from layerseq.optim.program import Node, Program, Select, Value
 from layerseq.upstream.jaxprs import bind, draws_from_one_key, matches
 
@@ -23,7 +22,7 @@ _FOLDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[[Any], 
 }
 
 
-def _extreme(dtype: Any, sign: int) -> Leaf:
+def _extreme(dtype: Any, sign: int) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.inexact):
         return sign * np.inf
     return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
@@ -34,7 +33,7 @@ class Evaluation:
 
     def __init__(self, program: Program, wanted: Sequence[Value], active: Callable[[Sequence[int]], Any]):
         self._active = active
-        self._arrays: dict[Node, list[Leaf]] = {}
+        self._arrays: dict[Node, list[jax.Array]] = {}
         self._rows: dict[Node, dict[int, int]] = {}
         needed = {value.node for value in wanted}
         terms: dict[Node, list[Value]] = {}
@@ -50,11 +49,11 @@ class Evaluation:
                 self._rows[node] = {owner: row for row, owner in enumerate(sorted(node.owners))}
                 self._arrays[node] = self._run(node, terms[node])
 
-    def one(self, value: Value) -> Leaf:
+    def one(self, value: Value) -> jax.Array:
         """The array of one value."""
         return self._take(value, [value.owner]) if value.owner is not None else self._whole(value)
 
-    def many(self, values: Sequence[Value]) -> Leaf:
+    def many(self, values: Sequence[Value]) -> jax.Array:
         """The arrays of several values, stacked."""
         places = _by_source(values)
         pieces = [self._stacked([values[i] for i in positions]) for positions in places]
@@ -62,10 +61,10 @@ class Evaluation:
             return pieces[0]
         return jnp.concatenate(pieces)[np.argsort(np.concatenate(places))]
 
-    def _whole(self, value: Value) -> Leaf:
+    def _whole(self, value: Value) -> jax.Array:
         return self._arrays[value.node][value.output]
 
-    def _take(self, value: Value, owners: Sequence[Any]) -> Leaf:
+    def _take(self, value: Value, owners: Sequence[Any]) -> jax.Array:
         """The rows of these owners; for one owner, without a leading axis."""
         array, rows = self._whole(value), self._rows[value.node]
         picked = [rows[owner] for owner in owners]
@@ -77,19 +76,19 @@ class Evaluation:
             return array[picked[0]] if len(picked) == 1 else array[picked[0] : picked[-1] + 1]
         return array[np.array(picked)]
 
-    def _stacked(self, values: Sequence[Value]) -> Leaf:
+    def _stacked(self, values: Sequence[Value]) -> jax.Array:
         """Values of one output of one node, with a leading axis."""
         if values[0].owner is None or len(values) == 1:
             return jax.lax.broadcast(self.one(values[0]), (len(values),))
         return self._take(values[0], [value.owner for value in values])
 
-    def _run(self, node: Node, inputs: list[Value]) -> list[Leaf]:
+    def _run(self, node: Node, inputs: list[Value]) -> list[jax.Array]:
         if node.kind == "input":
             return [node.operation]
         if node.kind == "fold":
             return [self._fold(node.operation, inputs)]
 
-        def apply(*arrays: Leaf) -> list[Leaf]:
+        def apply(*arrays: jax.Array) -> list[jax.Array]:
             return (
                 [jax.lax.select_n(*arrays)]
                 if type(node.operation) is Select
@@ -105,7 +104,7 @@ class Evaluation:
             return jax.lax.map(lambda row: apply(*(row.get(n, array) for n, array in enumerate(arrays))), own)
         return jax.vmap(apply, [None if v.owner is None else 0 for v in inputs])(*arrays)
 
-    def _fold(self, name: str, terms: list[Value]) -> Leaf:
+    def _fold(self, name: str, terms: list[Value]) -> jax.Array:
         reduce, join, absent = _FOLDS[name]
         results = []
         for positions in _by_source(terms):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Leaf, spread_of
+from layerseq.arrays import spread_of
 from layerseq.errors import BadKeyError, BadValueError
 from layerseq.optim.store import Store
 from layerseq.runtime.holding import current_value, set_current_value
@@ -37,7 +37,7 @@ class Hyperparams(Mapping[str, Any]):
     def __getitem__(self, name: str) -> jax.Array:
         return current_value(self._store.variable(self._slot(name)))
 
-    def __setitem__(self, name: str, value: Leaf) -> None:
+    def __setitem__(self, name: str, value: jax.Array) -> None:
         slot = self._slot(name)
         old = current_value(self._store.variable(slot))
         schedule = "hyperparams_states".join(slot.rsplit("hyperparams", 1)) + "/"

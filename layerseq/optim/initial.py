@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import Leaf, is_on_host, on_device, spread_of, type_of
+from layerseq.arrays import is_on_host, on_device, spread_of, type_of
 from layerseq.optim import accumulate, copies
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import PieceKey, Skeleton, dissect, working
@@ -18,11 +18,11 @@ from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.optax import INJECTED
 from layerseq.upstream.traces import is_tracer
 
-Pieces = dict[PieceKey, Leaf]
+Pieces = dict[PieceKey, jax.Array]
 
 
 def needs_float32(
-    tx: optax.GradientTransformation, options: Options, names: Sequence[str], values: list[Leaf]
+    tx: optax.GradientTransformation, options: Options, names: Sequence[str], values: list[jax.Array]
 ) -> bool:
     """Whether Optax must see bfloat16 weights as float32.
 
@@ -34,7 +34,11 @@ def needs_float32(
 
 
 def described(
-    tx: optax.GradientTransformation, options: Options, wide: bool, names: Sequence[str], values: list[Leaf]
+    tx: optax.GradientTransformation,
+    options: Options,
+    wide: bool,
+    names: Sequence[str],
+    values: list[jax.Array],
 ) -> tuple[Skeleton, Pieces]:
     """The skeleton, and the type of each piece of a fresh state. It needs only the types of the values."""
     skeleton, keys, jaxpr = _traced(tx, options, wide, names, values)
@@ -46,7 +50,7 @@ def fresh(
     options: Options,
     wide: bool,
     names: Sequence[str],
-    values: list[Leaf],
+    values: list[jax.Array],
     deferred: Collection[str] = (),
 ) -> tuple[Skeleton, Pieces]:
     """A fresh state. The arrays of the parameters in `deferred` are left empty, and never computed."""
@@ -74,7 +78,7 @@ def _can_defer(kind: ArrayType) -> bool:
     return kind.size > 1 and jnp.issubdtype(kind.dtype, jnp.inexact)
 
 
-def is_deferred(piece: Leaf, shape: tuple[int, ...]) -> bool:
+def is_deferred(piece: jax.Array, shape: tuple[int, ...]) -> bool:
     """Whether a piece of state, for a parameter of this shape, is still to be made."""
     return type_of(piece).shape == (0,) and 0 not in shape
 
@@ -99,7 +103,11 @@ def placed(pieces: Pieces, variables: dict[str, Node]) -> Pieces:
 
 
 def _state(
-    tx: optax.GradientTransformation, options: Options, wide: bool, names: Sequence[str], values: list[Leaf]
+    tx: optax.GradientTransformation,
+    options: Options,
+    wide: bool,
+    names: Sequence[str],
+    values: list[jax.Array],
 ) -> tuple[Skeleton, Pieces]:
     own = dict(zip(names, map(on_device, values), strict=True))
     tree = {path: working(value, wide) for path, value in own.items()}
@@ -109,11 +117,15 @@ def _state(
 
 
 def _traced(
-    tx: optax.GradientTransformation, options: Options, wide: bool, names: Sequence[str], values: list[Leaf]
+    tx: optax.GradientTransformation,
+    options: Options,
+    wide: bool,
+    names: Sequence[str],
+    values: list[jax.Array],
 ) -> tuple[Skeleton, list[PieceKey], jaxprs.Jaxpr]:
     found = []
 
-    def state(values: list[Leaf]) -> list[Any]:
+    def state(values: list[jax.Array]) -> list[Any]:
         skeleton, pieces = _state(tx, options, wide, names, values)
         found.append((skeleton, list(pieces)))
         return list(pieces.values())
@@ -122,7 +134,7 @@ def _traced(
     return *found[0], jaxpr
 
 
-def _some_outputs(jaxpr: jaxprs.Jaxpr, inputs: list[Leaf], wanted: list[int]) -> list[Any]:
+def _some_outputs(jaxpr: jaxprs.Jaxpr, inputs: list[jax.Array], wanted: list[int]) -> list[Any]:
     body = jaxprs.Body.of(jaxpr)
     body = body._replace(outvars=[body.outvars[number] for number in wanted])
     return list(map(jnp.asarray, body.pruned().interpret(inputs, jaxprs.bind)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, type_of
+from layerseq.arrays import type_of
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr, called_by, types_of
 
@@ -83,12 +83,12 @@ class Program:
         self._known: dict[Hashable, Node] = {}
         self._tokens = Tokens()
 
-    def input(self, array: Leaf, owners: Sequence[int] = (), stateful: bool = False) -> Node:
+    def input(self, array: jax.Array, owners: Sequence[int] = (), stateful: bool = False) -> Node:
         """A node for an array: global, or with one row per owner."""
         self.nodes.append(Node("input", array, (), set(owners), stateful, bool(owners)))
         return self.nodes[-1]
 
-    def constant(self, array: Leaf) -> Value:
+    def constant(self, array: jax.Array) -> Value:
         """The value of a literal or a captured array."""
         key = type_of(array), constant_key(array)
         if key not in self._known:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from layerseq import paths
-from layerseq.arrays import Leaf, PyTree
+from layerseq.arrays import PyTree
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
 from layerseq.upstream.optax import is_own_counter
@@ -65,7 +65,7 @@ class Skeleton(Immutable):
         return f"Skeleton({', '.join(self.kinds)})"
 
 
-def working(value: Leaf, wide: bool) -> Any:
+def working(value: jax.Array, wide: bool) -> Any:
     """`value` as Optax gets it. Squared gradients and Adam's epsilon underflow in float16."""
     return (
         value.astype(jnp.float32)
@@ -75,7 +75,10 @@ def working(value: Leaf, wide: bool) -> Any:
 
 
 def outline(
-    tx: optax.GradientTransformation, names: tuple[str, ...], values: list[Leaf], counters: Mapping[str, str]
+    tx: optax.GradientTransformation,
+    names: tuple[str, ...],
+    values: list[jax.Array],
+    counters: Mapping[str, str],
 ) -> Skeleton:
     """The skeleton of the state that `tx` would make for these parameters."""
     found = []
@@ -90,7 +93,7 @@ def outline(
 
 def dissect(
     state: optax.OptState, names: tuple[str, ...], counters: Mapping[str, str]
-) -> tuple[Skeleton, dict[PieceKey, Leaf]]:
+) -> tuple[Skeleton, dict[PieceKey, jax.Array]]:
     """The skeleton and the pieces of a state that was made for parameters with these paths."""
     keys = set(names)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.arrays import Leaf, on_device, placed_as, type_of
+from layerseq.arrays import on_device, placed_as, type_of
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
@@ -41,8 +41,8 @@ class Settings(Immutable):
 class Inputs(NamedTuple):
     """The arrays of one group. A flag is True, False, or an array with an entry for each row."""
 
-    value: Leaf
-    gradient: Leaf
+    value: jax.Array
+    gradient: jax.Array
     used: Mask
     frozen: Mask
 
@@ -59,8 +59,8 @@ def step(
     tx: optax.GradientTransformation,
     extra: Keywords,
     inputs: list[Inputs],
-    state: list[Leaf],
-) -> tuple[list[Leaf], list[Leaf]]:
+    state: list[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
     """The new value of each group and of each bucket."""
     options, stored = settings.options, dict(zip(settings.buckets, state, strict=True))
     shapes = {
@@ -77,7 +77,7 @@ def step(
         settings, tx, inputs, deferred
     )
     groups = [_group(settings, paths, own, old) for paths, own in zip(settings.groups, inputs, strict=True)]
-    kept: dict[Bucket, Leaf] = {}
+    kept: dict[Bucket, jax.Array] = {}
     inner = {
         bucket: array for bucket, array in old.items() if bucket.slot not in (copies.AVERAGE, copies.MASTER)
     }
@@ -108,13 +108,13 @@ def step(
 compiled_step = jit(step, pack=False)
 
 
-def _row(array: Leaf, bucket: Bucket) -> jax.ShapeDtypeStruct:
+def _row(array: jax.Array, bucket: Bucket) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape[bucket.stacked :], array.dtype)
 
 
 def _stand_ins(
     settings: Settings, tx: optax.GradientTransformation, inputs: list[Inputs], deferred: list[Bucket]
-) -> dict[Bucket, Leaf]:
+) -> dict[Bucket, jax.Array]:
     """Zeros for the state that frozen parameters do not have yet.
 
     Nothing reads them, so they are dead code.
@@ -130,7 +130,9 @@ def _stand_ins(
     return {b: jnp.zeros((len(b.owners),) * b.stacked + kind.shape, kind.dtype) for b, kind in first.items()}
 
 
-def _buckets_of(paths: tuple[str, ...], state: dict[Bucket, Leaf], *slots: str) -> list[tuple[Bucket, Any]]:
+def _buckets_of(
+    paths: tuple[str, ...], state: dict[Bucket, jax.Array], *slots: str
+) -> list[tuple[Bucket, Any]]:
     """A group's buckets in these slots, each with the function that picks its rows out of the group's."""
     found: list[tuple[Bucket, Any]] = []
     for slot in slots:
@@ -149,7 +151,7 @@ def _buckets_of(paths: tuple[str, ...], state: dict[Bucket, Leaf], *slots: str) 
     return found
 
 
-def _group(settings: Settings, paths: tuple[str, ...], own: Inputs, state: dict[Bucket, Leaf]) -> Group:
+def _group(settings: Settings, paths: tuple[str, ...], own: Inputs, state: dict[Bucket, jax.Array]) -> Group:
     """The arrays of a group as Optax gets them."""
     value, gradient, stacked = on_device(own.value), on_device(own.gradient), len(paths) > 1
     if masters := _buckets_of(paths, state, copies.MASTER):
@@ -180,8 +182,8 @@ def _update(
     tx: optax.GradientTransformation,
     extra: Keywords,
     groups: list[Group],
-    state: dict[Bucket, Leaf],
-) -> tuple[list[Leaf], dict[Bucket, Leaf]]:
+    state: dict[Bucket, jax.Array],
+) -> tuple[list[jax.Array], dict[Bucket, jax.Array]]:
     """Optax's update, or an error if it ties parameters together in a way that these cannot go on in."""
     counters = dict(settings.options.counters)
     values, new, couples, joins = Update(settings.skeleton, groups, state, counters).run(

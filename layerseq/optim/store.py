@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import Leaf, is_on_host, kind_of
+from layerseq.arrays import is_on_host, kind_of
 from layerseq.keys import Immutable
 from layerseq.optim.slots import PieceKey
 from layerseq.packs import rows
@@ -54,9 +54,9 @@ class Store(OwnPytree):
     """
 
     index: Index
-    variables: list[nnx.Variable[Leaf]]
+    variables: list[nnx.Variable[jax.Array]]
 
-    def __init__(self, pieces: Mapping[PieceKey, Leaf]):
+    def __init__(self, pieces: Mapping[PieceKey, jax.Array]):
         buckets = [Bucket(slot, (owner,)) for slot, owner in pieces]
         self._hold(dict(zip(buckets, map(_variable, _unshared(pieces.values())), strict=True)), None)
 
@@ -67,16 +67,16 @@ class Store(OwnPytree):
         return list(zip(map(jax.tree_util.DictKey, names), self.variables, strict=True)), self.index
 
     @classmethod
-    def tree_unflatten(cls, index: Index, variables: Sequence[nnx.Variable[Leaf]]) -> "Store":
+    def tree_unflatten(cls, index: Index, variables: Sequence[nnx.Variable[jax.Array]]) -> "Store":
         store = object.__new__(cls)
         store.index, store.variables = index, list(variables)
         return store
 
-    def arrays(self) -> list[Leaf]:
+    def arrays(self) -> list[jax.Array]:
         """The array of each bucket."""
         return [variable.get_raw_value() for variable in self.variables]
 
-    def assign(self, arrays: Sequence[Leaf]) -> None:
+    def assign(self, arrays: Sequence[jax.Array]) -> None:
         """Replaces the array of each bucket."""
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.set_raw_value(array)
@@ -112,7 +112,7 @@ class Store(OwnPytree):
             )
             del values
             self._hold(held, self.index.groups if any(b.stacked for b in held) else None)
-        wanted: dict[Any, list[Leaf]] = {}
+        wanted: dict[Any, list[jax.Array]] = {}
         for (slot, (owner,)), variable in held.items():
             value = variable.get_raw_value()
             if (
@@ -133,12 +133,12 @@ class Store(OwnPytree):
                 self._hold(held, groups)
         self._hold(held, groups)
 
-    def _hold(self, held: Mapping[Bucket, Leaf], groups: Groups | None) -> None:
+    def _hold(self, held: Mapping[Bucket, jax.Array], groups: Groups | None) -> None:
         order = sorted(held, key=lambda bucket: (bucket.slot, bucket.owners[0] or ""))
         vars(self).update(index=Index(order, groups), variables=[held[bucket] for bucket in order])
 
 
-def _unshared(arrays: Iterable[Leaf]) -> list[Leaf]:
+def _unshared(arrays: Iterable[jax.Array]) -> list[jax.Array]:
     """The arrays, with copies of those that occur again. `nnx.jit` cannot donate one twice."""
     result, first = list(arrays), dict[int, int]()
     for index, array in enumerate(result):
@@ -147,5 +147,5 @@ def _unshared(arrays: Iterable[Leaf]) -> list[Leaf]:
     return result
 
 
-def _variable(value: Leaf) -> nnx.Variable[Leaf]:
+def _variable(value: jax.Array) -> nnx.Variable[jax.Array]:
     return nnx.OptState(value if isinstance(value, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(value))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.arrays import Leaf, on_device, type_of
+from layerseq.arrays import on_device, type_of
 from layerseq.optim.evaluate import Evaluation
 from layerseq.optim.program import Counted, Program, SharedCountError, StandInError, Value
 from layerseq.optim.slots import PieceKey, Skeleton, outline
@@ -26,16 +26,16 @@ class Group(NamedTuple):
     """One parameter, or the stacked rows of several."""
 
     paths: tuple[str, ...]
-    value: Leaf
-    gradient: Leaf
+    value: jax.Array
+    gradient: jax.Array
     active: Mask  # True, False, or a Boolean array with one entry per path
 
 
 class Result(NamedTuple):
     """The new array of each group and bucket."""
 
-    values: list[Leaf]
-    state: list[Leaf]
+    values: list[jax.Array]
+    state: list[jax.Array]
     couples: bool  # whether the transformation ties parameters together, so that none can be left out
     joins: bool  # whether it lays them end to end in one array
 
@@ -52,7 +52,7 @@ class Traced(NamedTuple):
 Analysis = tuple[Program, dict[str, Value], dict[PieceKey, Value]]
 
 
-def where_active(active: Mask, new: Leaf, old: Leaf, stacked: bool) -> Leaf:
+def where_active(active: Mask, new: jax.Array, old: jax.Array, stacked: bool) -> jax.Array:
     """`new` in the active rows, and `old` with its bits in the others."""
     if isinstance(active, bool):
         return new if active else old
@@ -67,7 +67,7 @@ class Update:
         self,
         skeleton: Skeleton,
         groups: Sequence[Group],
-        state: Mapping[Bucket, Leaf],
+        state: Mapping[Bucket, jax.Array],
         counters: Mapping[str, str],
     ):
         self.counters = counters
@@ -144,7 +144,7 @@ class Update:
             self.skeleton if len(names) == len(self.paths) else outline(tx, names, values, self.counters)
         )
 
-        def update(gradients: list[Leaf], values: list[Leaf], leaves: list[Leaf]) -> Any:
+        def update(gradients: list[jax.Array], values: list[jax.Array], leaves: list[jax.Array]) -> Any:
             trees = [dict(zip(names, arrays, strict=True)) for arrays in (gradients, values)]
             state = skeleton.treedef.unflatten(leaves)
             steps, state = optax.with_extra_args_support(tx).update(trees[0], state, trees[1], **extra)
@@ -158,7 +158,7 @@ class Update:
     def _analyse(self, program: Program, traced: Traced, own_counts: bool) -> Analysis:
         jaxpr, names, skeleton = traced
 
-        def inputs(array: Leaf, paths: Sequence[str | None], stateful: bool) -> list[Value]:
+        def inputs(array: jax.Array, paths: Sequence[str | None], stateful: bool) -> list[Value]:
             owners = [self.owner[path] for path in paths]
             owned = owners[0] is not None
             node = program.input(array, owners if owned else (), stateful and owned)
@@ -170,7 +170,9 @@ class Update:
             gradient = where_active(group.active, gradient, jnp.zeros_like(gradient), len(group.paths) > 1)
             gradients += inputs(gradient, group.paths, False)
             values += inputs(group.value, group.paths, True)
-        arguments: list[Leaf] = [side[self.owner[path]] for side in (gradients, values) for path in names]
+        arguments: list[jax.Array] = [
+            side[self.owner[path]] for side in (gradients, values) for path in names
+        ]
         old: dict[PieceKey, Value] = {}
         for bucket, array in self.state.items():
             old.update(zip(bucket.pieces(), inputs(array, bucket.owners, True), strict=True))
@@ -186,7 +188,7 @@ class Update:
         outputs = program.inline(jaxpr, arguments)
         program.couples |= not own_counts or not GATHERING.isdisjoint(skeleton.kinds)
 
-        def settle(value: Leaf, path: str | None) -> dict[Any, Value]:
+        def settle(value: jax.Array, path: str | None) -> dict[Any, Value]:
             """The result for `path`, and for all that it stands for."""
             owner = self.owner[path]
             value = program.localised(value, owner)
@@ -209,6 +211,6 @@ class Update:
         return program, steps, pieces
 
 
-def _one(array: Leaf, owners: Sequence[str | None]) -> ArrayType:
+def _one(array: jax.Array, owners: Sequence[str | None]) -> ArrayType:
     """The type of one owner's part of `array`."""
     return type_of(array[0] if len(owners) > 1 else array)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import Leaf, Spread, bytes_of, is_key, spread_of, type_of
+from layerseq.arrays import Spread, bytes_of, is_key, spread_of, type_of
 
 _STACKED_ROWS = 16
 # Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
@@ -24,7 +24,7 @@ _CHUNK_BYTES = 8 << 20
 _LARGE_BYTES = 32 << 20
 
 
-def stack(rows: Sequence[Leaf]) -> jax.Array:
+def stack(rows: Sequence[jax.Array]) -> jax.Array:
     """The rows as one new array, each sharded as it was."""
     sharding = stacked_sharding(spread_of(rows[0]))
     size, starts = _chunks(len(rows), type_of(rows[0]), _STACKED_ROWS)
@@ -89,7 +89,7 @@ def row_sharding(sharding: Spread) -> NamedSharding | None:
     return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
 
 
-def _suit_numpy(rows: Sequence[Leaf]) -> bool:
+def _suit_numpy(rows: Sequence[jax.Array]) -> bool:
     """Whether the rows lie in the CPU's memory, and have no placement or type that NumPy would lose."""
     return (
         jax.default_backend() == "cpu"
@@ -99,7 +99,7 @@ def _suit_numpy(rows: Sequence[Leaf]) -> bool:
     )
 
 
-def _chunks(count: int, row: Leaf, most: int) -> tuple[int, list[int]]:
+def _chunks(count: int, row: jax.Array, most: int) -> tuple[int, list[int]]:
     """A chunk size, and where each chunk starts. The last one overlaps, so that all have one size."""
     size = max(1, min(count, most, _CHUNK_BYTES // max(1, bytes_of(row))))
     return size, [min(start, count - size) for start in range(0, count, size)]
@@ -127,7 +127,7 @@ def _fill(pack: jax.Array, rows: list[jax.Array], start: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(pack, jnp.stack(rows), start, 0)
 
 
-def _take(pack: jax.Array, positions: list[Leaf]) -> list[jax.Array]:
+def _take(pack: jax.Array, positions: list[jax.Array]) -> list[jax.Array]:
     # Each position is an argument, so that all rows share one kernel.
     return [
         jax.lax.dynamic_index_in_dim(pack, p, keepdims=False, allow_negative_indices=False) for p in positions

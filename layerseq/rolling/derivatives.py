@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from layerseq.arrays import Leaf, PyTree
+from layerseq.arrays import PyTree
 from layerseq.rolling import scope
 from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 
 # A function of pytrees of arrays that gives a value to differentiate, and a list of other arrays.
-Function = Callable[..., tuple[Any, list[Leaf]]]
+Function = Callable[..., tuple[Any, list[jax.Array]]]
 
 
 def differentiated(

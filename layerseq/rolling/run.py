@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from layerseq.arrays import Leaf
 from layerseq.packs import rows
 from layerseq.rolling import remat
 from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Value, Values
@@ -17,7 +16,7 @@ from layerseq.upstream import jaxprs
 Known = MutableMapping[Value, Any]
 
 
-def run(plan: Plan, inputs: Sequence[Leaf]) -> list[Leaf]:
+def run(plan: Plan, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs of the plan's jaxpr."""
     values = plan.values
     known = values.constants | dict(zip(values.inputs, inputs, strict=True))
@@ -40,7 +39,7 @@ def _run(parts: list[Part], values: Values, known: Known) -> None:
             _nested(part, values, known)
 
 
-def _step(step: Step, inputs: list[Leaf], values: Values) -> list[Leaf]:
+def _step(step: Step, inputs: list[jax.Array], values: Values) -> list[jax.Array]:
     name = step.equation.primitive.name
     if name == "unstack" and step.equation.params["axis"] == 0:
         return rows.unstack(inputs[0])
@@ -49,7 +48,7 @@ def _step(step: Step, inputs: list[Leaf], values: Values) -> list[Leaf]:
     return jaxprs.bind(step.equation, inputs)
 
 
-def _outputs(part: Checkpoint, values: Values, known: Known) -> list[Leaf]:
+def _outputs(part: Checkpoint, values: Values, known: Known) -> list[jax.Array]:
     inner = collections.ChainMap({}, known)
     _run(part.body, values, inner)
     return [inner[value] for value in part.outputs]
@@ -63,16 +62,18 @@ def _nested(part: Nested, values: Values, known: Known) -> None:
 
 
 def _scan(scan: Scan, values: Values, known: Known) -> None:
-    def typed(array: Leaf, value: Value) -> Leaf:
+    def typed(array: jax.Array, value: Value) -> jax.Array:
         return jaxprs.with_weak_type(array, values.types[value])
 
-    def stacked(column: tuple[Value, ...]) -> Leaf:
+    def stacked(column: tuple[Value, ...]) -> jax.Array:
         arrays = [known[value] for value in column]
         if any(isinstance(array, jax.Array) for array in arrays):
             return rows.stack(arrays)
         return np.stack([np.asarray(array, values.types[column[0]].dtype) for array in arrays])
 
-    def body(carried: list[list[Leaf]], row: list[Leaf]) -> tuple[list[list[Leaf]], list[Leaf]]:
+    def body(
+        carried: list[list[jax.Array]], row: list[jax.Array]
+    ) -> tuple[list[list[jax.Array]], list[jax.Array]]:
         slots = [*(carry.slot for carry in scan.carries), *scan.rows]
         arrays = [*(recent[0] for recent in carried), *row]
         inner = collections.ChainMap({s: typed(a, s) for s, a in zip(slots, arrays, strict=True)}, known)

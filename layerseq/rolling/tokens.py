@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from layerseq import functions
-from layerseq.arrays import Leaf, is_key
+from layerseq.arrays import is_key
 from layerseq.keys import Identity, digest
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
@@ -73,8 +73,10 @@ class Tokens:
         first = equation.params["num_consts"]
         free = [i for i in range(first, len(kinds)) if jnp.issubdtype(kinds[i].dtype, jnp.inexact)]
 
-        def derivative(inputs: list[Leaf], directions: list[Leaf], cotangents: list[Leaf]) -> Any:
-            def apply(*values: Any) -> list[Leaf]:
+        def derivative(
+            inputs: list[jax.Array], directions: list[jax.Array], cotangents: list[jax.Array]
+        ) -> Any:
+            def apply(*values: Any) -> list[jax.Array]:
                 replaced = dict(zip(free, values, strict=True))
                 outputs = jaxprs.bind(equation, [replaced.get(i, value) for i, value in enumerate(inputs)])
                 return [output for output in outputs if jnp.issubdtype(output.dtype, jnp.inexact)]

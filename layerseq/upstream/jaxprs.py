@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 from jax.extend.core import Jaxpr as OpenJaxpr
 
 Equation = JaxprEqn
-Jaxpr = Any  # Open or closed: JAX 0.12 has one class for both.
-Atom = Any  # A variable or a literal of a jaxpr.
-Leaf = Any  # A JAX or NumPy array, a tracer, or a Python number.
-ArrayType = Any  # What `jax.typeof` gives.
+Jaxpr = ClosedJaxpr  # JAX 0.12 has one class for open and closed ones.
+Atom = Var | Literal
+ArrayType = jax.core.ShapedArray  # What `jax.typeof` gives.
 Name = TypeVar("Name", bound=str)
 Item = TypeVar("Item")
 
@@ -121,10 +120,10 @@ def keeps_zeros(equation: Equation) -> bool:
 
 def over_shards(
     equation: Equation,
-    function: Callable[..., tuple[list[Leaf], list[Leaf]]],
-    numbers: list[Leaf],
-    inputs: list[Leaf],
-) -> tuple[list[Leaf], list[Leaf]]:
+    function: Callable[..., tuple[list[jax.Array], list[jax.Array]]],
+    numbers: list[jax.Array],
+    inputs: list[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
     """`function(numbers, inputs)` in place of a `shard_map`'s body.
 
     Of its first results, the largest are kept.
@@ -132,7 +131,7 @@ def over_shards(
     params, whole = equation.params, jax.sharding.PartitionSpec()
     axes = params["newly_manual_axes"]
 
-    def body(numbers: list[Leaf], inputs: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
+    def body(numbers: list[jax.Array], inputs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         numbers, outputs = function(numbers, inputs)
         return [jax.lax.pmax(number, tuple(sorted(axes))) for number in numbers], outputs
 
@@ -149,7 +148,7 @@ def draws_from_one_key(equation: Equation) -> bool:
     return equation.primitive.name == "rng_bit_generator"
 
 
-def bind(equation: Equation, arguments: Sequence[Leaf]) -> list[Leaf]:
+def bind(equation: Equation, arguments: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs of an equation for these inputs, under its own named scopes and source line."""
     source = equation.source_info
     scopes = source_info_util.current_name_stack() + source.name_stack
@@ -158,7 +157,7 @@ def bind(equation: Equation, arguments: Sequence[Leaf]) -> list[Leaf]:
     return list(outputs) if equation.primitive.multiple_results else [outputs]
 
 
-def evaluate(jaxpr: Jaxpr, arguments: Sequence[Leaf]) -> list[Leaf]:
+def evaluate(jaxpr: Jaxpr, arguments: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs of a closed jaxpr."""
     return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments)
 
@@ -177,7 +176,7 @@ def scopes_of(equation: Equation, kind: type[Name]) -> tuple[Name, ...]:
     return tuple([scope.name for scope in equation.source_info.name_stack.stack if type(scope.name) is kind])
 
 
-def with_weak_type(array: Leaf, wanted: ArrayType) -> Any:
+def with_weak_type(array: jax.Array, wanted: ArrayType) -> Any:
     """`array`, weak or strong as `wanted` is. Stacking and scanning do not keep that."""
     if jax.typeof(array).weak_type == wanted.weak_type:
         return array
@@ -212,8 +211,10 @@ def bodies_of(equation: Equation) -> Sequence[Jaxpr]:
 
 
 def with_bodies(
-    equation: Equation, bodies: Sequence[Callable[[list[Leaf]], list[Leaf]]], inputs: list[Leaf]
-) -> list[Leaf]:
+    equation: Equation,
+    bodies: Sequence[Callable[[list[jax.Array]], list[jax.Array]]],
+    inputs: list[jax.Array],
+) -> list[jax.Array]:
     """The outputs of an equation, with these functions in place of its `bodies_of`."""
     name, params = equation.primitive.name, equation.params
     if name == "cond":
@@ -232,7 +233,7 @@ def with_bodies(
         return bodies[0](inputs)
     constants, start, rows = (inputs[part] for part in scan_parts(equation))
 
-    def step(carry: list[Leaf], row: list[Leaf]) -> tuple[list[Leaf], list[Leaf]]:
+    def step(carry: list[jax.Array], row: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         outputs = bodies[0](constants + carry + row)
         return outputs[: len(carry)], outputs[len(carry) :]
 

@@ -9,8 +9,6 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from layerseq.upstream.jaxprs import Leaf
-
 # The identity, which marks a value as coming from a branch that may not have been chosen. It survives into
 # the backward pass, where `autodiff.usage` reads its flag. Under vmap the flag is true if any example's is.
 gate_p = Primitive("layerseq_gate")
@@ -18,16 +16,16 @@ gate_p = Primitive("layerseq_gate")
 alarm_p = Primitive("layerseq_alarm")
 
 
-def gate(value: Leaf, chosen: Leaf) -> Leaf:
+def gate(value: jax.Array, chosen: jax.Array) -> jax.Array:
     """`value`, marked if it can have a gradient."""
     return gate_p.bind(value, chosen) if jnp.issubdtype(value.dtype, jnp.inexact) else value
 
 
-def _transpose_gate(cotangent: Leaf, value: Leaf, chosen: Leaf) -> tuple[Any, None]:
+def _transpose_gate(cotangent: jax.Array, value: jax.Array, chosen: jax.Array) -> tuple[Any, None]:
     return (cotangent if type(cotangent) is ad.Zero else gate_p.bind(cotangent, chosen)), None
 
 
-def _batch_gate(axis: Any, arguments: tuple[Leaf, Any], dimensions: tuple[Any, Any]) -> tuple[Any, Any]:
+def _batch_gate(axis: Any, arguments: tuple[jax.Array, Any], dimensions: tuple[Any, Any]) -> tuple[Any, Any]:
     return gate_p.bind(arguments[0], jnp.any(arguments[1])), dimensions[0]
 
 
@@ -39,13 +37,15 @@ ad.primitive_transposes[gate_p] = _transpose_gate
 batching.fancy_primitive_batchers[gate_p] = _batch_gate
 
 
-def _sound(failed: Leaf, detail: Leaf, *, report: Callable[[np.ndarray], None]) -> Leaf:
+def _sound(failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray], None]) -> jax.Array:
     if np.any(failed):
         report(np.asarray(detail)[np.asarray(failed)][0])
     return failed
 
 
-def _lower_alarm(context: Any, failed: Leaf, detail: Leaf, *, report: Callable[[np.ndarray], None]) -> Leaf:
+def _lower_alarm(
+    context: Any, failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray], None]
+) -> jax.Array:
     if context.module_context.lowering_parameters.for_export:  # An exported function cannot call Python.
         return [failed]
 
@@ -59,7 +59,7 @@ def _lower_alarm(context: Any, failed: Leaf, detail: Leaf, *, report: Callable[[
     return mlir.lower_fun(check, multiple_results=False)(context, failed, detail)
 
 
-def _batch_alarm(axis: Any, arguments: Leaf, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
+def _batch_alarm(axis: Any, arguments: jax.Array, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
     if all(dimension is None for dimension in dimensions):
         return alarm_p.bind(*arguments, **params), None
     pairs = zip(arguments, dimensions, strict=True)

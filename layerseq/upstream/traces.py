@@ -42,7 +42,7 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def typeof(leaf: Any) -> Any:
+def typeof(leaf: Any) -> jax.core.ShapedArray:
     """`jax.typeof`, without its cost for an array on one device: a call may have thousands."""
     is_plain = (
         isinstance(leaf, jax.Array) and not is_tracer(leaf) and not isinstance(leaf.sharding, NamedSharding)

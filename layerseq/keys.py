@@ -32,21 +32,26 @@ class Identity:
 
 
 class Key:
-    """A large key that is hashed once, and compared in full only once with each equal key."""
+    """A large key that is hashed once. Make it with `key_for`."""
 
     def __init__(self, value: Hashable):
-        self.value, self._hash = value, hash(value)
+        self._value = value
+        self._hash = hash(value)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Key) or self._hash != other._hash:
-            return False
-        if self.value is not other.value and self.value != other.value:
-            return False
-        other.value = self.value
-        return True
+        return isinstance(other, Key) and self._hash == other._hash and self._value == other._value
+
+
+_LIVE_KEYS: weakref.WeakKeyDictionary[Key, weakref.ref[Key]] = weakref.WeakKeyDictionary()
+
+
+def key_for(value: Hashable) -> Key:
+    """The one key for all equal values. Dicts then find it by identity, and never compare it in full."""
+    key = Key(value)
+    return _LIVE_KEYS.setdefault(key, weakref.ref(key))() or key
 
 
 def digest(array: np.ndarray) -> Hashable:

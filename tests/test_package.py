@@ -1,14 +1,17 @@
 """The shape of the package: which way imports point, what they load, and what is public."""
 
 import ast
+import graphlib
 import inspect
 import re
 import sys
 
+import optax
 import pytest
+from flax import nnx
 
 import layerseq as ls
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, linear, run_python
 
 # From the bottom up. A part imports only itself and the parts before it.
 ORDER = [
@@ -41,6 +44,44 @@ def test_imports_point_down():
         own = [name for name in imports_of(path) if name.startswith(("layerseq", "."))]
         upward += [(path.name, name) for name in own if name.split(".")[1] not in allowed]
     assert not upward
+
+
+def test_within_training_the_run_knows_the_trainer_and_the_trainer_the_data():
+    order = ["data", "trainer", "run"]
+    upward = [
+        (path.name, name)
+        for level, folder in enumerate(order)
+        for path in (ROOT / "layerseq" / "training" / folder).glob("*.py")
+        for name in imports_of(path)
+        if name.startswith("layerseq.training") and name.split(".")[2] not in order[: level + 1]
+    ]
+    assert not upward
+
+
+def test_no_modules_import_each_other_even_for_types():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in sources()}
+    imported = {
+        module: {prefix for name in imports_of(path) for prefix in (name, name.rpartition(".")[0])}
+        for module, path in modules.items()
+    }
+    order = list(graphlib.TopologicalSorter(imported).static_order())
+    assert order.index("layerseq.training.trainer.trainer") < order.index("layerseq.training.run.run")
+
+
+def test_an_optimizer_shows_only_what_the_manual_has():
+    optimizer = ls.Optimizer(linear(), optax.sgd(0.1))
+    shown = {name for name in dir(optimizer) if name[0] != "_"} - set(dir(nnx.Pytree))
+    assert shown == {
+        "accumulate",
+        "averaged",
+        "hyperparams",
+        "state_of",
+        "sync",
+        "tx",
+        "unused",
+        "update",
+        "wrt",
+    }
 
 
 def test_no_private_module_of_another_library_is_imported():

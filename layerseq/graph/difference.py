@@ -8,7 +8,7 @@ from layerseq import paths
 from layerseq.arrays import describe, kind_of, type_of
 from layerseq.graph.graph import Graph
 from layerseq.graph.kinds import Global
-from layerseq.graph.specs import LEAF, Many, parts
+from layerseq.graph.specs import Many, nodes_in
 from layerseq.paths import Node
 
 _UNSHOWN = ("_layers", "value", "__dict__")
@@ -21,12 +21,13 @@ def difference(a: Graph, b: Graph) -> str | None:
             return _node_difference(a, b, number)
     if a.key() != b.key():
         return "they differ in their ties"
-    for owner, x, y in zip(a.owners, a.leaves, b.leaves, strict=True):
-        if x is not None and y is not None and kind_of(x) != kind_of(y):
-            one, other = describe(type_of(x)), describe(type_of(y))
-            return f"{place_of(a, owner)} is " + (
-                f"{one} against {other}" if one != other else "of another type"
-            )
+    for owner, one, other in zip(a.owners, a.leaves, b.leaves, strict=True):
+        # A graph that is kept has forgotten its values.
+        if one is not None and other is not None and kind_of(one) != kind_of(other):
+            ours, theirs = describe(type_of(one)), describe(type_of(other))
+            if ours == theirs:
+                return f"{place_of(a, owner)} is of another type"
+            return f"{place_of(a, owner)} is {ours} against {theirs}"
     return None
 
 
@@ -35,8 +36,8 @@ def place_of(graph: Graph, number: int, *more: Any) -> str:
     parents: dict[int, tuple[int, Any]] = {}
     for parent, (record, contents) in enumerate(zip(graph.records[:number], graph.contents, strict=False)):
         for position, spec in enumerate(record.specs):
-            for child in parts([spec]):
-                if child is not LEAF and child > parent:
+            for child in nodes_in([spec]):
+                if child > parent:
                     parents.setdefault(child, (parent, _label(graph.nodes[parent], contents.names, position)))
     labels = list(more)
     while number in parents:
@@ -59,8 +60,10 @@ def _node_difference(a: Graph, b: Graph, number: int) -> str:
     x, y, ours, theirs = a.records[number], b.records[number], a.contents[number], b.contents[number]
     if x.head != y.head:
         return f"{place_of(a, number)} is {_contrast(one, other)}"
-    if isinstance(one, paths.Container) and len(one._layers) != len(other._layers):
-        return f"{place_of(a, number)} has {len(one._layers)} layers against {len(other._layers)}"
+    if isinstance(one, paths.Container) and isinstance(other, paths.Container):
+        count, other_count = len(one._layers), len(other._layers)
+        if count != other_count:
+            return f"{place_of(a, number)} has {count} layers against {other_count}"
     if x.names != y.names:
         odd = [
             name

@@ -185,6 +185,7 @@ class Encoder:
             return self.node(value, Mode.MODULE if mode is Mode.MODULE else Mode.OUTSIDE)
         self.opened.append(value)
         self._entered.add(id(value))
+        spec: Spec
         if type(value) is dict:
             keys = self._names(tuple(value))
             spec = Branch(_make_dict, (keys, *[self.encode(item, mode) for item in value.values()]))
@@ -218,7 +219,7 @@ def _open(value: Any) -> paths.Opened | None:
     return paths.Opened([child for _, child in pairs], treedef.node_data()[1], treedef.unflatten)
 
 
-def mutable_array_error(variable: nnx.Variable[Leaf]) -> BadTypeError:
+def mutable_array_error(variable: object) -> BadTypeError:
     """The error for a Variable whose writes JAX itself tracks."""
     option = "ref" if issubclass(type(variable), nnx.Variable) else "hijax"
     return BadTypeError(

@@ -5,7 +5,7 @@ import os
 import sys
 import types
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from flax import nnx
 
@@ -14,7 +14,7 @@ from layerseq.arrays import Leaf
 from layerseq.graph import kinds
 from layerseq.graph.encoder import ATOMS, Encoder, Mode, Record
 from layerseq.graph.kinds import Contents, Kind
-from layerseq.graph.specs import LEAF, Spec, decode, parts
+from layerseq.graph.specs import LEAF, Spec, decode, nodes_in
 from layerseq.graph.watch import Watch
 from layerseq.paths import Node
 from layerseq.upstream import flax
@@ -59,9 +59,9 @@ class Graph:
         modules = [*self._encoder.modules.values(), *imported]
         scopes = [vars(m) for m in modules if isinstance(m, types.ModuleType)]
         scopes = [s for s in scopes if functions.package_of(s.get("__name__")) not in functions.FRAMEWORKS]
-        strings = (
-            {i for contents in self.contents for i in contents.items if type(i) is str} if scopes else ()
-        )
+        strings = set()
+        if scopes:
+            strings = {item for contents in self.contents for item in contents.items if type(item) is str}
         for scope in scopes:
             for name, value in list(scope.items()):
                 is_setting = type(value) in ATOMS and not name.startswith("_")
@@ -87,7 +87,7 @@ class Graph:
     def variables(self) -> dict[int, nnx.Variable[Leaf]]:
         """For each leaf that is the whole value of a Variable, that Variable."""
         return {
-            self.starts[number]: self.nodes[number]
+            self.starts[number]: cast("nnx.Variable[Leaf]", self.nodes[number])
             for number in self.state
             if type(self.kinds[number]) is kinds.Variable and self.records[number].specs[0] is LEAF
         }
@@ -95,7 +95,7 @@ class Graph:
     def children(self, number: int) -> Iterator[int]:
         """The nodes that a node refers to."""
         record = self.records[number]
-        return (part for part in parts((record.names, *record.specs)) if part is not LEAF)
+        return nodes_in((record.names, *record.specs))
 
     def state_under(self, numbers: Sequence[int]) -> list[int]:
         """These nodes, and the state that they hold without any code in between."""
@@ -129,7 +129,7 @@ class Graph:
             kind, node = self.kinds[number], self.nodes[number]
             kind.watch(node, watch)
             if type(kind) is kinds.Variable and self.records[number].specs[0] is not LEAF:
-                watch.readers.append(functools.partial(_value_in_list, node))
+                watch.readers.append(functools.partial(_value_in_list, cast("nnx.Variable[Leaf]", node)))
         return watch.arm()
 
     def forget_values(self) -> None:
@@ -154,13 +154,13 @@ class Graph:
             leaves[index] = value
         return leaves
 
-    def _set_values(self, values: Iterable[Leaf]) -> None:
+    def _set_values(self, values: Iterable[Any]) -> None:
         for index, value in zip(self.variables, values, strict=True):
             self.leaves[index] = self.contents[self.owners[index]].items[0] = value
 
     def leading_to(self, targets: Iterable[int], roots: Sequence[Spec]) -> set[int]:
         """The nodes on the ways from `roots` to `targets`. A way ends at a class or a Python module."""
-        parents: dict[int, list[int]] = {part: [] for part in parts(roots) if part is not LEAF}
+        parents: dict[int, list[int]] = {number: [] for number in nodes_in(roots)}
         pending = list(parents)
         for number in pending:
             for child in self.children(number) if self.kinds[number].can_write else ():

@@ -23,7 +23,6 @@ from layerseq.arrays import Placeholder
 from layerseq.functions import MISSING
 from layerseq.graph.watch import Watch
 from layerseq.keys import Identity, Private, digest
-from layerseq.paths import Node
 from layerseq.upstream import flax
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -44,7 +43,10 @@ class Contents(NamedTuple):
 
 
 class Kind:
-    """An object of a class written in C. It counts by its identity, and by what it shows the collector."""
+    """How to treat the objects of one class. Each subclass knows its own, so here a node is `Any`.
+
+    This base serves a class written in C, which counts by its identity and by what it shows the collector.
+    """
 
     can_write = False
     base: Any = None  # the builtin container that the class derives from
@@ -54,36 +56,36 @@ class Kind:
     def __init__(self, cls: type):
         self.cls = cls
 
-    def head(self, node: Node) -> Hashable:
+    def head(self, node: Any) -> Hashable:
         """What counts besides the contents."""
         return Identity(node)
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         if isinstance(node, weakref.ref | contextvars.ContextVar):
             return Contents((), [node() if isinstance(node, weakref.ref) else node.get(None)])
         return Contents((), gc.get_referents(node))
 
-    def write(self, node: Node, contents: Contents) -> None:
+    def write(self, node: Any, contents: Contents) -> None:
         raise NotImplementedError
 
-    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
         """An object to `write` a copy of `node` into. `swap` gives the copy of a closure cell."""
         return object.__new__(self.cls)
 
-    def stamp(self, node: Node) -> Hashable:
+    def stamp(self, node: Any) -> Hashable:
         raise NotImplementedError
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         watch.readers.append(lambda: self.read(node).items)
 
 
 class Sealed(Kind):
     """An object that counts by its identity alone: a JAX array, a logger, a file."""
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         return Contents((), [])
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         pass
 
 
@@ -92,16 +94,16 @@ class Stamped(Kind):
 
     has_stamp = True
 
-    def stamp(self, node: Node) -> Hashable:
+    def stamp(self, node: Any) -> Hashable:
         if isinstance(node, Iterator):
             return operator.length_hint(node, -1), repr(node)
         return digest(np.frombuffer(pickle.dumps(node), np.uint8))
 
 
-class Jitted(Sealed):
+class JitFunction(Sealed):
     """A function under `jax.jit`."""
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         return Contents((), [node.__wrapped__])
 
 
@@ -110,7 +112,7 @@ class Tensor(Sealed):
 
     has_stamp = True
 
-    def stamp(self, node: Node) -> Hashable:
+    def stamp(self, node: Any) -> Hashable:
         return -1 if node.is_inference() else node._version
 
 
@@ -119,21 +121,21 @@ class NumPyArray(Sealed):
 
     has_stamp = True
 
-    def head(self, node: Node) -> Hashable:
+    def head(self, node: Any) -> Hashable:
         return self.cls
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         return Contents((), list(node.flat) if node.dtype.kind == "O" else [])
 
-    def stamp(self, node: Node) -> Hashable:
+    def stamp(self, node: Any) -> Hashable:
         return digest(np.asarray(node)) if is_writable(node) and not node.dtype.hasobject else Identity(node)
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         if node.dtype.kind == "O":
             Kind.watch(self, node, watch)
 
 
-def is_writable(node: Node) -> bool:
+def is_writable(node: object) -> bool:
     """Whether a NumPy array, or the one that it is a view of, can be written to."""
     return isinstance(node, np.ndarray) and (node.flags.writeable or is_writable(node.base))
 
@@ -156,13 +158,13 @@ class Instance(Kind):
         ]
         self.code = [] if functions.is_framework(cls) else [cls]
 
-    def head(self, node: Node) -> Hashable:
+    def head(self, node: Any) -> Hashable:
         return (self.cls, node.maxlen) if self.base is collections.deque else self.cls
 
-    def _attributes(self, node: Node) -> dict[str, Any]:
+    def _attributes(self, node: Any) -> dict[str, Any]:
         return object.__getattribute__(node, "__dict__") if self.has_dict else {}
 
-    def _extras(self, node: Node) -> list[Any]:
+    def _extras(self, node: Any) -> list[Any]:
         extras = []
         for slot in self.slots:
             try:
@@ -173,13 +175,13 @@ class Instance(Kind):
             extras.append(self._attributes(node))
         return extras + self.code
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         if self.base in (list, set, collections.deque):
             return Contents((), [*self.base.__iter__(node), *self._extras(node)])
         pairs = dict(self.base.items(node)) if self.base else self._attributes(node)
         return Contents(tuple(pairs), [*pairs.values(), *self._extras(node)])
 
-    def write(self, node: Node, contents: Contents) -> None:
+    def write(self, node: Any, contents: Contents) -> None:
         names, items = contents
         count = len(items) - len(self._extras(node))
         self._write_items(node, names, items[:count])
@@ -192,7 +194,7 @@ class Instance(Kind):
         if self.base and self.has_dict:
             object.__setattr__(node, "__dict__", items[count + len(self.slots)])
 
-    def _write_items(self, node: Node, names: tuple[Any, ...], items: list[Any]) -> None:
+    def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
         base: Any = self.base or dict
         target: Any = node if self.base else self._attributes(node)
         base.clear(target)
@@ -202,13 +204,13 @@ class Instance(Kind):
         else:
             (set.update if base is set else base.extend)(target, items)
 
-    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
         made = next(base for base in self.cls.__mro__ if not _is_python(base)).__new__(self.cls)  # type: ignore[call-overload]
         if self.base is collections.deque:
             self.base.__init__(made, (), node.maxlen)
         return made
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         if self.cls is self.base:
             (watch.dicts if issubclass(self.base, dict) else watch.sequences).append(node)
         elif self.base:
@@ -223,13 +225,13 @@ class Instance(Kind):
 class Module(Instance):
     """An NNX module. Its attributes are sorted, as Flax's transforms leave them, unless order is meaning."""
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         names, attributes = flax.attributes_of(node), vars(node)
         if not isinstance(node, nnx.Dict):
             names.sort()
         return Contents(tuple(names), [*map(attributes.__getitem__, names), *self._extras(node)])
 
-    def _write_items(self, node: Node, names: tuple[Any, ...], items: list[Any]) -> None:
+    def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
         gone = set(flax.attributes_of(node)).difference(() if isinstance(node, nnx.Dict) else names)
         for name in gone:
             del node.__dict__[name]
@@ -245,42 +247,42 @@ class Variable(Kind):
         super().__init__(cls)
         self.code = [] if functions.is_framework(cls) else [cls]
 
-    def head(self, node: Node) -> Hashable:
+    def head(self, node: Any) -> Hashable:
         return self.cls
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         metadata = flax.metadata_of(node)
         names = sorted(metadata)
         return Contents(
             ("value", *names), [flax.value_of(node), *map(metadata.__getitem__, names), *self.code]
         )
 
-    def write(self, node: Node, contents: Contents) -> None:
+    def write(self, node: Any, contents: Contents) -> None:
         flax.set_value(node, contents.items[0])
         if not self.read(node).is_same(contents):
             flax.set_metadata(node, dict(zip(contents.names[1:], contents.items[1:], strict=False)))
 
-    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
-        made = super().blank(node, swap)
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
+        made: nnx.Variable[Any] = object.__new__(self.cls)
         flax.set_metadata(made, {})
         return made
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         watch.variables.append(node)
 
 
 class Partial(Instance):
     """A `functools.partial`."""
 
-    def _extras(self, node: Node) -> list[Any]:
+    def _extras(self, node: Any) -> list[Any]:
         return [node.func, node.args, node.keywords, *self.code]
 
-    def write(self, node: Node, contents: Contents) -> None:
+    def write(self, node: Any, contents: Contents) -> None:
         names, items = contents
         state = (*items[len(names) : len(names) + 3], dict(zip(names, items, strict=False)))
         functools.partial.__setstate__(node, state)  # type: ignore[attr-defined]
 
-    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
         return functools.partial.__new__(self.cls, print)
 
 
@@ -289,18 +291,18 @@ class Cell(Kind):
 
     can_write = True
 
-    def head(self, node: Node) -> Hashable:
+    def head(self, node: Any) -> Hashable:
         return self.cls
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         return Contents((), [functions.content(node)])
 
-    def write(self, node: Node, contents: Contents) -> None:
+    def write(self, node: Any, contents: Contents) -> None:
         node.cell_contents = contents.items[0]
         if contents.items[0] is MISSING:
             del node.cell_contents
 
-    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
         return types.CellType()
 
 
@@ -311,19 +313,19 @@ class Function(Kind):
     _FIELDS = ("__defaults__", "__kwdefaults__", "__dict__")
     _COPIED = ("__name__", "__qualname__", "__module__")
 
-    def head(self, node: Node) -> Hashable:
+    def head(self, node: Any) -> Hashable:
         return node.__code__, node.__globals__.get("__name__")
 
-    def _globals(self, node: Node) -> tuple[str, ...]:
+    def _globals(self, node: Any) -> tuple[str, ...]:
         return () if functions.is_framework(node) else functions.names_in(node.__code__).globals
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         named = self._globals(node)
         items = [node.__globals__.get(name, MISSING) for name in named]
         items += [node.__defaults__, node.__kwdefaults__, node.__dict__, *(node.__closure__ or ())]
         return Contents((*named, *self._FIELDS, *node.__code__.co_freevars), items)
 
-    def write(self, node: Node, contents: Contents) -> None:
+    def write(self, node: Any, contents: Contents) -> None:
         named = self._globals(node)
         for name, item in zip(named, contents.items, strict=False):
             if item is MISSING:
@@ -333,14 +335,14 @@ class Function(Kind):
         for field, item in zip(self._FIELDS, contents.items[len(named) :], strict=False):
             setattr(node, field, item)
 
-    def blank(self, node: Node, swap: Callable[[Node], Node]) -> Node:
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
         cells = tuple(map(swap, node.__closure__ or ()))
         made = types.FunctionType(node.__code__, dict(node.__globals__), closure=cells)
         for field in self._COPIED:
             setattr(made, field, getattr(node, field))
         return made
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         named, scope = self._globals(node), node.__globals__
         watch.readers.append(
             lambda: [node.__code__, node.__defaults__, node.__kwdefaults__, *map(scope.get, named)]
@@ -350,7 +352,7 @@ class Function(Kind):
 class Class(Kind):
     """A class of the user's: its methods, its settings and its bases."""
 
-    def read(self, node: Node) -> Contents:
+    def read(self, node: Any) -> Contents:
         members = {
             name: member
             for name, member in vars(node).items()
@@ -360,7 +362,7 @@ class Class(Kind):
         }
         return Contents(tuple(members), [*members.values(), *node.__bases__])
 
-    def watch(self, node: Node, watch: Watch) -> None:
+    def watch(self, node: Any, watch: Watch) -> None:
         watch.readers.append(lambda: [*vars(node), *vars(node).values()])
 
 
@@ -427,7 +429,7 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     (functools.partial, Partial),
     (Global, ModuleAttribute),
     (np.ndarray, NumPyArray),
-    (type(jax.jit(abs)), Jitted),
+    (type(jax.jit(abs)), JitFunction),
     (
         (
             Private,

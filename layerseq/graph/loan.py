@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 from layerseq import functions
-from layerseq.arrays import Leaf
+from layerseq.arrays import Leaf, Placeholder
 from layerseq.graph import kinds
 from layerseq.graph.encoder import Encoder, Mode, Record
 from layerseq.graph.graph import Graph
@@ -23,10 +23,11 @@ from layerseq.upstream import flax
 from layerseq.upstream.traces import is_tracer
 
 
-class Kept(NamedTuple):
+class Kept(Placeholder):
     """Stands for a leaf of the graph that an edited node still holds."""
 
-    leaf: int
+    def __init__(self, leaf: int):
+        self.leaf = leaf
 
 
 class Changes(NamedTuple):

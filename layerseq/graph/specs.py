@@ -4,15 +4,12 @@ Unlike `==`, specs tell `2` from `2.0`, `0.0` from `-0.0`, and dicts by their or
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from layerseq.arrays import Leaf
 from layerseq.paths import Node
 
-LEAF = "leaf"
-# `LEAF` where an array goes, an int for a node, a pair of a type and a value whose `==` is exact, a `Const`
-# or a `Branch`.
-Spec = Any
+LEAF: Final = "leaf"
 
 
 class Const:
@@ -38,28 +35,31 @@ class Branch(NamedTuple):
     """A value without identity, such as a tuple. `build` makes it from its decoded children."""
 
     build: Callable[[list[Any]], Any] | Const
-    children: tuple[Spec, ...]
+    children: "tuple[Spec, ...]"
+
+
+# `LEAF` where an array goes, an int for a node, or a pair of a type and a value whose `==` is exact.
+Spec = Literal["leaf"] | int | tuple[type, object] | Const | Branch
 
 
 def decode(spec: Spec, leaves: Iterator[Leaf], nodes: Sequence[Node]) -> Any:
     """The value that `spec` describes, with these arrays and nodes in it."""
-    kind = type(spec)
-    if kind is tuple:
+    if type(spec) is tuple:
         return spec[1]
-    if kind is int:
+    if type(spec) is int:
         return nodes[spec]
-    if kind is Const:
+    if type(spec) is Const:
         return spec.value
-    if kind is Branch:
-        build = spec.build.value if type(spec.build) is Const else spec.build
+    if type(spec) is Branch:
+        build = spec.build.value if isinstance(spec.build, Const) else spec.build
         return build([decode(child, leaves, nodes) for child in spec.children])
     return next(leaves)
 
 
-def parts(specs: Sequence[Spec]) -> Iterator[Spec]:
-    """The leaves and nodes in some specs."""
+def nodes_in(specs: Sequence[Spec]) -> Iterator[int]:
+    """The numbers of the nodes in some specs."""
     for spec in specs:
         if type(spec) is Branch:
-            yield from parts(spec.children)
-        elif type(spec) is int or spec is LEAF:
+            yield from nodes_in(spec.children)
+        elif type(spec) is int:
             yield spec

@@ -11,11 +11,11 @@ from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 
 # A function of pytrees of arrays that gives a value to differentiate, and a list of other arrays.
-Function = Callable[..., tuple[Any, list[jax.Array]]]
+Differentiable = Callable[..., tuple[Any, list[jax.Array]]]
 
 
 def differentiated(
-    apply: Callable[[Function, tuple[Any, ...]], Any], function: Function, primals: PyTree
+    apply: Callable[[Differentiable, tuple[Any, ...]], Any], function: Differentiable, primals: PyTree
 ) -> Any:
     """`apply(function, primals)`. In a trace that will be rolled, `function` is traced and rolled first."""
     outer = scope.current()

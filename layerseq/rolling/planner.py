@@ -13,7 +13,7 @@ from layerseq.packs.runs import Pack, Run
 from layerseq.rolling import remat as recompute
 from layerseq.rolling.repeats import Items, Stretch
 from layerseq.rolling.scope import Fold, Remat, Scope
-from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Values
+from layerseq.rolling.steps import Checkpoint, Nested, Plan, Scan, Stage, Step, Values
 from layerseq.rolling.tokens import Tokens
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Jaxpr
@@ -55,7 +55,7 @@ class Planner:
         stretch = Stretch(values, values.steps, values.outputs)
         return Plan(values, self._code(stretch, 0, len(values.steps), 0, self._scope.pack))
 
-    def _code(self, stretch: Stretch, start: int, stop: int, depth: int, pack: Pack) -> list[Part]:
+    def _code(self, stretch: Stretch, start: int, stop: int, depth: int, pack: Pack) -> list[Stage]:
         """Plans steps that lie in `depth` layers. A call of a container is one item among them."""
 
         def fold_at(position: int) -> object:
@@ -63,56 +63,56 @@ class Planner:
             return layers[depth].fold if len(layers) > depth else position
 
         items = _items(stretch, start, stop, fold_at)
-        parts: list[Part] = []
+        stages: list[Stage] = []
         for first, last, scan, body in self._divide(items, pack, depth, None):
             step = stretch.steps[items.bounds[first]]
             if scan and body:
-                parts.append(scan._replace(body=self._code(body, 0, len(body.steps), depth, "auto")))
+                stages.append(scan._replace(body=self._code(body, 0, len(body.steps), depth, "auto")))
             elif len(step.layers) == depth:
-                parts.append(self._step(step))
+                stages.append(self._step(step))
             else:
-                parts += self._fold(
+                stages += self._fold(
                     stretch, items.bounds[first], items.bounds[last], depth, step.layers[depth].fold
                 )
-        return parts
+        return stages
 
-    def _fold(self, stretch: Stretch, start: int, stop: int, depth: int, fold: Fold) -> list[Part]:
+    def _fold(self, stretch: Stretch, start: int, stop: int, depth: int, fold: Fold) -> list[Stage]:
         """Plans one call of a container."""
         if fold.pack is None:
             return list(stretch.steps[start:stop])
         items = _items(stretch, start, stop, lambda position: id(stretch.steps[position].layers[depth]))
         remat = fold.remat if self._scope.order else None
-        parts: list[Part] = []
+        stages: list[Stage] = []
         for is_loop, group in itertools.groupby(
             self._divide(items, fold.pack, depth, fold), lambda piece: piece.scan is None
         ):
             if is_loop:
                 layers = [(items.bounds[first], items.bounds[last]) for first, last, _, _ in group]
-                parts += self._layers(stretch, layers, depth, remat, fold.length)
+                stages += self._layers(stretch, layers, depth, remat, fold.length)
                 continue
             for _, _, scan, body in group:
                 assert scan and body
                 inner = self._fold(body, 0, len(body.steps), depth, Fold("auto"))
-                parts.append(scan._replace(body=inner, remat=remat or scan.remat))
-        return parts
+                stages.append(scan._replace(body=inner, remat=remat or scan.remat))
+        return stages
 
     def _layers(
         self, stretch: Stretch, layers: list[tuple[int, int]], depth: int, remat: Remat, length: int
-    ) -> list[Part]:
+    ) -> list[Stage]:
         """Plans layers that stay in a loop."""
 
-        def saved(body: list[Part], start: int, stop: int) -> list[Part]:
+        def saved(body: list[Stage], start: int, stop: int) -> list[Stage]:
             return body if remat is None else [Checkpoint(body, stretch.read_after(start, stop), remat)]
 
         planned = [saved(self._code(stretch, *span, depth + 1, self._scope.pack), *span) for span in layers]
-        size, parts = recompute.segment_length(length) if remat == "sqrt" else 1, []
+        size, stages = recompute.segment_length(length) if remat == "sqrt" else 1, []
         for first in range(0, len(layers), size):
             segment = list(itertools.chain(*planned[first : first + size]))
             spans = layers[first : first + size]
-            parts += saved(segment, spans[0][0], spans[-1][1]) if len(spans) > 1 else segment
-        return parts
+            stages += saved(segment, spans[0][0], spans[-1][1]) if len(spans) > 1 else segment
+        return stages
 
-    def _step(self, step: Step) -> Part:
+    def _step(self, step: Step) -> Stage:
         bodies = jaxprs.bodies_of(step.equation)
         if not any(map(_may_repeat, bodies)):
             return step

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import PyTree
+from layerseq.arrays import Array, PyTree
 from layerseq.rolling.scope import Remat
 from layerseq.upstream.jaxprs import ELEMENTWISE
 
@@ -32,7 +32,7 @@ def segment_length(count: int) -> int:
 
 
 def scan(
-    body: Callable[..., Any], carry: PyTree, packs: list[jax.Array], count: int, remat: Remat
+    body: Callable[..., Any], carry: PyTree, packs: list[Array], count: int, remat: Remat
 ) -> tuple[Any, Any]:
     """`jax.lax.scan` under a `remat` setting."""
     if remat is not None:
@@ -44,7 +44,7 @@ def scan(
     segments, spare = divmod(count, length)
     whole = segments * length
 
-    def segment(carry: PyTree, rows: list[jax.Array]) -> tuple[Any, Any]:
+    def segment(carry: PyTree, rows: list[Array]) -> tuple[Any, Any]:
         return jax.lax.scan(body, carry, rows, length=length)
 
     folded = [pack[:whole].reshape(segments, length, *pack.shape[1:]) for pack in packs]

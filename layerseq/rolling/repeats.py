@@ -76,25 +76,25 @@ class Stretch:
         """The scan for a run that is wired alike, with an empty body, and the steps that belong there."""
         values, low, width = self.values, int(self._first_made[run.start]), self._width(run)
         ranks = (self._table(self._ranks, run) - low).T
-        slots: dict[tuple[Value, ...], Value] = {}
+        arguments: dict[tuple[Value, ...], Value] = {}
         carries, rows = [], {}
         columns = list(map(tuple, self._table(self._read, run).T.tolist()))
         for column, rank in zip(columns, ranks, strict=True):
-            if column in slots or rank[0] >= 0 or len(set(column)) == 1:
+            if column in arguments or rank[0] >= 0 or len(set(column)) == 1:
                 continue
-            slots[column] = slot = values.new(values.types[column[0]])
+            arguments[column] = argument = values.new(values.types[column[0]])
             if rank[-1] >= 0:
                 lag = int((rank >= 0).argmax())
-                carries.append(Carry(slot, column[:lag], column[lag]))
+                carries.append(Carry(argument, column[:lag], column[lag]))
             else:
-                rows[slot] = column
+                rows[argument] = column
                 if column[0] in values.given:
-                    values.given.add(slot)
-        operands = iter([slots.get(column, column[0]) for column in columns])
+                    values.given.add(argument)
+        operands = iter([arguments.get(column, column[0]) for column in columns])
         first = self.steps[run.start : run.start + run.period]
         steps = [step._replace(inputs=tuple([next(operands) for _ in step.inputs])) for step in first]
 
-        carried = {carry.source: carry.slot for carry in carries}
+        carried = {carry.source: carry.argument for carry in carries}
         emitted, last = {}, {}
         for rank in range(low, low + width):
             column = tuple(self.made[rank : low + width * run.repeats : width])

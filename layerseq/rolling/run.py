@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from layerseq.arrays import Array
 from layerseq.packs import rows
 from layerseq.rolling import remat
-from layerseq.rolling.steps import Checkpoint, Nested, Part, Plan, Scan, Step, Value, Values
+from layerseq.rolling.steps import Checkpoint, Nested, Plan, Scan, Stage, Step, Value, Values
 from layerseq.upstream import jaxprs
 
 Known = MutableMapping[Value, Any]
@@ -20,23 +21,25 @@ def run(plan: Plan, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs of the plan's jaxpr."""
     values = plan.values
     known = values.constants | dict(zip(values.inputs, inputs, strict=True))
-    _run(plan.parts, values, known)
+    _run(plan.stages, values, known)
     return [known[value] for value in values.outputs]
 
 
-def _run(parts: list[Part], values: Values, known: Known) -> None:
-    for part in parts:
-        if isinstance(part, Step):
-            known.update(zip(part.outputs, _step(part, [known[v] for v in part.inputs], values), strict=True))
-        elif isinstance(part, Scan):
-            _scan(part, values, known)
-        elif isinstance(part, Checkpoint):
-            body = functools.partial(_outputs, part, values, known)
+def _run(stages: list[Stage], values: Values, known: Known) -> None:
+    for stage in stages:
+        if isinstance(stage, Step):
             known.update(
-                zip(part.outputs, jax.checkpoint(body, policy=remat.policy_of(part.remat))(), strict=True)
+                zip(stage.outputs, _step(stage, [known[v] for v in stage.inputs], values), strict=True)
+            )
+        elif isinstance(stage, Scan):
+            _scan(stage, values, known)
+        elif isinstance(stage, Checkpoint):
+            body = functools.partial(_outputs, stage, values, known)
+            known.update(
+                zip(stage.outputs, jax.checkpoint(body, policy=remat.policy_of(stage.remat))(), strict=True)
             )
         else:
-            _nested(part, values, known)
+            _nested(stage, values, known)
 
 
 def _step(step: Step, inputs: list[jax.Array], values: Values) -> list[jax.Array]:
@@ -48,16 +51,16 @@ def _step(step: Step, inputs: list[jax.Array], values: Values) -> list[jax.Array
     return jaxprs.bind(step.equation, inputs)
 
 
-def _outputs(part: Checkpoint, values: Values, known: Known) -> list[jax.Array]:
+def _outputs(stage: Checkpoint, values: Values, known: Known) -> list[jax.Array]:
     inner = collections.ChainMap({}, known)
-    _run(part.body, values, inner)
-    return [inner[value] for value in part.outputs]
+    _run(stage.body, values, inner)
+    return [inner[value] for value in stage.outputs]
 
 
-def _nested(part: Nested, values: Values, known: Known) -> None:
-    bodies = [functools.partial(run, plan) for plan in part.bodies]
-    outputs = jaxprs.with_bodies(part.step.equation, bodies, [known[value] for value in part.step.inputs])
-    for value, output in zip(part.step.outputs, outputs, strict=True):
+def _nested(stage: Nested, values: Values, known: Known) -> None:
+    bodies = [functools.partial(run, plan) for plan in stage.bodies]
+    outputs = jaxprs.with_bodies(stage.step.equation, bodies, [known[value] for value in stage.step.inputs])
+    for value, output in zip(stage.step.outputs, outputs, strict=True):
         known[value] = jaxprs.with_weak_type(output, values.types[value])
 
 
@@ -65,7 +68,7 @@ def _scan(scan: Scan, values: Values, known: Known) -> None:
     def typed(array: jax.Array, value: Value) -> jax.Array:
         return jaxprs.with_weak_type(array, values.types[value])
 
-    def stacked(column: tuple[Value, ...]) -> jax.Array:
+    def stacked(column: tuple[Value, ...]) -> Array:
         arrays = [known[value] for value in column]
         if any(isinstance(array, jax.Array) for array in arrays):
             return rows.stack(arrays)
@@ -74,9 +77,9 @@ def _scan(scan: Scan, values: Values, known: Known) -> None:
     def body(
         carried: list[list[jax.Array]], row: list[jax.Array]
     ) -> tuple[list[list[jax.Array]], list[jax.Array]]:
-        slots = [*(carry.slot for carry in scan.carries), *scan.rows]
+        arguments = [*(carry.argument for carry in scan.carries), *scan.rows]
         arrays = [*(recent[0] for recent in carried), *row]
-        inner = collections.ChainMap({s: typed(a, s) for s, a in zip(slots, arrays, strict=True)}, known)
+        inner = collections.ChainMap({s: typed(a, s) for s, a in zip(arguments, arrays, strict=True)}, known)
         _run(scan.body, values, inner)
         carried = [
             [*recent[1:], inner[carry.source]] for carry, recent in zip(scan.carries, carried, strict=True)
@@ -88,7 +91,7 @@ def _scan(scan: Scan, values: Values, known: Known) -> None:
         body, first, list(map(stacked, scan.rows.values())), scan.repeats, scan.remat
     )
     for carry, recent in zip(scan.carries, carried, strict=True):
-        if carry.slot in scan.last:
-            known[scan.last[carry.slot]] = typed(recent[-1], carry.slot)
+        if carry.argument in scan.last:
+            known[scan.last[carry.argument]] = typed(recent[-1], carry.argument)
     for (value, column), pack in zip(scan.emitted.items(), emitted, strict=True):
         known.update(zip(column, rows.unstack(typed(pack, value)), strict=True))

@@ -1,7 +1,7 @@
 """A jaxpr as a list of steps over numbered values, and the plans that are made of them."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jax.extend.core import Literal
 
@@ -24,9 +24,9 @@ class Step(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """A value that a repeat takes from an earlier one: `slot` is `source` of `len(first)` repeats ago."""
+    """An `argument` of the body that is `source` of `len(first)` repeats ago."""
 
-    slot: Value
+    argument: Value
     first: tuple[Value, ...]
     source: Value
 
@@ -34,19 +34,19 @@ class Carry(NamedTuple):
 class Scan(NamedTuple):
     """Repeats of `body`. A column has one value for each repeat."""
 
-    body: "list[Part]"
+    body: "list[Stage]"
     repeats: int
     carries: list[Carry]
-    rows: dict[Value, tuple[Value, ...]]  # the column that feeds each slot
+    rows: dict[Value, tuple[Value, ...]]  # the column that feeds each argument
     emitted: dict[Value, tuple[Value, ...]]  # the column that each value of the body stands for
-    last: dict[Value, Value]  # values of the last repeat, by the slot of the carry that ends with them
+    last: dict[Value, Value]  # values of the last repeat, by the argument of the carry that ends with them
     remat: Remat
 
 
 class Checkpoint(NamedTuple):
     """Steps that the backward pass computes again."""
 
-    body: "list[Part]"
+    body: "list[Stage]"
     outputs: list[Value]
     remat: Remat
 
@@ -58,7 +58,7 @@ class Nested(NamedTuple):
     bodies: "list[Plan]"
 
 
-Part = Step | Scan | Checkpoint | Nested
+Stage = Step | Scan | Checkpoint | Nested
 
 
 class Values:
@@ -107,14 +107,16 @@ class Values:
         return len(self.types) - 1
 
     def _value(self, atom: Atom) -> Value:
+        kind = cast(ArrayType, atom.aval)
         if type(atom) is not Literal and atom not in self._captured:
-            value = self._numbers.get(atom)
-            return self._numbers.setdefault(atom, self.new(atom.aval)) if value is None else value
+            if atom not in self._numbers:
+                self._numbers[atom] = self.new(kind)
+            return self._numbers[atom]
         constant = atom.val if type(atom) is Literal else self._captured[atom]
-        if id(constant) not in self._numbers or self.types[self._numbers[id(constant)]] != atom.aval:
-            key = atom.aval, constant_key(constant)
+        if id(constant) not in self._numbers or self.types[self._numbers[id(constant)]] != kind:
+            key = kind, constant_key(constant)
             if key not in self._numbers:
-                self._numbers[key] = self.new(atom.aval)
+                self._numbers[key] = self.new(kind)
                 self.constants[self._numbers[key]] = constant
             self._numbers[id(constant)] = self._numbers[key]
         return self._numbers[id(constant)]
@@ -124,12 +126,12 @@ class Plan(NamedTuple):
     """How to compute a jaxpr."""
 
     values: Values
-    parts: list[Part]
+    stages: list[Stage]
 
     @property
     def is_plain(self) -> bool:
         """Whether it is the jaxpr's own steps, and nothing else."""
-        return all(type(part) is Step for part in self.parts)
+        return all(type(stage) is Step for stage in self.stages)
 
 
 def _reaching(equations: list[Equation], outputs: list[Atom]) -> set[int]:

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
     state: State
     effects: Effects
-    old: list[Leaf]  # the arrays of the groups that the call changes
+    old: list[jax.Array]  # the arrays of the groups that the call changes
     new: list[jax.Array]  # their new values
     others: list[jax.Array]
 
@@ -104,7 +104,7 @@ def _run_in_place(traced: Traced, leaves: Sequence[Leaf], held: dict[int, Holdin
     return _outcome(state, trace.effects, arrays, outputs)
 
 
-def _outcome(state: State, effects: Effects, arrays: list[Leaf], outputs: list[jax.Array]) -> Outcome:
+def _outcome(state: State, effects: Effects, arrays: list[jax.Array], outputs: list[jax.Array]) -> Outcome:
     count = len(effects.changed)
     old = [arrays[number] for number in effects.changed]
     return Outcome(state, effects, old, as_sharded(outputs[:count], old), outputs[count:])

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from layerseq.arrays import Leaf
-from layerseq.keys import Key
+from layerseq.keys import Key, key_for
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import Jaxpr
 from layerseq.upstream.xla import compiler_options
@@ -33,7 +32,7 @@ class Program:
         """The program under `jax.jit`."""
         jaxpr = self.jaxpr  # A function that closed over `self` would keep the program in a cycle.
 
-        def function(*arrays: Leaf) -> list[jax.Array]:
+        def function(*arrays: jax.Array) -> list[jax.Array]:
             return jaxprs.evaluate(jaxpr, arrays)
 
         # Inside another transform it has no compiler options.
@@ -43,7 +42,7 @@ class Program:
         """The program under `jax.jit`, with a first argument: the arrays that these outputs overwrite."""
         jaxpr = self.jaxpr
 
-        def function(spares: list[jax.Array], *arrays: Leaf) -> list[jax.Array]:
+        def function(spares: list[jax.Array], *arrays: jax.Array) -> list[jax.Array]:
             outputs = jaxprs.evaluate(jaxpr, arrays)
             for position, spare in zip(positions, spares, strict=True):
                 # JAX drops a donated argument that the result does not depend on.
@@ -63,7 +62,7 @@ _PROGRAMS: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictiona
 
 def shared_program(jaxpr: Jaxpr, token: Hashable, name: str) -> Program:
     """The one program for all jaxprs that have this token."""
-    key = Key((token, name, traces.configuration()))
+    key = key_for((token, name, traces.configuration()))
     program = _PROGRAMS.get(key)
     if program is None:
         program = _PROGRAMS[key] = Program(jaxprs.with_own_constants(jaxpr), name)

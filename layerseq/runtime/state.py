@@ -4,6 +4,7 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import jax
 from flax import nnx
@@ -13,7 +14,7 @@ from layerseq.graph import kinds
 from layerseq.graph.difference import place_of
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
-from layerseq.keys import Identity, Key
+from layerseq.keys import Identity, Key, key_for
 from layerseq.packs import beside
 from layerseq.packs.layout import Group
 from layerseq.packs.runs import Pack
@@ -38,7 +39,7 @@ class State:
         self._stamps = graph.stamps()
         self._watch = graph.watch()
         self._checks_keys = is_on("debug_key_reuse")
-        self.key = Key((graph.key(), self._stamps, self.layout, pack, held_twice))
+        self.key = key_for((graph.key(), self._stamps, self.layout, pack, held_twice))
         self.warned: set[str] = set()
         self.has_tracers = any(map(is_tracer, graph.nodes))
         self._root_ids = tuple(map(id, roots))
@@ -51,7 +52,7 @@ class State:
     @functools.cached_property
     def identities(self) -> Key:
         """A key for the very objects, where `key` is equal for like ones."""
-        return Key(tuple(map(Identity, self.graph.nodes)))
+        return key_for(tuple(map(Identity, self.graph.nodes)))
 
     def detach(self) -> None:
         """Lets go of the roots, so that a state in a cache does not keep a model alive."""
@@ -92,8 +93,8 @@ class State:
                 return f"the state of {place_of(self.graph, number)}"
         return "an object"
 
-    def read(self) -> list[Leaf]:
-        """One array for each group. The state must be current."""
+    def read(self) -> list[jax.Array]:
+        """One array for each group, or what JAX takes as one. The state must be current."""
         leaves = self.graph.current_leaves()
         return [_array_of(_rows(leaves, group)) for group in self.groups]
 
@@ -102,7 +103,7 @@ class State:
         value = self.graph.current_leaf(self.groups[group][0])
         return value.holding if type(value) is Held else None
 
-    def variables_of(self, group: int) -> list[nnx.Variable[jax.Array]] | None:
+    def variables_of(self, group: int) -> list[nnx.Variable[Any]] | None:
         """The Variables of a group, or None if one of its arrays is not the whole value of a Variable."""
         variables = self.graph.variables
         if not all(index in variables for index in self.groups[group]):
@@ -132,7 +133,7 @@ class State:
             for index in self.groups[number]:
                 flax.require_writable(self.graph.nodes[self.graph.owners[index]])
 
-    def prepare_write(self, groups: Sequence[int], arrays: Sequence[Leaf]) -> Callable[[], None]:
+    def prepare_write(self, groups: Sequence[int], arrays: Sequence[jax.Array]) -> Callable[[], None]:
         """Prepares to replace these groups. The function returned does it, and needs the device no more."""
         leaves: dict[int, Leaf] = {}
         held: list[tuple[Holding, jax.Array]] = []
@@ -201,9 +202,10 @@ def _can_travel_together(rows: Sequence[Leaf]) -> bool:
     return Held not in map(type, rows) and len(set(map(kind_of, rows))) == 1
 
 
-def _array_of(rows: Sequence[Leaf]) -> Leaf:
+def _array_of(rows: Sequence[Leaf]) -> jax.Array:
     if type(rows[0]) is Held:
         return rows[0].holding.array
-    if len(rows) == 1:
-        return rows[0]
-    return beside.join(rows)
+    arrays = cast("Sequence[jax.Array]", rows)
+    if len(arrays) == 1:
+        return arrays[0]
+    return beside.join(arrays)

@@ -1,7 +1,7 @@
 """Learns what a call does to a state, by making it with tracers in the real objects."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,10 +60,10 @@ def observe(state: State, call: Call, arrays: Sequence[Leaf]) -> tuple[list[jax.
     try:
         lent = state.layout.unpack(arrays[:count])
         with Loan(graph, lent) as loan:
-            changes, leaves = loan.changes(call(arrays[count:]))
+            changes, found = loan.changes(call(arrays[count:]))
     finally:
         graph.forget_values()
-    leaves = [leaf if isinstance(leaf, jax.Array | Kept) else jnp.asarray(leaf) for leaf in leaves]
+    leaves: list[Any] = [leaf if isinstance(leaf, jax.Array | Kept) else jnp.asarray(leaf) for leaf in found]
     first_target = len(leaves) - len(changes.targets)
     written = dict(zip(changes.targets, leaves[first_target:], strict=True))
     changed = _take_groups(state, lent, written)

@@ -9,7 +9,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from layerseq.arrays import Leaf, type_of
+import jax
+import numpy as np
+
+from layerseq.arrays import type_of
 from layerseq.graph import kinds
 from layerseq.graph.difference import difference, place_of
 from layerseq.keys import Private
@@ -34,7 +37,7 @@ class Traced(NamedTuple):
 
     state: State
     trace: Trace
-    arrays: list[Leaf]
+    arrays: list[jax.Array]
 
 
 class Tracker(Private):
@@ -59,7 +62,7 @@ class Tracker(Private):
         _warn_of_large_arrays(self.state)
         return self.state
 
-    def trace(self, call: Call, arrays: list[Leaf]) -> Traced:
+    def trace(self, call: Call, arrays: list[jax.Array]) -> Traced:
         """The trace of a call on the current state, whose groups have `arrays`."""
         assert self.state is not None
         outdated, self._outdated = self._outdated, None
@@ -138,7 +141,7 @@ class Trackers(Private):
 def _warn_of_large_arrays(state: State) -> None:
     for number in state.graph.stamped:
         node = state.graph.nodes[number]
-        if kinds.is_writable(node) and node.nbytes > _MOST_BYTES_READ:
+        if isinstance(node, np.ndarray) and kinds.is_writable(node) and node.nbytes > _MOST_BYTES_READ:
             warnings.warn(
                 f"the compiled function can reach {place_of(state.graph, number)}, a NumPy array of "
                 f"{node.nbytes >> 20} MiB, so every call reads all of it to see whether it has changed. "

@@ -1,12 +1,12 @@
 """Reads and replays jaxprs in the same way on every supported JAX version."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun, jaxprs_in_params, primitives
 from jax.extend.core import Jaxpr as OpenJaxpr
 
 Equation = JaxprEqn
@@ -83,7 +83,7 @@ class Body(NamedTuple):
 
 def types_of(atoms: Sequence[Atom]) -> list[ArrayType]:
     """The type of each variable or literal."""
-    return [atom.aval for atom in atoms]
+    return [cast(ArrayType, atom.aval) for atom in atoms]
 
 
 def is_jaxpr(value: object) -> bool:
@@ -98,7 +98,7 @@ def called_by(equation: Equation) -> Jaxpr | None:
     return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
 
 
-def contains(jaxpr: Jaxpr, test: Callable[[Equation], bool]) -> bool:
+def contains(jaxpr: Jaxpr | OpenJaxpr, test: Callable[[Equation], bool]) -> bool:
     """Whether an equation of `jaxpr`, at any depth, passes `test`."""
     return any(matches(equation, test) for equation in jaxpr.eqns)
 
@@ -159,7 +159,7 @@ def bind(equation: Equation, arguments: Sequence[jax.Array]) -> list[jax.Array]:
 
 def evaluate(jaxpr: Jaxpr, arguments: Sequence[jax.Array]) -> list[jax.Array]:
     """The outputs of a closed jaxpr."""
-    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arguments)
+    return list(jaxpr_as_fun(jaxpr)(*arguments))
 
 
 def with_own_constants(jaxpr: Jaxpr) -> Jaxpr:
@@ -188,8 +188,8 @@ def scan_parts(equation: Equation) -> tuple[slice, slice, slice]:
     """Where a scan's constants, carry and rows lie among its inputs."""
     body = Body.of(equation.params["jaxpr"])
 
-    def unstacked(outer: list[Atom], inner: list[Atom]) -> int:
-        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        return sum(a.shape == b.shape for a, b in zip(types_of(outer), types_of(inner), strict=True))
 
     carried, fixed = unstacked(equation.outvars, body.outvars), unstacked(equation.invars, body.invars)
     return slice(fixed - carried), slice(fixed - carried, fixed), slice(fixed, None)
@@ -199,10 +199,12 @@ def bodies_of(equation: Equation) -> Sequence[Jaxpr]:
     """The jaxprs of an equation that `with_bodies` can replace."""
     name, params = equation.primitive.name, equation.params
     if name == "cond":
+        # `jax.lax.switch` cannot make a choice by platform again.
         return () if params.get("branches_platforms") else params["branches"]
     if name == "while":
         return params["cond_jaxpr"], params["body_jaxpr"]
     if name == "jit":
+        # Its body is inlined, which would drop its shardings.
         shardings = (*params["in_shardings"], *params["out_shardings"])
         return () if any(isinstance(s, jax.sharding.Sharding) for s in shardings) else (params["jaxpr"],)
     if name == "remat2":

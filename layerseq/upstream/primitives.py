@@ -43,9 +43,9 @@ def _sound(failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray
     return failed
 
 
-def _lower_alarm(
-    context: Any, failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray], None]
-) -> jax.Array:
+def _lower_alarm(context: Any, *operands: Any, **params: Any) -> Any:
+    failed, detail = operands
+    report = params["report"]
     if context.module_context.lowering_parameters.for_export:  # An exported function cannot call Python.
         return [failed]
 

@@ -142,3 +142,14 @@ def test_names_unlike_outputs_and_bad_indices():
     for index in (0.0, np.array([0, 1])):
         with pytest.raises(TypeError, match="one integer index"):
             model(inputs(), index=index)
+
+
+def test_a_branch_that_is_added_in_a_deep_model_can_be_chosen(caplog):
+    heads, x = ls.Switch(linear(0), linear(1)), inputs()
+    layer = linear()
+    model = ls.Sequential(*[nnx.clone(layer) for _ in range(100)], heads)
+    call = ls.jit(lambda model, x, task: model(x, index=task))
+    call(model, x, 0)
+    heads.append(linear(2))
+    assert_close(call(model, x, 2), model(x, index=2))
+    assert not caplog.records

@@ -19,7 +19,7 @@ def warn_before(member: Member) -> None:
     trained = {id(variable) for variable in served if not is_frozen(variable)}
     if served and not trained:
         warnings.warn("every parameter that the optimizer has is frozen, so nothing trains.", stacklevel=5)
-    nodes = dict(paths.walk(member.model))
+    nodes = {parts: node for parts, node in paths.walk(member.model) if isinstance(node, nnx.Pytree)}
     with_modes = [parts for parts, node in nodes.items() if is_evaluating(node) is not None]
     if not all(is_evaluating(nodes[parts]) for parts in with_modes):
         return

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Array, PyTree, Spread, kind_of, spread_of
+from layerseq.arrays import PyTree, Spread, kind_of, spread_of
 from layerseq.errors import BadValueError, StructureError
 from layerseq.graph.difference import difference
 from layerseq.graph.graph import Graph
@@ -55,7 +55,7 @@ class EnsembleArrays:
                 self._stack(own)
         return Ready(trace, list(self._arrays), self._shardings)
 
-    def _stack(self, own: list[list[Array]]) -> None:
+    def _stack(self, own: list[list[jax.Array]]) -> None:
         padded = own + own[:1] * (self.width - len(own))
         stacks = [storage.stack(rows) for rows in zip(*padded, strict=True)]
         are_packs = [len(group) > 1 for group in self._each[0].state.groups]
@@ -114,16 +114,16 @@ class EnsembleArrays:
             self._arrays = []
             self._changed = set()
 
-    def shares(self, arrays: Sequence[Array]) -> list[list[Array]]:
+    def shares(self, arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
         """Each member's row of each array."""
         rows = [storage.unstack(self._local(array)) for array in arrays]
         return list(map(list, zip(*rows, strict=True)))
 
-    def _local(self, array: Array) -> jax.Array:
+    def _local(self, array: jax.Array) -> jax.Array:
         """Members that were spread over devices come back as `fit` would leave them, on the default one."""
         replicated = self.placement.replicated([spread_of(array)])
         if replicated is None:
-            return jnp.asarray(array)
+            return array
         return through_host(put(array, replicated), jnp.asarray)
 
 

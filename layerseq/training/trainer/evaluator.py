@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 
-from layerseq.arrays import Array, PyTree
+from layerseq.arrays import PyTree
 from layerseq.packs import storage
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
@@ -15,6 +16,8 @@ from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.model_arrays import ModelArrays, Ready
 from layerseq.training.trainer.steps import StepFunction
 from layerseq.upstream.traces import is_on
+
+Item = TypeVar("Item")
 
 
 class Evaluator:
@@ -64,14 +67,20 @@ class Evaluator:
         return jax.tree.map(lambda array: np.asarray(array)[None], result)
 
 
-def _copy(original: ModelArrays, arrays: list[Array]) -> ModelArrays:
+def _copy(original: ModelArrays, arrays: list[jax.Array]) -> ModelArrays:
     """A copy of a member and of all state that its loss reaches, with these arrays in it."""
     graph, member = original.state.graph, original.member
     leaves = original.state.layout.unpack(arrays, storage.unstack)
     nodes = graph.copies(graph.leading_to(graph.state, [graph.root]), leaves)
-    copied = {
-        field: nodes[graph.numbers[id(getattr(member, field))]]
-        for field in ("model", "optimizer", "loss_fn")
-        if id(getattr(member, field)) in graph.numbers
-    }
-    return ModelArrays(dataclasses.replace(member, **copied), original.placement, holds=False)
+
+    def copy_of(item: Item) -> Item:
+        number = graph.numbers.get(id(item))
+        return item if number is None else cast(Item, nodes[number])
+
+    copy = dataclasses.replace(
+        member,
+        model=copy_of(member.model),
+        optimizer=copy_of(member.optimizer),
+        loss_fn=copy_of(member.loss_fn),
+    )
+    return ModelArrays(copy, original.placement, holds=False)

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Array, PyTree, Spread
+from layerseq.arrays import PyTree, Spread
 from layerseq.errors import UsageError
 from layerseq.graph.watch import Watch
 from layerseq.packs import storage
@@ -28,7 +29,7 @@ class Ready(NamedTuple):
     """A traced step, with the arrays to run it on: one for each group of the state."""
 
     trace: Trace
-    arrays: list[Array]
+    arrays: list[jax.Array]
     shardings: list[Spread]  # None where an array is on one device
 
 
@@ -51,7 +52,7 @@ class ModelArrays:
         assert self.tracker.state is not None
         return self.tracker.state
 
-    def read(self, call: Call) -> list[Array]:
+    def read(self, call: Call) -> list[jax.Array]:
         """The arrays for a call. Packs take the place of their rows."""
         self._require_untouched()
         state = self.tracker.current(call.roots)
@@ -68,7 +69,7 @@ class ModelArrays:
             with self.placement.context():
                 return Ready(self.tracker.trace(call, arrays).trace, arrays, shardings)
 
-    def _place(self, arrays: list[Array], shardings: list[Spread]) -> None:
+    def _place(self, arrays: list[jax.Array], shardings: list[Spread]) -> None:
         moves = {
             number: sharding
             for number, sharding in enumerate(shardings)
@@ -102,7 +103,7 @@ class ModelArrays:
                 holding.own()
                 ready.arrays[number] = holding.array
 
-    def keep(self, groups: Sequence[int], arrays: Sequence[Array]) -> None:
+    def keep(self, groups: Sequence[int], arrays: Sequence[jax.Array]) -> None:
         """Takes the new arrays of these groups."""
         write = self.state.prepare_write(groups, arrays)
         write()
@@ -126,7 +127,7 @@ class ModelArrays:
         """The arrays of each member by itself."""
         return [self]
 
-    def shares(self, arrays: Sequence[Array]) -> list[list[Array]]:
+    def shares(self, arrays: Sequence[jax.Array]) -> list[list[jax.Array]]:
         """Each member's share of some arrays of the state."""
         return [list(arrays)]
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 from layerseq.arrays import Leaf
 from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint.encode import MAPPINGS, Description, has_inner_code
+from layerseq.checkpoint.flax_versions import may_be_bare
 from layerseq.checkpoint.optimizers import options_of, subject_of
-from layerseq.checkpoint.tensors import Json, Record
-from layerseq.checkpoint.versions import may_be_bare
+from layerseq.checkpoint.tensors import Json, JsonObject
 from layerseq.containers.modes import MODE_FLAGS
 from layerseq.errors import StructureError
 
@@ -38,7 +38,7 @@ def holds(entry: Json, *tags: str) -> bool:
 class Pairing:
     """For each node, name, array and opaque entry of a file, its counterpart in the target."""
 
-    def __init__(self, architecture: Record, target: Description, version: int):
+    def __init__(self, architecture: JsonObject, target: Description, version: int):
         self._version = version
         self._saved, self._target = architecture["nodes"], target
         self.nodes: dict[int, int] = {}
@@ -195,7 +195,7 @@ def _short(name: str) -> str:
     return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
-def _show(entry: Json, records: list[Record]) -> str:
+def _show(entry: Json, records: list[JsonObject]) -> str:
     match entry:
         case ["missing"]:
             return "nothing"

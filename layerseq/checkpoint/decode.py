@@ -17,8 +17,8 @@ from layerseq.arrays import is_array_type
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.encode import MAPPINGS, SEQUENCES
 from layerseq.checkpoint.file import MOST_NESTING, Reader
-from layerseq.checkpoint.tensors import Device, Json, Record
-from layerseq.checkpoint.versions import adapt
+from layerseq.checkpoint.flax_versions import adapt
+from layerseq.checkpoint.tensors import Device, Json, JsonObject
 from layerseq.errors import BadValueError, CheckpointError
 from layerseq.optim.fields import configure
 from layerseq.optim.optimizer import Optimizer
@@ -60,7 +60,7 @@ class Decoder:
             raise ValueError(f"it sets the attribute {reserved[0]}")
         return {name: self.value(entry) for name, entry in entries.items()}
 
-    def array(self, entry: Record) -> Any:
+    def array(self, entry: JsonObject) -> Any:
         """One array."""
         if self.abstract and entry["kind"] != "scalar":
             return tensors.abstract(entry, self.device)
@@ -218,12 +218,12 @@ def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
     return list(tx)
 
 
-def _fill_optimizer(node: Optimizer, record: Record, decoder: Decoder, tx: Any) -> None:
+def _fill_optimizer(node: Optimizer, record: JsonObject, decoder: Decoder, tx: Any) -> None:
     configure(node, tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
     optimizers.restore(node, record, decoder.value)()
 
 
-def _fill_module(node: Node, record: Record, decoder: Decoder) -> None:
+def _fill_module(node: Node, record: JsonObject, decoder: Decoder) -> None:
     fields, data = decoder.fields(record["attributes"]), set(record["data"])
     if isinstance(node, Optimizer):
         raise ValueError("it has an optimizer without state")

@@ -20,7 +20,7 @@ from layerseq import functions, paths
 from layerseq.arrays import Leaf, require_not_held
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
-from layerseq.checkpoint.tensors import Record
+from layerseq.checkpoint.tensors import JsonObject
 from layerseq.errors import BadValueError
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Node, is_node
@@ -163,7 +163,7 @@ class Description:
 
     def _record(self, node: Node) -> dict[str, Any]:
         parts = self._places[id(node)]
-        record: Record = {"class": self._name(type(node), parts), "path": paths.join(parts)}
+        record: JsonObject = {"class": self._name(type(node), parts), "path": paths.join(parts)}
         if isinstance(node, Optimizer):
             record["optimizer"] = optimizers.describe(
                 node, lambda value, *more: self.value(value, parts + more), self._reached

@@ -20,7 +20,7 @@ import safetensors.numpy
 from layerseq.arrays import Leaf
 from layerseq.checkpoint import shards
 from layerseq.checkpoint.drafts import draft_folder
-from layerseq.checkpoint.tensors import Record, as_bytes
+from layerseq.checkpoint.tensors import JsonObject, as_bytes
 from layerseq.errors import (
     BadTypeError,
     BadValueError,
@@ -77,7 +77,7 @@ def require_writable(path: Path) -> None:
         raise StorageError(f"cannot save to '{path}': {error}.") from error
 
 
-def write(path: Path, architecture: Record, tensors: dict[str, Leaf]) -> None:
+def write(path: Path, architecture: JsonObject, tensors: dict[str, Leaf]) -> None:
     """Replaces `path` in one step, or leaves it as it was."""
     spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, jax.Array)}
     local = {name: tensor for name, tensor in tensors.items() if name not in spread}

@@ -14,8 +14,8 @@ from layerseq.checkpoint.compare import RESTORED, Pairing, holds
 from layerseq.checkpoint.decode import Decoder, require_container_state
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.file import Reader
-from layerseq.checkpoint.tensors import Device, Json, Record
-from layerseq.checkpoint.versions import adapt, may_be_bare
+from layerseq.checkpoint.flax_versions import adapt, may_be_bare
+from layerseq.checkpoint.tensors import Device, Json, JsonObject
 from layerseq.paths import Node
 from layerseq.runtime.interrupts import uninterrupted
 
@@ -30,7 +30,7 @@ class _Filler(Decoder):
         super().__init__(reader, resolver, False, device)
         self.nodes = {saved: target.nodes[number] for saved, number in self.pairing.nodes.items()}
 
-    def array(self, entry: Record) -> Any:
+    def array(self, entry: JsonObject) -> Any:
         old, device = self.pairing.arrays.get(entry["tensor"]), self.device
         if device is None and (isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)):
             device = old.sharding  # type: ignore[union-attr]
@@ -78,7 +78,7 @@ def fill(
     return _in_place(target, loaded)
 
 
-def _module_state(node: Node, record: Record, decoder: _Filler) -> dict[str, Any]:
+def _module_state(node: Node, record: JsonObject, decoder: _Filler) -> dict[str, Any]:
     """The attributes that hold state outside any Variable."""
     state = {}
     for name, entry in record["attributes"].items():

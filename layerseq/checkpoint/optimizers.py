@@ -13,7 +13,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import Leaf, is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
-from layerseq.checkpoint.tensors import Json, Record, parse_dtype
+from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
 from layerseq.optim import clock, fields, following, initial
 from layerseq.optim.fields import Link
@@ -39,7 +39,7 @@ def sync_all(root: Node) -> None:
             optimizer.sync(model)
 
 
-def link_by_paths(records: list[Record], nodes: dict[int, Node]) -> None:
+def link_by_paths(records: list[JsonObject], nodes: dict[int, Node]) -> None:
     """Links each optimizer of a format 1 file to the one outermost module that has its parameters."""
     if not any("optimizer" in record for record in records):
         return
@@ -105,7 +105,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
     }
 
 
-def options_of(record: Record) -> Options:
+def options_of(record: JsonObject) -> Options:
     """The options of a saved optimizer. Format 1 has only the first two."""
     later = record.get("ema"), record.get("master", False), record.get("counters")
     try:
@@ -121,7 +121,7 @@ def _rows(array: Leaf) -> list[Any]:
     return [whole[row, ...] for row in range(len(whole))]
 
 
-def subject_of(record: Record) -> Subject:
+def subject_of(record: JsonObject) -> Subject:
     """The parameters that a saved optimizer has state for."""
     serials = {str(path): tuple(map(int, numbers)) for path, numbers in record["serials"].items()}
     shapes = tuple(
@@ -130,7 +130,7 @@ def subject_of(record: Record) -> Subject:
     return Subject(Structure([str(path) for path, _, _ in record["parameters"]], serials), shapes)
 
 
-def restore(optimizer: Optimizer, record: Record, decode: Callable[[Any], Any]) -> Callable[[], None]:
+def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Any], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
     subject, wide = subject_of(record), record.get("wide") is True
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
@@ -193,7 +193,7 @@ def _placed_as_before(pieces: dict[PieceKey, Leaf], optimizer: Optimizer) -> dic
 
 
 def _checked_skeleton(
-    optimizer: Optimizer, subject: Subject, record: Record, entries: dict[PieceKey, Json]
+    optimizer: Optimizer, subject: Subject, record: JsonObject, entries: dict[PieceKey, Json]
 ) -> Skeleton:
     values = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
     wide = record.get("wide") is True

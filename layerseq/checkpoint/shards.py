@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from layerseq.arrays import Leaf
-from layerseq.checkpoint.tensors import Record
+from layerseq.checkpoint.tensors import JsonObject
 from layerseq.errors import CheckpointError
 
 _TAG = re.compile("[0-9a-f]{16}")
@@ -37,7 +37,7 @@ def write(path: Path, arrays: dict[str, Leaf]) -> dict[str, Any]:
     return {"tag": tag, "tensors": list(arrays)}
 
 
-def read(path: Path, record: Record) -> dict[str, np.ndarray]:
+def read(path: Path, record: JsonObject) -> dict[str, np.ndarray]:
     """The arrays of a record, whole, so that they suit any number of devices."""
     import orbax.checkpoint as ocp
 
@@ -57,7 +57,7 @@ def read(path: Path, record: Record) -> dict[str, np.ndarray]:
     return {name: arrays[str(i)] for i, name in enumerate(record["tensors"])}
 
 
-def remove_old(path: Path, record: Record | None) -> None:
+def remove_old(path: Path, record: JsonObject | None) -> None:
     """Deletes the shard folders of earlier saves to `path`."""
     prefix, current = _folder(path, "").name, record["tag"] if record else None
     for entry in path.parent.iterdir():

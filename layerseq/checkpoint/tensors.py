@@ -12,7 +12,7 @@ from layerseq.errors import CheckpointError
 
 # A piece of a file's architecture: a tagged list for a value, or a dict for an array or a node.
 Json = Any
-Record = dict[str, Json]
+JsonObject = dict[str, Json]
 Device = Any  # A `jax.Device`, a sharding, or None for the default.
 
 _INTEGERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -64,7 +64,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.zeros(0, np.uint8)
 
 
-def from_tensor(entry: Record, tensor: np.ndarray, device: Device) -> Any:
+def from_tensor(entry: JsonObject, tensor: np.ndarray, device: Device) -> Any:
     """The array that `entry` describes."""
     kind, shape = entry["kind"], tuple(entry["shape"])
     if kind == "key":
@@ -88,7 +88,7 @@ def from_tensor(entry: Record, tensor: np.ndarray, device: Device) -> Any:
     return array[()] if kind == "scalar" else array
 
 
-def abstract(entry: Record, device: Device) -> jax.ShapeDtypeStruct:
+def abstract(entry: JsonObject, device: Device) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `entry` describes."""
     shape = tuple(entry["shape"])
     if entry["kind"] == "key":

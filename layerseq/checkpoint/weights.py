@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.checkpoint import file, tensors
-from layerseq.checkpoint.tensors import Record
+from layerseq.checkpoint.tensors import JsonObject
 
 # Safetensors's names of the dtypes that are not floats.
 _DTYPES = {"BOOL": bool, "C64": np.complex64} | {
@@ -47,7 +47,7 @@ def offered(path: Any) -> Iterator[dict[str, Offer]]:
 
 
 def _described(reader: file.Reader) -> dict[str, Offer]:
-    def read(entry: Record) -> np.ndarray:
+    def read(entry: JsonObject) -> np.ndarray:
         return tensors.from_tensor({**entry, "kind": "numpy"}, reader.tensor(entry["tensor"]), None)
 
     records = [record for record in reader.architecture["nodes"] if record["class"] not in _NO_WEIGHTS]

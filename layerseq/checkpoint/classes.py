@@ -24,7 +24,7 @@ def assigned_by(cls: Any) -> list[str]:
 def warn_if_grown(cls: type, saved: Collection[str], assigned_then: Collection[str] | None) -> None:
     """Warns of attributes that a loaded object lacks.
 
-    Format 1 does not say which the constructor set then.
+    `assigned_then` has those that the constructor set at the save, or is None if they are unknown.
     """
     lacking = [name for name in assigned_by(cls) if name not in saved]
     # Without that record, an attribute may be one that only some objects get. A default would hide its lack.

@@ -9,6 +9,7 @@ from layerseq.checkpoint.encode import MAPPINGS, Description, has_inner_code
 from layerseq.checkpoint.flax_versions import may_be_bare
 from layerseq.checkpoint.optimizers import options_of, subject_of
 from layerseq.checkpoint.tensors import Json, JsonObject
+from layerseq.checkpoint.upgrade import INCOMPLETE
 from layerseq.containers.modes import MODE_FLAGS
 from layerseq.errors import StructureError
 
@@ -38,8 +39,7 @@ def holds(entry: Json, *tags: str) -> bool:
 class Pairing:
     """For each node, name, array and opaque entry of a file, its counterpart in the target."""
 
-    def __init__(self, architecture: JsonObject, target: Description, version: int):
-        self._version = version
+    def __init__(self, architecture: JsonObject, target: Description):
         self._saved, self._target = architecture["nodes"], target
         self.nodes: dict[int, int] = {}
         self.names: dict[str, Any] = {}
@@ -100,17 +100,30 @@ class Pairing:
         elif tag in ("name", "enum", "namedtuple", "initializer", "object"):
             self._name(saved[1], target[1], path)
             self._parts(saved[2:], target[2:], path, inner)
+        elif tag == "opaque":
+            self._opaque(saved, target, path, inner)
         elif tag is not None:
-            is_partial = (
-                tag == "opaque" and self._version == 1 and has_inner_code(self._target.opaque[id(target)])
-            )
-            if not (is_partial and set(saved[1].split()) <= set(target[1].split())) and any(
-                not isinstance(a, list) and repr(a) != repr(b) for a, b in zip(saved, target, strict=True)
-            ):
+            self._builtin(saved, target, path, inner)
+
+    def _opaque(self, saved: list[Json], target: list[Json], path: str, inner: Compare) -> None:
+        code = self._target.opaque[id(target)]
+        _, fingerprint, children, *marks = saved
+        _, wanted, target_children = target
+        if INCOMPLETE in marks and has_inner_code(code):
+            is_same = set(fingerprint.split()) <= set(wanted.split())
+        else:
+            is_same = fingerprint == wanted
+        if not is_same:
+            self._differ(path, saved, target)
+        self._parts([children], [target_children], path, inner)
+        self.opaque[id(saved)] = code
+
+    def _builtin(self, saved: list[Json], target: list[Json], path: str, inner: Compare) -> None:
+        """A number, a dtype, a sequence or the like. If it differs outside its items, it is shown whole."""
+        for saved_part, target_part in zip(saved, target, strict=True):
+            if not isinstance(saved_part, list) and repr(saved_part) != repr(target_part):
                 self._differ(path, saved, target)
-            self._parts(saved[1 + is_partial :], target[1 + is_partial :], path, inner)
-            if tag == "opaque":
-                self.opaque[id(saved)] = self._target.opaque[id(target)]
+        self._parts(saved[1:], target[1:], path, inner)
 
     def _parts(self, saved: list[Json], target: list[Json], path: str, inner: Compare) -> None:
         for a, b in zip(saved, target, strict=True):

@@ -14,7 +14,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import is_array_type
-from layerseq.checkpoint import classes, names, optimizers, tensors
+from layerseq.checkpoint import classes, names, optimizers, tensors, upgrade
 from layerseq.checkpoint.encode import MAPPINGS, SEQUENCES
 from layerseq.checkpoint.file import MOST_NESTING, Reader
 from layerseq.checkpoint.flax_versions import adapt
@@ -120,15 +120,19 @@ class Decoder:
                 vars(made).update(self.fields(fields))
                 self.check_class(name, cls, fields)
                 return made
-            case ["opaque", str(), list()]:
+            case ["opaque", str(), list()] | ["opaque", str(), list(), upgrade.INCOMPLETE]:
                 return self.opaque(entry)
         raise ValueError(f"it has the entry {str(entry)[:60]}")
 
     def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
         """Warns, once for each class, if it has gained an attribute since the save."""
-        if name not in self._checked:
-            self._checked.add(name)
-            classes.warn_if_grown(cls, fields, self.reader.architecture.get("assigned", {}).get(name))
+        if name in self._checked:
+            return
+        self._checked.add(name)
+        assigned_then = None
+        if ":" in name:  # Only the user's classes have a record.
+            assigned_then = self.reader.architecture["assigned"][name]
+        classes.warn_if_grown(cls, fields, assigned_then)
 
     def subclass(self, name: str, base: Any) -> Any:
         """The class with this name, which must derive from `base`."""
@@ -200,8 +204,7 @@ def rebuild(reader: Reader, allow: Any, abstract: bool, device: Device, tx: Any)
     for node in decoder.nodes.values():
         adapt(node)
     root = decoder.value(reader.architecture["root"])
-    if reader.version == 1:
-        optimizers.link_by_paths(records, decoder.nodes)
+    optimizers.guess_unknown_models(records, decoder.nodes)
     return root
 
 

@@ -230,7 +230,7 @@ def _fingerprint(value: Any) -> str:
 
 
 def has_inner_code(value: Any) -> bool:
-    """Whether a function has a loop or a function in it, whose names format 1 may have left out."""
+    """Whether a function has a loop or a function in it, whose names an incomplete fingerprint may lack."""
     code = getattr(getattr(value, "__func__", value), "__code__", None)
     if not isinstance(code, CodeType):
         return False

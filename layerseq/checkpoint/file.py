@@ -18,9 +18,10 @@ import safetensors
 import safetensors.numpy
 
 from layerseq.arrays import Leaf
-from layerseq.checkpoint import shards
+from layerseq.checkpoint import shards, upgrade
 from layerseq.checkpoint.drafts import draft_folder
 from layerseq.checkpoint.tensors import JsonObject, as_bytes
+from layerseq.checkpoint.upgrade import FORMAT
 from layerseq.errors import (
     BadTypeError,
     BadValueError,
@@ -30,7 +31,6 @@ from layerseq.errors import (
     StorageError,
 )
 
-FORMAT = 2
 Handle = Any  # What `safetensors.safe_open` gives.
 MOST_HEADER_BYTES = 100_000_000
 MOST_NESTING = 100
@@ -112,7 +112,7 @@ def is_ours(handle: Handle) -> bool:
 
 
 class Reader:
-    """An open checkpoint whose architecture has passed its checksum."""
+    """An open checkpoint whose architecture has passed its checksum, and is in the current format."""
 
     def __init__(self, path: Path, handle: Handle):
         self.path, self._handle = path, handle
@@ -129,9 +129,10 @@ class Reader:
                 "Upgrade layerseq."
             )
         text = metadata.get(_ARCHITECTURE, "")
-        if version not in ("1", "2") or metadata.get(_CHECKSUM) != _digest(text):
+        if version not in map(str, upgrade.READABLE) or metadata.get(_CHECKSUM) != _digest(text):
             raise CheckpointError(f"'{path}' is corrupt: its architecture does not match its checksum.")
-        self.version, self.architecture = int(version), json.loads(text)
+        self.architecture: JsonObject = json.loads(text)
+        upgrade.to_current(self.architecture, int(version))
         self._read: set[str] = set()
         if set(handle.keys()) != self.architecture["crc32"].keys():
             raise CheckpointError(f"'{path}' is corrupt: it has other tensors than its checksum covers.")

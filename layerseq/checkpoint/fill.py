@@ -24,7 +24,7 @@ class _Filler(Decoder):
     """Decodes with the target's own modules, classes and lambdas in place of new ones."""
 
     def __init__(self, reader: Reader, allow: Any, device: Device, target: Description):
-        self.pairing = Pairing(reader.architecture, target, reader.version)
+        self.pairing = Pairing(reader.architecture, target)
         resolver = names.Resolver(reader.architecture["names"], allow)
         resolver.found.update(self.pairing.names)
         super().__init__(reader, resolver, False, device)

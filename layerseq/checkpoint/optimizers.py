@@ -14,6 +14,7 @@ from layerseq import paths
 from layerseq.arrays import Leaf, is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
+from layerseq.checkpoint.upgrade import UNKNOWN
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
 from layerseq.optim import clock, fields, following, initial
 from layerseq.optim.fields import Link
@@ -39,29 +40,57 @@ def sync_all(root: Node) -> None:
             optimizer.sync(model)
 
 
-def link_by_paths(records: list[JsonObject], nodes: dict[int, Node]) -> None:
-    """Links each optimizer of a format 1 file to the one outermost module that has its parameters."""
-    if not any("optimizer" in record for record in records):
+def guess_unknown_models(records: list[JsonObject], nodes: dict[int, Node]) -> None:
+    """Links each optimizer whose model is unknown to the one outermost module that has its parameters.
+
+    The JSON alone cannot tell which that is: only its class says whether a record is a module.
+    """
+    unlinked = []
+    for number, node in nodes.items():
+        if isinstance(node, Optimizer) and records[number]["optimizer"]["model"] == UNKNOWN:
+            unlinked.append(node)
+    if not unlinked:
         return
-    at = {str(records[number]["path"]): node for number, node in nodes.items()}
-    modules = sorted(
-        path.split("/") if path else [] for path, node in at.items() if isinstance(node, nnx.Module)
-    )
-    outermost: list[list[str]] = []
-    for parts in modules:
-        if not outermost or parts[: len(outermost[-1])] != outermost[-1]:
-            outermost.append(parts)
-    for optimizer in (node for node in nodes.values() if isinstance(node, Optimizer)):
-        subject, links = optimizer._subject, []
-        for parts in outermost:
-            variables = [at.get(paths.join((*parts, path))) for path in subject.structure.paths]
-            values = [v.get_raw_value() for v in variables if isinstance(v, nnx.Variable)]
-            if [np.shape(v) for v in values if is_array_type(type(v))] == [
-                shape for shape, _ in subject.shapes
-            ]:
-                links.append(Link(at[paths.join(parts)], tuple(variables)))  # type: ignore[arg-type]
+    by_path = {str(records[number]["path"]): node for number, node in nodes.items()}
+    models = _outermost_by_path(by_path)
+    for optimizer in unlinked:
+        links = []
+        for path, model in models.items():
+            variables = _variables_under(path, optimizer._subject, by_path)
+            if variables is not None:
+                links.append(Link(model, variables))
         if len(links) == 1:
             fields.set_link(optimizer, links[0])
+
+
+def _outermost_by_path(by_path: dict[str, Node]) -> dict[str, nnx.Module]:
+    modules = {path: node for path, node in by_path.items() if isinstance(node, nnx.Module)}
+    if "" in modules:
+        return {"": modules[""]}
+    outermost = {}
+    last = None
+    # In this order, all that lies in a module comes right after it.
+    for path in sorted(modules, key=lambda path: path.split("/")):
+        if last is None or not path.startswith(f"{last}/"):
+            outermost[path] = modules[path]
+            last = path
+    return outermost
+
+
+def _variables_under(
+    prefix: str, subject: Subject, by_path: dict[str, Node]
+) -> tuple[nnx.Variable[jax.Array], ...] | None:
+    """The subject's parameters in the module at `prefix`; None if one is missing or has another shape."""
+    variables = []
+    for path, (shape, _) in zip(subject.structure.paths, subject.shapes, strict=True):
+        variable = by_path.get(f"{prefix}/{path}" if prefix else path)
+        if not isinstance(variable, nnx.Variable):
+            return None
+        value = variable.get_raw_value()
+        if not is_array_type(type(value)) or np.shape(value) != shape:
+            return None
+        variables.append(variable)
+    return tuple(variables)
 
 
 def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[int]) -> dict[str, Any]:
@@ -106,10 +135,11 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
 
 
 def options_of(record: JsonObject) -> Options:
-    """The options of a saved optimizer. Format 1 has only the first two."""
-    later = record.get("ema"), record.get("master", False), record.get("counters")
+    """The options of a saved optimizer."""
     try:
-        return Options.checked(record["unused"], record["accumulate"], *later)
+        return Options.checked(
+            record["unused"], record["accumulate"], record["ema"], record["master"], record["counters"]
+        )
     except LayerseqError as error:
         raise CheckpointError(f"the file's optimizer is corrupt: {error}") from None
 
@@ -132,7 +162,7 @@ def subject_of(record: JsonObject) -> Subject:
 
 def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Any], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
-    subject, wide = subject_of(record), record.get("wide") is True
+    subject, wide = subject_of(record), record["wide"] is True
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
     if not all(entry[0] == "array" for entry in entries.values()):
         raise ValueError("an optimizer's state has something other than arrays")
@@ -143,8 +173,8 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Any], An
     )
     arrays = {id(entry): decode(entry) for entry in {id(entry): entry for entry in entries.values()}.values()}
     pieces = {key: arrays[id(entry)] for key, entry in entries.items()}
-    link, updates = fields.link_of(optimizer), jnp.int32(operator.index(record.get("updates", 0)))
-    if link is None and record.get("variables") is not None:
+    link, updates = fields.link_of(optimizer), jnp.int32(operator.index(record["updates"]))
+    if link is None and record["variables"] is not None:
         link = Link(decode(record["model"]), decode(record["variables"]))
         is_typed = isinstance(link.model, nnx.Pytree | None) and type(link.variables) is tuple
         if not is_typed or [isinstance(v, nnx.Variable) for v in link.variables] != [True] * len(
@@ -161,13 +191,13 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Any], An
             subject,
             skeleton,
             pieces,
-            Edited(bool(record["grown"]), record.get("reordered") is True),
+            Edited(bool(record["grown"]), record["reordered"] is True),
         )
         fields.clock_of(optimizer).set_raw_value(updates)
         if link is not None:
             fields.set_link(
                 optimizer,
-                link._replace(role="part" if record.get("is_part") or link.role == "part" else None),
+                link._replace(role="part" if record["is_part"] or link.role == "part" else None),
             )
 
     return put_in
@@ -196,15 +226,10 @@ def _checked_skeleton(
     optimizer: Optimizer, subject: Subject, record: JsonObject, entries: dict[PieceKey, Json]
 ) -> Skeleton:
     values = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
-    wide = record.get("wide") is True
+    wide = record["wide"] is True
     skeleton, expected = initial.described(
         optimizer.tx, optimizer._options, wide, subject.structure.paths, values
     )
-    for leaf in skeleton.leaves:  # In format 1, Adan and AdEMAMix have one count for all parameters.
-        if leaf.counted and (leaf.slot, None) in entries:
-            entries.update(
-                dict.fromkeys([(leaf.slot, path) for path in leaf.counted], entries.pop((leaf.slot, None)))
-            )
     saved = {key: tuple(entry[1]["shape"]) for key, entry in entries.items()}
     shapes = {key: kind.shape for key, kind in expected.items()}
     fix = "Pass the transformation that it was trained with."

@@ -84,21 +84,29 @@ class RunFile:
     def _take_up(self, loaded: dict[str, Any]) -> None:
         entries = loaded["members"] if self._is_ensemble else [loaded]
         progress = [require_plain(entry["progress"]) for entry in entries]
-        # Format 1 has whole epochs, and a member that stopped has fewer than the others.
-        last = max(progress, key=lambda saved: saved["epochs"])
-        index, done = last.get("position", (0, len(last["history"]["loss"])))
-        self._data.seek(int(last["epochs"]), int(index), int(done))
-        self._saved_with = dict(last.get("given", self._given))
+        # A member that has stopped may be behind the others.
+        furthest = max(progress, key=lambda saved: saved["epochs"])
+        epochs = int(furthest["epochs"])
+        index, done = map(int, furthest["position"])
+        self._data.seek(epochs, index, done)
+        if furthest["given"] is not None:  # Settings that are unknown give no warning.
+            self._saved_with = dict(furthest["given"])
         for log, saved in zip(self._logs, progress, strict=True):
-            history = {str(name): np.asarray(values) for name, values in saved["history"].items()}
-            count, per_epoch = len(history.get("val_loss", ())), done // max(1, last["epochs"])
-            validated = saved.get("validated", (np.arange(count) + 1) * per_epoch)
-            log.restore(history, list(map(int, saved.get("skipped", ()))), list(map(int, validated)))
-            log.member.stopped = bool(saved.get("stopped", saved["epochs"] < last["epochs"]))
-            if saved["error"]:
-                log.fail(str(saved["error"]))
-            for stopper, record in zip(self._stoppers, saved.get("stopping", ()), strict=False):
-                stopper.begin(log.member.model, record)
+            self._restore_member(log, saved, steps_per_epoch=done // max(1, epochs))
+
+    def _restore_member(self, log: Log, saved: Saved, steps_per_epoch: int) -> None:
+        history = {str(name): np.asarray(values) for name, values in saved["history"].items()}
+        validated = saved["validated"]
+        if validated is None:  # Unknown, so each validation is taken to have ended an epoch.
+            count = len(history.get("val_loss", ()))
+            validated = np.arange(1, count + 1) * steps_per_epoch
+        log.restore(history, list(map(int, saved["skipped"])), list(map(int, validated)))
+        log.member.stopped = bool(saved["stopped"])
+        if saved["error"]:
+            log.fail(str(saved["error"]))
+        # This call may have more or fewer stoppers than the one that saved.
+        for stopper, record in zip(self._stoppers, saved["stopping"], strict=False):
+            stopper.begin(log.member.model, record)
 
     def warn_of_other_settings(self) -> None:
         """For a run that has nothing left to do, warns if this call was given other data or rates."""

@@ -94,8 +94,19 @@ _SHARED_COUNTS = (
 
 
 def _add_optimizer_fields(optimizer: JsonObject) -> None:
-    optimizer.update(ema=None, master=False, counters={}, wide=False, reordered=False, is_part=False)
-    optimizer.update(updates=0, model=UNKNOWN, variables=None)
+    added: JsonObject = {
+        "ema": None,
+        "master": False,
+        "counters": {},
+        "wide": False,
+        "reordered": False,
+        "updates": 0,
+        "is_part": False,
+        "model": UNKNOWN,
+        "variables": None,
+    }
+    for name, value in added.items():
+        optimizer.setdefault(name, value)
 
 
 def _count_for_each_parameter(optimizer: JsonObject) -> None:

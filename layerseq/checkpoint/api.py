@@ -37,7 +37,8 @@ def save(path: FilePath, obj: Any) -> None:
         StorageError: If the file cannot be written. An earlier file there is untouched.
         BadValueError: If `path` is a URL, or an array is abstract.
     """
-    if unloadable := write(path, obj):
+    unloadable = write(path, obj)
+    if unloadable:
         more = f" and {len(unloadable) - 3} more" if len(unloadable) > 3 else ""
         warnings.warn(
             f"{', '.join(unloadable[:3])}{more} cannot be rebuilt from a file. The weights are saved, "
@@ -52,12 +53,13 @@ def write(path: FilePath, obj: Any) -> list[str]:
     if is_tracing():
         raise UsageError("save cannot run inside jit or another transform, where arrays have no values.")
     description = Description(obj)
+    concrete = {}
     for name, array in description.arrays.items():
         if isinstance(array, jax.ShapeDtypeStruct):
             raise BadValueError(f"'{name}' is abstract, and has no values to save.")
-    file.write(
-        target, description.architecture, {n: tensors.to_tensor(a) for n, a in description.arrays.items()}
-    )
+        concrete[name] = array
+    stored = {name: tensors.to_tensor(array) for name, array in concrete.items()}
+    file.write(target, description.architecture, stored)
     return description.unloadable
 
 

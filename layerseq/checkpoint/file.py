@@ -10,14 +10,13 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from layerseq.arrays import Leaf
+from layerseq.arrays import Array
 from layerseq.checkpoint import shards, upgrade
 from layerseq.checkpoint.drafts import draft_folder
 from layerseq.checkpoint.tensors import JsonObject, as_bytes
@@ -31,13 +30,13 @@ from layerseq.errors import (
     StorageError,
 )
 
-Handle = Any  # What `safetensors.safe_open` gives.
+Handle = safetensors.safe_open
 MOST_HEADER_BYTES = 100_000_000
 MOST_NESTING = 100
 _VERSION, _ARCHITECTURE, _CHECKSUM = "layerseq_format", "layerseq_architecture", "layerseq_checksum"
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: object) -> Path:
     """An absolute path, with `~` and links resolved."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise BadTypeError(f"the path comes first and is a str or a Path; got {type(path).__name__}.")
@@ -77,10 +76,10 @@ def require_writable(path: Path) -> None:
         raise StorageError(f"cannot save to '{path}': {error}.") from error
 
 
-def write(path: Path, architecture: JsonObject, tensors: dict[str, Leaf]) -> None:
+def write(path: Path, architecture: JsonObject, tensors: dict[str, Array]) -> None:
     """Replaces `path` in one step, or leaves it as it was."""
     spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, jax.Array)}
-    local = {name: tensor for name, tensor in tensors.items() if name not in spread}
+    local = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, np.ndarray)}
     require_writable(path)
     try:
         record = shards.write(path, spread) if spread else None
@@ -176,7 +175,7 @@ def opened(path: Path) -> Iterator[Reader]:
 
 
 @contextlib.contextmanager
-def opened_plain(path: Path) -> Iterator[Any]:
+def opened_plain(path: Path) -> Iterator[Handle]:
     """The handle of any safetensors file."""
     if path.is_fifo():
         raise StorageError(f"could not read '{path}': it is a pipe, not a regular file.")

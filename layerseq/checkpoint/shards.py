@@ -3,13 +3,11 @@
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.arrays import Leaf
 from layerseq.checkpoint.tensors import JsonObject
 from layerseq.errors import CheckpointError
 
@@ -26,7 +24,7 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(f"layerseq {name}")
 
 
-def write(path: Path, arrays: dict[str, Leaf]) -> dict[str, Any]:
+def write(path: Path, arrays: dict[str, jax.Array]) -> JsonObject:
     """Saves `arrays` to a new folder, and returns the record that finds them again."""
     import orbax.checkpoint as ocp  # Slow to import, and seldom needed.
 

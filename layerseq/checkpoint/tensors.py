@@ -1,19 +1,23 @@
 """Arrays to and from the tensors that safetensors can hold."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import Leaf, is_key
+from layerseq.arrays import Array, is_key
 from layerseq.errors import CheckpointError
 
-# A piece of a file's architecture: a tagged list for a value, or a dict for an array or a node.
+# A piece of a file's architecture. `Any`, because a file may hold anything: it is checked as it is read.
 Json = Any
 JsonObject = dict[str, Json]
-Device = Any  # A `jax.Device`, a sharding, or None for the default.
+# Where a loaded array goes; None is the default device.
+Device: TypeAlias = jax.Device | jax.sharding.Sharding | None
+# An array or NumPy scalar with values, and one that may have only a shape and a dtype.
+Concrete = Array | np.generic
+Shaped = Concrete | jax.ShapeDtypeStruct
 
 _INTEGERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _NATIVE = _INTEGERS | {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
@@ -32,7 +36,7 @@ def parse_dtype(name: str) -> np.dtype:
     return dtype
 
 
-def description(array: Leaf) -> dict[str, Any]:
+def description(array: Shaped) -> JsonObject:
     """What the architecture says about an array, beside the name of its tensor."""
     if isinstance(array, np.ndarray | np.generic):
         kind = "numpy" if isinstance(array, np.ndarray) else "scalar"
@@ -47,9 +51,9 @@ def description(array: Leaf) -> dict[str, Any]:
     }
 
 
-def to_tensor(array: Leaf) -> Any:
+def to_tensor(array: Concrete) -> Array:
     """A contiguous NumPy array with the bits of `array`; one spread over processes stays where it is."""
-    if is_key(array):
+    if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         return array
@@ -99,12 +103,12 @@ def abstract(entry: JsonObject, device: Device) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=entry["kind"] == "weak")
 
 
-def _weak(array: np.ndarray) -> Any:
+def _weak(array: np.ndarray) -> Array:
     blank = jnp.full(array.shape, np.zeros((), array.dtype).item())
     return blank.at[...].set(array) if blank.dtype == array.dtype else array
 
 
-def _fitting(device: Device, shape: tuple[int, ...]) -> Any:
+def _fitting(device: Device, shape: tuple[int, ...]) -> Device:
     """`device`, or replication on its mesh for an array that it cannot divide."""
     if isinstance(device, NamedSharding):
         try:
@@ -115,5 +119,5 @@ def _fitting(device: Device, shape: tuple[int, ...]) -> Any:
     return device
 
 
-def _placed(array: Leaf, device: Device, shape: tuple[int, ...]) -> jax.Array:
+def _placed(array: Array, device: Device, shape: tuple[int, ...]) -> jax.Array:
     return jax.device_put(array, _fitting(device, shape))

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from layerseq.arrays import Leaf
+from layerseq import paths
 from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint.encode import MAPPINGS, Description, has_inner_code
 from layerseq.checkpoint.flax_versions import may_be_bare
 from layerseq.checkpoint.optimizers import options_of, subject_of
-from layerseq.checkpoint.tensors import Json, JsonObject
+from layerseq.checkpoint.tensors import Json, JsonObject, Shaped
 from layerseq.checkpoint.upgrade import INCOMPLETE
 from layerseq.containers.modes import MODE_FLAGS
 from layerseq.errors import StructureError
+from layerseq.paths import Node
 
 # These are state, like weights: they are loaded, not compared.
 RESTORED = (*MODE_FLAGS, "_serials", "_issued")
@@ -40,10 +41,12 @@ class Pairing:
     """For each node, name, array and opaque entry of a file, its counterpart in the target."""
 
     def __init__(self, architecture: JsonObject, target: Description):
-        self._saved, self._target = architecture["nodes"], target
+        self._saved_records: list[JsonObject] = architecture["nodes"]
+        self._target_records: list[JsonObject] = target.architecture["nodes"]
+        self._target = target
         self.nodes: dict[int, int] = {}
         self.names: dict[str, Any] = {}
-        self.arrays: dict[str, Leaf] = {}
+        self.arrays: dict[str, Shaped] = {}
         self.opaque: dict[int, Any] = {}
         self._taken: set[int] = set()
         self._pending: list[int] = []
@@ -52,8 +55,9 @@ class Pairing:
             self._record(number)
         # Last, so that a wrong model is reported by its layer and not by its optimizer.
         for number, other in self.nodes.items():
-            if "optimizer" in (record := target.architecture["nodes"][other]):
-                self._optimizer(self._saved[number]["optimizer"], record["optimizer"], record["path"])
+            record = self._target_records[other]
+            if "optimizer" in record:
+                self._optimizer(self._saved_records[number]["optimizer"], record["optimizer"], record["path"])
 
     def _fail(self, path: str, saved: str, target: str) -> NoReturn:
         place = f"at '{path}'" if path else "at the top level"
@@ -64,7 +68,7 @@ class Pairing:
         )
 
     def _differ(self, path: str, saved: Json, target: Json) -> NoReturn:
-        self._fail(path, _show(saved, self._saved), _show(target, self._target.architecture["nodes"]))
+        self._fail(path, _show(saved, self._saved_records), _show(target, self._target_records))
 
     def _top(self, saved: Json, target: Json, path: str) -> None:
         """Outside any module, a plain value is a placeholder for whatever the file has there."""
@@ -73,25 +77,33 @@ class Pairing:
 
     def _state(self, saved: Json, target: Json, path: str) -> None:
         """In a Variable, a number is state, and may have become a 0-d array."""
-        if not (_is_scalar(saved) and _is_scalar(target)) or tag_of(saved) == tag_of(target) == "array":
+        are_scalars = _is_scalar(saved) and _is_scalar(target)
+        are_arrays = tag_of(saved) == tag_of(target) == "array"
+        if are_arrays or not are_scalars:
             self._value(saved, target, path, self._state)
 
     def _bare(self, saved: Json, target: Json, path: str) -> None:
-        if {tag_of(saved), tag_of(target)} == {"node", "array"}:
-            saved = self._saved[saved[1]]["value"] if saved[0] == "node" else saved
-            target = self._target.architecture["nodes"][target[1]]["value"] if target[0] == "node" else target
+        """Where Flax's versions differ, a Variable matches a bare array."""
+        if tag_of(saved) == "node" and tag_of(target) == "array":
+            saved = self._saved_records[saved[1]]["value"]
+        elif tag_of(saved) == "array" and tag_of(target) == "node":
+            target = self._target_records[target[1]]["value"]
         self._value(saved, target, path, self._bare)
 
     def _value(self, saved: Json, target: Json, path: str, inner: Compare | None = None) -> None:
-        tag, inner = tag_of(saved), inner or self._value
-        if tag != tag_of(target) or (tag is None and (type(saved), saved) != (type(target), target)):
+        """Compares two entries exactly, and the values in them by `inner` if there is one."""
+        if inner is None:
+            inner = self._value
+        tag = tag_of(saved)
+        if tag != tag_of(target):
             self._differ(path, saved, target)
+        if tag is None:
+            if type(saved) is not type(target) or saved != target:  # By value alone, True equals 1.
+                self._differ(path, saved, target)
         elif tag == "node":
             self._pair(saved[1], target[1], path)
         elif tag == "array":
-            if any(saved[1][key] != target[1][key] for key in ("shape", "dtype")):
-                self._differ(path, saved, target)
-            self.arrays[saved[1]["tensor"]] = self._target.arrays[target[1]["tensor"]]
+            self._array(saved, target, path)
         elif tag in MAPPINGS:
             self._fields(_by_key(saved), _by_key(target), path, inner)
         elif tag in ("bare", "partial", "pytree_partial"):
@@ -102,8 +114,14 @@ class Pairing:
             self._parts(saved[2:], target[2:], path, inner)
         elif tag == "opaque":
             self._opaque(saved, target, path, inner)
-        elif tag is not None:
+        else:
             self._builtin(saved, target, path, inner)
+
+    def _array(self, saved: list[Json], target: list[Json], path: str) -> None:
+        found, wanted = saved[1], target[1]
+        if found["shape"] != wanted["shape"] or found["dtype"] != wanted["dtype"]:
+            self._differ(path, saved, target)
+        self.arrays[found["tensor"]] = self._target.arrays[wanted["tensor"]]
 
     def _opaque(self, saved: list[Json], target: list[Json], path: str, inner: Compare) -> None:
         code = self._target.opaque[id(target)]
@@ -138,10 +156,15 @@ class Pairing:
 
     def _fields(self, saved: dict[Any, Json], target: dict[Any, Json], path: str, inner: Compare) -> None:
         for name in {**saved, **target}:
-            where = f"{path}/{name}".lstrip("/")
-            if name not in saved or name not in target:
-                self._differ(where, saved.get(name, ["missing"]), target.get(name, ["missing"]))
-            inner(saved[name], target[name], where)
+            self._field(name, saved, target, path, inner)
+
+    def _field(
+        self, name: Json, saved: dict[Any, Json], target: dict[Any, Json], path: str, inner: Compare
+    ) -> None:
+        where = f"{path}/{name}".lstrip("/")
+        if name not in saved or name not in target:
+            self._differ(where, saved.get(name, ["missing"]), target.get(name, ["missing"]))
+        inner(saved[name], target[name], where)
 
     def _name(self, saved: str, target: str, path: str) -> None:
         item = self._target.named[target]
@@ -158,49 +181,78 @@ class Pairing:
             self._fail(path, "one tie of weights", "another")
 
     def _record(self, number: int) -> None:
-        saved, target = self._saved[number], self._target.architecture["nodes"][self.nodes[number]]
-        path, node = target["path"], self._target.nodes[self.nodes[number]]
+        other = self.nodes[number]
+        saved = self._saved_records[number]
+        target = self._target_records[other]
+        path = target["path"]
         self._name(saved["class"], target["class"], path)
         if "value" in target:
-            self._state(saved["value"], target["value"], path)
-            ours, theirs = ({k: v for k, v in r["metadata"].items() if k != FROZEN} for r in (saved, target))
-            self._fields(ours, theirs, f"{path}/metadata", self._value)
+            self._variable(saved, target, path)
         elif "attributes" in target:
-            ignored = RESTORED + _KEPT * ("layers" in target)
-            if "layers" in target:
-                if len(saved["layers"]) != len(target["layers"]):
-                    self._fail(path, f"{len(saved['layers'])} layers", str(len(target["layers"])))
-                labels = [index if name is None else name for index, name in enumerate(node._names)]
-                layers = (dict(zip(labels, record["layers"], strict=True)) for record in (saved, target))
-                self._fields(next(layers), next(layers), path, self._value)
-            for name in {**saved["attributes"], **target["attributes"]}:
-                ours, theirs = (
-                    {name: r["attributes"][name]} if name in r["attributes"] else {} for r in (saved, target)
-                )
-                if name not in ignored or not (ours and theirs):
-                    self._fields(ours, theirs, path, self._bare if may_be_bare(node, name) else self._value)
+            self._module(self._target.nodes[other], saved, target, path)
 
-    def _optimizer(self, saved: dict[str, Json], target: dict[str, Json], path: str) -> None:
+    def _variable(self, saved: JsonObject, target: JsonObject, path: str) -> None:
+        self._state(saved["value"], target["value"], path)
+        self._fields(_fixed_metadata(saved), _fixed_metadata(target), f"{path}/metadata", self._value)
+
+    def _module(self, node: Node, saved: JsonObject, target: JsonObject, path: str) -> None:
+        may_differ = set(RESTORED)
+        if isinstance(node, paths.Container):
+            self._layers(node, saved["layers"], target["layers"], path)
+            may_differ.update(_KEPT)
+        for name in {**saved["attributes"], **target["attributes"]}:
+            compare: Compare = self._value
+            if name in may_differ:
+                compare = _accept
+            elif may_be_bare(node, name):
+                compare = self._bare
+            self._field(name, saved["attributes"], target["attributes"], path, compare)
+
+    def _layers(self, container: paths.Container, saved: list[Json], target: list[Json], path: str) -> None:
+        if len(saved) != len(target):
+            self._fail(path, f"{len(saved)} layers", str(len(target)))
+        labels = paths.labels_of(container)
+        saved_layers = dict(zip(labels, saved, strict=True))
+        target_layers = dict(zip(labels, target, strict=True))
+        self._fields(saved_layers, target_layers, path, self._value)
+
+    def _optimizer(self, saved: JsonObject, target: JsonObject, path: str) -> None:
         wanted = vars(options_of(target))
         for option, value in vars(options_of(saved)).items():
             if value != wanted[option]:
                 self._fail(path, f"an optimizer with {option}={value!r}", f"{option}={wanted[option]!r}")
-        ours, theirs = (subject_of({**record, "serials": {}}) for record in (saved, target))
-        if mismatch := ours.mismatch(theirs, "the saved optimizer", "the target"):
+        # Serials are loaded, not compared.
+        saved_subject = subject_of({**saved, "serials": {}})
+        target_subject = subject_of({**target, "serials": {}})
+        mismatch = saved_subject.mismatch(target_subject, "the saved optimizer", "the target")
+        if mismatch:
             raise StructureError(mismatch)
 
 
-def _by_key(entry: list[Json]) -> dict[Any, Any]:
-    return {repr(key) if isinstance(key, list) else key: item for key, item in zip(*entry[1:], strict=True)}
+def _accept(saved: Json, target: Json, path: str) -> None:
+    """The comparison for an attribute that both must have, with any value."""
+
+
+def _fixed_metadata(record: JsonObject) -> JsonObject:
+    """A Variable's metadata without the frozen flag, which is loaded."""
+    return {name: entry for name, entry in record["metadata"].items() if name != FROZEN}
+
+
+def _by_key(entry: list[Json]) -> dict[Json, Json]:
+    _, keys, items = entry
+    found = {}
+    for key, item in zip(keys, items, strict=True):
+        if isinstance(key, list):  # A compound key, which cannot be hashed.
+            key = repr(key)
+        found[key] = item
+    return found
 
 
 def _is_scalar(entry: Json) -> bool:
     tag = tag_of(entry)
-    return (
-        type(entry) in (int, bool)
-        or tag in ("float", "complex")
-        or (tag == "array" and not entry[1]["shape"])
-    )
+    if tag == "array":
+        return not entry[1]["shape"]
+    return type(entry) in (int, bool) or tag in ("float", "complex")
 
 
 def _short(name: str) -> str:

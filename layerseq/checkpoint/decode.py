@@ -30,9 +30,13 @@ class Decoder:
     """Decodes the values of one file."""
 
     def __init__(self, reader: Reader, resolve: Callable[[str], Any], abstract: bool, device: Device):
-        self.reader, self.resolve, self.abstract, self.device = reader, resolve, abstract, device
+        self.reader = reader
+        self.resolve = resolve
+        self.abstract = abstract
+        self.device = device
         self.nodes: dict[int, Node] = {}
-        self._depth, self._checked = 0, set[str]()
+        self._depth = 0
+        self._checked: set[str] = set()
 
     def value(self, entry: Json) -> Any:
         """The value that `entry` describes."""
@@ -56,8 +60,9 @@ class Decoder:
 
     def fields(self, entries: dict[str, Json]) -> dict[str, Any]:
         """The values of some attributes or keywords."""
-        if reserved := [name for name in entries if name in ("__class__", "__dict__", *BOOKKEEPING)]:
-            raise ValueError(f"it sets the attribute {reserved[0]}")
+        for name in entries:
+            if name in ("__class__", "__dict__", *BOOKKEEPING):
+                raise ValueError(f"it sets the attribute {name}")
         return {name: self.value(entry) for name, entry in entries.items()}
 
     def array(self, entry: JsonObject) -> Any:
@@ -85,8 +90,10 @@ class Decoder:
                 return complex(float(real), float(imaginary))
             case ["bytes", str(digits)]:
                 return bytes.fromhex(digits)
-            case ["slice" | "range" as tag, list(bounds)]:
-                return (slice if tag == "slice" else range)(*map(self.plain, bounds))
+            case ["slice", list(bounds)]:
+                return slice(*map(self.plain, bounds))
+            case ["range", list(bounds)]:
+                return range(*map(self.plain, bounds))
             case ["ellipsis"]:
                 return ...
             case ["dtype", str(name)]:
@@ -101,28 +108,32 @@ class Decoder:
                 return paths.Bare(self.value(function))
             case ["name", str(name)]:
                 return self.resolve(name)
-            case ["partial" | "pytree_partial" as tag, function, list(args), dict(keywords)]:
-                make: Any = functools.partial if tag == "partial" else jax.tree_util.Partial
-                return make(self.value(function), *self.items(args), **self.fields(keywords))
+            case ["partial", function, list(args), dict(keywords)]:
+                return functools.partial(self.value(function), *self.items(args), **self.fields(keywords))
+            case ["pytree_partial", function, list(args), dict(keywords)]:
+                return jax.tree_util.Partial(self.value(function), *self.items(args), **self.fields(keywords))
             case ["enum", str(name), str(member)]:
                 return self.subclass(name, enum.Enum).__members__[member]
-            case ["namedtuple", str(name), list(items)] if len(items) == len(
-                self.subclass(name, tuple)._fields
-            ):
-                return tuple.__new__(self.resolve(name), self.items(items))
+            case ["namedtuple", str(name), list(items)]:
+                cls = self.subclass(name, tuple)
+                if len(items) == len(cls._fields):
+                    return tuple.__new__(cls, self.items(items))
             case ["initializer", str(name), dict(keywords)] if _is_factory(name):
                 return self.resolve(name)(**require_plain(self.fields(keywords)))
-            case ["object", str(name), dict(fields)] if not issubclass(
-                self.resolve(name), nnx.Pytree | nnx.Variable
-            ):
+            case ["object", str(name), dict(fields)]:
                 cls = self.resolve(name)
-                made = cls() if cls is types.SimpleNamespace else object.__new__(cls)
-                vars(made).update(self.fields(fields))
-                self.check_class(name, cls, fields)
-                return made
+                if not issubclass(cls, nnx.Pytree | nnx.Variable):
+                    return self._object(name, cls, fields)
             case ["opaque", str(), list()] | ["opaque", str(), list(), upgrade.INCOMPLETE]:
                 return self.opaque(entry)
         raise ValueError(f"it has the entry {str(entry)[:60]}")
+
+    def _object(self, name: str, cls: type, fields: JsonObject) -> object:
+        # `object.__new__` refuses a SimpleNamespace, whose constructor is harmless.
+        made = cls() if cls is types.SimpleNamespace else object.__new__(cls)
+        vars(made).update(self.fields(fields))
+        self.check_class(name, cls, fields)
+        return made
 
     def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
         """Warns, once for each class, if it has gained an attribute since the save."""
@@ -144,21 +155,24 @@ class Decoder:
 
 def require_plain(value: Any) -> Any:
     """`value`, if it is made of numbers, strings, arrays, dtypes and builtin containers alone."""
-    if type(value) in (list, tuple, dict):
-        for item in [*value, *value.values()] if type(value) is dict else value:
+    kind = type(value)
+    if kind in (list, tuple):
+        for item in value:
+            require_plain(item)
+    elif kind is dict:
+        for item in (*value.keys(), *value.values()):
             require_plain(item)
     elif isinstance(value, type):
-        if not (
-            issubclass(value, np.generic)
-            or value in (bool, int, float, complex)
-            or type(value) is type(jnp.float32)
-        ):
+        if not _is_scalar_class(value):
             raise ValueError(f"it has the class {value.__name__} where plain data belongs")
-    elif not (
-        type(value) in (str, bool, type(None)) or isinstance(value, np.dtype) or is_array_type(type(value))
-    ):
-        raise ValueError(f"it has a {type(value).__name__} where plain data belongs")
+    elif not (kind in (str, bool, type(None)) or isinstance(value, np.dtype) or is_array_type(kind)):
+        raise ValueError(f"it has a {kind.__name__} where plain data belongs")
     return value
+
+
+def _is_scalar_class(cls: type) -> bool:
+    """Whether a class serves as a dtype, as `float`, `np.float32` and `jnp.float32` do."""
+    return issubclass(cls, np.generic) or cls in (bool, int, float, complex) or type(cls) is type(jnp.float32)
 
 
 def _is_factory(name: str) -> bool:
@@ -170,42 +184,52 @@ def _is_factory(name: str) -> bool:
 def rebuild(reader: Reader, allow: Any, abstract: bool, device: Device, tx: Any) -> Any:
     """The object in a file, made anew."""
     records = reader.architecture["nodes"]
-    resolver = names.Resolver(reader.architecture["names"], allow)
-    if local := [
-        name for name in reader.architecture["names"] if "<locals>" in name and name not in resolver.found
-    ]:
-        raise CheckpointError(
-            f"the file names the local class {local[0]}. "
-            "Build the model and pass into=model, or list it in allow=."
-        )
-    resolver.require_all()
-    decoder = Decoder(reader, resolver, abstract, device)
-    transformations = _transformations(tx, sum("optimizer" in record for record in records), abstract)
-    defaults = nnx.Variable(None).get_metadata()
-    for number, record in enumerate(records):
-        if "value" in record:
-            decoder.nodes[number] = decoder.subclass(record["class"], nnx.Variable).from_metadata(
-                None, defaults
-            )
-        else:
-            cls = decoder.subclass(record["class"], Optimizer if "optimizer" in record else nnx.Pytree)
-            decoder.nodes[number] = object.__new__(cls)
-            decoder.nodes[number].__dict__.update(vars(nnx.Module()))
+    decoder = Decoder(reader, _resolver(reader.architecture["names"], allow), abstract, device)
+    optimizer_count = sum("optimizer" in record for record in records)
+    transformations = _transformations(tx, optimizer_count, abstract)
 
+    # Every node exists before any is filled, since records refer to each other in any order.
+    required_metadata = nnx.Variable(None).get_metadata()
+    for number, record in enumerate(records):
+        decoder.nodes[number] = _blank_node(record, decoder, required_metadata)
     for record, node in zip(records, decoder.nodes.values(), strict=True):
-        if "value" in record:
-            metadata = decoder.fields(record["metadata"]) | defaults
-            node.copy_from(type(node).from_metadata(decoder.value(record["value"]), metadata))
-        elif "optimizer" in record:
+        if isinstance(node, nnx.Variable):
+            _fill_variable(node, record, decoder, required_metadata)
+        elif isinstance(node, Optimizer) and "optimizer" in record:
             _fill_optimizer(node, record["optimizer"], decoder, transformations.pop(0))
         else:
             _fill_module(node, record, decoder)
+
     _require_no_container_in_itself(decoder.nodes.values())
     for node in decoder.nodes.values():
         adapt(node)
     root = decoder.value(reader.architecture["root"])
     optimizers.guess_unknown_models(records, decoder.nodes)
     return root
+
+
+def _resolver(wanted: list[str], allow: Any) -> names.Resolver:
+    """A resolver that has found every name."""
+    resolver = names.Resolver(wanted, allow)
+    for name in wanted:
+        if "<locals>" in name and name not in resolver.found:
+            raise CheckpointError(
+                f"the file names the local class {name}. "
+                "Build the model and pass into=model, or list it in allow=."
+            )
+    resolver.require_all()
+    return resolver
+
+
+def _blank_node(record: JsonObject, decoder: Decoder, required_metadata: dict[str, Any]) -> Node:
+    """An empty object of the record's class, made without its constructor."""
+    if "value" in record:
+        cls = decoder.subclass(record["class"], nnx.Variable)
+        return cls.from_metadata(None, required_metadata)
+    base = Optimizer if "optimizer" in record else nnx.Pytree
+    node = object.__new__(decoder.subclass(record["class"], base))
+    vars(node).update(vars(nnx.Module()))  # Flax's bookkeeping.
+    return node
 
 
 def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
@@ -221,13 +245,23 @@ def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
     return list(tx)
 
 
+def _fill_variable(
+    node: nnx.Variable[Any], record: JsonObject, decoder: Decoder, required_metadata: dict[str, Any]
+) -> None:
+    metadata = decoder.fields(record["metadata"]) | required_metadata
+    value = decoder.value(record["value"])
+    node.copy_from(type(node).from_metadata(value, metadata))
+
+
 def _fill_optimizer(node: Optimizer, record: JsonObject, decoder: Decoder, tx: Any) -> None:
     configure(node, tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
-    optimizers.restore(node, record, decoder.value)()
+    put_in = optimizers.restore(node, record, decoder.value)
+    put_in()
 
 
 def _fill_module(node: Node, record: JsonObject, decoder: Decoder) -> None:
-    fields, data = decoder.fields(record["attributes"]), set(record["data"])
+    fields = decoder.fields(record["attributes"])
+    data = set(record["data"])
     if isinstance(node, Optimizer):
         raise ValueError("it has an optimizer without state")
     if isinstance(node, paths.Container):
@@ -247,7 +281,8 @@ def _fill_module(node: Node, record: JsonObject, decoder: Decoder) -> None:
 def require_container_state(fields: dict[str, Any]) -> None:
     """Raises unless those of a container's own fields that are among `fields` have their types."""
     for name, kinds in (("_names", (str, type(None))), ("_serials", (int,))):
-        if type(items := fields.get(name, ())) is not tuple or not all(type(item) in kinds for item in items):
+        items = fields.get(name, ())
+        if type(items) is not tuple or not all(type(item) in kinds for item in items):
             raise ValueError(f"a container's {name} are not what layerseq writes")
     if type(fields.get("_issued", 0)) is not int:
         raise ValueError("a container's _issued is not what layerseq writes")

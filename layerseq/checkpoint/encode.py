@@ -17,10 +17,10 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from layerseq import functions, paths
-from layerseq.arrays import Leaf, require_not_held
+from layerseq.arrays import require_not_held
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
-from layerseq.checkpoint.tensors import JsonObject
+from layerseq.checkpoint.tensors import Json, JsonObject, Shaped
 from layerseq.errors import BadValueError
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Node, is_node
@@ -43,7 +43,7 @@ class Description:
     def __init__(self, root: Node):
         optimizers.sync_all(root)
         self.nodes: list[Node] = []
-        self.arrays: dict[str, Leaf] = {}
+        self.arrays: dict[str, Shaped] = {}
         self.named: dict[str, Any] = {}
         self.opaque: dict[int, Any] = {}  # id of an "opaque" entry -> the object behind it
         self.unloadable: list[str] = []
@@ -54,9 +54,14 @@ class Description:
         top = self.value(root, ())
         records = [self._record(node) for node in self.nodes]  # The list grows as it is read.
         assigned = {name: classes.assigned_by(item) for name, item in self.named.items() if ":" in name}
-        self.architecture = {"root": top, "nodes": records, "names": list(self.named), "assigned": assigned}
+        self.architecture: JsonObject = {
+            "root": top,
+            "nodes": records,
+            "names": list(self.named),
+            "assigned": assigned,
+        }
 
-    def value(self, value: Any, parts: paths.Parts) -> Any:
+    def value(self, value: Any, parts: paths.Parts) -> Json:
         """The JSON for one value."""
         if value is None or type(value) in (bool, int, str):
             return value
@@ -70,28 +75,23 @@ class Description:
         finally:
             self._depth -= 1
 
-    def _items(self, pairs: Iterable[tuple[Any, Any]], parts: paths.Parts) -> list[Any]:
+    def _items(self, pairs: Iterable[tuple[Any, Any]], parts: paths.Parts) -> list[Json]:
         return [self.value(item, (*parts, label)) for label, item in pairs]
 
-    def _fields(self, fields: dict[str, Any], parts: paths.Parts) -> dict[str, Any]:
+    def _fields(self, fields: dict[str, Any], parts: paths.Parts) -> JsonObject:
         return dict(zip(fields, self._items(fields.items(), parts), strict=True))
 
-    def _data(self, value: Any, parts: paths.Parts) -> list[Any] | None:
+    def _data(self, value: Any, parts: paths.Parts) -> list[Json] | None:
+        """The entry for a node, an array, a number or a container; None for any other value."""
         kind = type(value)
         if is_node(value):
-            if id(value) not in self._numbers:
-                self._numbers[id(value)] = len(self.nodes)
-                self.nodes.append(value)
-                self._places.setdefault(id(value), parts)
-            return ["node", self._numbers[id(value)]]
+            return ["node", self._number(value, parts)]
         if isinstance(value, jax.Array | jax.ShapeDtypeStruct) or _is_plain_numpy(value):
-            name = paths.join(parts) or "value"
-            while name in self.arrays or name == "__metadata__":
-                name += "'"
-            self.arrays[name] = value
-            return ["array", {"tensor": name, **tensors.description(value)}]
+            return ["array", self._array(value, parts)]
         if kind is float:
-            return ["float", value if math.isfinite(value) else repr(value)]
+            if not math.isfinite(value):  # JSON has no infinity and no NaN.
+                return ["float", repr(value)]
+            return ["float", value]
         if kind is complex:
             return ["complex", repr(value.real), repr(value.imag)]
         if kind is bytes:
@@ -105,51 +105,68 @@ class Description:
         if kind is jax.sharding.PartitionSpec:
             return ["partition_spec", self._items(enumerate(value), parts)]
         if kind in MAPPINGS.values():
-            labels = [paths.join(key) if isinstance(key, tuple) else key for key in value]
+            labels = [_label(key) for key in value]
             items = self._items(zip(labels, value.values(), strict=True), parts)
-            return [_TAGS[kind], self._items(zip(labels, value, strict=True), parts), items]
+            keys = self._items(zip(labels, value, strict=True), parts)
+            return [_TAGS[kind], keys, items]
+        if kind in (set, frozenset):  # Their own order differs from one process to the next.
+            value = sorted(value, key=repr)
         if kind in SEQUENCES.values():
-            ordered = value if kind in (list, tuple) else sorted(value, key=repr)
-            return [_TAGS[kind], self._items(enumerate(ordered), parts)]
+            return [_TAGS[kind], self._items(enumerate(value), parts)]
         return None
 
-    def _code(self, value: Any, parts: paths.Parts) -> list[Any]:
+    def _number(self, node: Node, parts: paths.Parts) -> int:
+        """The number of a node's record, which is written later."""
+        if id(node) not in self._numbers:
+            self._numbers[id(node)] = len(self.nodes)
+            self.nodes.append(node)
+            self._places.setdefault(id(node), parts)
+        return self._numbers[id(node)]
+
+    def _array(self, array: Shaped, parts: paths.Parts) -> JsonObject:
+        name = paths.join(parts) or "value"
+        # The keys 1 and "1" have one path, and safetensors keeps "__metadata__" for itself.
+        while name in self.arrays or name == "__metadata__":
+            name += "'"
+        self.arrays[name] = array
+        return {"tensor": name, **tensors.description(array)}
+
+    def _code(self, value: Any, parts: paths.Parts) -> list[Json]:
+        """The entry for a class, a function or an object of some class."""
         kind = type(value)
         if kind is paths.Bare:
             return ["bare", self.value(value.function, parts)]
         if isinstance(value, type) or names.builtin_name(value) or names.is_findable(value):
             return ["name", self._name(value, parts)]
-        if kind in (functools.partial, jax.tree_util.Partial):
-            tag = "partial" if kind is functools.partial else "pytree_partial"
-            function = self.value(value.func, parts)
-            return [
-                tag,
-                function,
-                self._items(enumerate(value.args), parts),
-                self._fields(value.keywords, parts),
-            ]
+        if kind is functools.partial:
+            return self._partial("partial", value, parts)
+        if kind is jax.tree_util.Partial:
+            return self._partial("pytree_partial", value, parts)
         if isinstance(value, enum.Enum):
             return ["enum", self._name(kind, parts), value.name]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return [
-                "namedtuple",
-                self._name(kind, parts),
-                self._items(zip(value._fields, value, strict=True), parts),
-            ]
-        if factory := _initializer_factory(value):
+            labelled = zip(value._fields, value, strict=True)
+            return ["namedtuple", self._name(kind, parts), self._items(labelled, parts)]
+        factory = _initializer_factory(value)
+        if factory:
             wanted = inspect.signature(factory).parameters
             arguments = {name: item for name, item in functions.captured(value).items() if name in wanted}
             return ["initializer", self._name(factory, parts), self._fields(arguments, parts)]
-        if _is_record(value):
-            # NumPyro's transforms remember their inverses through weak references, which they can make again.
-            fields = {
-                k: None if k == "_inv" and type(v) is weakref.ref else v
-                for k, v in sorted(vars(value).items())
-            }
-            return ["object", self._name(kind, parts), self._fields(fields, parts)]
+        if _is_plain_object(value):
+            return ["object", self._name(kind, parts), self._fields(_attributes_of(value), parts)]
+        return self._opaque(value, parts)
+
+    def _partial(self, tag: str, value: functools.partial[Any], parts: paths.Parts) -> list[Json]:
+        function = self.value(value.func, parts)
+        args = self._items(enumerate(value.args), parts)
+        keywords = self._fields(value.keywords, parts)
+        return [tag, function, args, keywords]
+
+    def _opaque(self, value: object, parts: paths.Parts) -> list[Json]:
+        """The entry for an object that cannot be rebuilt. If it is a pytree, its children are saved."""
         require_not_held([value])
         self.unloadable.append(f"'{paths.join(parts)}' ({paths.name_of(value)})")
-        entry = ["opaque", _fingerprint(value), self._items(opaque_children(value), parts)]
+        entry = ["opaque", _fingerprint(value), self._items(_pytree_children(value), parts)]
         self.opaque[id(entry)] = value
         return entry
 
@@ -157,37 +174,66 @@ class Description:
         name = names.builtin_name(item) or names.user_name(item)
         if "<locals>" in name and name not in self.named:
             self.unloadable.append(f"'{paths.join(parts)}' (the local class {item.__name__})")
-        while self.named.setdefault(name, item) is not item:  # Two classes of one name stay apart.
+        while name in self.named and self.named[name] is not item:  # Two classes of one name stay apart.
             name += "'"
+        self.named[name] = item
         return name
 
-    def _record(self, node: Node) -> dict[str, Any]:
+    def _record(self, node: Node) -> JsonObject:
         parts = self._places[id(node)]
         record: JsonObject = {"class": self._name(type(node), parts), "path": paths.join(parts)}
         if isinstance(node, Optimizer):
-            record["optimizer"] = optimizers.describe(
-                node, lambda value, *more: self.value(value, parts + more), self._reached
-            )
+            record["optimizer"] = self._optimizer(node, parts)
         elif isinstance(node, nnx.Variable):
             record["value"] = self.value(node.get_raw_value(), parts)
             record["metadata"] = self._fields(node.get_metadata(exclude_required=True), (*parts, "metadata"))
         else:
-            order = vars(node) if isinstance(node, nnx.Dict) else sorted(vars(node))
-            fields = {name: vars(node)[name] for name in order if name not in BOOKKEEPING}
-            if isinstance(node, paths.Container):
-                record["layers"] = self._items(
-                    zip(paths.labels_of(node), fields.pop("_layers"), strict=True), parts
-                )
-            record["attributes"] = self._fields(fields, parts)
-            record["data"] = [
-                str(name) for name, _ in (paths.open_pytree(node) or [[]])[0] if str(name) in fields
-            ]
+            record.update(self._module(node, parts))
+        return record
+
+    def _optimizer(self, optimizer: Optimizer, parts: paths.Parts) -> JsonObject:
+        def encode(value: object, *below: paths.Label) -> Json:
+            return self.value(value, parts + below)
+
+        return optimizers.describe(optimizer, encode, self._reached)
+
+    def _module(self, node: Node, parts: paths.Parts) -> JsonObject:
+        order = list(vars(node))
+        # Flax's transforms sort attributes, so their order must not count. That of a Dict's keys does.
+        if not isinstance(node, nnx.Dict):
+            order.sort()
+        fields = {name: vars(node)[name] for name in order if name not in BOOKKEEPING}
+        record: JsonObject = {}
+        if isinstance(node, paths.Container):
+            layers = zip(paths.labels_of(node), fields.pop("_layers"), strict=True)
+            record["layers"] = self._items(layers, parts)
+        record["attributes"] = self._fields(fields, parts)
+        children = [str(label) for label, _ in _pytree_children(node)]
+        record["data"] = [name for name in children if name in fields]
         return record
 
 
-def opaque_children(value: Any) -> list[tuple[Any, Any]]:
-    """What is saved of an object that cannot be rebuilt: the children of a pytree."""
-    return (paths.open_pytree(value) or [[]])[0]
+def _label(key: object) -> object:
+    """The part of a path for a mapping's key."""
+    if isinstance(key, tuple):
+        return paths.join(key)
+    return key
+
+
+def _pytree_children(value: object) -> list[paths.Child]:
+    opened = paths.open_pytree(value)
+    if opened is None:
+        return []
+    children, _ = opened
+    return children
+
+
+def _attributes_of(value: object) -> dict[str, Any]:
+    attributes = dict(sorted(vars(value).items()))
+    # NumPyro's transforms remember their inverses through weak references, which they can make again.
+    if type(attributes.get("_inv")) is weakref.ref:
+        attributes["_inv"] = None
+    return attributes
 
 
 def _is_plain_numpy(value: Any) -> bool:
@@ -195,15 +241,16 @@ def _is_plain_numpy(value: Any) -> bool:
     return is_numpy and not (value.dtype.hasobject or value.dtype.fields)
 
 
-def _is_record(value: Any) -> bool:
+def _is_plain_object(value: Any) -> bool:
     """Whether an object is its class and its `__dict__`, and nothing else."""
     kind = type(value)
     if names.builtin_name(kind):
         return hasattr(value, "__dict__")
-    is_plain = kind.__new__ is object.__new__ and not any(
-        vars(base).get("__slots__") for base in kind.__mro__
-    )
-    return is_plain and hasattr(value, "__dict__") and not functions.is_framework(kind)
+    if kind.__new__ is not object.__new__:
+        return False
+    if any(vars(base).get("__slots__") for base in kind.__mro__):
+        return False
+    return hasattr(value, "__dict__") and not functions.is_framework(kind)
 
 
 def _initializer_factory(value: Any) -> Any:
@@ -215,23 +262,31 @@ def _initializer_factory(value: Any) -> Any:
 
 def _fingerprint(value: Any) -> str:
     """Enough to tell most lambdas apart, in terms that stay the same from one Python to the next."""
-    function = value.__func__ if isinstance(value, MethodType) else value
+    function = value
+    if isinstance(value, MethodType):
+        function = value.__func__
     if not isinstance(function, FunctionType) or functions.is_framework(function):
         return paths.name_of(value)
-    captured = functions.captured(function).values()
-    codes = [function.__code__]
-    for code in codes:  # Python 3.11 gives a comprehension code of its own, and later versions do not.
-        codes.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))
-    held = (*(c for code in codes for c in code.co_consts), *(function.__defaults__ or ()), *captured)
-    numbers = [repr(item) for item in held if type(item) in (int, float)]
-    return " ".join(
-        [function.__name__, *sorted({*(name for code in codes for name in code.co_names), *numbers})]
-    )
+    words: set[str] = set()
+    held = [*(function.__defaults__ or ()), *functions.captured(function).values()]
+    pending = [function.__code__]
+    while pending:
+        code = pending.pop()
+        words.update(code.co_names)
+        held.extend(code.co_consts)
+        # Python 3.11 gives a comprehension code of its own, and later versions do not.
+        pending.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    words.update(repr(item) for item in held if type(item) in (int, float))
+    return " ".join([function.__name__, *sorted(words)])
 
 
 def has_inner_code(value: Any) -> bool:
     """Whether a function has a loop or a function in it, whose names an incomplete fingerprint may lack."""
-    code = getattr(getattr(value, "__func__", value), "__code__", None)
+    function = getattr(value, "__func__", value)
+    code = getattr(function, "__code__", None)
     if not isinstance(code, CodeType):
         return False
-    return any(i.opname == "GET_ITER" or isinstance(i.argval, CodeType) for i in dis.get_instructions(code))
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "GET_ITER" or isinstance(instruction.argval, CodeType):
+            return True
+    return False

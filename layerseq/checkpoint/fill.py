@@ -15,7 +15,8 @@ from layerseq.checkpoint.decode import Decoder, require_container_state
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.file import Reader
 from layerseq.checkpoint.flax_versions import adapt, may_be_bare
-from layerseq.checkpoint.tensors import Device, Json, JsonObject
+from layerseq.checkpoint.tensors import Device, Json, JsonObject, Shaped
+from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Node
 from layerseq.runtime.interrupts import uninterrupted
 
@@ -31,9 +32,9 @@ class _Filler(Decoder):
         self.nodes = {saved: target.nodes[number] for saved, number in self.pairing.nodes.items()}
 
     def array(self, entry: JsonObject) -> Any:
-        old, device = self.pairing.arrays.get(entry["tensor"]), self.device
-        if device is None and (isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)):
-            device = old.sharding  # type: ignore[union-attr]
+        device = self.device
+        if device is None:
+            device = _place_of(self.pairing.arrays.get(entry["tensor"]))
         return tensors.from_tensor(entry, self.reader.tensor(entry["tensor"]), device)
 
     def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
@@ -44,7 +45,19 @@ class _Filler(Decoder):
             return super().opaque(entry)
         value = self.pairing.opaque[id(entry)]
         opened = paths.open_pytree(value)
-        return opened[1].unflatten(self.items(entry[2])) if opened else value
+        if opened is None:
+            return value
+        _, treedef = opened
+        return treedef.unflatten(self.items(entry[2]))
+
+
+def _place_of(old: Shaped | None) -> Device:
+    """Where one of the target's arrays was put on purpose, or None."""
+    if isinstance(old, jax.ShapeDtypeStruct):
+        return old.sharding
+    if isinstance(old, jax.Array) and getattr(old, "committed", False):
+        return old.sharding
+    return None
 
 
 def fill(
@@ -57,16 +70,7 @@ def fill(
     """Gives `target` the file's state, and returns it, with the file's plain values in it."""
     decoder = _Filler(reader, allow, device, Description(target))
     records = reader.architecture["nodes"]
-    writes: list[Callable[[], Any]] = []
-    for number, node in list(decoder.nodes.items()):
-        record = records[number]
-        if "value" in record:
-            frozen = record["metadata"].get(FROZEN) is True
-            writes.append(functools.partial(_set_variable, node, decoder.value(record["value"]), frozen))
-        elif "optimizer" in record:
-            writes.append(optimizers.restore(node, record["optimizer"], decoder.value))
-        else:
-            writes.append(functools.partial(node.__dict__.update, _module_state(node, record, decoder)))
+    writes = [_prepare_write(node, records[number], decoder) for number, node in decoder.nodes.items()]
     loaded = decoder.value(reader.architecture["root"])
     if before_writing:
         before_writing(loaded)
@@ -78,24 +82,43 @@ def fill(
     return _in_place(target, loaded)
 
 
+def _prepare_write(node: Node, record: JsonObject, decoder: _Filler) -> Callable[[], None]:
+    """Reads and checks the state of one node. The function returned puts it in."""
+    if isinstance(node, nnx.Variable):
+        frozen = record["metadata"].get(FROZEN) is True
+        return functools.partial(_set_variable, node, decoder.value(record["value"]), frozen)
+    if isinstance(node, Optimizer):
+        return optimizers.restore(node, record["optimizer"], decoder.value)
+    return functools.partial(vars(node).update, _module_state(node, record, decoder))
+
+
 def _module_state(node: Node, record: JsonObject, decoder: _Filler) -> dict[str, Any]:
     """The attributes that hold state outside any Variable."""
     state = {}
     for name, entry in record["attributes"].items():
         if may_be_bare(node, name) and entry:
-            records = decoder.reader.architecture["nodes"]
-            unpaired = [item[0] == "node" and item[1] not in decoder.nodes for item in entry[2]]
-            items = [
-                records[e[1]]["value"] if lone else e for e, lone in zip(entry[2], unpaired, strict=True)
-            ]
-            entry = [*entry[:2], items]
-        if name in RESTORED or holds(entry, "array"):
-            state[name] = decoder.plain(entry) if name in RESTORED else decoder.value(entry)
+            entry = _with_bare_arrays(entry, decoder)
+        if name in RESTORED:
+            state[name] = decoder.plain(entry)
+        elif holds(entry, "array"):
+            state[name] = decoder.value(entry)
     if isinstance(node, paths.Container):
         require_container_state(state)
-    if holds(record.get("layers"), "array"):
-        state["_layers"] = decoder.items(record["layers"])
+        if holds(record["layers"], "array"):
+            state["_layers"] = decoder.items(record["layers"])
     return state
+
+
+def _with_bare_arrays(entry: list[Json], decoder: _Filler) -> list[Json]:
+    """A saved dict in which each Variable that the target lacks is replaced by its array."""
+    records = decoder.reader.architecture["nodes"]
+    tag, keys, items = entry
+    replaced = []
+    for item in items:
+        if item[0] == "node" and item[1] not in decoder.nodes:
+            item = records[item[1]]["value"]
+        replaced.append(item)
+    return [tag, keys, replaced]
 
 
 def _set_variable(variable: nnx.Variable[Any], value: Any, frozen: bool) -> None:
@@ -107,14 +130,20 @@ def _set_variable(variable: nnx.Variable[Any], value: Any, frozen: bool) -> None
 
 
 def _in_place(target: Any, loaded: Any) -> Any:
-    if type(target) is type(loaded) is dict:
+    """`loaded`, in the target's own dicts and lists, so that a caller who keeps those sees the values."""
+    kind = type(loaded)
+    if type(target) is not kind:
+        return loaded
+    if kind is dict:
         merged = {key: _in_place(target.get(key), value) for key, value in loaded.items()}
         target.clear()
         target.update(merged)
-    elif type(target) is type(loaded) is list:
-        target[:] = list(map(_in_place, target, loaded)) if len(target) == len(loaded) else loaded
-    elif type(target) is type(loaded) is tuple and len(target) == len(loaded):
+        return target
+    if kind is list:
+        if len(target) == len(loaded):
+            loaded = list(map(_in_place, target, loaded))
+        target[:] = loaded
+        return target
+    if kind is tuple and len(target) == len(loaded):
         return tuple(map(_in_place, target, loaded))
-    else:
-        return loaded
-    return target
+    return loaded

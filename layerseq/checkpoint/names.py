@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ _REGISTERED: dict[str, Any] = {
         flatten,
     )
 }
+# A function with one of these in its name may read or write outside the model, so no file may name it.
 _TOUCH_FILES = ("load", "save", "from", "file", "print", "feed")
 _NNX_EXTRAS = (
     "avg_pool max_pool min_pool dot_product_attention dot_product_attention_with_rope make_attention_mask "
@@ -60,6 +61,16 @@ def _public(prefix: str, namespace: Any) -> Iterator[tuple[str, Any]]:
 def _entries() -> Iterator[tuple[str, Any]]:
     """Names and objects. An object with several names is saved under the first."""
     yield from _REGISTERED.items()
+    yield from _jax_entries()
+    yield "types.SimpleNamespace", types.SimpleNamespace
+    for kind in (bool, int, float, complex):
+        yield kind.__name__, kind
+    for scalar in (*np.sctypeDict.values(), jnp.bfloat16.dtype.type):
+        yield f"numpy.{scalar.__name__}", scalar
+    yield from _nnx_entries()
+
+
+def _jax_entries() -> Iterator[tuple[str, Any]]:
     libraries = {
         "jax.numpy": jnp,
         "jax.nn": jax.nn,
@@ -72,22 +83,26 @@ def _entries() -> Iterator[tuple[str, Any]]:
     }
     for prefix, library in libraries.items():
         for name, item in _public(prefix, library):
-            is_plain = not isinstance(item, type) or isinstance(getattr(item, "dtype", None), np.dtype)
-            if is_plain and not any(word in name for word in _TOUCH_FILES):
+            is_dtype = isinstance(getattr(item, "dtype", None), np.dtype)
+            if isinstance(item, type) and not is_dtype:
+                continue
+            if not any(word in name for word in _TOUCH_FILES):
                 yield name, item
     yield "jax.lax.Precision", jax.lax.Precision
-    yield "types.SimpleNamespace", types.SimpleNamespace
-    yield from ((kind.__name__, kind) for kind in (bool, int, float, complex))
-    yield from (
-        (f"numpy.{kind.__name__}", kind) for kind in (*np.sctypeDict.values(), jnp.bfloat16.dtype.type)
-    )
-    yield from ((f"nnx.{name}", vars(nnx)[name]) for name in _NNX_EXTRAS.split() if name in vars(nnx))
+
+
+def _nnx_entries() -> Iterator[tuple[str, Any]]:
+    for name in _NNX_EXTRAS.split():
+        if name in vars(nnx):  # Not every Flax version has them all.
+            yield f"nnx.{name}", vars(nnx)[name]
     for name, item in (*_public("nnx", nnx), *_public("nnx.metrics", nnx.metrics)):
-        if isinstance(item, type) and issubclass(item, nnx.Pytree | nnx.Variable):
-            yield name, item
-            for parameter in inspect.signature(item.__init__).parameters.values():
-                if isinstance(parameter.default, types.FunctionType):
-                    yield f"{name}.{parameter.name}", parameter.default
+        if not (isinstance(item, type) and issubclass(item, nnx.Pytree | nnx.Variable)):
+            continue
+        yield name, item
+        # A layer keeps its default functions, and some of them have no public name.
+        for parameter in inspect.signature(item.__init__).parameters.values():
+            if isinstance(parameter.default, types.FunctionType):
+                yield f"{name}.{parameter.name}", parameter.default
 
 
 def _numpyro_entries() -> Iterator[tuple[str, Any]]:
@@ -103,59 +118,93 @@ def _numpyro_entries() -> Iterator[tuple[str, Any]]:
     for module in (distributions, distributions.constraints, distributions.transforms):
         for name, item in sorted(vars(module).items()):
             # Instances too: NumPyro compares constraints such as `real` by identity.
-            if issubclass(item if isinstance(item, type) else type(item), bases):
+            kind = item if isinstance(item, type) else type(item)
+            if issubclass(kind, bases):
                 yield _NUMPYRO + name, item
 
 
+class _Table(NamedTuple):
+    items: dict[str, Any]  # by name
+    names: dict[int, str]  # by the id of the item
+
+
 @functools.cache
-def _table(with_numpyro: bool) -> tuple[dict[str, Any], dict[int, str]]:
-    entries = [*_entries(), *(_numpyro_entries() if with_numpyro else ())]
-    return dict(entries), {id(item): name for name, item in reversed(entries)}
+def _table(with_numpyro: bool) -> _Table:
+    entries = list(_entries())
+    if with_numpyro:
+        entries.extend(_numpyro_entries())
+    names: dict[int, str] = {}
+    for name, item in entries:
+        names.setdefault(id(item), name)
+    return _Table(dict(entries), names)
 
 
-def builtin_name(item: Any) -> str | None:
+def builtin_name(item: object) -> str | None:
     """The name of `item` in the table, or None."""
-    return _table("numpyro" in sys.modules)[1].get(id(item))
+    # Nothing of NumPyro's exists until it is imported, so a save need not import it.
+    return _table("numpyro" in sys.modules).names.get(id(item))
 
 
-def user_name(item: Any) -> str:
+def user_name(item: object) -> str:
     """The name under which `allow=` finds `item`."""
-    return f"{getattr(item, '__module__', None)}:{getattr(item, '__qualname__', type(item).__name__)}"
+    module = getattr(item, "__module__", None)
+    qualname = getattr(item, "__qualname__", type(item).__name__)
+    return f"{module}:{qualname}"
 
 
-def is_findable(item: Any) -> bool:
+def is_findable(item: object) -> bool:
     """Whether its name leads to `item` itself, and not to a function that it wraps, or to nothing."""
     module, _, qualname = user_name(item).partition(":")
-    found = functools.reduce(
-        lambda owner, part: getattr(owner, part, None), qualname.split("."), sys.modules.get(module)
-    )
+    found: object = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, part, None)
     return found is item
+
+
+def _allowed_items(allow: object) -> list[object]:
+    items = [allow]
+    # An Enum class is iterable too, but is meant as one item.
+    if isinstance(allow, Iterable) and not isinstance(allow, str | type):
+        items = list(allow)
+    for item in items:
+        if not callable(item):
+            raise BadTypeError(f"allow= takes classes and functions themselves, got {item!r}.")
+    return items
+
+
+def _candidates(name: str, allowed: list[object]) -> list[object]:
+    """The distinct items that a user's name may stand for."""
+    matches = [item for item in allowed if user_name(item) == name]
+    if not matches:
+        # A class from a script is in `__main__` for one program, and in a module for the next.
+        qualname = name.partition(":")[2]
+        matches = [item for item in allowed if user_name(item).partition(":")[2] == qualname]
+    distinct = {id(item): item for item in matches}
+    return list(distinct.values())
 
 
 class Resolver:
     """Finds the objects for a file's names, in the table and among those that the caller allows."""
 
     def __init__(self, wanted: list[str], allow: Iterable[Any]):
-        allowed = (
-            list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str | type) else [allow]
-        )
-        for item in allowed:
-            if not callable(item):
-                raise BadTypeError(f"allow= takes classes and functions themselves, got {item!r}.")
-        table = _table(any(name.startswith(_NUMPYRO) for name in wanted))[0]
-        self.found = {name: table[name] for name in wanted if name in table}
-        for name in (name for name in wanted if ":" in name):
-            # A class from a script is in `__main__` for one program, and in a module for the next.
-            exact = [item for item in allowed if user_name(item) == name]
-            moved = [item for item in allowed if user_name(item).partition(":")[2] == name.partition(":")[2]]
-            if len({id(item) for item in exact or moved}) == 1:
-                self.found[name] = (exact or moved)[0]
+        allowed = _allowed_items(allow)
+        needs_numpyro = any(name.startswith(_NUMPYRO) for name in wanted)
+        table = _table(needs_numpyro).items
+        self.found: dict[str, Any] = {}
+        for name in wanted:
+            if name in table:
+                self.found[name] = table[name]
+            elif ":" in name:
+                candidates = _candidates(name, allowed)
+                if len(candidates) == 1:
+                    self.found[name] = candidates[0]
         self._wanted = wanted
 
     def require_all(self) -> None:
         """Raises, with the `allow=` to write, if a name was not found."""
         missing = [name for name in self._wanted if name not in self.found]
-        if unknown := [name for name in missing if ":" not in name]:
+        unknown = [name for name in missing if ":" not in name]
+        if unknown:
             raise CheckpointError(
                 f"the file names {unknown[0]!r}, which is not in layerseq's table here, and allow= is only "
                 "for your own code. It may need a newer JAX, Flax or layerseq, or NumPyro."

@@ -1,7 +1,7 @@
 """Optimizers in a file: state by slot and path, and enough about the transformation to catch a wrong one."""
 
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, is_array_type, is_key, require_not_held, spread_of
+from layerseq.arrays import Array, Spread, is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
@@ -21,23 +21,42 @@ from layerseq.optim.fields import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Subject
 from layerseq.optim.slots import PieceKey, Skeleton
+from layerseq.optim.store import Store
 from layerseq.packs import storage
 from layerseq.paths import Node
 from layerseq.upstream.optax import names as names_in
+
+Shape = tuple[int, ...]
+_FIX = "Pass the transformation that it was trained with."
 
 
 def sync_all(root: Node) -> None:
     """Brings each optimizer under `root` up to date with its model, and links it to that model."""
     places = dict(paths.walk(root))
-    nodes = set(map(id, places.values()))
-    for optimizer in (node for node in places.values() if isinstance(node, Optimizer)):
-        link, model = fields.link_of(optimizer), None
-        if link is None or nodes.isdisjoint(map(id, (link.model, *link.variables))):
-            modules = {place for place, node in places.items() if isinstance(node, nnx.Module)}
-            outermost = [places[p] for p in modules if not any(p[:n] in modules for n in range(len(p)))]
-            model = following.copy_among(optimizer, outermost)
-        if (model := link.model if model is None and link else model) is not None:
+    present = set(map(id, places.values()))
+    for optimizer in places.values():
+        if not isinstance(optimizer, Optimizer):
+            continue
+        link = fields.link_of(optimizer)
+        model = None
+        if link is None or present.isdisjoint(map(id, (link.model, *link.variables))):
+            # Its own model is not being saved, but a copy of it may be.
+            model = following.copy_among(optimizer, _outermost(places))
+        if model is None and link is not None:
+            model = link.model
+        if model is not None:
             optimizer.sync(model)
+
+
+def _outermost(places: Mapping[paths.Parts, Node]) -> list[nnx.Module]:
+    """The modules that lie in no other."""
+    modules = {parts: node for parts, node in places.items() if isinstance(node, nnx.Module)}
+    outermost = []
+    for parts, module in modules.items():
+        is_inside = any(parts[:length] in modules for length in range(len(parts)))
+        if not is_inside:
+            outermost.append(module)
+    return outermost
 
 
 def guess_unknown_models(records: list[JsonObject], nodes: dict[int, Node]) -> None:
@@ -93,25 +112,28 @@ def _variables_under(
     return tuple(variables)
 
 
-def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[int]) -> dict[str, Any]:
+def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container[int]) -> JsonObject:
     """The record of an optimizer.
 
     `encode(value, *path)` gives a value's JSON, and `saved` has the nodes' ids.
     """
-    state, store, subject, options = [], optimizer._store, optimizer._subject, optimizer._options
-    require_not_held(store.arrays())
-    for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
-        for (slot, owner), piece in zip(
-            bucket.pieces(), _rows(array) if bucket.stacked else [array], strict=True
-        ):
-            entry = encode(piece, slot, *filter(None, [owner]))
-            if isinstance(piece, np.ndarray):
-                entry[1]["kind"] = "weak" if array.weak_type else "jax"
-            state.append([slot, owner, entry])
+    subject = optimizer._subject
+    options = optimizer._options
     link = fields.link_of(optimizer)
-    is_with_model = link is not None and all(id(variable) in saved for variable in link.variables)
+    # Nodes and names are listed in the order in which they are encoded.
+    state = _described_state(optimizer._store, encode)
+    wrt = encode(optimizer.wrt, "wrt")
+    model = None
+    if link is not None and id(link.model) in saved:
+        model = encode(link.model)
+    variables = None
+    if link is not None and all(id(variable) in saved for variable in link.variables):
+        variables = encode(link.variables)
+    parameters = []
+    for path, (shape, dtype) in zip(subject.structure.paths, subject.shapes, strict=True):
+        parameters.append([path, list(shape), dtype])
     return {
-        "wrt": encode(optimizer.wrt, "wrt"),
+        "wrt": wrt,
         "unused": options.unused,
         "accumulate": options.accumulate,
         "ema": options.ema,
@@ -122,16 +144,36 @@ def describe(optimizer: Optimizer, encode: Callable[..., Any], saved: Container[
         "reordered": optimizer._edited.reordered,
         "updates": clock.updates_made(optimizer),
         "is_part": link is not None and link.role == "part",
-        "model": encode(link.model) if link and id(link.model) in saved else None,
-        "variables": encode(link.variables) if link and is_with_model else None,
-        "parameters": [
-            [p, list(s), d] for p, (s, d) in zip(subject.structure.paths, subject.shapes, strict=True)
-        ],
+        "model": model,
+        "variables": variables,
+        "parameters": parameters,
         "serials": subject.structure.serials,
         "optax": optax.__version__,
         "steps": names_in(optimizer.tx),
         "state": state,
     }
+
+
+def _described_state(store: Store, encode: Callable[..., Json]) -> list[Json]:
+    """The slot, the owner and the entry of each piece, whether or not it is stacked with others."""
+    require_not_held(store.arrays())
+    state = []
+    for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
+        pieces = _rows(array) if bucket.stacked else [array]
+        for (slot, owner), piece in zip(bucket.pieces(), pieces, strict=True):
+            place = (slot, owner) if owner else (slot,)
+            entry = encode(piece, *place)
+            if isinstance(piece, np.ndarray):  # Only a view of a row: it must load as a JAX array.
+                entry[1]["kind"] = "weak" if array.weak_type else "jax"
+            state.append([slot, owner, entry])
+    return state
+
+
+def _rows(array: jax.Array) -> Sequence[Array]:
+    if is_key(array) or not array.is_fully_addressable:
+        return storage.unstack(array)
+    whole = np.asarray(array)  # Views of one array, so that nothing is copied.
+    return [whole[row, ...] for row in range(len(whole))]
 
 
 def options_of(record: JsonObject) -> Options:
@@ -144,108 +186,139 @@ def options_of(record: JsonObject) -> Options:
         raise CheckpointError(f"the file's optimizer is corrupt: {error}") from None
 
 
-def _rows(array: Leaf) -> list[Any]:
-    if is_key(array) or not array.is_fully_addressable:
-        return storage.unstack(array)
-    whole = np.asarray(array)  # Views of one array, so that nothing is copied.
-    return [whole[row, ...] for row in range(len(whole))]
-
-
 def subject_of(record: JsonObject) -> Subject:
     """The parameters that a saved optimizer has state for."""
     serials = {str(path): tuple(map(int, numbers)) for path, numbers in record["serials"].items()}
-    shapes = tuple(
-        (tuple(map(int, shape)), parse_dtype(dtype).name) for _, shape, dtype in record["parameters"]
-    )
-    return Subject(Structure([str(path) for path, _, _ in record["parameters"]], serials), shapes)
+    names = []
+    shapes = []
+    for path, shape, dtype in record["parameters"]:
+        names.append(str(path))
+        shapes.append((tuple(map(int, shape)), parse_dtype(dtype).name))
+    return Subject(Structure(names, serials), tuple(shapes))
 
 
-def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Any], Any]) -> Callable[[], None]:
+def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
-    subject, wide = subject_of(record), record["wide"] is True
+    subject = subject_of(record)
+    wide = record["wide"] is True
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
     if not all(entry[0] == "array" for entry in entries.values()):
         raise ValueError("an optimizer's state has something other than arrays")
-    skeleton = (
-        Skeleton(None, (), ())
-        if optimizer.tx is MISSING
-        else _checked_skeleton(optimizer, subject, record, entries)
-    )
-    arrays = {id(entry): decode(entry) for entry in {id(entry): entry for entry in entries.values()}.values()}
-    pieces = {key: arrays[id(entry)] for key, entry in entries.items()}
-    link, updates = fields.link_of(optimizer), jnp.int32(operator.index(record["updates"]))
-    if link is None and record["variables"] is not None:
-        link = Link(decode(record["model"]), decode(record["variables"]))
-        is_typed = isinstance(link.model, nnx.Pytree | None) and type(link.variables) is tuple
-        if not is_typed or [isinstance(v, nnx.Variable) for v in link.variables] != [True] * len(
-            subject.shapes
-        ):
-            raise ValueError("an optimizer is linked to something other than its parameters")
-    elif link is not None:
-        pieces = _placed_as_before(pieces, optimizer)
+
+    if optimizer.tx is MISSING:
+        skeleton = Skeleton(None, (), ())
+    else:
+        skeleton, shapes = _expected_state(optimizer, subject, wide)
+        _require_same_shapes(entries, shapes)
+        _require_same_steps(record, optimizer.tx)
+    pieces = _decoded(entries, decode)
+    updates = jnp.int32(operator.index(record["updates"]))
+    edited = Edited(grown=bool(record["grown"]), reordered=record["reordered"] is True)
+
+    link = fields.link_of(optimizer)
+    if link is not None:
+        _place_as_before(pieces, optimizer._store)
+    elif record["variables"] is not None:
+        link = _saved_link(record, subject, decode)
+    if link is not None:
+        is_part = record["is_part"] or link.role == "part"
+        link = link._replace(role="part" if is_part else None)
 
     def put_in() -> None:
         optimizer._wide = wide
-        fields.replace_state(
-            optimizer,
-            subject,
-            skeleton,
-            pieces,
-            Edited(bool(record["grown"]), record["reordered"] is True),
-        )
+        fields.replace_state(optimizer, subject, skeleton, pieces, edited)
         fields.clock_of(optimizer).set_raw_value(updates)
         if link is not None:
-            fields.set_link(
-                optimizer,
-                link._replace(role="part" if record["is_part"] or link.role == "part" else None),
-            )
+            fields.set_link(optimizer, link)
 
     return put_in
 
 
-def _placed_as_before(pieces: dict[PieceKey, Leaf], optimizer: Optimizer) -> dict[PieceKey, Any]:
-    """Loaded pieces, on the devices and in the memory where the optimizer has its own."""
-    for bucket, array in zip(optimizer._store.index.buckets, optimizer._store.arrays(), strict=True):
-        if getattr(array, "committed", False):
-            place = (
-                storage.row_sharding(spread_of(array))
-                if bucket.stacked and spread_of(array)
-                else array.sharding
-            )
-            for key in bucket.pieces():
-                if (
-                    key in pieces
-                    and not pieces[key].committed
-                    and pieces[key].shape == array.shape[bucket.stacked :]
-                ):
-                    pieces[key] = jax.device_put(pieces[key], place)
+def _decoded(entries: dict[PieceKey, Json], decode: Callable[[Json], jax.Array]) -> dict[PieceKey, jax.Array]:
+    # Pieces may share one entry, and the reader gives out each tensor only once.
+    arrays: dict[int, jax.Array] = {}
+    pieces = {}
+    for key, entry in entries.items():
+        if id(entry) not in arrays:
+            arrays[id(entry)] = decode(entry)
+        pieces[key] = arrays[id(entry)]
     return pieces
 
 
-def _checked_skeleton(
-    optimizer: Optimizer, subject: Subject, record: JsonObject, entries: dict[PieceKey, Json]
-) -> Skeleton:
-    values = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
-    wide = record["wide"] is True
-    skeleton, expected = initial.described(
+def _saved_link(record: JsonObject, subject: Subject, decode: Callable[[Json], Any]) -> Link:
+    model = decode(record["model"])
+    variables = decode(record["variables"])
+    are_its_parameters = (
+        type(variables) is tuple
+        and len(variables) == len(subject.shapes)
+        and all(isinstance(variable, nnx.Variable) for variable in variables)
+    )
+    is_model = isinstance(model, nnx.Pytree | None)
+    if not (is_model and are_its_parameters):
+        raise ValueError("an optimizer is linked to something other than its parameters")
+    return Link(model, variables)
+
+
+def _place_as_before(pieces: dict[PieceKey, jax.Array], store: Store) -> None:
+    """Moves loaded pieces to the devices and the memory where the optimizer has its own."""
+    for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
+        if not getattr(array, "committed", False):  # An abstract array has no such attribute.
+            continue
+        shape = array.shape
+        place: Spread = array.sharding
+        if bucket.stacked:
+            shape = shape[1:]
+            if spread_of(array) is not None:
+                place = storage.row_sharding(spread_of(array))
+        for key in bucket.pieces():
+            piece = pieces.get(key)
+            # A piece that is committed already went where `device=` said.
+            if piece is not None and not piece.committed and piece.shape == shape:
+                pieces[key] = jax.device_put(piece, place)
+
+
+def _expected_state(
+    optimizer: Optimizer, subject: Subject, wide: bool
+) -> tuple[Skeleton, dict[PieceKey, Shape]]:
+    """The skeleton, and the shape of each piece, that the optimizer's transformation would make."""
+    # `described` asks for arrays, but reads only their types.
+    values: list[Any] = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
+    skeleton, types = initial.described(
         optimizer.tx, optimizer._options, wide, subject.structure.paths, values
     )
+    return skeleton, {key: kind.shape for key, kind in types.items()}
+
+
+def _require_same_shapes(entries: dict[PieceKey, Json], expected: dict[PieceKey, Shape]) -> None:
     saved = {key: tuple(entry[1]["shape"]) for key, entry in entries.items()}
-    shapes = {key: kind.shape for key, kind in expected.items()}
-    fix = "Pass the transformation that it was trained with."
-    for key in {**saved, **shapes}:
-        is_deferred = key in shapes and key[1] is not None and saved.get(key) == (0,)
-        if saved.get(key) != shapes.get(key) and not is_deferred:
-            ours, theirs = (f"shape {s[key]}" if key in s else "nothing" for s in (saved, shapes))
+    for key in {**saved, **expected}:
+        _, owner = key
+        found = saved.get(key)
+        wanted = expected.get(key)
+        # State that a parameter has not needed yet is saved empty.
+        is_deferred = owner is not None and wanted is not None and found == (0,)
+        if found != wanted and not is_deferred:
             name = "/".join(filter(None, key))
             raise StructureError(
-                f"for the optimizer state '{name}', the file has {ours}, but tx has {theirs}. {fix}"
+                f"for the optimizer state '{name}', the file has {_show(found)}, but tx has {_show(wanted)}. "
+                f"{_FIX}"
             )
-    if record["optax"] == optax.__version__ and record["steps"] != (steps := names_in(optimizer.tx)):
+
+
+def _show(shape: Shape | None) -> str:
+    if shape is None:
+        return "nothing"
+    return f"shape {shape}"
+
+
+def _require_same_steps(record: JsonObject, tx: optax.GradientTransformation) -> None:
+    if record["optax"] != optax.__version__:  # Another version may build the same optimizer of other parts.
+        return
+    steps = names_in(tx)
+    if record["steps"] != steps:
         raise StructureError(
-            f"the saved optimizer was made of {record['steps']}, but tx is made of {steps}. {fix}"
+            f"the saved optimizer was made of {record['steps']}, but tx is made of {steps}. {_FIX}"
         )
-    return skeleton
 
 
 def _refuse(*args: Any, **kwargs: Any) -> Any:

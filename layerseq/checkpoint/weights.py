@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.checkpoint import file, tensors
-from layerseq.checkpoint.tensors import JsonObject
+from layerseq.checkpoint.tensors import Json, JsonObject
 
 # Safetensors's names of the dtypes that are not floats.
-_DTYPES = {"BOOL": bool, "C64": np.complex64} | {
-    f"{a}{n}": f"{b}{n}" for a, b in (("I", "int"), ("U", "uint")) for n in (8, 16, 32, 64)
+_DTYPES = {
+    "BOOL": "bool",
+    "C64": "complex64",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "U8": "uint8",
+    "U16": "uint16",
+    "U32": "uint32",
+    "U64": "uint64",
 }
 _NO_WEIGHTS = ("nnx.RngKey", "nnx.RngCount", "nnx.RngState", "nnx.Intermediate")
 
@@ -27,23 +36,25 @@ class Offer(NamedTuple):
 
 
 @contextlib.contextmanager
-def offered(path: Any) -> Iterator[dict[str, Offer]]:
+def offered(path: object) -> Iterator[dict[str, Offer]]:
     """The tensors of a file. Those of a layerseq checkpoint are checked, and its random streams left out."""
     source = file.as_path(path)
     with file.as_corrupt(source), file.opened_plain(source) as handle:
         if file.is_ours(handle):
-            offers = _described(file.Reader(source, handle))
+            yield _described(file.Reader(source, handle))
         else:
-            slices = {name: handle.get_slice(name) for name in handle.keys()}  # noqa: SIM118
-            offers = {
-                name: Offer(
-                    tuple(s.get_shape()),
-                    np.dtype(_DTYPES.get(s.get_dtype(), float)),
-                    functools.partial(handle.get_tensor, name),
-                )
-                for name, s in slices.items()
-            }
-        yield offers
+            yield _foreign(handle)
+
+
+def _foreign(handle: file.Handle) -> dict[str, Offer]:
+    offers = {}
+    names = handle.keys()
+    for name in names:
+        header = handle.get_slice(name)
+        # An offer is matched by its kind of number alone, so one dtype serves for all floats.
+        dtype = np.dtype(_DTYPES.get(header.get_dtype(), "float64"))
+        offers[name] = Offer(tuple(header.get_shape()), dtype, functools.partial(handle.get_tensor, name))
+    return offers
 
 
 def _described(reader: file.Reader) -> dict[str, Offer]:
@@ -51,16 +62,23 @@ def _described(reader: file.Reader) -> dict[str, Offer]:
         return tensors.from_tensor({**entry, "kind": "numpy"}, reader.tensor(entry["tensor"]), None)
 
     records = [record for record in reader.architecture["nodes"] if record["class"] not in _NO_WEIGHTS]
-    offers, pending = {}, [reader.architecture["root"], *records]
+    offers = {}
+    for entry in _array_entries([reader.architecture["root"], *records]):
+        if entry["kind"] == "key":
+            continue
+        dtype = jnp.dtype(tensors.parse_dtype(entry["dtype"]))
+        offers[entry["tensor"]] = Offer(tuple(entry["shape"]), dtype, functools.partial(read, entry))
+    return offers
+
+
+def _array_entries(json: Json) -> Iterator[JsonObject]:
+    """The description of every array in a piece of the architecture."""
+    pending = [json]
     while pending:
         match pending.pop():
-            case ["array", {"tensor": str(name), "kind": kind, "shape": list(shape)} as entry] if (
-                kind != "key"
-            ):
-                dtype = jnp.dtype(tensors.parse_dtype(entry["dtype"]))
-                offers[name] = Offer(tuple(shape), dtype, functools.partial(read, entry))
+            case ["array", {"tensor": str(), "kind": _, "shape": list()} as entry]:
+                yield entry
             case list(items):
                 pending.extend(items)
             case dict(fields):
                 pending.extend(fields.values())
-    return offers

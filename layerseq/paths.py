@@ -45,7 +45,7 @@ class Container(nnx.Module):
 
     _layers: list[Any]
     _names: tuple[str | None, ...]
-    # One number per slot, new whenever the slot gets another layer. They tell an edit from a copy
+    # One number per position, new whenever it gets another layer. They tell an edit from a copy
     # inside a transform, where identity cannot.
     _serials: tuple[int, ...]
     _issued: int
@@ -83,7 +83,7 @@ def layers_of(container: Container) -> list[Any]:
 
 
 def labels_of(container: Container) -> list[Label]:
-    """Each slot's name, or its position where it has none."""
+    """Each layer's name, or its position where it has none."""
     return [index if name is None else name for index, name in enumerate(container._names)]
 
 
@@ -136,15 +136,15 @@ def children(value: Any) -> list[Child]:
         opened = open_pytree(value)
         return opened[0] if opened else []
     attributes = {k: v for k, v in vars(value).items() if type(v) not in _PLAIN and k not in BOOKKEEPING}
-    slots: list[Child] = []
+    layers: list[Child] = []
     if isinstance(value, Container):
         for name in ("_layers", "_names", "_serials"):
             del attributes[name]
-        slots = list(zip(labels_of(value), layers_of(value), strict=True))
+        layers = list(zip(labels_of(value), layers_of(value), strict=True))
     named = [
         (int(k) if k.isdecimal() else k, v.function if type(v) is Bare else v) for k, v in attributes.items()
     ]
-    return slots + _by_label(named)
+    return layers + _by_label(named)
 
 
 def _by_label(pairs: list[Child]) -> list[Child]:

@@ -15,7 +15,7 @@ from layerseq.arrays import Leaf, describe, is_array_type, is_key, require_not_h
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer
-from layerseq.containers import slots
+from layerseq.containers import locations
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.training.data.conversion import as_array
@@ -87,7 +87,7 @@ def assign(
     with uninterrupted():
         for target, value in zip(taken, values, strict=True):
             if target.variable is None:
-                slots.slot_at(model, target.path).set(value)
+                locations.at(model, target.path).set(value)
             else:
                 target.variable.set_raw_value(value)
     return report

@@ -10,7 +10,7 @@ from layerseq import paths
 from layerseq.addressing.tree import tree
 from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
-from layerseq.containers import slots
+from layerseq.containers import locations
 from layerseq.containers.layer_list import require_settable
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError
 from layerseq.paths import Layer
@@ -65,10 +65,10 @@ def _matching(model: nnx.Module, found: dict[str, Any], entry: type | str) -> di
         raise BadKeyError(
             f"the model has no {entry.__name__}. It has {sorted(set(map(paths.name_of, found.values())))}."
         )
-    if (slot := slots.find(model, entry)) and (
-        isinstance(slot.value, nnx.Module) or not paths.is_node(slot.value)
+    if (location := locations.find(model, entry)) and (
+        isinstance(location.value, nnx.Module) or not paths.is_node(location.value)
     ):
-        return {entry: slot.value}
+        return {entry: location.value}
     parts = (
         "(?:[^/]+/)*" if p == "**" else "[^/]*".join(map(re.escape, p.split("*"))) + "/"
         for p in entry.split("/")
@@ -106,20 +106,20 @@ def replace(model: nnx.Module, replacements: Mapping[str, Layer]) -> None:
     claimed: dict[tuple[int, Any], str] = {}
     changes = []
     for path, layer in replacements.items():
-        slot = slots.slot_at(model, path)
-        require_settable(slot, layer, path)
-        other = claimed.setdefault((id(slot.holder), slot.label), path)
+        location = locations.at(model, path)
+        require_settable(location, layer, path)
+        other = claimed.setdefault((id(location.holder), location.label), path)
         if replacements[other] is not layer:
             raise BadValueError(
                 f"'{other}' and '{path}' are one place in a tied layer, so they need the same layer."
             )
-        if layer is not slot.value:
-            changes.append((slot, layer))
-    restorers = {id(slot.holder): slot for slot, _ in changes}
-    undo = [slot.restorer() for slot in restorers.values()]
+        if layer is not location.value:
+            changes.append((location, layer))
+    restorers = {id(location.holder): location for location, _ in changes}
+    undo = [location.restorer() for location in restorers.values()]
     try:
-        for slot, layer in changes:
-            slot.current().set(layer)
+        for location, layer in changes:
+            location.current().set(layer)
     except BaseException:
         for restore in undo:
             restore()

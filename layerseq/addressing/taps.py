@@ -12,7 +12,7 @@ import jax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.containers import slots
+from layerseq.containers import locations
 
 # Takes the layer's call, with its arguments bound, and those arguments. Gives the output.
 Hook = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -43,11 +43,13 @@ class Tapped:
         for parts, hook in hooks.items():
             if parts:
                 below.setdefault(parts[0], {})[parts[1:]] = hook
-        found = [(slot, inner) for part, inner in below.items() if (slot := slots.child(value, part))]
-        children = [(slot, self._tap(slot.value, inner)) for slot, inner in found]
+        found = [
+            (location, inner) for part, inner in below.items() if (location := locations.child(value, part))
+        ]
+        children = [(location, self._tap(location.value, inner)) for location, inner in found]
         if not isinstance(value, nnx.Pytree):
-            for slot, child in children:
-                value = slots.with_child(value, slot.label, child)
+            for location, child in children:
+                value = locations.with_child(value, location.label, child)
             return _TappedFunction(value, hooks[()]) if () in hooks else value
         cls = (
             _tapped_class(type(value), not jax.tree_util.all_leaves([value])) if () in hooks else type(value)
@@ -57,13 +59,13 @@ class Tapped:
         attributes.update(vars(value), **({_HOOK: hooks[()]} if () in hooks else {}))
         if isinstance(value, paths.Container):
             attributes["_layers"] = list(value._layers)
-        for slot, child in children:
-            if slot.is_layer_of_container:
-                attributes["_layers"][slot.label] = (
+        for location, child in children:
+            if location.is_layer_of_container:
+                attributes["_layers"][location.label] = (
                     child if isinstance(child, nnx.Pytree) else paths.Bare(child)
                 )
             else:
-                attributes[str(slot.label)] = child
+                attributes[str(location.label)] = child
         self._copies.append((value, copy, dict(attributes)))
         return copy
 

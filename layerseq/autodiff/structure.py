@@ -22,7 +22,7 @@ Filter = nnx.filterlib.Filter
 
 
 class Structure(Immutable):
-    """The parameter paths of a model, and the serial numbers of each container's slots."""
+    """The parameter paths of a model, and the serial numbers of each container's positions."""
 
     def __init__(self, names: Sequence[str], serials: dict[str, tuple[int, ...]]):
         self.paths = tuple(names)

@@ -234,8 +234,10 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         layout = Layout.of(self._arrays)
         with resumed(self._trace), _where_they_are([*self._arrays, *self._flags]):
             flags = [
-                self._flags[part[0]] if len(part) == 1 else _stacked([self._flags[index] for index in part])
-                for part in layout.groups
+                self._flags[group[0]]
+                if len(group) == 1
+                else _stacked([self._flags[index] for index in group])
+                for group in layout.groups
             ]
             triples = zip(layout.groups, layout.pack(self._arrays), flags, strict=True)
             return layout.unpack(

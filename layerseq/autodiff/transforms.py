@@ -30,7 +30,7 @@ Aux = TypeVar("Aux")
 Result = TypeVar("Result")
 
 
-class _Call:
+class _Differentiable:
     """A call of `function` on a model, as a pure function of its unfrozen parameters.
 
     Those are differentiated in a copy, so that a function which closes over the model sees constants. All
@@ -182,7 +182,7 @@ def value_and_grad(
 
     @functools.wraps(f)
     def gradient(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
-        call = _Call(f, model, Parameters(model, wrt), (args, kwargs))
+        call = _Differentiable(f, model, Parameters(model, wrt), (args, kwargs))
 
         def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
             loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
@@ -253,7 +253,9 @@ def vjp(
         The value, and a function from its cotangent to `(tangent, *cotangents)`.
     """
     free = {index: arg for index, arg in enumerate(args) if _is_differentiable(arg)}
-    call = _Call(f, model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)])
+    call = _Differentiable(
+        f, model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)]
+    )
 
     def evaluate(model: nnx.Module, fixed: list[Any], free: dict[int, Any]) -> tuple[Any, None]:
         return f(model, *(free.get(index, arg) for index, arg in enumerate(fixed))), None
@@ -296,7 +298,7 @@ def jvp(
     Raises:
         StructureError: If the tangent's paths or shapes are not the model's.
     """
-    call = _Call(f, model, covered_by(tangent, model), args)
+    call = _Differentiable(f, model, covered_by(tangent, model), args)
     along = call.packed(align(tangent, model, call.found)[0])
 
     def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:

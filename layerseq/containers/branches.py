@@ -32,8 +32,8 @@ class _Branches(LayerList):
 
     def _run(self, inputs: Sequence[PyTree], kwargs: Keywords) -> PyTree:
         require_takers(self, kwargs)
-        slots = zip(paths.labels_of(self), self, inputs, strict=True)
-        outputs = tuple(call_layer(self, label, branch, x, kwargs) for label, branch, x in slots)
+        fed = zip(paths.labels_of(self), self, inputs, strict=True)
+        outputs = tuple(call_layer(self, label, branch, x, kwargs) for label, branch, x in fed)
         return outputs if self.merge is None else call_layer(self, "merge", self.merge, outputs, kwargs)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 from flax import nnx
 
 from layerseq import paths
-from layerseq.containers import slots
+from layerseq.containers import locations
 from layerseq.containers.display import list_repr
 from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
@@ -31,14 +31,14 @@ def stored(layer: Layer, place: str) -> Any:
     return layer if isinstance(layer, nnx.Pytree) or nnx.has_data(layer) else paths.Bare(layer)
 
 
-def require_settable(slot: slots.Slot, value: Any, path: str) -> None:
+def require_settable(location: locations.Location, value: Any, path: str) -> None:
     """Raises unless `value` is the kind of thing that may lie at a path."""
-    if isinstance(slot.value, nnx.Variable):
+    if isinstance(location.value, nnx.Variable):
         if not isinstance(value, nnx.Variable):
             raise BadTypeError(
                 f"'{path}' is a Variable, got {type(value).__name__}. To set its array, use ls.assign."
             )
-    elif slot.is_layer_of_container or not isinstance(value, nnx.Module):
+    elif location.is_layer_of_container or not isinstance(value, nnx.Module):
         stored(value, f"the layer for '{path}'")
 
 
@@ -66,7 +66,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
 
     @property
     def names(self) -> tuple[str | None, ...]:
-        """Each slot's name, or None where it has none."""
+        """The name at each position, or None where it has none."""
         return self._names
 
     def __len__(self) -> int:
@@ -76,7 +76,9 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         return iter(paths.layers_of(self))
 
     def __contains__(self, item: object) -> bool:
-        return slots.find(self, item) is not None if isinstance(item, str) else item in paths.layers_of(self)
+        return (
+            locations.find(self, item) is not None if isinstance(item, str) else item in paths.layers_of(self)
+        )
 
     @overload
     def __getitem__(self, key: int | str) -> Any: ...
@@ -85,12 +87,17 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
             return self._like(self._names[key], paths.layers_of(self)[key])
-        return self._slot(key).value if isinstance(key, str) else unwrapped(self._layers[self._position(key)])
+        return (
+            self._location(key).value
+            if isinstance(key, str)
+            else unwrapped(self._layers[self._position(key)])
+        )
 
     def __setitem__(self, key: int | str | slice, value: Any) -> None:
         if isinstance(key, str):
-            require_settable(slot := self._slot(key), value, key)
-            return slot.set(value)
+            location = self._location(key)
+            require_settable(location, value, key)
+            return location.set(value)
         if not isinstance(key, slice):
             position = self._position(key)
             return self._splice(slice(position, position + 1), [self._names[position]], [value])
@@ -100,13 +107,13 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         kept = self._names[key]
         if key.step not in (None, 1) and len(kept) != len(layers):
             raise BadValueError(f"an extended slice of {len(kept)} layers cannot take {len(layers)}.")
-        if not isinstance(value, Mapping):  # A name belongs to its slot.
+        if not isinstance(value, Mapping):  # A name belongs to its position.
             names = [*kept, *[None] * len(layers)][: len(layers)]
         self._splice(key, names, layers)
 
     def __delitem__(self, key: int | str | slice) -> None:
         if isinstance(key, str):
-            return self._slot(key).delete()
+            return self._location(key).delete()
         if not isinstance(key, slice):
             position = self._position(key)
             key = slice(position, position + 1)
@@ -166,7 +173,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         return self[:]
 
     def reverse(self) -> None:
-        """Reverses the layers. Names stay with their slots."""
+        """Reverses the layers. Names stay with their positions."""
         self[:] = paths.layers_of(self)[::-1]
 
     def clear(self) -> None:
@@ -222,10 +229,10 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         made._splice(slice(None), list(names), layers)
         return made
 
-    def _slot(self, path: str) -> slots.Slot:
-        if "/" not in path and slots.find(self, path) is None:
+    def _location(self, path: str) -> locations.Location:
+        if "/" not in path and locations.find(self, path) is None:
             self._position(path)  # It lists the names.
-        return slots.slot_at(self, path)
+        return locations.at(self, path)
 
     def _position(self, key: Any) -> int:
         if isinstance(key, str):

@@ -26,7 +26,7 @@ from layerseq.upstream import jaxprs, traces
 _MOST_DIFFERENCES = 3
 
 
-class Row(NamedTuple):
+class Verdict(NamedTuple):
     """The layers from `start` up to `stop` of the list at `path`."""
 
     path: str
@@ -42,7 +42,7 @@ class Row(NamedTuple):
 class Explanation(Tabular):
     """Prints as a table; `rows` holds the data."""
 
-    def __init__(self, rows: list[Row]):
+    def __init__(self, rows: list[Verdict]):
         self.rows = rows
 
     def _contents(self) -> tuple[Sequence[str], Sequence[Sequence[str]], str]:
@@ -61,7 +61,7 @@ class Explanation(Tabular):
         return ["layers", "pattern", "result"], lines, caption
 
 
-def _result(row: Row) -> str:
+def _result(row: Verdict) -> str:
     if row.packed:
         return "packed"
     return f"not packed: {row.reason}." + (f" Fix: {row.fix}." if row.fix else "")
@@ -123,7 +123,7 @@ def _marks(step: Step) -> list[paths.Parts]:
     return [mark.parts for mark in jaxprs.scopes_of(step.equation, Mark)]
 
 
-def _row(run: Found, lists: Lists) -> Row | None:
+def _row(run: Found, lists: Lists) -> Verdict | None:
     """A run in terms of the layers that its first two repeats lie in."""
     size = len(run.steps) // run.repeats
     pairs = zip(map(_marks, run.steps[:size]), map(_marks, run.steps[size:]), strict=False)
@@ -136,7 +136,9 @@ def _row(run: Found, lists: Lists) -> Row | None:
     if not siblings:  # It is a loop over something other than layers.
         path = paths.join([(), *_marks(run.steps[0])][-1])
         return (
-            None if fix else Row(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
+            None
+            if fix
+            else Verdict(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
         )
     parent = collections.Counter(a[:-1] for a, _ in siblings).most_common(1)[0][0]
     position = {place.parts: number for number, place in enumerate(lists[parent])}
@@ -147,10 +149,10 @@ def _row(run: Found, lists: Lists) -> Row | None:
     start = max(0, min(start + min(stride, 0) * (run.repeats - 1), len(position) - abs(stride) * run.repeats))
     pattern = tuple(paths.name_of(place.layer) for place in lists[parent][start : start + abs(stride)])
     stop = min(start + abs(stride) * run.repeats, len(position))
-    return Row(paths.join(parent), start, stop, pattern, run.repeats, not run.obstacle, run.obstacle, fix)
+    return Verdict(paths.join(parent), start, stop, pattern, run.repeats, not run.obstacle, run.obstacle, fix)
 
 
-def _unlike(steps: list[Step], lists: Lists, rows: list[Row]) -> Iterator[Row]:
+def _unlike(steps: list[Step], lists: Lists, rows: list[Verdict]) -> Iterator[Verdict]:
     """Layers that look like a run by their types, and whose traces are not."""
     traced = collections.defaultdict(list)
     for step in steps:
@@ -176,7 +178,7 @@ def _unlike(steps: list[Step], lists: Lists, rows: list[Row]) -> Iterator[Row]:
                     (run.start, run.repeats) if is_whole else (min(a, run.stop - 2 * run.period), 2)
                 )
                 pattern = tuple(names[start : start + run.period])
-                yield Row(path, start, start + run.period * repeats, pattern, repeats, False, *why)
+                yield Verdict(path, start, start + run.period * repeats, pattern, repeats, False, *why)
 
 
 def _why(a: int, b: int, ours: list[Step], theirs: list[Step]) -> tuple[str, str | None] | None:

@@ -11,7 +11,7 @@ from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.errors import UsageError
 from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Call, observe
+from layerseq.inspection.observe import Observation, observe
 from layerseq.upstream.traces import is_tracer, is_tracing
 
 
@@ -34,10 +34,10 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
         UsageError: Inside a transform, where there are no values.
     """
     if is_tracing():
-        raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
+        raise UsageError("first_nonfinite needs values. Observation it outside jit and other transforms.")
     found: list[paths.Parts] = []
 
-    def check(call: Call) -> None:
+    def check(call: Observation) -> None:
         if not found and not all(map(_is_finite, jax.tree.leaves(call.output))):
             found.append(call.parts)
 

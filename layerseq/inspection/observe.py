@@ -17,7 +17,7 @@ from layerseq.keys import Private
 from layerseq.paths import Keywords
 
 
-class Call(NamedTuple):
+class Observation(NamedTuple):
     """One finished call of a layer."""
 
     parts: paths.Parts
@@ -38,7 +38,7 @@ class Mark(str):
 
 
 class _Listener(Private):
-    def __init__(self, notify: Callable[[Call], None]):
+    def __init__(self, notify: Callable[[Observation], None]):
         self._notify = notify
 
     def hook(
@@ -46,11 +46,11 @@ class _Listener(Private):
     ) -> Any:
         with jax.named_scope(Mark(parts)):
             output = call()
-        self._notify(Call(parts, args, kwargs, output))
+        self._notify(Observation(parts, args, kwargs, output))
         return output
 
 
-def observe(notify: Callable[[Call], None], copy: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+def observe(notify: Callable[[Observation], None], copy: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Calls `copy`, and `notify` as each layer in it returns. `copy` loses its `remat` settings."""
     if not isinstance(copy, nnx.Module) or not callable(copy):
         raise BadTypeError(f"the model must be a callable NNX module, got {type(copy).__name__}.")

@@ -17,7 +17,7 @@ from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.containers.modes import is_evaluating
 from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Call, observe
+from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packs.runs import find_runs
 from layerseq.paths import Node
@@ -122,7 +122,7 @@ def summary(
     """
     outputs: dict[paths.Parts, tuple[Any, Any, Any]] = {}
 
-    def note(call: Call) -> None:
+    def note(call: Observation) -> None:
         shape, dtype = getattr(call.output, "shape", None), getattr(call.output, "dtype", None)
         outputs.setdefault(call.parts, (describe(call.output), shape, dtype))
 

@@ -12,7 +12,7 @@ from layerseq import paths
 from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Call, observe
+from layerseq.inspection.observe import Observation, observe
 from layerseq.upstream.traces import is_tracer
 
 _POINTS = 3
@@ -44,7 +44,7 @@ def check_gradients(model: nnx.Module, x: PyTree, **kwargs: Any) -> None:
         for node in [node for _, node in paths.walk((pristine, watched))]:
             if isinstance(node, nnx.Module) and vars(node).get("dtype") is not None:
                 vars(node)["dtype"] = _widened(jnp.zeros((), vars(node)["dtype"])).dtype
-        calls: dict[paths.Parts, Call] = {}
+        calls: dict[paths.Parts, Observation] = {}
         observe(lambda call: calls.update({call.parts: calls.get(call.parts, call)}), *watched)
         places = {place.parts: place for place in tree(pristine[0]).everything()}
         random, checked = np.random.default_rng(0), False
@@ -60,7 +60,7 @@ def _widened(leaf: Leaf) -> Any:
 
 
 def _check_layer(
-    place: Place, call: Call, calls: dict[paths.Parts, Call], random: np.random.Generator
+    place: Place, call: Observation, calls: dict[paths.Parts, Observation], random: np.random.Generator
 ) -> bool:
     """Checks the derivatives by the inputs and by the layer's own parameters; False if there are none."""
     graph = Graph((place.layer, call.args, call.kwargs))

@@ -11,20 +11,20 @@ from layerseq.paths import Label, Node
 from layerseq.upstream.flax import BOOKKEEPING, DATA_FLAGS, flags_of
 
 
-class Slot(NamedTuple):
+class Location(NamedTuple):
     """A place in `holder`, which itself lies in `above`. For a container's layer, `label` is its position."""
 
     holder: Node
     label: Label
     value: Any
-    above: "Slot | None"
+    above: "Location | None"
 
     @property
     def is_layer_of_container(self) -> bool:
         return isinstance(self.holder, paths.Container) and isinstance(self.label, int)
 
-    def current(self) -> "Slot":
-        """This slot as it is now. A tuple is replaced when one of its items is set."""
+    def current(self) -> "Location":
+        """This location as it is now. A tuple is replaced when one of its items is set."""
         if self.above is None or isinstance(self.holder, list | dict | nnx.Pytree):
             return self
         above = self.above.current()
@@ -68,7 +68,7 @@ class Slot(NamedTuple):
         self.above.set(holder)
 
     def restorer(self) -> Callable[[], None]:
-        """A function that undoes any `set` or `delete` of this slot."""
+        """A function that undoes any `set` or `delete` of this location."""
         holder = self.holder
         if isinstance(holder, list):
             return lambda old=list(holder): holder.__setitem__(slice(None), old)  # type: ignore[misc]
@@ -89,40 +89,40 @@ def with_child(holder: Node, label: Label, value: Any) -> Any:
     return treedef.unflatten([value if found == label else item for found, item in pairs])
 
 
-def child(holder: Node, part: str, above: Slot | None = None) -> Slot | None:
-    """The slot of `holder` that one part of a path names, or None."""
+def child(holder: Node, part: str, above: Location | None = None) -> Location | None:
+    """The location of `holder` that one part of a path names, or None."""
     if isinstance(holder, paths.Container):
         position = (
             holder._names.index(part) if part in holder._names else int(part) if part.isdecimal() else -1
         )
         if 0 <= position < len(holder._layers):
-            return Slot(holder, position, paths.unwrapped(holder._layers[position]), above)
+            return Location(holder, position, paths.unwrapped(holder._layers[position]), above)
     if isinstance(holder, nnx.Pytree):
         value = vars(holder).get(part)
         is_shown = part not in BOOKKEEPING and not (isinstance(holder, paths.Container) and part[:1] == "_")
         if is_shown and not isinstance(value, int | float | str | None):
-            return Slot(holder, int(part) if isinstance(holder, nnx.List) else part, value, above)
+            return Location(holder, int(part) if isinstance(holder, nnx.List) else part, value, above)
         return None
     found = [] if isinstance(holder, nnx.Variable) else paths.children(holder)
-    return next((Slot(holder, label, value, above) for label, value in found if str(label) == part), None)
+    return next((Location(holder, label, value, above) for label, value in found if str(label) == part), None)
 
 
-def find(root: Node, path: str) -> Slot | None:
-    """The slot at a path, or None."""
-    slot = None
+def find(root: Node, path: str) -> Location | None:
+    """The location at a path, or None."""
+    location = None
     for part in path.split("/"):
-        if (slot := child(root if slot is None else slot.value, part, slot)) is None:
+        if (location := child(root if location is None else location.value, part, location)) is None:
             return None
-    return slot
+    return location
 
 
-def slot_at(root: Node, path: str) -> Slot:
-    """The slot at a path, or an error that suggests the nearest."""
+def at(root: Node, path: str) -> Location:
+    """The location at a path, or an error that suggests the nearest."""
     if not isinstance(path, str):
         raise BadTypeError(f"a path is a string such as 'body/0', got {path!r}.")
-    if (slot := find(root, path)) is None:
+    if (location := find(root, path)) is None:
         raise BadKeyError(f"the model has nothing at '{path}'.{paths.suggestion(path, known_paths(root))}")
-    return slot
+    return location
 
 
 def known_paths(root: Node) -> Iterator[str]:

@@ -44,8 +44,13 @@ def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
         wrt: An NNX filter for the Variables that count as parameters.
     """
     found = Parameters(model, wrt)
-    zeros = map_rows(lambda value: jnp.zeros_like(on_device(value)), found.values())
+    zeros = zeros_for(found.values())
     return Tangent(found.structure, zeros, [False] * len(zeros), Origin.of(model, found))
+
+
+def zeros_for(values: list[jax.Array]) -> list[jax.Array]:
+    """Zeros like each value. They lie in the device's memory as gradients do, wherever the value lies."""
+    return map_rows(lambda value: jnp.zeros_like(on_device(value)), values)
 
 
 def move(model: nnx.Module, along: Mapping[str, Any]) -> None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import PyTree, describe, is_array_type, on_device
-from layerseq.autodiff.parameters import align, covered_by
+from layerseq.arrays import Array, Leaf, PyTree, describe, is_array_type
+from layerseq.autodiff.parameters import align, covered_by, zeros_for
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Origin, Tangent, Used
 from layerseq.autodiff.usage import used_outputs
@@ -19,10 +19,11 @@ from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.packs import rows
-from layerseq.packs.layout import Layout, map_rows, traced_arrays
+from layerseq.packs.layout import Layout
 from layerseq.paths import is_node
 from layerseq.rolling import scope
-from layerseq.rolling.derivatives import differentiated
+from layerseq.rolling.derivatives import Function, differentiated
+from layerseq.runtime.lending import Lending, lend_and_discard
 from layerseq.upstream import jaxprs
 
 Arguments = ParamSpec("Arguments")
@@ -37,100 +38,151 @@ class _Differentiable:
     other state that the call can reach is the real one, and what the call does to it is written back.
     """
 
-    def __init__(self, function: Any, model: nnx.Module, found: Parameters, arguments: Any):
-        self.found, self.values, self.origin = found, found.values(), Origin.of(model, found)
-        self.graph = Graph(((model, arguments), function), Mode.TREE)
-        self.active = [index for index, frozen in enumerate(found.frozen()) if not frozen]
-        self.layout = Layout.of([self.values[index] for index in self.active])
-        self._numbers = [self.graph.numbers[id(found.variables[index])] for index in self.active]
-        self._copied = self.graph.leading_to(self._numbers, self.graph.root.children[:1])
+    def __init__(self, function: Callable[..., Any], model: nnx.Module, found: Parameters, arguments: Any):
+        self.found = found
+        self._values = found.values()
+        self._origin = Origin.of(model, found)
+        self._graph = _graph_of(function, model, arguments)
+        is_frozen = found.frozen()
+        self._active = [index for index, frozen in enumerate(is_frozen) if not frozen]
+        self._frozen = [index for index, frozen in enumerate(is_frozen) if frozen]
+        self._layout = Layout.of([self._values[index] for index in self._active])
+        self._numbers = [self._graph.numbers[id(found.variables[index])] for index in self._active]
+        self._copied = _nodes_to_copy(self._graph, self._numbers)
 
-    def packed(self, values: Sequence[jax.Array]) -> list[Any]:
+    def packed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         """The function's input for one array per parameter."""
-        return self.layout.pack([values[index] for index in self.active])
+        return self._layout.pack([values[index] for index in self._active])
 
     def transform(
-        self, apply: Callable[..., Any], evaluate: Callable[..., tuple[Any, Any]], *more: Any
-    ) -> Any:
+        self,
+        apply: Callable[[Function, tuple[PyTree, ...]], tuple[Any, ...]],
+        evaluate: Callable[..., tuple[PyTree, Any]],
+        *more: PyTree,
+    ) -> tuple[Any, ...]:
         """`apply(run, primals)`, whose last result is `run`'s second, with that replaced by `evaluate`'s own.
 
         `evaluate(model, arguments, *more)` gives a value to differentiate and a second result.
         """
-        done = []
+        lending = Lending(self._graph, self._copied)
 
-        def run(packs: list[jax.Array], *more: Any) -> tuple[Any, list[Any]]:
-            leaves = list(self.graph.leaves)
-            for number, value in zip(self._numbers, self.layout.unpack(packs), strict=True):
-                leaves[self.graph.starts[number]] = value
-            with Loan(self.graph, leaves, self._copied) as loan:
-                value, aux = evaluate(*loan.root[0], *more)
-                changes, new = loan.changes(aux)
-            arrays, restore = traced_arrays(new)
-            done.append((changes, restore))
-            return value, arrays
+        def run(packs: list[jax.Array], *more: PyTree) -> tuple[PyTree, list[jax.Array]]:
+            leaves = _leaves_with(self._graph, self._numbers, self._layout.unpack(packs))
+            return lending.run(lambda loan: evaluate(*_model_and_arguments(loan), *more), leaves)
 
-        *results, arrays = differentiated(apply, run, (self.packed(self.values), *more))
-        changes, restore = done[-1]
-        return *results, changes.apply(self.graph, restore(arrays))
+        primals = (self.packed(self._values), *more)
+        *results, arrays = differentiated(apply, run, primals)
+        return *results, lending.finish(arrays)
 
     def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
         """The Tangent, and the cotangents of any further primals."""
+        # The backward pass is traced first, because its jaxpr tells what is unused.
         jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
         inputs = jax.tree.leaves(cotangent)
+        row_counts = [None if len(group) == 1 else len(group) for group in self._layout.groups]
         with scope.finished("backward"):
             outputs = jaxprs.evaluate(jaxpr, inputs)
-            used = used_outputs(jaxpr, inputs, [None if len(p) == 1 else len(p) for p in self.layout.groups])
+            used = used_outputs(jaxpr, inputs, row_counts)
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)
         if conjugate:
-            packs = [jnp.conj(pack) if jnp.iscomplexobj(pack) else pack for pack in packs]
-        flags = self.layout.unpack(list(map(_or_nonzero, used, packs)), _split_flags)
-        found = dict(zip(self.active, zip(self.layout.unpack(packs), flags, strict=True), strict=True))
-        frozen = [index for index in range(len(self.values)) if index not in found]
-        zeros = map_rows(
-            lambda value: jnp.zeros_like(on_device(value)), [self.values[index] for index in frozen]
-        )
-        found.update((index, (zero, False)) for index, zero in zip(frozen, zeros, strict=True))
-        arrays, used = ([found[index][side] for index in range(len(found))] for side in (0, 1))
-        tangent = Tangent(self.found.structure, arrays, used, self.origin)
-        tangent._is_of_constant = bool(flags) and not frozen and all(flag is False for flag in flags)
-        return tangent, *rest
+            packs = [_conjugated(pack) for pack in packs]
+        flags = self._layout.unpack(list(map(_or_nonzero, used, packs)), _split_flags)
+        return self._tangent(self._layout.unpack(packs), flags), *rest
+
+    def _tangent(self, gradients: list[jax.Array], flags: list[Used]) -> Tangent:
+        """The Tangent with these entries for the active parameters, and unused zeros for the frozen."""
+        zeros = zeros_for([self._values[index] for index in self._frozen])
+        array_at = dict(zip(self._active + self._frozen, gradients + zeros, strict=True))
+        flag_at = dict(zip(self._active, flags, strict=True))
+        indices = range(len(self._values))
+        arrays = [array_at[index] for index in indices]
+        used = [flag_at.get(index, False) for index in indices]
+        tangent = Tangent(self.found.structure, arrays, used, self._origin)
+        if flags and not self._frozen:
+            tangent._is_of_constant = all(flag is False for flag in flags)
+        return tangent
 
 
 def call_with(
     values: Mapping[str, jax.Array], found: Parameters, f: Callable[..., Any], model: nnx.Module, *args: Any
 ) -> Any:
     """`f(model, *args)` for a copy of the model with other values of its parameters. Nothing is changed."""
-    graph = Graph(((model, args), f), Mode.TREE)
-    numbers, leaves = [graph.numbers[id(variable)] for variable in found.variables], list(graph.leaves)
-    for number, path, old in zip(numbers, found.structure.paths, found.values(), strict=True):
-        leaves[graph.starts[number]] = values[path].astype(old.dtype) if path in values else old
-    with Loan(graph, leaves, graph.leading_to(numbers, graph.root.children[:1])) as loan:
-        copy, args = loan.root[0]
-        return f(copy, *args)
+    graph = _graph_of(f, model, args)
+    numbers = [graph.numbers[id(variable)] for variable in found.variables]
+    arrays = found.values()
+    for index, path in enumerate(found.structure.paths):
+        if path in values:
+            arrays[index] = values[path].astype(arrays[index].dtype)
+
+    def call(loan: Loan) -> Any:
+        copy, arguments = _model_and_arguments(loan)
+        return f(copy, *arguments)
+
+    return lend_and_discard(graph, call, _leaves_with(graph, numbers, arrays), _nodes_to_copy(graph, numbers))
+
+
+def _graph_of(function: Callable[..., Any], model: nnx.Module, arguments: Any) -> Graph:
+    """All that the call can reach. What the function is given comes apart from what it closes over."""
+    return Graph(((model, arguments), function), Mode.TREE)
+
+
+def _model_and_arguments(loan: Loan) -> tuple[nnx.Module, Any]:
+    given, _ = loan.root
+    return given
+
+
+def _nodes_to_copy(graph: Graph, variables: list[int]) -> set[int]:
+    """The nodes on the way from the model and the arguments to the Variables with these numbers."""
+    given = graph.root.children[:1]
+    return graph.leading_to(variables, given)
+
+
+def _leaves_with(graph: Graph, variables: list[int], values: Sequence[jax.Array]) -> list[Leaf]:
+    """The leaves of `graph`, with `values` in the Variables with these numbers."""
+    leaves = list(graph.leaves)
+    for number, value in zip(variables, values, strict=True):
+        leaves[graph.starts[number]] = value
+    return leaves
+
+
+def _conjugated(array: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(array):
+        return jnp.conj(array)
+    return array
 
 
 def _or_nonzero(flags: Used, gradient: jax.Array) -> Used:
     """A derivative rule may add to a gradient that no chosen branch reaches."""
     if not isinstance(flags, jax.Array):
         return flags
-    return flags | jnp.any(jnp.abs(gradient) > 0, tuple(range(flags.ndim, gradient.ndim)))
+    axes_of_a_row = tuple(range(flags.ndim, gradient.ndim))
+    return flags | jnp.any(jnp.abs(gradient) > 0, axes_of_a_row)
 
 
-def _split_flags(flags: Used) -> list[Used]:
-    return flags.tolist() if isinstance(flags, np.ndarray) else rows.unstack(flags)
+def _split_flags(flags: Array) -> list[Any]:
+    if isinstance(flags, np.ndarray):
+        return flags.tolist()
+    return rows.unstack(flags)
 
 
-def require_scalar(loss: jax.Array, hint: str = "") -> None:
-    """Raises unless `loss` is one real floating-point number."""
-    if (
-        not is_array_type(type(loss))
-        or np.ndim(loss)
-        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
-    ):
-        fix = (
-            hint if isinstance(loss, tuple) and hint else "Reduce it to one float, with .mean() for example."
-        )
-        raise BadTypeError(f"the loss must be a real scalar, got {describe(loss)}. {fix}")
+def require_scalar(loss: Any, hint: str = "") -> None:
+    """Raises unless `loss` is one real floating-point number. `hint` is the fix for a tuple."""
+    is_scalar = is_array_type(type(loss)) and np.ndim(loss) == 0
+    if is_scalar and jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+        return
+    fix = "Reduce it to one float, with .mean() for example."
+    if hint and isinstance(loss, tuple):
+        fix = hint
+    raise BadTypeError(f"the loss must be a real scalar, got {describe(loss)}. {fix}")
+
+
+def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise BadTypeError(f"with has_aux=True the function returns (loss, aux), got {describe(result)}.")
+    loss, aux = result
+    return loss, aux
 
 
 @overload
@@ -173,10 +225,8 @@ def value_and_grad(
     """
 
     def evaluate(model: nnx.Module, arguments: Any) -> tuple[Any, Any]:
-        result = f(model, *arguments[0], **arguments[1])
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise BadTypeError(f"with has_aux=True the function returns (loss, aux), got {describe(result)}.")
-        loss, aux = result if has_aux else (result, None)
+        args, kwargs = arguments
+        loss, aux = _loss_and_aux(f(model, *args, **kwargs), has_aux)
         require_scalar(loss, "To return more than the loss, pass has_aux=True.")
         return jnp.asarray(loss), aux
 
@@ -184,12 +234,15 @@ def value_and_grad(
     def gradient(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
         call = _Differentiable(f, model, Parameters(model, wrt), (args, kwargs))
 
-        def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+        def apply(run: Function, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
             loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
-            return loss, *call.pull(pullback, jnp.ones_like(loss), conjugate=True), aux
+            (tangent,) = call.pull(pullback, jnp.ones_like(loss), conjugate=True)
+            return loss, tangent, aux
 
         loss, tangent, aux = call.transform(apply, evaluate)
-        return ((loss, aux) if has_aux else loss), tangent
+        if has_aux:
+            return (loss, aux), tangent
+        return loss, tangent
 
     return gradient
 
@@ -226,7 +279,10 @@ def grad(f: Callable[..., Any], has_aux: bool = False, wrt: Filter = nnx.Param) 
     @functools.wraps(f)
     def gradient(model: nnx.Module, *args: Any, **kwargs: Any) -> Any:
         value, tangent = both(model, *args, **kwargs)
-        return (tangent, value[1]) if has_aux else tangent
+        if has_aux:
+            _, aux = value
+            return tangent, aux
+        return tangent
 
     return gradient
 
@@ -252,20 +308,23 @@ def vjp(
     Returns:
         The value, and a function from its cotangent to `(tangent, *cotangents)`.
     """
+    # The free arguments are primals beside the parameters. The fixed ones travel in the graph.
     free = {index: arg for index, arg in enumerate(args) if _is_differentiable(arg)}
-    call = _Differentiable(
-        f, model, Parameters(model, wrt), [None if i in free else arg for i, arg in enumerate(args)]
-    )
+    fixed = [None if index in free else arg for index, arg in enumerate(args)]
+    call = _Differentiable(f, model, Parameters(model, wrt), fixed)
 
-    def evaluate(model: nnx.Module, fixed: list[Any], free: dict[int, Any]) -> tuple[Any, None]:
-        return f(model, *(free.get(index, arg) for index, arg in enumerate(fixed))), None
+    def evaluate(model: nnx.Module, fixed: list[Any], free: dict[int, PyTree]) -> tuple[PyTree, None]:
+        arguments = [free.get(index, arg) for index, arg in enumerate(fixed)]
+        return f(model, *arguments), None
 
-    value, pullback, _ = call.transform(
-        lambda run, primals: jax.vjp(run, *primals, has_aux=True), evaluate, free
-    )
+    def apply(run: Function, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+        return jax.vjp(run, *primals, has_aux=True)
+
+    value, pullback, _ = call.transform(apply, evaluate, free)
 
     def pull(cotangent: PyTree) -> tuple[Any, ...]:
-        tangent, cotangents = call.pull(pullback, jax.tree.map(_like, cotangent, value), conjugate=False)
+        cotangent = jax.tree.map(_like, cotangent, value)
+        tangent, cotangents = call.pull(pullback, cotangent, conjugate=False)
         return tangent, *(cotangents.get(index) for index in range(len(args)))
 
     return value, pull
@@ -275,8 +334,11 @@ def _is_differentiable(argument: Any) -> bool:
     return all(is_array_type(type(leaf)) for leaf in jax.tree.leaves(argument, is_leaf=is_node))
 
 
-def _like(array: jax.Array, value: jax.Array) -> Any:
-    return jnp.asarray(array, value.dtype) if jnp.issubdtype(value.dtype, jnp.inexact) else array
+def _like(direction: jax.typing.ArrayLike, value: jax.Array) -> jax.typing.ArrayLike:
+    """`direction` in the dtype of `value`, as JAX demands. That of an integer has a dtype of its own."""
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        return jnp.asarray(direction, value.dtype)
+    return direction
 
 
 def jvp(
@@ -299,9 +361,16 @@ def jvp(
         StructureError: If the tangent's paths or shapes are not the model's.
     """
     call = _Differentiable(f, model, covered_by(tangent, model), args)
-    along = call.packed(align(tangent, model, call.found)[0])
+    arrays, _ = align(tangent, model, call.found)
+    along = call.packed(arrays)
 
-    def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
-        return jax.jvp(run, primals, (list(map(_like, along, primals[0])),), has_aux=True)
+    def evaluate(model: nnx.Module, args: tuple[Any, ...]) -> tuple[PyTree, None]:
+        return f(model, *args), None
 
-    return call.transform(apply, lambda model, args: (f(model, *args), None))[:2]
+    def apply(run: Function, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+        (packs,) = primals
+        directions = list(map(_like, along, packs))
+        return jax.jvp(run, primals, (directions,), has_aux=True)
+
+    value, derivative, _ = call.transform(apply, evaluate)
+    return value, derivative

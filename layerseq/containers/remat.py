@@ -6,23 +6,18 @@ from typing import Any
 import jax
 
 from layerseq.graph.graph import Graph
-from layerseq.graph.loan import Loan
-from layerseq.packs.layout import traced_arrays
 from layerseq.rolling.remat import policy_of
 from layerseq.rolling.scope import Remat
+from layerseq.runtime.lending import Lending
 
 
 def checkpointed(function: Callable[[], Any], reach: Any, remat: Remat) -> Any:
     """`function()` under `jax.checkpoint`, with all that it changes in `reach` changed exactly once."""
-    graph, done = Graph(reach), []
+    lending = Lending(Graph(reach))
 
-    def run() -> list[Any]:
-        with Loan(graph) as loan:
-            changes, leaves = loan.changes(function())
-        arrays, restore = traced_arrays(leaves)
-        done.append((changes, restore))
+    def run() -> list[jax.Array]:
+        _, arrays = lending.run(lambda _: (None, function()))
         return arrays
 
     arrays = jax.checkpoint(run, policy=policy_of(remat))()
-    changes, restore = done[0]
-    return changes.apply(graph, restore(arrays))
+    return lending.finish(arrays)

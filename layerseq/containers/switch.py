@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq import paths
-from layerseq.arrays import PyTree, describe
+from layerseq.arrays import Array, Leaf, PyTree, describe
 from layerseq.containers.calls import call_layer
 from layerseq.containers.checks import checked
 from layerseq.containers.keywords import require_takers
@@ -16,8 +16,8 @@ from layerseq.containers.layer_list import LayerList
 from layerseq.errors import BadIndexError, BadTypeError, StructureError, UsageError
 from layerseq.graph.difference import place_of
 from layerseq.graph.graph import Graph
-from layerseq.graph.loan import Loan
 from layerseq.paths import Keywords
+from layerseq.runtime.lending import lend
 from layerseq.upstream import jaxprs
 from layerseq.upstream.primitives import gate
 from layerseq.upstream.traces import is_tracer
@@ -36,7 +36,7 @@ class Switch(LayerList):
         *branches: Layers, one iterable of layers, or one dict of name to layer.
     """
 
-    def __call__(self, x: PyTree, /, *, index: jax.Array, **kwargs: Any) -> PyTree:
+    def __call__(self, x: PyTree, /, *, index: int | str | np.integer | Array, **kwargs: Any) -> PyTree:
         require_takers(self, kwargs)
         kwargs = {**kwargs, "index": index}
         if isinstance(index, str):
@@ -47,13 +47,15 @@ class Switch(LayerList):
                 "For an index per example, call it under jax.vmap."
             )
         message = f"Switch index {{}} is out of range for {len(self)} branches."
-        if is_tracer(index) and len(self):
-            last = min(len(self) - 1, jnp.iinfo(index.dtype).max)
+        if len(self) and isinstance(index, jax.Array) and is_tracer(index):
+            last = min(len(self) - 1, jnp.iinfo(index.dtype).max)  # A narrow dtype may not hold the length.
             y = self._call_traced(x, index, kwargs)
-            return checked(y, (index < 0) | (index > last), BadIndexError, message, index)
+            is_outside = (index < 0) | (index > last)
+            return checked(y, is_outside, BadIndexError, message, index)
         if not len(self) or not 0 <= int(index) < len(self):
             raise BadIndexError(message.format(index))
-        return call_layer(self, paths.labels_of(self)[int(index)], self[int(index)], x, kwargs)
+        position = int(index)
+        return call_layer(self, paths.labels_of(self)[position], self[position], x, kwargs)
 
     def _empty(self) -> "Switch":
         return Switch()
@@ -61,54 +63,68 @@ class Switch(LayerList):
     def _call_traced(self, x: PyTree, index: jax.Array, kwargs: Keywords) -> PyTree:
         graph = Graph((list(self), x, kwargs))
         branches = [_Branch(self, graph, position, x, kwargs) for position in range(len(self))]
-        first = branches[0]
-        size = first.size
-        for branch in branches[1:]:
-            if branch.form != first.form:
-                raise StructureError(
-                    f"Switch branch '{first.label}' gives {first.output}, but branch '{branch.label}' gives "
-                    f"{branch.output}. A traced index needs like outputs; a static index or a name does not."
-                )
+        _require_like_outputs(branches)
         # Every branch gives back all the state that any of them changes.
         targets = sorted({target for branch in branches for target in branch.targets})
 
-        def run(branch: _Branch, chosen: jax.Array) -> tuple[list[Any], list[Any]]:
+        def run(branch: _Branch, chosen: list[jax.Array]) -> tuple[list[jax.Array], list[Leaf]]:
             leaves = jaxprs.evaluate(branch.jaxpr, [])
-            updated = dict(zip(branch.targets, leaves[size:], strict=True))
-            outputs = [gate(jnp.asarray(leaf), chosen[branch.position]) for leaf in leaves[:size]]
-            return outputs, [updated.get(target, graph.leaves[target]) for target in targets]
+            # The gate tells the unused analysis whether a gradient passes through this branch.
+            is_chosen = chosen[branch.position]
+            outputs = [gate(jnp.asarray(leaf), is_chosen) for leaf in leaves[: branch.size]]
+            updated = dict(zip(branch.targets, leaves[branch.size :], strict=True))
+            state = [updated.get(target, graph.leaves[target]) for target in targets]
+            return outputs, state
 
         index = index.astype(jnp.int32)
         chosen = [index == position for position in range(len(self))]
-        outputs, state = jax.lax.switch(index, [functools.partial(run, b) for b in branches], chosen)
-        return first.changes._replace(targets=tuple(targets)).apply(graph, outputs + state)
+        functions = [functools.partial(run, branch) for branch in branches]
+        outputs, state = jax.lax.switch(index, functions, chosen)
+        changes = branches[0].changes._replace(targets=tuple(targets))
+        return changes.apply(graph, outputs + state)
 
 
 class _Branch:
-    """One branch of a Switch, traced."""
+    """One branch of a Switch, traced. Its jaxpr gives `size` outputs, and then one leaf for each target."""
 
     def __init__(self, switch: Switch, graph: Graph, position: int, x: PyTree, kwargs: Keywords):
-        self.position, self.label = position, paths.labels_of(switch)[position]
+        self.position = position
+        self.label = paths.labels_of(switch)[position]
 
-        def run() -> list[Any]:
-            with Loan(graph) as loan:
-                y = call_layer(switch, self.label, switch[position], x, kwargs)
-                self.changes, leaves = loan.changes(y)
+        def call(_: object) -> tuple[PyTree, PyTree]:
+            y = call_layer(switch, self.label, switch[position], x, kwargs)
+            return y, y  # One to describe in errors, and one to bring out.
+
+        def run() -> list[Leaf]:
+            y, self.changes, leaves = lend(graph, call)
             self.output = describe(y)
-            if self.changes.edits:
-                raise UsageError(
-                    f"Switch branch '{self.label}' changes {place_of(graph, self.changes.edits[0][0])} when "
-                    "called, which cannot depend on a traced index. Keep that state in a Variable made in "
-                    "__init__, return it, or pass a static index."
-                )
+            self._require_no_edits(graph)
             return leaves
 
         self.jaxpr = jax.make_jaxpr(run)()
         self.targets = self.changes.targets
         self.size = len(self.jaxpr.out_avals) - len(self.targets)
         created = [record for _, _, record in self.changes.created]
-        self.form = (
-            self.changes.result,
-            created,
-            [(t.shape, t.dtype) for t in self.jaxpr.out_avals[: self.size]],
+        types = [(kind.shape, kind.dtype) for kind in self.jaxpr.out_avals[: self.size]]
+        # What all branches must share.
+        self.form = (self.changes.result, created, types)
+
+    def _require_no_edits(self, graph: Graph) -> None:
+        if not self.changes.edits:
+            return
+        node, _ = self.changes.edits[0]
+        raise UsageError(
+            f"Switch branch '{self.label}' changes {place_of(graph, node)} when "
+            "called, which cannot depend on a traced index. Keep that state in a Variable made in "
+            "__init__, return it, or pass a static index."
         )
+
+
+def _require_like_outputs(branches: list[_Branch]) -> None:
+    first, *others = branches
+    for branch in others:
+        if branch.form != first.form:
+            raise StructureError(
+                f"Switch branch '{first.label}' gives {first.output}, but branch '{branch.label}' gives "
+                f"{branch.output}. A traced index needs like outputs; a static index or a name does not."
+            )

@@ -13,7 +13,6 @@ from layerseq import paths
 from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import Leaf, PyTree, describe
 from layerseq.graph.graph import Graph
-from layerseq.graph.loan import Loan
 from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packs.runs import FEWEST_REPEATS, find_runs
@@ -21,6 +20,7 @@ from layerseq.rolling import scope
 from layerseq.rolling.planner import Found, Planner
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.steps import Step
+from layerseq.runtime.lending import changed_leaves
 from layerseq.upstream import jaxprs, traces
 
 _MOST_DIFFERENCES = 3
@@ -96,7 +96,7 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
         with scope.entered(settings):
             before = Graph(copy)
             output = observe(lambda call: None, *copy)
-            return [leaf for leaf in Loan(before).changes(output)[1] if traces.is_tracer(leaf)]
+            return [leaf for leaf in changed_leaves(before, output) if traces.is_tracer(leaf)]
 
     found: list[Found] = []
     with traces.fresh_caches():

@@ -1,7 +1,7 @@
 """Paths: the names of modules and Variables, by attribute and position, joined with `/`."""
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ Node = object
 Child = tuple[Label, Any]
 Keywords = dict[str, Any]
 
+_NODES = (nnx.Variable, nnx.Pytree)
 _PLAIN = frozenset({type(None), bool, int, float, str, type, type(lambda: None)})
 
 
@@ -69,7 +70,7 @@ class OwnPytree:
 
 def is_node(value: object) -> bool:
     """Whether `value` is a module or a Variable."""
-    return issubclass(type(value), nnx.Pytree | nnx.Variable)
+    return issubclass(type(value), _NODES)
 
 
 def unwrapped(layer: "Layer | Bare") -> Any:
@@ -151,22 +152,60 @@ def _by_label(pairs: list[Child]) -> list[Child]:
     return sorted(pairs, key=lambda pair: (0, pair[0]) if isinstance(pair[0], int) else (1, str(pair[0])))
 
 
+class Visit:
+    """One object at one path. It is child `number` of the object `above`, which is None for the root."""
+
+    __slots__ = ("above", "number", "parts", "value")
+
+    def __init__(self, parts: Parts, value: Any, above: "Visit | None", number: int):
+        self.parts = parts
+        self.value = value
+        self.above = above
+        self.number = number
+
+    def closes_cycle(self) -> bool:
+        """Whether the object is also on the way to itself."""
+        above = self.above
+        while above is not None:
+            if above.value is self.value:
+                return True
+            above = above.above
+        return False
+
+
+def traverse(root: Node, below: Callable[[Visit], Sequence[Child]], *, each_path: bool) -> Iterator[Visit]:
+    """`root` and all that `below` leads to, each before its children. No path goes round a cycle.
+
+    A tied object comes at each of its paths with `each_path`, and otherwise under its first alone.
+    """
+    seen: dict[int, object] = {}  # It keeps the objects alive, so that no id is used twice.
+    pending = [Visit((), root, None, 0)]
+    while pending:
+        visit = pending.pop()
+        if id(visit.value) in seen and (not each_path or visit.closes_cycle()):
+            continue
+        seen[id(visit.value)] = visit.value
+        yield visit
+        found = below(visit)
+        number = len(found)
+        for label, child in reversed(found):  # The last to be pushed is the next to be visited.
+            number -= 1
+            pending.append(Visit((*visit.parts, label), child, visit, number))
+
+
 def walk(root: Node, visit: Callable[[Parts, Any], None] | None = None) -> Iterator[tuple[Parts, Node]]:
     """Every module and Variable under `root`, once, under its first path. `visit` sees all else."""
-    seen: dict[int, Any] = {}
-    pending: list[tuple[Parts, Any]] = [((), root)]
-    while pending:
-        parts, value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if issubclass(type(value), nnx.Variable | nnx.Pytree):
-            yield parts, value
-            if not isinstance(value, nnx.Pytree):
-                continue
+    for found in traverse(root, _down_to_variables, each_path=False):
+        if issubclass(type(found.value), _NODES):
+            yield found.parts, found.value
         elif visit:
-            visit(parts, value)
-        pending.extend(((*parts, label), child) for label, child in reversed(children(value)))
+            visit(found.parts, found.value)
+
+
+def _down_to_variables(visit: Visit) -> Sequence[Child]:
+    if issubclass(type(visit.value), nnx.Variable):
+        return ()
+    return children(visit.value)
 
 
 def locate(root: Node, node: Node) -> Parts | None:

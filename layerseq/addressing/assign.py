@@ -107,25 +107,31 @@ def _arrays_of(model: nnx.Module) -> dict[str, _Target]:
     """The arrays of a model, a tied one at each of its paths. Random streams and sown values are left out."""
     found: dict[str, _Target] = {}
     tied: dict[int, _Target] = {}
-    pending: list[tuple[paths.Parts, Any, tuple[int, ...]]] = [((), model, ())]
-    while pending:
-        parts, node, above = pending.pop()
-        path, is_variable = paths.join(parts), isinstance(node, nnx.Variable)
-        value = node.get_raw_value() if is_variable else node
+    for visit in paths.traverse(model, _down_to_arrays, each_path=True):
+        node = visit.value
+        path = paths.join(visit.parts)
+        value = _value_of(node)
         require_not_held([value])
-        if (
-            is_variable
-            and is_array_type(type(value))
-            and not isinstance(node, nnx.RngState | nnx.Intermediate)
-        ):
-            found[path] = tied.setdefault(id(node), _Target(path, node, value))
+        if isinstance(node, nnx.RngState | nnx.Intermediate):
+            continue
+        if isinstance(node, nnx.Variable):
+            if is_array_type(type(value)):
+                found[path] = tied.setdefault(id(node), _Target(path, node, value))
         elif isinstance(node, jax.Array | np.ndarray) and not is_key(node):
             found[path] = _Target(path, None, node)
-        elif not is_variable and id(node) not in above:
-            pending.extend(
-                ((*parts, label), c, (*above, id(node))) for label, c in reversed(paths.children(node))
-            )
     return found
+
+
+def _down_to_arrays(visit: paths.Visit) -> list[paths.Child]:
+    if isinstance(visit.value, nnx.Variable | jax.Array | np.ndarray):
+        return []
+    return paths.children(visit.value)
+
+
+def _value_of(node: object) -> Any:
+    if isinstance(node, nnx.Variable):
+        return node.get_raw_value()
+    return node
 
 
 @contextlib.contextmanager

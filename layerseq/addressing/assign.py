@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, describe, is_array_type, is_key, require_not_held
+from layerseq.arrays import Array, Leaf, describe, is_array_type, is_key, require_not_held
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer
@@ -23,6 +23,8 @@ from layerseq.upstream import flax
 from layerseq.upstream.traces import is_tracer
 
 _SHOWN = 3
+# Each kind of number can stand for those before it.
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 class Report(NamedTuple):
@@ -67,20 +69,15 @@ def assign(
     """
     require_module(model)
     targets = _arrays_of(model)
-    with _offers(source) as offers:
-        prefix = f"{under}/" if under else ""
-        offers = {
-            path.removeprefix(prefix): offer for path, offer in offers.items() if path.startswith(prefix)
-        }
+    with _offers(source) as everything:
+        offers = _under(under, everything)
         taken, report = _match(targets, offers)
-        has_only_parameters = isinstance(source, Mapping) and all(
-            isinstance(t.variable, nnx.Param) for t in taken
-        )
-        required = [
-            p for p in report.missing if not has_only_parameters or isinstance(targets[p].variable, nnx.Param)
-        ]
-        if not taken or (strict and (required or report.unexpected or report.mismatched)):
-            raise StructureError(_complaint(report._replace(missing=required), targets, offers, bool(taken)))
+        faults = report
+        if isinstance(source, Mapping) and all(target.is_parameter for target in taken):
+            # A mapping of parameters alone may leave out the statistics.
+            faults = report._replace(missing=[path for path in report.missing if targets[path].is_parameter])
+        if not taken or (strict and any(faults)):
+            raise StructureError(_complaint(faults, targets, offers, bool(taken)))
         values = [_converted(_read(target, own), target.value) for target, own in taken.items()]
     for target in taken:
         flax.require_writable(target.variable)
@@ -100,7 +97,13 @@ class _Target:
     """
 
     def __init__(self, path: str, variable: nnx.Variable[Any] | None, value: Any):
-        self.path, self.variable, self.value = path, variable, value
+        self.path = path
+        self.variable = variable
+        self.value = value
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.variable, nnx.Param)
 
 
 def _arrays_of(model: nnx.Module) -> dict[str, _Target]:
@@ -141,6 +144,7 @@ def _offers(source: Any) -> Iterator[dict[str, Offer]]:
             yield offers
     elif isinstance(source, nnx.Module):
         own = _arrays_of(source)
+        # The paths of a tied array share one offer, so the model need take only one of them.
         offered = {id(target): _offer(target.value, path) for path, target in own.items()}
         yield {path: offered[id(target)] for path, target in own.items()}
     elif isinstance(source, Mapping):
@@ -151,80 +155,113 @@ def _offers(source: Any) -> Iterator[dict[str, Offer]]:
         )
 
 
+def _under(under: str, offers: dict[str, Offer]) -> dict[str, Offer]:
+    if not under:
+        return offers
+    prefix = f"{under}/"
+    return {path.removeprefix(prefix): offer for path, offer in offers.items() if path.startswith(prefix)}
+
+
 def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
     for key, value in mapping.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, (*parts, key))
         else:
-            yield (
-                paths.join((*parts, key)),
-                value.get_raw_value() if isinstance(value, nnx.Variable) else value,
-            )
+            yield paths.join((*parts, key)), _value_of(value)
 
 
 def _offer(value: Any, path: str) -> Offer:
-    array = as_array(value if hasattr(value, "shape") else np.asarray(value), f"'{path}'")
+    if not hasattr(value, "shape"):
+        value = np.asarray(value)
+    array = as_array(value, f"'{path}'")
     return Offer(array.shape, array.dtype, lambda: array)
 
 
 def _match(
     targets: dict[str, _Target], offers: dict[str, Offer]
 ) -> tuple[dict[_Target, list[Offer]], Report]:
+    """The offers that fit each target, of which a tied one may have several, and all that is left over."""
+    common = [path for path in targets if path in offers]
     taken: dict[_Target, list[Offer]] = {}
     mismatched = []
-    for path in (path for path in targets if path in offers):
+    for path in common:
         if _fits(offers[path], targets[path].value):
             taken.setdefault(targets[path], []).append(offers[path])
         else:
             mismatched.append(path)
-    named = {targets[path] for path in targets.keys() & offers.keys()}
-    missing = {t.path for t in targets.values() if t not in named and t.variable is not None}
-    used = {id(offers[path]) for path in targets.keys() & offers.keys()}
+    # A tied array, on either side, is accounted for by any one of its paths.
+    named = {targets[path] for path in common}
+    used = {id(offers[path]) for path in common}
+    unnamed = [target for target in targets.values() if target not in named]
+    missing = {target.path for target in unnamed if target.variable is not None}
     unexpected = [path for path, offer in offers.items() if id(offer) not in used]
     return taken, Report(sorted(missing), sorted(unexpected), sorted(mismatched))
 
 
 def _fits(offer: Offer, value: Any) -> bool:
     """Whether the shapes are equal, and a cast would lose nothing but precision."""
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    ranks = [
-        [jnp.issubdtype(dtype, kind) for kind in kinds] for dtype in (offer.dtype, jnp.result_type(value))
-    ]
-    return offer.shape == jnp.shape(value) and any(ranks[0]) and ranks[0].index(True) <= ranks[1].index(True)
+    dtype = jnp.result_type(value)
+    if offer.shape != jnp.shape(value):
+        return False
+    for rank, kind in enumerate(_KINDS):
+        if jnp.issubdtype(offer.dtype, kind):
+            return any(jnp.issubdtype(dtype, wider) for wider in _KINDS[rank:])
+    return False
 
 
-def _read(target: _Target, offers: list[Offer]) -> Any:
-    first, *others = (offer.read() for offer in {id(offer): offer for offer in offers}.values())
-    if not all(is_tracer(first) or np.array_equal(first, other, equal_nan=True) for other in others):
+def _read(target: _Target, offers: list[Offer]) -> Array:
+    distinct = {id(offer): offer for offer in offers}
+    first, *others = [offer.read() for offer in distinct.values()]
+    if is_tracer(first):  # It has no values to compare.
+        return first
+    if not all(np.array_equal(first, other, equal_nan=True) for other in others):
         raise StructureError(
             f"'{target.path}' is tied to another path in the model, but the source has two values."
         )
     return first
 
 
-def _converted(array: Leaf, old: Leaf) -> Any:
+def _converted(array: Array, old: Leaf) -> Array:
     """`array` in the dtype and the place of `old`, sharing no memory that can be written to."""
     if isinstance(old, np.ndarray) and not is_tracer(array):
         return np.array(array, old.dtype)
     dtype = jnp.result_type(old)
-    array = jnp.asarray(array, dtype) if isinstance(array, jax.Array) else np.array(array, dtype)
+    if isinstance(array, jax.Array):
+        array = jnp.asarray(array, dtype)
+    else:  # A copy, because JAX may take over NumPy's memory.
+        array = np.array(array, dtype)
     if is_tracer(array) or is_tracer(old):
         return jnp.asarray(array)
-    is_placed = isinstance(old, jax.ShapeDtypeStruct) or getattr(old, "committed", False)
-    if is_placed and old.sharding is not None:
-        return jax.device_put(array, old.sharding)
-    return jax.device_put(np.asarray(array) if getattr(array, "committed", False) else array)
+    sharding = _chosen_sharding(old)
+    if sharding is not None:
+        return jax.device_put(array, sharding)
+    if isinstance(array, jax.Array) and array.committed:
+        array = np.asarray(array)  # Only a trip through the host frees it from its device.
+    return jax.device_put(array)
+
+
+def _chosen_sharding(leaf: Leaf) -> jax.sharding.Sharding | None:
+    """The sharding that `leaf` was given, or None if JAX is free to move it."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.sharding
+    if isinstance(leaf, jax.Array) and leaf.committed:
+        return leaf.sharding
+    return None
 
 
 def _complaint(report: Report, targets: dict[str, _Target], offers: dict[str, Offer], has_taken: bool) -> str:
     def listed(names: list[str], show: Callable[[str], str] = repr) -> str:
-        more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
-        return ", ".join(map(show, names[:_SHOWN])) + more
+        text = ", ".join(map(show, names[:_SHOWN]))
+        if len(names) > _SHOWN:
+            text += f" and {len(names) - _SHOWN} more"
+        return text
 
     def contrast(path: str) -> str:
         return f"'{path}' is {describe(offers[path])} there, and {describe(targets[path].value)} in the model"
 
-    faults = [f"it lacks {listed(report.missing)}."] if report.missing else []
+    faults = []
+    if report.missing:
+        faults.append(f"it lacks {listed(report.missing)}.")
     if report.unexpected:
         faults.append(
             f"The model has no {listed(report.unexpected)}.{paths.suggestion(report.unexpected[0], targets)}"

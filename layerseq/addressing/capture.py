@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from layerseq.addressing.layers import Where, layers, select
-from layerseq.addressing.taps import Tapped
+from layerseq.addressing.taps import Hook, Tapped
 from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.keys import Identity, Private
@@ -49,51 +49,43 @@ def capture(
     """
     if not isinstance(patch, Mapping | None) or not all(map(callable, (patch or {}).values())):
         raise BadTypeError(f"patch takes a dict from path to function, got {describe(patch)}.")
-    _targets(model, where, patch)
+    _targets(model, where, patch)  # A wrong path is refused now, and not at the first call.
 
     def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        recorded, patched = _targets(model, where, patch)
+        recorded, patches = _targets(model, where, patch)
         seen: dict[str, Any] = {}
         visits = _Visits()
-        hooks = {
-            path: functools.partial(
-                _hook,
-                path,
-                [f for paths, f in patched.values() if path in paths],
-                seen if path in recorded else None,
-                visits,
-            )
-            for path in {*recorded, *(path for paths, _ in patched.values() for path in paths)}
-        }
+        hooks = _hooks(recorded, patches, seen, visits)
         output = Tapped(model, hooks)(*args, **kwargs)
-        for name, paths in (
-            ("where", recorded),
-            *((f"the patch of '{key}'", p) for key, (p, _) in patched.items()),
-        ):
-            if visits.called.isdisjoint(paths):
-                first = next(iter(paths))
-                warn(f"{name} had no effect, because the model did not call '{first}' at that path.")
-        for path, value in seen.items():
-            if not visits.inner.isdisjoint(map(Identity, jax.tree.leaves(value))):
-                raise UsageError(
-                    f"'{path}' runs inside a transform of the model's own, such as vmap, scan or remat, so "
-                    "its output cannot be brought out. Capture the layer around that transform."
-                )
+        _warn_unless_called("where", recorded, visits)
+        for entry in patches:
+            _warn_unless_called(f"the patch of '{entry.key}'", entry.layers, visits)
+        _require_no_inner_tracers(seen, visits)
         return output, {path: seen[path] for path in recorded if path in seen}
 
     return call
 
 
+class _PatchEntry(NamedTuple):
+    """One entry of `patch`, with the layers that its key matches."""
+
+    key: str
+    function: Patch
+    layers: dict[str, Any]
+
+
 def _targets(
     model: nnx.Module, where: Where, patch: Mapping[str, Patch] | None
-) -> tuple[dict[str, Any], dict[str, tuple[dict[str, Any], Patch]]]:
+) -> tuple[dict[str, Any], list[_PatchEntry]]:
     """The layers to record, and those of each patch. They are looked up on each call, so edits are seen."""
     if not callable(model):
         raise BadTypeError(f"the model must be a callable NNX module, got {type(model).__name__}.")
     found = layers(model)
     recorded = select(model, found, where)
-    patched = {key: (select(model, found, key), function) for key, function in (patch or {}).items()}
-    return recorded, patched
+    patches = []
+    for key, function in (patch or {}).items():
+        patches.append(_PatchEntry(key, function, select(model, found, key)))
+    return recorded, patches
 
 
 class _Visits(Private):
@@ -105,6 +97,21 @@ class _Visits(Private):
         self.inner: set[Identity] = set()
 
 
+def _hooks(
+    recorded: dict[str, Any], patches: list[_PatchEntry], seen: dict[str, Any], visits: _Visits
+) -> dict[str, Hook]:
+    """A hook for each layer that is recorded or patched."""
+    watched = set(recorded)
+    for entry in patches:
+        watched.update(entry.layers)
+    hooks: dict[str, Hook] = {}
+    for path in watched:
+        functions = [entry.function for entry in patches if path in entry.layers]
+        record = seen if path in recorded else None
+        hooks[path] = functools.partial(_hook, path, functions, record, visits)
+    return hooks
+
+
 def _hook(
     path: str,
     patches: list[Patch],
@@ -113,10 +120,27 @@ def _hook(
     call: Callable[[], Any],
     *_: Any,
 ) -> Any:
-    output = functools.reduce(lambda value, patch: patch(value), patches, call())
+    output = call()
+    for patch in patches:
+        output = patch(output)
     visits.called.add(path)
     if seen is not None:
         seen[path] = output
         if trace_id() != visits.trace:
             visits.inner.update(Identity(leaf) for leaf in jax.tree.leaves(output) if is_tracer(leaf))
     return output
+
+
+def _warn_unless_called(name: str, matched: dict[str, Any], visits: _Visits) -> None:
+    if visits.called.isdisjoint(matched):
+        first = next(iter(matched))
+        warn(f"{name} had no effect, because the model did not call '{first}' at that path.")
+
+
+def _require_no_inner_tracers(seen: dict[str, Any], visits: _Visits) -> None:
+    for path, value in seen.items():
+        if any(Identity(leaf) in visits.inner for leaf in jax.tree.leaves(value)):
+            raise UsageError(
+                f"'{path}' runs inside a transform of the model's own, such as vmap, scan or remat, so "
+                "its output cannot be brought out. Capture the layer around that transform."
+            )

@@ -37,12 +37,11 @@ def layers(model: nnx.Module, where: Where | None = None) -> dict[str, Any]:
         BadKeyError: If an entry of `where` matches nothing.
     """
     require_module(model)
-    found = {
-        paths.join(place.parts): place.layer
-        for place in tree(model, inside_flax=True).everything()
-        if place.parts
-    }
-    return found if where is None else select(model, found, where)
+    _, *places = tree(model, inside_flax=True).everything()  # The first is the model itself.
+    found = {paths.join(place.parts): place.layer for place in places}
+    if where is None:
+        return found
+    return select(model, found, where)
 
 
 def select(model: nnx.Module, found: dict[str, Any], where: Where) -> dict[str, Any]:
@@ -55,29 +54,46 @@ def select(model: nnx.Module, found: dict[str, Any], where: Where) -> dict[str, 
     chosen: dict[str, Any] = {}
     for entry in entries:
         chosen |= _matching(model, found, entry)
-    return {path: layer for path, layer in found.items() if path in chosen} | chosen
+    # They come in the model's order. An exact path may name something that is not listed, which comes last.
+    ordered = {path: layer for path, layer in found.items() if path in chosen}
+    return ordered | chosen
 
 
 def _matching(model: nnx.Module, found: dict[str, Any], entry: type | str) -> dict[str, Any]:
     if isinstance(entry, type):
-        if matches := {path: layer for path, layer in found.items() if isinstance(layer, entry)}:
-            return matches
-        raise BadKeyError(
-            f"the model has no {entry.__name__}. It has {sorted(set(map(paths.name_of, found.values())))}."
-        )
-    if (location := locations.find(model, entry)) and (
-        isinstance(location.value, nnx.Module) or not paths.is_node(location.value)
-    ):
-        return {entry: location.value}
-    parts = (
-        "(?:[^/]+/)*" if p == "**" else "[^/]*".join(map(re.escape, p.split("*"))) + "/"
-        for p in entry.split("/")
-    )
-    below = "[^/]+/" if entry.endswith("/**") else ""  # A last `**` stands for at least one part.
-    pattern = re.compile("".join(parts) + below)
-    if matches := {path: layer for path, layer in found.items() if pattern.fullmatch(f"{path}/")}:
-        return matches
-    raise BadKeyError(f"no layer matches '{entry}'.{paths.suggestion(entry, found)}")
+        return _instances(found, entry)
+    location = locations.find(model, entry)
+    if location is not None:
+        value = location.value
+        if isinstance(value, nnx.Module) or not paths.is_node(value):
+            return {entry: value}
+    pattern = _pattern_of(entry)
+    matches = {path: layer for path, layer in found.items() if pattern.fullmatch(f"{path}/")}
+    if not matches:
+        raise BadKeyError(f"no layer matches '{entry}'.{paths.suggestion(entry, found)}")
+    return matches
+
+
+def _instances(found: dict[str, Any], cls: type) -> dict[str, Any]:
+    matches = {path: layer for path, layer in found.items() if isinstance(layer, cls)}
+    if not matches:
+        names = sorted({paths.name_of(layer) for layer in found.values()})
+        raise BadKeyError(f"the model has no {cls.__name__}. It has {names}.")
+    return matches
+
+
+def _pattern_of(glob: str) -> re.Pattern[str]:
+    """The pattern of the paths that match, each with a `/` after it so that all its parts look alike."""
+    pattern = ""
+    for part in glob.split("/"):
+        if part == "**":
+            pattern += "(?:[^/]+/)*"
+        else:
+            literals = map(re.escape, part.split("*"))
+            pattern += "[^/]*".join(literals) + "/"
+    if glob.endswith("/**"):  # A last `**` stands for at least one part.
+        pattern += "[^/]+/"
+    return re.compile(pattern)
 
 
 def replace(model: nnx.Module, replacements: Mapping[str, Layer]) -> None:
@@ -115,8 +131,8 @@ def replace(model: nnx.Module, replacements: Mapping[str, Layer]) -> None:
             )
         if layer is not location.value:
             changes.append((location, layer))
-    restorers = {id(location.holder): location for location, _ in changes}
-    undo = [location.restorer() for location in restorers.values()]
+    one_per_holder = {id(location.holder): location for location, _ in changes}
+    undo = [location.restorer() for location in one_per_holder.values()]
     try:
         for location, layer in changes:
             location.current().set(layer)

@@ -6,7 +6,7 @@ for each of its places.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -16,58 +16,91 @@ from layerseq.containers import locations
 
 # Takes the layer's call, with its arguments bound, and those arguments. Gives the output.
 Hook = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+_Hooks = dict[tuple[str, ...], Hook]  # by the parts of their paths
 _HOOK = "_layerseq_hook"
+
+
+class _Copy(NamedTuple):
+    """A shallow copy of a module, and the attributes that it began with."""
+
+    original: nnx.Pytree
+    copy: nnx.Pytree
+    before: dict[str, Any]
+
+    def write_back(self) -> None:
+        """Does to the original what a call did to the copy's attributes, as `sow` does."""
+        after = vars(self.copy)
+        for name, value in after.items():
+            if name not in self.before or self.before[name] is not value:
+                vars(self.original)[name] = value
+        for name in self.before.keys() - after.keys():
+            del vars(self.original)[name]
 
 
 class Tapped:
     """`model` with hooks, by path."""
 
     def __init__(self, model: nnx.Module, hooks: Mapping[str, Hook]):
-        self._copies: list[tuple[Any, Any, dict[str, Any]]] = []
-        self._model = self._tap(
-            model, {tuple(filter(None, path.split("/"))): hook for path, hook in hooks.items()}
-        )
+        self._copies: list[_Copy] = []
+        by_parts = {}
+        for path, hook in hooks.items():
+            parts = tuple(part for part in path.split("/") if part)
+            by_parts[parts] = hook
+        self._model = self._tap(model, by_parts)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         output = self._model(*args, **kwargs)
-        for original, copy, before in self._copies:  # What the call did to attributes, as `sow` does.
-            vars(original).update(
-                {name: v for name, v in vars(copy).items() if before.get(name, copy) is not v}
-            )
-            for name in before.keys() - vars(copy).keys():
-                del vars(original)[name]
+        for copy in self._copies:
+            copy.write_back()
         return output
 
-    def _tap(self, value: Any, hooks: dict[tuple[str, ...], Hook]) -> Any:
-        below: dict[str, dict[tuple[str, ...], Hook]] = {}
-        for parts, hook in hooks.items():
-            if parts:
-                below.setdefault(parts[0], {})[parts[1:]] = hook
-        found = [
-            (location, inner) for part, inner in below.items() if (location := locations.child(value, part))
-        ]
-        children = [(location, self._tap(location.value, inner)) for location, inner in found]
-        if not isinstance(value, nnx.Pytree):
-            for location, child in children:
-                value = locations.with_child(value, location.label, child)
-            return _TappedFunction(value, hooks[()]) if () in hooks else value
-        cls = (
-            _tapped_class(type(value), not jax.tree_util.all_leaves([value])) if () in hooks else type(value)
-        )
-        copy = object.__new__(cls)
-        attributes = vars(copy)
-        attributes.update(vars(value), **({_HOOK: hooks[()]} if () in hooks else {}))
-        if isinstance(value, paths.Container):
-            attributes["_layers"] = list(value._layers)
+    def _tap(self, value: Any, hooks: _Hooks) -> Any:
+        """What stands in for `value`. The paths of `hooks` start there."""
+        children = []
+        for part, inner in _by_first_part(hooks).items():
+            location = locations.child(value, part)
+            if location is not None:
+                children.append((location, self._tap(location.value, inner)))
+        hook = hooks.get(())
+        if isinstance(value, nnx.Pytree):
+            return self._copy_module(value, hook, children)
         for location, child in children:
-            if location.is_layer_of_container:
-                attributes["_layers"][location.label] = (
-                    child if isinstance(child, nnx.Pytree) else paths.Bare(child)
-                )
-            else:
+            value = locations.with_child(value, location.label, child)
+        if hook is None:
+            return value
+        return _TappedFunction(value, hook)
+
+    def _copy_module(
+        self, module: nnx.Pytree, hook: Hook | None, children: list[tuple[locations.Location, Any]]
+    ) -> nnx.Pytree:
+        cls: type = type(module)
+        attributes = dict(vars(module))
+        if hook is not None:
+            is_pytree = not jax.tree_util.all_leaves([module])
+            cls = _tapped_class(cls, is_pytree)
+            attributes[_HOOK] = hook
+        if isinstance(module, paths.Container):
+            attributes["_layers"] = list(module._layers)
+        for location, child in children:
+            if not location.is_layer_of_container:
                 attributes[str(location.label)] = child
-        self._copies.append((value, copy, dict(attributes)))
+            elif isinstance(child, nnx.Pytree):
+                attributes["_layers"][location.label] = child
+            else:
+                attributes["_layers"][location.label] = paths.Bare(child)
+        copy: nnx.Pytree = object.__new__(cls)  # Neither the user's `__init__` nor Flax's checks are to run.
+        vars(copy).update(attributes)
+        self._copies.append(_Copy(module, copy, attributes))
         return copy
+
+
+def _by_first_part(hooks: _Hooks) -> dict[str, _Hooks]:
+    """The hooks under each child, with paths that start there."""
+    below: dict[str, _Hooks] = {}
+    for parts, hook in hooks.items():
+        if parts:
+            below.setdefault(parts[0], {})[parts[1:]] = hook
+    return below
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,14 +117,18 @@ def _tapped_class(cls: Any, is_pytree: bool) -> Any:
         finally:
             vars(self)[_HOOK] = hook
 
-    return type(cls)(cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__}, pytree=is_pytree)
+    metaclass = type(cls)
+    namespace = {"__call__": call, "__module__": cls.__module__}
+    return metaclass(cls.__name__, (cls,), namespace, pytree=is_pytree)
 
 
 class _TappedFunction:
     """Stands in for a layer that is no module."""
 
     def __init__(self, function: Any, hook: Hook):
-        self.__wrapped__, self._hook, self.__name__ = function, hook, paths.name_of(function)
+        self.__wrapped__ = function  # Keywords are routed by its signature.
+        self.__name__ = paths.name_of(function)
+        self._hook = hook
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._hook(functools.partial(self.__wrapped__, *args, **kwargs), args, kwargs)

@@ -1,6 +1,6 @@
 """Reads, moves and freezes the parameters of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,13 +10,13 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
-from layerseq.autodiff.tangent import STALE, Origin, Tangent, Used
+from layerseq.autodiff.tangent import STALE, KnownUse, Origin, Tangent, Used
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.packs.layout import map_rows
 from layerseq.paths import Node
 
 # A Tangent, a mapping by path, or what `nnx.grad` or `jax.grad` gives.
-Direction = Any
+Direction = Mapping[str, Any] | nnx.State | nnx.Pytree
 
 
 def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Array]:
@@ -73,8 +73,12 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
     values = found.values()
     moved = map_rows(lambda value, step: (value + step).astype(value.dtype), values, arrays)
     for variable, old, new, step, is_used in zip(found.variables, values, moved, arrays, used, strict=True):
-        if not is_frozen(variable):  # Adding 0.0 would turn an idle -0.0 into 0.0.
-            variable.set_raw_value(new if is_used is True else jnp.where(is_used | (step != 0), new, old))
+        if is_frozen(variable):
+            continue
+        if is_used is True:
+            variable.set_raw_value(new)
+        else:  # Adding 0.0 would turn an idle -0.0 into 0.0.
+            variable.set_raw_value(jnp.where(is_used | (step != 0), new, old))
 
 
 def freeze(module: Node) -> None:
@@ -105,7 +109,7 @@ def unfreeze(module: Node) -> None:
             variable.del_metadata(FROZEN)
 
 
-def _freezable(module: Node) -> list[Any]:
+def _freezable(module: Node) -> list[nnx.Variable[Any]]:
     if not (callable(module) or isinstance(module, nnx.Pytree | nnx.Variable | list | tuple)):
         raise BadTypeError(f"expected a module, a slice of one or a Variable; got {describe(module)}.")
     variables = (node for _, node in paths.walk(module) if isinstance(node, nnx.Variable))
@@ -128,49 +132,64 @@ def share_of(
 
     It is one of `whole`, or of any other set that has them.
     """
-    failure = None
-    for covered in (whole, None):
-        found = covered or covered_by(tangent, model)
-        position = {id(variable): number for number, variable in enumerate(found.variables)}
+    failures = []
+    for found in _candidates(tangent, model, whole):
         try:
             arrays, used = _align(tangent, model, found)
         except StructureError as error:
-            failure = failure or error
+            failures.append(error)
             continue
+        position = {id(variable): number for number, variable in enumerate(found.variables)}
         if all(id(variable) in position for variable in own.variables):
-            break
-    else:
-        raise failure or StructureError("the tangent lacks some of the optimizer's parameters." + STALE)
-    picked = [position[id(variable)] for variable in own.variables]
-    return [arrays[number] for number in picked], [used[number] for number in picked]
+            picked = [position[id(variable)] for variable in own.variables]
+            return [arrays[number] for number in picked], [used[number] for number in picked]
+    if failures:
+        raise failures[0]
+    raise StructureError("the tangent lacks some of the optimizer's parameters." + STALE)
 
 
-def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[Used]]:
+def _candidates(tangent: Direction, model: nnx.Module, whole: Parameters) -> Iterator[Parameters]:
+    """The sets that `tangent` may be of. The second costs a walk, so it is found only if the first fails."""
+    yield whole
+    yield covered_by(tangent, model)
+
+
+def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[KnownUse]]:
     """A tangent's array and used flag for each of `found`, or an error if it does not fit them."""
-    arrays, used = _align(tangent, model, found)
-    return arrays, tangent._used if isinstance(tangent, Tangent) else used
+    arrays, _ = _align(tangent, model, found)
+    if isinstance(tangent, Tangent):
+        return arrays, tangent._used
+    return arrays, [True] * len(arrays)
 
 
 def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[Used]]:
+    """Like `align`, but a flag that only the values can tell stays None."""
     names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
         tangent._require_match(found.structure, values, Origin.of(model, found), "the model")
         return tangent._arrays, tangent._flags
-    if isinstance(tangent, nnx.State):
-        tangent = _from_state(tangent, model, found)
-    elif type(tangent) is type(model):  # What jax.grad gives.
-        tangent = parameters(tangent, lambda parts, _: paths.join(parts) in found.structure.index)
-    elif not isinstance(tangent, Mapping):
-        raise BadTypeError(f"expected a Tangent or a mapping from path to array, got {describe(tangent)}.")
-    if mismatch := path_mismatch(list(tangent), names, "the tangent", "the model"):
+    by_path = _by_path(tangent, model, found)
+    mismatch = path_mismatch(list(by_path), names, "the tangent", "the model")
+    if mismatch:
         raise StructureError(mismatch + STALE)
-    arrays = [jnp.asarray(tangent[path]) for path in names]
-    if mismatch := shape_mismatch(names, arrays, values, "the tangent", "the model"):
+    arrays = [jnp.asarray(by_path[path]) for path in names]
+    mismatch = shape_mismatch(names, arrays, values, "the tangent", "the model")
+    if mismatch:
         raise StructureError(mismatch + STALE)
     for path, array, value in zip(names, arrays, values, strict=True):
         if jnp.iscomplexobj(array) and not jnp.iscomplexobj(value):
             raise BadTypeError(f"the tangent of '{path}' is complex, but the parameter is real.")
     return arrays, [True] * len(arrays)
+
+
+def _by_path(tangent: Direction, model: nnx.Module, found: Parameters) -> Mapping[str, Any]:
+    if isinstance(tangent, nnx.State):
+        return _from_state(tangent, model, found)
+    if type(tangent) is type(model):  # What jax.grad gives.
+        return parameters(tangent, lambda parts, _: paths.join(parts) in found.structure.index)
+    if isinstance(tangent, Mapping):
+        return tangent
+    raise BadTypeError(f"expected a Tangent or a mapping from path to array, got {describe(tangent)}.")
 
 
 def _from_state(state: nnx.State, model: nnx.Module, found: Parameters) -> dict[str, Any]:
@@ -179,6 +198,11 @@ def _from_state(state: nnx.State, model: nnx.Module, found: Parameters) -> dict[
     renamed = {parts: ours.get(id(node)) for parts, node in nnx.iter_graph(model, graph=True)}
     arrays = {}
     for parts, leaf in nnx.to_flat_state(state):
-        if path := renamed.get(parts, paths.join(parts)):
-            arrays[path] = leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+        path = renamed.get(parts, paths.join(parts))
+        if not path:  # The model has it, but not among these parameters.
+            continue
+        if isinstance(leaf, nnx.Variable):
+            arrays[path] = leaf.get_raw_value()
+        else:
+            arrays[path] = leaf
     return arrays

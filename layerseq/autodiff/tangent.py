@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from layerseq import paths
-from layerseq.arrays import describe
+from layerseq.arrays import Array, describe
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
@@ -21,10 +22,13 @@ from layerseq.packs.layout import Layout, map_rows
 from layerseq.packs.rows import stack
 from layerseq.upstream.traces import active_trace, is_tracer, is_tracing, resumed
 
-# True, False, a Boolean array where a Switch decides at run time, or None where only the values can tell.
-Used = Any
+# Whether the loss used a parameter: a bool, or a Boolean array where a Switch decides at run time.
+KnownUse = bool | Array
+# The same, or None where JAX has rebuilt the tangent, and only the values can tell.
+Used = KnownUse | None
 
 STALE = " It was taken from another model, or before the model was edited: take a new gradient."
+_SHOWN = 3
 
 
 class Origin(NamedTuple):
@@ -35,14 +39,18 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, model: nnx.Module, found: Parameters) -> "Origin | None":
-        return None if is_tracing() else cls(weakref.ref(model), tuple(map(id, found.variables)))
+        if is_tracing():
+            return None
+        return cls(weakref.ref(model), tuple(map(id, found.variables)))
 
     def mismatch(self, other: "Origin | None", structure: Structure) -> str | None:
         """A sentence on a parameter that was replaced in between, or None."""
         if other is None or self.model() is None or self.model() is not other.model():
             return None
-        moved = [path for path, a, b in zip(structure.paths, self.ids, other.ids, strict=True) if a != b]
-        return f"'{moved[0]}' is no longer the same parameter." if moved else None
+        for path, ours, theirs in zip(structure.paths, self.ids, other.ids, strict=True):
+            if ours != theirs:
+                return f"'{path}' is no longer the same parameter."
+        return None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -68,23 +76,34 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def __init__(
         self, structure: Structure, arrays: Sequence[jax.Array], used: Sequence[Used], origin: Origin | None
     ):
-        self._structure, self._arrays, self._flags, self._origin = structure, list(arrays), list(used), origin
-        self._leaves: list[jax.Array] | None = None
-        self._trace = active_trace() if any(map(is_tracer, [*self._arrays, *self._flags])) else None
+        self._structure = structure
+        self._arrays = list(arrays)
+        self._flags = list(used)
+        self._origin = origin
+        self._leaves: list[jax.Array] | None = None  # `_marked()`, once it is known to be concrete
+        # JAX may flatten the tangent under another trace, and its tracers must be marked in their own.
+        self._trace = None
+        if any(map(is_tracer, [*self._arrays, *self._flags])):
+            self._trace = active_trace()
         # Whether it is the gradient of a loss that used none of the parameters.
         self._is_of_constant = False
 
     @property
-    def _used(self) -> list[Used]:
+    def _used(self) -> list[KnownUse]:
         """The flags, read from the values where JAX has rebuilt the tangent."""
-        if all(flag is not None for flag in self._flags):
-            return self._flags
+        known = [flag for flag in self._flags if flag is not None]
+        if len(known) == len(self._flags):
+            return known
         layout = Layout.of(self._arrays)
-        pairs = zip(layout.groups, layout.pack(self._arrays), strict=True)
+        packs = layout.pack(self._arrays)
+        flags = []
         with _where_they_are(self._arrays):
-            return layout.unpack(
-                [(marks.is_used if len(p) == 1 else marks.rows_are_used)(a) for p, a in pairs]
-            )
+            for group, pack in zip(layout.groups, packs, strict=True):
+                if len(group) == 1:
+                    flags.append(marks.is_used(pack))
+                else:
+                    flags.append(marks.rows_are_used(pack))
+            return layout.unpack(flags)
 
     def __getitem__(self, path: str) -> jax.Array:
         if path not in self._structure.index:
@@ -123,7 +142,9 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         layout = Layout.of(self._arrays)
         pairs = zip(layout.pack(self._arrays), layout.pack(other._arrays), strict=True)
         terms = [jnp.sum(jnp.real(jnp.conj(_widen(a)) * _widen(b))) for a, b in pairs]
-        return functools.reduce(operator.add, terms) if terms else jnp.zeros(())
+        if not terms:
+            return jnp.zeros(())
+        return functools.reduce(operator.add, terms)
 
     def norm(self) -> jax.Array:
         """The Euclidean norm over all parameters."""
@@ -143,19 +164,22 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def __neg__(self) -> "Tangent":
         return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._flags, self._origin)
 
-    def __mul__(self, scalar: jax.Array) -> "Tangent":
+    def __mul__(self, scalar: ArrayLike) -> "Tangent":
         return self._scale(operator.mul, scalar)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, scalar: jax.Array) -> "Tangent":
+    def __truediv__(self, scalar: ArrayLike) -> "Tangent":
         return self._scale(operator.truediv, scalar)
 
     def __repr__(self) -> str:
-        known = all(isinstance(a, jax.Array) and not is_tracer(a) for a in self._arrays)
-        counts = f"{len(self)} parameters" + (f", {len(self.unused)} unused" if known else "")
-        shown = [f"'{path}': {describe(a)}" for path, a in zip(self, self._arrays[:3], strict=False)]
-        return f"Tangent({counts}: {{{', '.join(shown + ['...'] * (len(self) > 3))}}})"
+        counts = f"{len(self)} parameters"
+        if all(isinstance(array, jax.Array) and not is_tracer(array) for array in self._arrays):
+            counts += f", {len(self.unused)} unused"
+        shown = [f"'{path}': {describe(a)}" for path, a in zip(self, self._arrays[:_SHOWN], strict=False)]
+        if len(self) > _SHOWN:
+            shown.append("...")
+        return f"Tangent({counts}: {{{', '.join(shown)}}})"
 
     def _require_like(self, other: Any) -> None:
         if not isinstance(other, Tangent):
@@ -165,11 +189,11 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def _require_match(
         self, structure: Structure, arrays: list[jax.Array], origin: Origin | None, theirs: str
     ) -> None:
-        found = (
-            self._structure.mismatch(structure, "the tangent", theirs)
-            or shape_mismatch(structure.paths, self._arrays, arrays, "the tangent", theirs)
-            or (self._origin and self._origin.mismatch(origin, structure))
-        )
+        found = self._structure.mismatch(structure, "the tangent", theirs)
+        if not found:
+            found = shape_mismatch(structure.paths, self._arrays, arrays, "the tangent", theirs)
+        if not found and self._origin is not None:
+            found = self._origin.mismatch(origin, structure)
         if found:
             raise StructureError(found + STALE)
 
@@ -179,19 +203,20 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         arrays = map_rows(operation, self._arrays, other._arrays)
         return Tangent(self._structure, arrays, used, self._origin or other._origin)
 
-    def _scale(self, operation: Callable[[jax.Array, jax.Array], jax.Array], scalar: jax.Array) -> "Tangent":
-        if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array) or np.ndim(
-            scalar
-        ):
+    def _scale(self, operation: Callable[[jax.Array, ArrayLike], jax.Array], scalar: ArrayLike) -> "Tangent":
+        is_numeric = isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array)
+        if not is_numeric or np.ndim(scalar):
             raise BadTypeError(f"a Tangent is scaled by a scalar, got {describe(scalar)}. See also dot().")
         if jnp.iscomplexobj(scalar) and not all(map(jnp.iscomplexobj, self._arrays)):
             raise BadTypeError("a complex scalar cannot scale the tangent of real parameters.")
         scaled = map_rows(lambda array: operation(_widen(array), scalar).astype(array.dtype), self._arrays)
         # The zeros of an unused parameter stay zeros, also when divided by a norm of zero.
-        triples = zip(self._used, self._arrays, scaled, strict=True)
-        arrays = [
-            new if used is True else jnp.where(used | (old != 0), new, old) for used, old, new in triples
-        ]
+        arrays = []
+        for used, old, new in zip(self._used, self._arrays, scaled, strict=True):
+            if used is True:
+                arrays.append(new)
+            else:
+                arrays.append(jnp.where(used | (old != 0), new, old))
         return Tangent(self._structure, arrays, self._used, self._origin)
 
     def under(self, path: str) -> "Tangent":
@@ -209,16 +234,19 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         """
         prefix = f"{path}/" if path != "" else ""
         picked = [number for number, name in enumerate(self) if name.startswith(prefix)]
-        serials = {
-            n[len(prefix) :]: s for n, s in self._structure.serials.items() if f"{n}/".startswith(prefix)
-        }
+        serials = {}
+        for name, numbers in self._structure.serials.items():
+            if f"{name}/".startswith(prefix):  # The submodule may itself be a container.
+                serials[name[len(prefix) :]] = numbers
         if not picked and not serials:
             places = {name.rsplit("/", cut)[0] for name in self for cut in range(1, name.count("/") + 1)}
             raise BadKeyError(
                 f"the tangent has no parameter under '{path}'.{paths.suggestion(str(path), places)}"
             )
-        structure = Structure([self._structure.paths[number][len(prefix) :] for number in picked], serials)
-        return Tangent(structure, [self._arrays[n] for n in picked], [self._flags[n] for n in picked], None)
+        names = [self._structure.paths[number].removeprefix(prefix) for number in picked]
+        arrays = [self._arrays[number] for number in picked]
+        flags = [self._flags[number] for number in picked]
+        return Tangent(Structure(names, serials), arrays, flags, None)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
         """@private"""
@@ -233,16 +261,15 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             return self._arrays
         layout = Layout.of(self._arrays)
         with resumed(self._trace), _where_they_are([*self._arrays, *self._flags]):
-            flags = [
-                self._flags[group[0]]
-                if len(group) == 1
-                else _stacked([self._flags[index] for index in group])
-                for group in layout.groups
-            ]
-            triples = zip(layout.groups, layout.pack(self._arrays), flags, strict=True)
-            return layout.unpack(
-                [(marks.marked if len(p) == 1 else marks.marked_rows)(a, f) for p, a, f in triples]
-            )
+            flags = layout.pack(self._flags, _stacked)
+            packs = layout.pack(self._arrays)
+            marked = []
+            for group, pack, used in zip(layout.groups, packs, flags, strict=True):
+                if len(group) == 1:
+                    marked.append(marks.marked(pack, used))
+                else:
+                    marked.append(marks.marked_rows(pack, used))
+            return layout.unpack(marked)
 
     @classmethod
     def tree_unflatten(cls, structure: Structure, children: Sequence[jax.Array]) -> "Tangent":
@@ -252,35 +279,46 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def _open(self) -> paths.Opened:
         """Through layerseq's own transforms the flags stay exact."""
         structure = self._structure
-        known = tuple(flag if isinstance(flag, bool | None) else ... for flag in self._flags)
+        count = len(self._flags)
+        # A flag that is an array travels as a child, after the arrays. `...` holds its place.
+        static = tuple(flag if isinstance(flag, bool | None) else ... for flag in self._flags)
+        traced = [flag for flag in self._flags if not isinstance(flag, bool | None)]
 
         def build(children: list[jax.Array]) -> Tangent:
-            supply = iter(children[len(known) :])
-            return Tangent(
-                structure, children[: len(known)], [next(supply) if f is ... else f for f in known], None
-            )
+            supply = iter(children[count:])
+            flags = [next(supply) if flag is ... else flag for flag in static]
+            return Tangent(structure, children[:count], flags, None)
 
-        traced = [flag for flag in self._flags if not isinstance(flag, bool | None)]
-        return paths.Opened([*self._arrays, *traced], (structure, known), build)
+        return paths.Opened([*self._arrays, *traced], (structure, static), build)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tangent, (self._structure, self._arrays, self._flags, None)
 
 
-def _where_they_are(values: Sequence[jax.Array]) -> contextlib.AbstractContextManager[None]:
+def _where_they_are(values: Sequence[object]) -> contextlib.AbstractContextManager[None]:
     """Keeps operations on concrete arrays out of any trace that happens to be active."""
-    return contextlib.nullcontext() if any(map(is_tracer, values)) else jax.ensure_compile_time_eval()
+    if any(map(is_tracer, values)):
+        return contextlib.nullcontext()
+    return jax.ensure_compile_time_eval()
 
 
-def _stacked(flags: list[Used]) -> jax.Array:
-    return np.array(flags) if all(isinstance(flag, bool) for flag in flags) else stack(flags)
+def _stacked(flags: list[Any]) -> Array:
+    if all(isinstance(flag, bool) for flag in flags):
+        return np.array(flags)
+    return stack(flags)
 
 
-def _either(a: Used, b: Used) -> Used:
+def _either(a: KnownUse, b: KnownUse) -> KnownUse:
+    """`a or b`, which stays a bool wherever it is known while tracing."""
     if isinstance(a, bool):
         return a or b
-    return _either(b, a) if isinstance(b, bool) else jnp.logical_or(a, b)
+    if isinstance(b, bool):
+        return b or a
+    return jnp.logical_or(a, b)
 
 
 def _widen(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
+    """Sums and products overflow too soon in half precision."""
+    if array.dtype.itemsize < 4:
+        return array.astype(jnp.float32)
+    return array

@@ -1,5 +1,6 @@
 """Reads, sets and deletes what lies at a path, through containers, attributes, lists and dicts."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from layerseq.upstream.flax import BOOKKEEPING, DATA_FLAGS, flags_of
 class Location(NamedTuple):
     """A place in `holder`, which itself lies in `above`. For a container's layer, `label` is its position."""
 
-    holder: Node
+    holder: Any  # a module, or a pytree of any class
     label: Label
     value: Any
     above: "Location | None"
@@ -29,18 +30,19 @@ class Location(NamedTuple):
             return self
         above = self.above.current()
         found = child(above.holder, str(above.label))
-        return self._replace(holder=found.value if found else self.holder, above=above)
+        if found is None:
+            return self._replace(above=above)
+        return self._replace(holder=found.value, above=above)
 
     def set(self, value: Any) -> None:
         """Puts a layer or a Variable here."""
         holder = self.holder
         if self.is_layer_of_container or isinstance(holder, list | dict):
             holder[self.label] = value
-        elif isinstance(holder, paths.Container) and self.label == "merge":
-            holder.merge = value  # type: ignore[attr-defined]
+        elif self._is_merge():  # Its container checks and wraps it.
+            holder.merge = value
         elif isinstance(holder, nnx.Pytree):
-            is_data = paths.is_node(value) or (nnx.has_data(value) and (callable(value) or self._is_data()))
-            setattr(holder, str(self.label), nnx.data(value) if is_data else nnx.static(value))
+            setattr(holder, str(self.label), self._as_attribute(value))
         else:
             self._replace_holder(with_child(holder, self.label, value))
 
@@ -50,8 +52,9 @@ class Location(NamedTuple):
         if self.is_layer_of_container or isinstance(holder, list | dict):
             del holder[self.label]
         elif isinstance(holder, nnx.List) or type(holder) is tuple:  # Flax's own `del` loses items.
-            self._replace_holder(type(holder)([item for i, item in enumerate(holder) if i != self.label]))
-        elif isinstance(holder, paths.Container) and self.label == "merge":
+            kept = [item for position, item in enumerate(holder) if position != self.label]
+            self._replace_holder(type(holder)(kept))
+        elif self._is_merge():
             self.set(None)
         elif isinstance(holder, nnx.Pytree):
             delattr(holder, str(self.label))
@@ -60,8 +63,20 @@ class Location(NamedTuple):
                 f"'{self.label}' is a field of a {type(holder).__name__}, and cannot be deleted."
             )
 
+    def _is_merge(self) -> bool:
+        return isinstance(self.holder, paths.Container) and self.label == "merge"
+
+    def _as_attribute(self, value: Any) -> Any:
+        """`value`, marked as data or as static. Unmarked, Flax would treat it like the value before it."""
+        if paths.is_node(value):
+            return nnx.data(value)
+        if nnx.has_data(value) and (callable(value) or self._is_data()):
+            return nnx.data(value)
+        return nnx.static(value)
+
     def _is_data(self) -> bool:
-        return dict(flags_of(vars(self.holder)[DATA_FLAGS])).get(str(self.label), True)
+        flags = dict(flags_of(vars(self.holder)[DATA_FLAGS]))
+        return flags.get(str(self.label), True)
 
     def _replace_holder(self, holder: Node) -> None:
         assert self.above is not None
@@ -71,10 +86,12 @@ class Location(NamedTuple):
         """A function that undoes any `set` or `delete` of this location."""
         holder = self.holder
         if isinstance(holder, list):
-            return lambda old=list(holder): holder.__setitem__(slice(None), old)  # type: ignore[misc]
-        if isinstance(holder, dict | nnx.Pytree):
-            contents = holder if isinstance(holder, dict) else vars(holder)
-            return lambda old=dict(contents): contents.update(old)  # type: ignore[misc]
+            return functools.partial(holder.__setitem__, slice(None), list(holder))
+        if isinstance(holder, dict):
+            return functools.partial(holder.update, dict(holder))
+        if isinstance(holder, nnx.Pytree):
+            return functools.partial(vars(holder).update, dict(vars(holder)))
+        # Any other holder is not changed, but replaced in its own.
         assert self.above is not None
         return self.above.restorer()
 
@@ -92,27 +109,48 @@ def with_child(holder: Node, label: Label, value: Any) -> Any:
 def child(holder: Node, part: str, above: Location | None = None) -> Location | None:
     """The location of `holder` that one part of a path names, or None."""
     if isinstance(holder, paths.Container):
-        position = (
-            holder._names.index(part) if part in holder._names else int(part) if part.isdecimal() else -1
-        )
-        if 0 <= position < len(holder._layers):
+        position = _position_of(holder, part)
+        if position is not None:
             return Location(holder, position, paths.unwrapped(holder._layers[position]), above)
     if isinstance(holder, nnx.Pytree):
-        value = vars(holder).get(part)
-        is_shown = part not in BOOKKEEPING and not (isinstance(holder, paths.Container) and part[:1] == "_")
-        if is_shown and not isinstance(value, int | float | str | None):
-            return Location(holder, int(part) if isinstance(holder, nnx.List) else part, value, above)
+        return _attribute(holder, part, above)
+    if isinstance(holder, nnx.Variable):
         return None
-    found = [] if isinstance(holder, nnx.Variable) else paths.children(holder)
-    return next((Location(holder, label, value, above) for label, value in found if str(label) == part), None)
+    for label, value in paths.children(holder):
+        if str(label) == part:
+            return Location(holder, label, value, above)
+    return None
+
+
+def _position_of(container: paths.Container, part: str) -> int | None:
+    if part in container._names:
+        return container._names.index(part)
+    if part.isdecimal() and int(part) < len(container._layers):
+        return int(part)
+    return None
+
+
+def _attribute(module: nnx.Pytree, name: str, above: Location | None) -> Location | None:
+    is_storage = isinstance(module, paths.Container) and name.startswith("_")
+    if is_storage or name in BOOKKEEPING:
+        return None
+    value = vars(module).get(name)
+    if isinstance(value, int | float | str | None):  # It is a setting, or is not there.
+        return None
+    if isinstance(module, nnx.List):  # Flax keeps its items in attributes named by their positions.
+        return Location(module, int(name), value, above)
+    return Location(module, name, value, above)
 
 
 def find(root: Node, path: str) -> Location | None:
     """The location at a path, or None."""
+    holder = root
     location = None
     for part in path.split("/"):
-        if (location := child(root if location is None else location.value, part, location)) is None:
+        location = child(holder, part, location)
+        if location is None:
             return None
+        holder = location.value
     return location
 
 
@@ -120,7 +158,8 @@ def at(root: Node, path: str) -> Location:
     """The location at a path, or an error that suggests the nearest."""
     if not isinstance(path, str):
         raise BadTypeError(f"a path is a string such as 'body/0', got {path!r}.")
-    if (location := find(root, path)) is None:
+    location = find(root, path)
+    if location is None:
         raise BadKeyError(f"the model has nothing at '{path}'.{paths.suggestion(path, known_paths(root))}")
     return location
 
@@ -128,5 +167,9 @@ def at(root: Node, path: str) -> Location:
 def known_paths(root: Node) -> Iterator[str]:
     """The paths of the modules, Variables and functions under `root`."""
     for parts, node in paths.walk(root):
-        labels = paths.labels_of(node) if isinstance(node, paths.Container) else []
-        yield from filter(None, (paths.join(parts), *(paths.join((*parts, label)) for label in labels)))
+        path = paths.join(parts)
+        if path:
+            yield path
+        if isinstance(node, paths.Container):  # The walk leaves out functions.
+            for label in paths.labels_of(node):
+                yield paths.join((*parts, label))

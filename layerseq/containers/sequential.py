@@ -1,7 +1,7 @@
 """`Sequential`, `Residual` and the fold that they share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ from layerseq.containers.layer_list import LayerList
 from layerseq.containers.remat import checkpointed
 from layerseq.errors import BadValueError
 from layerseq.packs.runs import Pack, require_pack
-from layerseq.paths import Keywords, Layer
+from layerseq.paths import Keywords, Label, Layer
 from layerseq.rolling import scope
 from layerseq.rolling.remat import segment_length
 from layerseq.rolling.scope import Remat
@@ -124,7 +124,8 @@ class Residual(Chain):
 
     def __call__(self, x: PyTree, /, **kwargs: Any) -> PyTree:
         y = self._run(x, kwargs)
-        if len({jax.tree.structure(x), jax.tree.structure(y)}) > 1:
+        structures = {jax.tree.structure(x), jax.tree.structure(y)}
+        if len(structures) > 1:
             raise BadValueError(f"Residual cannot add its layers' output {describe(y)} to {describe(x)}.")
         return jax.tree.map(lambda a, b: a + b, x, y)
 
@@ -160,27 +161,50 @@ def _collect(outputs: list[PyTree], kwargs: Keywords, x: PyTree, layer: Layer) -
     return outputs[-1]
 
 
-def _fold(owner: Any, layers: list[Any], carry: PyTree, step: Callable[[Any, Any], Any]) -> PyTree:
+def _fold(owner: Iterable[Any], layers: list[Any], carry: PyTree, step: Callable[[Any, Any], Any]) -> PyTree:
     """The plain loop that defines every result. Its scopes tell the roller where each layer begins."""
-    labels = paths.labels_of(owner) if isinstance(owner, paths.Container) else range(len(layers))
-    active = scope.current()
-    pack, remat = (owner.pack, owner.remat) if isinstance(owner, Chain) else (active and active.pack, None)
-    # Another transform may differentiate before the roller sees the trace, and needs real checkpoints.
-    is_direct = scope.is_direct()
-    fold = scope.Fold(pack, remat if is_direct else None, len(layers)) if active else None
-    remat = remat if is_tracing() and not is_direct else None
+    labels: Sequence[Label] = range(len(layers))
+    if isinstance(owner, paths.Container):
+        labels = paths.labels_of(owner)
+    fold = _fold_for_roller(owner, len(layers))
+    remat = _remat_without_roller(owner)
 
-    def one(carry: PyTree, position: int) -> PyTree:
+    def run_layer(carry: PyTree, position: int) -> PyTree:
         layer = layers[position]
         with inside_layer(owner, labels[position], layer, carry, fold):
             if remat is None:
                 return step(carry, layer)
             return checkpointed(lambda: step(carry, layer), (carry, layer, step), remat)
 
+    def run_layers(carry: PyTree, positions: range) -> PyTree:
+        for position in positions:
+            carry = run_layer(carry, position)
+        return carry
+
     if remat != "sqrt":
-        return functools.reduce(one, range(len(layers)), carry)
+        return run_layers(carry, range(len(layers)))
     length = segment_length(len(layers))
     for start in range(0, len(layers), length):
-        segment = functools.partial(functools.reduce, one, range(len(layers))[start : start + length], carry)
-        carry = checkpointed(segment, (carry, layers[start : start + length], step), remat)
+        stop = min(start + length, len(layers))
+        segment = functools.partial(run_layers, carry, range(start, stop))
+        carry = checkpointed(segment, (carry, layers[start:stop], step), remat)
     return carry
+
+
+def _fold_for_roller(owner: object, count: int) -> scope.Fold | None:
+    """What the roller is told of a loop, or None outside a trace that will be rolled."""
+    active = scope.current()
+    if active is None:
+        return None
+    if not isinstance(owner, Chain):
+        return scope.Fold(active.pack, None, count)
+    if scope.is_direct():
+        return scope.Fold(owner.pack, owner.remat, count)
+    return scope.Fold(owner.pack, None, count)
+
+
+def _remat_without_roller(owner: object) -> Remat:
+    """Another transform may differentiate before the roller sees the trace, and needs real checkpoints."""
+    if isinstance(owner, Chain) and is_tracing() and not scope.is_direct():
+        return owner.remat
+    return None

@@ -2,11 +2,10 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from flax import nnx
 
 from layerseq import paths
@@ -15,13 +14,15 @@ from layerseq.arrays import Leaf, PyTree, describe
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
-from layerseq.packs.runs import FEWEST_REPEATS, find_runs
+from layerseq.packs.runs import FEWEST_REPEATS, Run, find_runs
 from layerseq.rolling import scope
 from layerseq.rolling.planner import Found, Planner
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.steps import Step
 from layerseq.runtime.lending import changed_leaves
 from layerseq.upstream import jaxprs, traces
+
+Item = TypeVar("Item")
 
 _MOST_DIFFERENCES = 3
 
@@ -46,25 +47,28 @@ class Explanation(Tabular):
         self.rows = rows
 
     def _contents(self) -> tuple[Sequence[str], Sequence[Sequence[str]], str]:
-        lines = [
-            [
-                f"{row.path}[{row.start}:{row.stop}]",
-                f"{row.repeats} x ({', '.join(row.pattern)})",
-                _result(row),
-            ]
-            for row in self.rows
-        ]
+        lines = []
+        for row in self.rows:
+            layers = f"{row.path}[{row.start}:{row.stop}]"
+            pattern = f"{row.repeats} x ({', '.join(row.pattern)})"
+            lines.append([layers, pattern, _result(row)])
+        return ["layers", "pattern", "result"], lines, self._caption()
+
+    def _caption(self) -> str:
+        if not self.rows:
+            return "no runs of like layers"
         count = sum(row.packed for row in self.rows)
-        caption = (
-            f"{count} packed {'run' if count == 1 else 'runs'}" if self.rows else "no runs of like layers"
-        )
-        return ["layers", "pattern", "result"], lines, caption
+        if count == 1:
+            return "1 packed run"
+        return f"{count} packed runs"
 
 
 def _result(row: Verdict) -> str:
     if row.packed:
         return "packed"
-    return f"not packed: {row.reason}." + (f" Fix: {row.fix}." if row.fix else "")
+    if row.fix:
+        return f"not packed: {row.reason}. Fix: {row.fix}."
+    return f"not packed: {row.reason}."
 
 
 def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explanation:
@@ -87,11 +91,16 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
         A table, whose `rows` have `path`, `start`, `stop`, `pattern`, `repeats`, `packed`, `reason` and
         `fix`.
     """
-    graph, settings = Graph((model, (x, *inputs), kwargs)), Scope("auto", held_twice=True, order=1)
-    # A scalar argument keeps its value, so that a Switch calls the branch that it names.
-    traced = {i: leaf for i, leaf in enumerate(graph.leaves) if i >= graph.starts[0] or np.ndim(leaf)}
+    graph = Graph((model, (x, *inputs), kwargs))
+    settings = Scope("auto", held_twice=True, order=1)
+    traced = {}
+    for index, leaf in enumerate(graph.leaves):
+        # A scalar argument keeps its value, so that a Switch calls the branch that it names.
+        is_argument = index < graph.starts[0]
+        if not is_argument or getattr(leaf, "ndim", 0):
+            traced[index] = leaf
 
-    def trace(traced: dict[int, Leaf]) -> list[Any]:
+    def trace(traced: dict[int, Leaf]) -> list[Leaf]:
         copy = graph.copy([traced.get(index, leaf) for index, leaf in enumerate(graph.leaves)])
         with scope.entered(settings):
             before = Graph(copy)
@@ -100,12 +109,18 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
 
     found: list[Found] = []
     with traces.fresh_caches():
-        steps = Planner(settings, found).plan(jax.make_jaxpr(trace)(traced)).values.steps
+        jaxpr = jax.make_jaxpr(trace)(traced)
+        plan = Planner(settings, found).plan(jaxpr)
     lists = _lists(tree(model))
-    rows = [row for run in found if (row := _row(run, lists))]
-    rows += _unlike(steps, lists, rows)
+    rows = []
+    for run in found:
+        verdict = _verdict_on(run, lists)
+        if verdict is not None:
+            rows.append(verdict)
+    rows += _unlike(plan.values.steps, lists, rows)
     order = {paths.join(parts): number for number, parts in enumerate(lists)}
-    return Explanation(sorted(dict.fromkeys(rows), key=lambda row: (order.get(row.path, 0), row.start)))
+    distinct = dict.fromkeys(rows)
+    return Explanation(sorted(distinct, key=lambda row: (order.get(row.path, 0), row.start)))
 
 
 Lists = dict[paths.Parts, list[Place]]
@@ -120,85 +135,147 @@ def _lists(root: Place) -> Lists:
 
 
 def _marks(step: Step) -> list[paths.Parts]:
+    """The paths of the layers that a step lies in, outermost first."""
     return [mark.parts for mark in jaxprs.scopes_of(step.equation, Mark)]
 
 
-def _row(run: Found, lists: Lists) -> Verdict | None:
+def _verdict_on(run: Found, lists: Lists) -> Verdict | None:
     """A run in terms of the layers that its first two repeats lie in."""
-    size = len(run.steps) // run.repeats
-    pairs = zip(map(_marks, run.steps[:size]), map(_marks, run.steps[size:]), strict=False)
-    moves = [next(((a, b) for a, b in zip(*pair, strict=False) if a != b), None) for pair in pairs]
-    siblings = [(a, b) for a, b in filter(None, moves) if a[:-1] == b[:-1]]
-    fix = None
-    if run.obstacle:
-        where = "" if run.in_container else " in ls.jit or ls.fit"
-        fix = 'use pack="auto"' if "pack=False" in run.obstacle else f"use pack=True{where} to scan it anyway"
-    if not siblings:  # It is a loop over something other than layers.
-        path = paths.join([(), *_marks(run.steps[0])][-1])
-        return (
-            None
-            if fix
-            else Verdict(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
-        )
-    parent = collections.Counter(a[:-1] for a, _ in siblings).most_common(1)[0][0]
-    position = {place.parts: number for number, place in enumerate(lists[parent])}
-    firsts = [(position[a], position[b] - position[a]) for a, b in siblings if a[:-1] == parent]
-    stride = collections.Counter(stride for _, stride in firsts).most_common(1)[0][0]
+    moves = _moves(run)
+    if not moves:
+        return _verdict_without_layers(run)
+    [parent] = _commonest([first[:-1] for first, _ in moves], 1)
+    places = lists[parent]
+    position = {place.parts: number for number, place in enumerate(places)}
+    pairs = [(position[first], position[second]) for first, second in moves if first[:-1] == parent]
+    [stride] = _commonest([second - first for first, second in pairs], 1)
+    period = abs(stride)
+    length = period * run.repeats
     # A repeat may begin in the middle of a layer: it stands for those that most of it lies in.
-    start = min(n for n, _ in collections.Counter(first for first, _ in firsts).most_common(abs(stride)))
-    start = max(0, min(start + min(stride, 0) * (run.repeats - 1), len(position) - abs(stride) * run.repeats))
-    pattern = tuple(paths.name_of(place.layer) for place in lists[parent][start : start + abs(stride)])
-    stop = min(start + abs(stride) * run.repeats, len(position))
-    return Verdict(paths.join(parent), start, stop, pattern, run.repeats, not run.obstacle, run.obstacle, fix)
+    start = min(_commonest([first for first, _ in pairs], period))
+    if stride < 0:  # The loop goes backwards, so its last repeat comes first in the list.
+        start -= length - period
+    start = max(0, min(start, len(position) - length))
+    stop = min(start + length, len(position))
+    pattern = tuple(paths.name_of(place.layer) for place in places[start : start + period])
+    is_packed = not run.obstacle
+    return Verdict(paths.join(parent), start, stop, pattern, run.repeats, is_packed, run.obstacle, _fix(run))
 
 
-def _unlike(steps: list[Step], lists: Lists, rows: list[Verdict]) -> Iterator[Verdict]:
+def _moves(run: Found) -> list[tuple[paths.Parts, paths.Parts]]:
+    """For each step that is repeated in a sibling of its layer, the paths of the two."""
+    size = len(run.steps) // run.repeats
+    moves = []
+    for step, repeat in zip(run.steps[:size], run.steps[size:], strict=False):
+        for first, second in zip(_marks(step), _marks(repeat), strict=False):
+            if first == second:
+                continue
+            if first[:-1] == second[:-1]:
+                moves.append((first, second))
+            break
+    return moves
+
+
+def _commonest(items: list[Item], count: int) -> list[Item]:
+    return [item for item, _ in collections.Counter(items).most_common(count)]
+
+
+def _verdict_without_layers(run: Found) -> Verdict | None:
+    """A loop over something other than layers is listed only if it is packed."""
+    if run.obstacle:
+        return None
+    marks = _marks(run.steps[0])
+    path = paths.join(marks[-1]) if marks else ""
+    size = len(run.steps) // run.repeats
+    return Verdict(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
+
+
+def _fix(run: Found) -> str | None:
+    if not run.obstacle:
+        return None
+    if "pack=False" in run.obstacle:
+        return 'use pack="auto"'
+    if run.in_container:
+        return "use pack=True to scan it anyway"
+    return "use pack=True in ls.jit or ls.fit to scan it anyway"
+
+
+def _unlike(steps: list[Step], lists: Lists, known: list[Verdict]) -> list[Verdict]:
     """Layers that look like a run by their types, and whose traces are not."""
-    traced = collections.defaultdict(list)
+    steps_in = collections.defaultdict(list)
     for step in steps:
         for parts in _marks(step):
-            traced[parts].append(step)
-    known, repeated = list(rows), set[paths.Parts]()
+            steps_in[parts].append(step)
+    verdicts: list[Verdict] = []
+    repeated: set[paths.Parts] = set()  # The layers of a known run after its first repeat.
     for parent, places in lists.items():
         if any(parent[:length] in repeated for length in range(len(parent) + 1)):
             continue
-        path, names = paths.join(parent), [paths.name_of(place.layer) for place in places]
-        row_of = {i: row for row in known if row.path == path for i in range(row.start, row.stop)}
-        repeated.update(places[i].parts for i, row in row_of.items() if i >= row.start + len(row.pattern))
-        for run in find_runs(
-            [(name, len(place.children)) for name, place in zip(names, places, strict=True)]
-        ):
-            pairs = [(a, a + run.period) for a in range(run.start, run.stop - run.period)]
-            apart = [(a, b) for a, b in pairs if a not in row_of or b not in row_of]
-            reasons = [(a, _why(a, b, traced[places[a].parts], traced[places[b].parts])) for a, b in apart]
-            known_reasons = [(a, why) for a, why in reasons if why and run.repeats >= FEWEST_REPEATS]
-            is_whole = row_of.keys().isdisjoint(range(run.start, run.stop))
-            for a, why in known_reasons[: 1 if is_whole else _MOST_DIFFERENCES]:
-                start, repeats = (
-                    (run.start, run.repeats) if is_whole else (min(a, run.stop - 2 * run.period), 2)
-                )
-                pattern = tuple(names[start : start + run.period])
-                yield Verdict(path, start, start + run.period * repeats, pattern, repeats, False, *why)
+        path = paths.join(parent)
+        covered = {i: row for row in known if row.path == path for i in range(row.start, row.stop)}
+        for position, row in covered.items():
+            if position >= row.start + len(row.pattern):
+                repeated.add(places[position].parts)
+        names = [paths.name_of(place.layer) for place in places]
+        kinds = [(name, len(place.children)) for name, place in zip(names, places, strict=True)]
+        layer_steps = [steps_in[place.parts] for place in places]
+        for run in find_runs(kinds):
+            if run.repeats >= FEWEST_REPEATS:
+                verdicts.extend(_breaks_in(run, path, names, layer_steps, covered.keys()))
+    return verdicts
 
 
-def _why(a: int, b: int, ours: list[Step], theirs: list[Step]) -> tuple[str, str | None] | None:
+def _breaks_in(
+    run: Run, path: str, names: list[str], steps: list[list[Step]], covered: Set[int]
+) -> Iterator[Verdict]:
+    """Why layers of like types were not rolled as one. Those at `covered` lie in runs that were found."""
+    differences = []
+    for a in range(run.start, run.stop - run.period):
+        b = a + run.period
+        if a in covered and b in covered:
+            continue
+        if steps[a] or steps[b]:
+            differences.append((a, _why(a, b, steps[a], steps[b])))
+
+    def verdict(start: int, repeats: int, reason: str, fix: str | None) -> Verdict:
+        pattern = tuple(names[start : start + run.period])
+        return Verdict(path, start, start + run.period * repeats, pattern, repeats, False, reason, fix)
+
+    if covered.isdisjoint(range(run.start, run.stop)):  # The first difference speaks for all of it.
+        for _, why in differences[:1]:
+            yield verdict(run.start, run.repeats, *why)
+        return
+    last_pair = run.stop - 2 * run.period
+    for a, why in differences[:_MOST_DIFFERENCES]:
+        yield verdict(min(a, last_pair), 2, *why)
+
+
+def _why(a: int, b: int, ours: list[Step], theirs: list[Step]) -> tuple[str, str | None]:
     """Where the traces of two layers first differ, and the fix."""
-    if not ours and not theirs:
-        return None
     which = f"layers {a} and {b}"
     for number, (x, y) in enumerate(itertools.zip_longest(ours, theirs)):
         if x and y and x.token == y.token:
             continue
-        one, other = _show(x), _show(y)
-        if not number and x and y and _inputs(x)[:1] != _inputs(y)[:1] and one.split()[0] == other.split()[0]:
+        if number == 0 and x and y and _has_another_input(x, y):
             change = f"{_inputs(x)[0]} becomes {_inputs(y)[0]}"
             return f"the carry keeps changing: {change}", "carry only arrays of fixed shape and dtype"
         inner = max((_marks(step)[-1] for step in (x, y) if step), key=len)
-        contrast = (
-            f"{one} against {other}" if one != other else f"{one} with another setting, rule or callback"
-        )
-        return f"{which} first differ in '{paths.join(inner)}': {contrast}", "let only their numbers differ"
+        reason = f"{which} first differ in '{paths.join(inner)}': {_contrast(x, y)}"
+        return reason, "let only their numbers differ"
     return f"{which} do the same, but to inputs that come from different places", None
+
+
+def _has_another_input(x: Step, y: Step) -> bool:
+    """Whether two steps are one operation, on first inputs of different types."""
+    is_one_operation = _show(x).split()[0] == _show(y).split()[0]
+    return is_one_operation and _inputs(x)[:1] != _inputs(y)[:1]
+
+
+def _contrast(x: Step | None, y: Step | None) -> str:
+    one, other = _show(x), _show(y)
+    if one == other:
+        return f"{one} with another setting, rule or callback"
+    return f"{one} against {other}"
 
 
 def _inputs(step: Step) -> list[str]:
@@ -209,6 +286,8 @@ def _show(step: Step | None) -> str:
     if step is None:
         return "nothing"
     inner = jaxprs.called_by(step.equation)
-    name = inner.eqns[0].params.get("name") if inner and len(inner.eqns) == 1 else None
-    name = step.equation.params.get("name", name) or step.equation.primitive.name
+    inner_name = None
+    if inner and len(inner.eqns) == 1:  # A wrapper with no name of its own goes by the function in it.
+        inner_name = inner.eqns[0].params.get("name")
+    name = step.equation.params.get("name", inner_name) or step.equation.primitive.name
     return f"{name} of {', '.join(_inputs(step))}"

@@ -182,11 +182,14 @@ def traverse(root: Node, below: Callable[[Visit], Sequence[Child]], *, each_path
     pending = [Visit((), root, None, 0)]
     while pending:
         visit = pending.pop()
-        if id(visit.value) in seen and (not each_path or visit.closes_cycle()):
+        identity = id(visit.value)
+        if identity in seen and (not each_path or visit.closes_cycle()):
             continue
-        seen[id(visit.value)] = visit.value
+        seen[identity] = visit.value
         yield visit
         found = below(visit)
+        if not found:
+            continue
         number = len(found)
         for label, child in reversed(found):  # The last to be pushed is the next to be visited.
             number -= 1

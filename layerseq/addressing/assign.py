@@ -225,11 +225,7 @@ def _converted(array: Array, old: Leaf) -> Array:
     """`array` in the dtype and the place of `old`, sharing no memory that can be written to."""
     if isinstance(old, np.ndarray) and not is_tracer(array):
         return np.array(array, old.dtype)
-    dtype = jnp.result_type(old)
-    if isinstance(array, jax.Array):
-        array = jnp.asarray(array, dtype)
-    else:  # A copy, because JAX may take over NumPy's memory.
-        array = np.array(array, dtype)
+    array = _in_dtype(array, jnp.result_type(old))
     if is_tracer(array) or is_tracer(old):
         return jnp.asarray(array)
     sharding = _chosen_sharding(old)
@@ -238,6 +234,12 @@ def _converted(array: Array, old: Leaf) -> Array:
     if isinstance(array, jax.Array) and array.committed:
         array = np.asarray(array)  # Only a trip through the host frees it from its device.
     return jax.device_put(array)
+
+
+def _in_dtype(array: Array, dtype: np.dtype) -> Array:
+    if isinstance(array, jax.Array):
+        return jnp.asarray(array, dtype)
+    return np.array(array, dtype)  # A copy, because JAX may take over NumPy's memory.
 
 
 def _chosen_sharding(leaf: Leaf) -> jax.sharding.Sharding | None:

@@ -1,7 +1,7 @@
 """`capture`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -57,9 +57,8 @@ def capture(
         visits = _Visits()
         hooks = _hooks(recorded, patches, seen, visits)
         output = Tapped(model, hooks)(*args, **kwargs)
-        _warn_unless_called("where", recorded, visits)
-        for entry in patches:
-            _warn_unless_called(f"the patch of '{entry.key}'", entry.layers, visits)
+        for message in _complaints(recorded, patches, visits):
+            warn(message)  # From here, so that it points at the caller's line.
         _require_no_inner_tracers(seen, visits)
         return output, {path: seen[path] for path in recorded if path in seen}
 
@@ -131,10 +130,14 @@ def _hook(
     return output
 
 
-def _warn_unless_called(name: str, matched: dict[str, Any], visits: _Visits) -> None:
-    if visits.called.isdisjoint(matched):
-        first = next(iter(matched))
-        warn(f"{name} had no effect, because the model did not call '{first}' at that path.")
+def _complaints(recorded: dict[str, Any], patches: list[_PatchEntry], visits: _Visits) -> Iterator[str]:
+    """A sentence for `where`, and for each patch, if none of its layers was called."""
+    requests = [("where", recorded)]
+    requests += [(f"the patch of '{entry.key}'", entry.layers) for entry in patches]
+    for name, matched in requests:
+        if visits.called.isdisjoint(matched):
+            first = next(iter(matched))
+            yield f"{name} had no effect, because the model did not call '{first}' at that path."
 
 
 def _require_no_inner_tracers(seen: dict[str, Any], visits: _Visits) -> None:

@@ -96,8 +96,8 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
     traced = {}
     for index, leaf in enumerate(graph.leaves):
         # A scalar argument keeps its value, so that a Switch calls the branch that it names.
-        is_argument = index < graph.starts[0]
-        if not is_argument or getattr(leaf, "ndim", 0):
+        is_scalar_argument = index < graph.starts[0] and getattr(leaf, "ndim", 0) == 0
+        if not is_scalar_argument:
             traced[index] = leaf
 
     def trace(traced: dict[int, Leaf]) -> list[Leaf]:

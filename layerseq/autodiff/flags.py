@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.arrays import Array
 from layerseq.upstream.jaxprs import Equation, types_of
 
 ZERO = 0  # certainly zero
 OTHER = 1  # independent of the cotangent, but perhaps not zero
 LIVE = 2  # depends on the cotangent
 
-Flag = Any
+Flag = int | Array
 
 
 def _library(*flags: Flag) -> Any:
@@ -29,24 +30,33 @@ def _library(*flags: Flag) -> Any:
 def collapse(flag: Flag, rank: int = 0) -> Flag:
     """The highest level over all but the first `rank` axes."""
     if np.ndim(flag) > rank:
-        flag = _library(flag).max(flag, axis=tuple(range(rank, flag.ndim)), initial=ZERO)
+        flag = _library(flag).max(flag, axis=tuple(range(rank, np.ndim(flag))), initial=ZERO)
     return int(flag) if isinstance(flag, np.generic) else flag
 
 
-def per_row(flag: Flag, count: int) -> Flag:
+def _by_row(flag: Array) -> Array:
+    """`collapse(flag, 1)` of a flag that has rows."""
+    if flag.ndim > 1:
+        return _library(flag).max(flag, axis=tuple(range(1, flag.ndim)), initial=ZERO)
+    return flag
+
+
+def per_row(flag: Flag, count: int) -> Array:
     """One level for each of `count` rows."""
     return _library(flag).broadcast_to(collapse(flag, 1), (count,))
 
 
 def row(flag: Flag, position: int) -> Flag:
     """The flag of one row."""
-    return collapse(flag[position], flag.ndim - 1) if np.ndim(flag) else flag
+    if isinstance(flag, int) or flag.ndim == 0:
+        return flag
+    return collapse(flag[position], flag.ndim - 1)
 
 
 def highest(flags: Sequence[Flag]) -> Flag:
     """The rowwise maximum of flags on arrays of one shape."""
     known = max((flag for flag in flags if type(flag) is int), default=ZERO)
-    others = list({id(flag): flag for flag in flags if type(flag) is not int}.values())
+    others = list({id(flag): flag for flag in flags if not isinstance(flag, int)}.values())
     if known == LIVE or not others:
         return known
     if known == ZERO and len(others) == 1:
@@ -84,20 +94,21 @@ def through_rows(equation: Equation, flags: list[Flag]) -> list[Flag] | None:
         if low >= 0 and high >= 0:
             spread = xp.pad(per_row(flags[0], shapes[0][0])[:, None], ((0, 0), (0, interior))).reshape(-1)
             return [xp.pad(spread[: len(spread) - interior], (low, high))]
-    if np.ndim(flags[0]) == 0:
+    first = flags[0]
+    if isinstance(first, int) or first.ndim == 0:
         return None
     if name == "unstack" and params["axis"] == 0:
-        return [row(flags[0], position) for position in range(shapes[0][0])]
+        return [row(first, position) for position in range(shapes[0][0])]
     if name == "rev":
-        return [collapse(flags[0], 1)[:: -1 if 0 in params["dimensions"] else 1]]
+        return [_by_row(first)[:: -1 if 0 in params["dimensions"] else 1]]
     if name == "split" and params["axis"] == 0:
-        return list(xp.split(flags[0], np.cumsum(params["sizes"])[:-1]))
+        return list(xp.split(first, np.cumsum(params["sizes"])[:-1]))
     if name == "slice":
         step = params["strides"][0] if params["strides"] else None
-        return [collapse(flags[0], 1)[params["start_indices"][0] : params["limit_indices"][0] : step]]
+        return [_by_row(first)[params["start_indices"][0] : params["limit_indices"][0] : step]]
     if name == "reshape" and params["dimensions"] is None:
         shape = types_of(equation.outvars)[0].shape
         for rank in range(1, len(shape) + 1):
-            if math.prod(shape[:rank]) == flags[0].size:
-                return [flags[0].reshape(shape[:rank])]
+            if math.prod(shape[:rank]) == first.size:
+                return [first.reshape(shape[:rank])]
     return None

@@ -1,12 +1,13 @@
 """A model's parameters by path, and the structure that tangents and optimizers are checked against."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from layerseq import paths
 from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
@@ -108,7 +109,7 @@ class Parameters:
         for parts, node in paths.walk(model, _refuse_foreign):
             if isinstance(node, paths.Container):
                 serials[paths.join(parts)] = node._serials
-            elif not isinstance(node, nnx.Pytree) and matches(parts, node):
+            elif isinstance(node, nnx.Variable) and matches(parts, node):
                 path = paths.join(parts)
                 if _is_parameter(path, node.get_raw_value()) and found.setdefault(path, node) is not node:
                     raise StructureError(f"two parameters have the path '{path}'. Rename a layer or a key.")
@@ -124,8 +125,7 @@ class Parameters:
 
     def values(self) -> list[jax.Array]:
         """The present value of each, as a JAX array."""
-        raw = [variable.get_raw_value() for variable in self.variables]
-        return [v if isinstance(v, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(v) for v in raw]
+        return [_as_array(variable.get_raw_value()) for variable in self.variables]
 
     def types(self) -> list[ArrayType]:
         """The type of each. It can be read while the arrays are held."""
@@ -136,7 +136,15 @@ class Parameters:
         return [is_frozen(variable) for variable in self.variables]
 
 
-def _refuse_foreign(parts: paths.Parts, value: jax.Array) -> None:
+def _as_array(value: ArrayLike | jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):  # In an abstract model it passes for the array.
+        return cast(jax.Array, value)
+    return jnp.asarray(value)
+
+
+def _refuse_foreign(parts: paths.Parts, value: object) -> None:
     """Raises for weights that look trainable, and would never be trained."""
     if isinstance(value, nnx.Variable):
         raise BadTypeError(f"'{paths.join(parts)}': {mutable_array_error(value)}")
@@ -149,7 +157,7 @@ def _refuse_foreign(parts: paths.Parts, value: jax.Array) -> None:
         )
 
 
-def _is_parameter(path: str, value: jax.Array) -> bool:
+def _is_parameter(path: str, value: object) -> bool:
     if isinstance(value, Placeholder):
         return jnp.issubdtype(value.type.dtype, jnp.inexact)
     if is_array_type(type(value)):

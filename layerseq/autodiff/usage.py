@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import PyTree
+from layerseq.arrays import Array, PyTree
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
 from layerseq.upstream.jaxprs import (
@@ -27,7 +27,7 @@ from layerseq.upstream.primitives import gate_p
 
 def used_outputs(
     jaxpr: Jaxpr, cotangents: Sequence[jax.Array], rows: Sequence[int | None]
-) -> list[jax.Array]:
+) -> list[bool | Array]:
     """Whether each of the first outputs of a pullback is used; for a pack of `rows[i]` rows, each row.
 
     An answer is a bool or a NumPy array if it is known now, and a JAX array if a Switch decides it.
@@ -43,7 +43,7 @@ def used_outputs(
     if contains(jaxpr, _is_gate):
         gated: set[int] = set()
 
-        def decide(constants: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+        def decide(constants: list[jax.Array], cotangents: list[jax.Array]) -> list[bool | Array]:
             body = Body.of(jaxpr)
             body = body._replace(constants=dict(zip(body.constants, constants, strict=True)))
             flags = shaped(_dynamic(body, live, cotangents)[0])
@@ -82,7 +82,7 @@ def _static_equation(equation: Equation, flags: list[Flag]) -> list[Flag]:
 
 
 def _level(equation: Equation, flags: list[Flag]) -> int:
-    levels = [fl.collapse(flag) for flag in flags]
+    levels = [int(fl.collapse(flag)) for flag in flags]
     if LIVE in levels:
         return LIVE
     # A custom rule may return a gradient that ignores the cotangent, so only a proven zero is unused.
@@ -103,8 +103,8 @@ def _static_scan(equation: Equation, flags: list[Flag]) -> list[Flag]:
     constants, carry, sequences = (flags[part] for part in scan_parts(equation))
     carry = [fl.collapse(flag) for flag in carry]
     order = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
-    seen: dict[tuple[int, ...], list[Flag]] = {}
-    emitted: list[jax.Array] = [None] * len(order)
+    seen: dict[tuple[Flag, ...], list[Flag]] = {}
+    emitted: list[list[Flag]] = [[] for _ in order]
     for position in order:
         key = (*carry, *(fl.collapse(fl.row(flag, position)) for flag in sequences))
         if key not in seen:
@@ -144,9 +144,9 @@ def _dynamic_equation(
             flags, outputs = _dynamic(Body.of(equation.params["jaxpr"]), levels, values)
             return [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], outputs
 
-        return over_shards(
-            equation, inside, [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], values
-        )
+        numbers = [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags]
+        levels, outputs = over_shards(equation, inside, numbers, values)
+        return list(levels), outputs
     if equation.primitive.name == "scan":
         return _dynamic_scan(equation, flags, values)
     if equation.primitive.name == "cond":
@@ -181,8 +181,9 @@ def _dynamic_scan(
         return [jnp.asarray(flag, jnp.int32) for flag in flags]
 
     def step(carry: PyTree, row: Any) -> Any:
-        inputs = [[*outer[constants], *carry[i], *row[i]] for i, outer in enumerate((flags, values))]
-        out_flags, out = _dynamic(Body.of(jaxpr), *inputs)
+        in_flags = [*flags[constants], *carry[0], *row[0]]
+        inputs = [*values[constants], *carry[1], *row[1]]
+        out_flags, out = _dynamic(Body.of(jaxpr), in_flags, inputs)
         kept = levels_of([fl.collapse(flag) for flag in out_flags[:count]])
         return (kept, out[:count]), (levels_of(out_flags[count:]), out[count:])
 

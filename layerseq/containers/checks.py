@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import is_key
+from layerseq.arrays import Array, is_key
 from layerseq.errors import LayerseqError
 from layerseq.upstream.primitives import alarm_p
 from layerseq.upstream.traces import is_tracer
@@ -30,7 +30,11 @@ def collecting() -> Iterator[list[LayerseqError]]:
 
 
 def checked(
-    value: Any, failed: jax.Array, error: type[LayerseqError], message: str, detail: jax.Array
+    value: Any,
+    failed: bool | np.bool_ | Array,
+    error: type[LayerseqError],
+    message: str,
+    detail: jax.typing.ArrayLike,
 ) -> Any:
     """`value`, but raises `error(message.format(detail))` if `failed`, now or when compiled code runs."""
     if not is_tracer(failed):
@@ -39,7 +43,7 @@ def checked(
         return value
     failed = alarm_p.bind(failed, jnp.asarray(detail), report=functools.partial(_report, error, message))
 
-    def spoil(leaf: jax.Array) -> Any:  # While failures are collected, NaN keeps the step from being applied.
+    def spoil(leaf: object) -> object:  # While failures are collected, NaN keeps the step from being applied.
         if not isinstance(leaf, jax.Array) or is_key(leaf):
             return leaf
         blank = np.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0

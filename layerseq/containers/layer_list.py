@@ -20,7 +20,7 @@ from layerseq.upstream.traces import is_tracing, trace_id
 _BUILT_IN_TRACE: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def stored(layer: Layer, place: str) -> Any:
+def stored(layer: object, place: str) -> Any:
     """`layer` in the form in which a module can hold it, or an error that names `place`."""
     if isinstance(layer, type):
         raise BadTypeError(f"{place} is the class {layer.__name__}. Pass an instance: {layer.__name__}(...).")

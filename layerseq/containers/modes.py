@@ -2,12 +2,10 @@
 
 from flax import nnx
 
-from layerseq.paths import Layer
-
 MODE_FLAGS = ("deterministic", "use_running_average")
 
 
-def is_evaluating(layer: Layer) -> bool | None:
+def is_evaluating(layer: object) -> bool | None:
     """Whether a layer itself is in eval mode; None if both modes are the same for it."""
     attributes = vars(layer) if isinstance(layer, nnx.Module) else {}
     flags = [attributes[name] for name in MODE_FLAGS if name in attributes]

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,19 @@ from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.paths import Keywords, unwrapped
 
-# A layer with `forward_and_log_det` and `inverse_and_log_det`, or a Sequential of such layers.
-Bijection = Any
 Pair = tuple[jax.Array, jax.Array]  # A value and its log-determinant.
+
+
+class TwoWay(Protocol):
+    """A layer that runs in either direction. Its methods may take keywords too."""
+
+    def forward_and_log_det(self, x: jax.Array, /) -> Pair: ...
+
+    def inverse_and_log_det(self, y: jax.Array, /) -> Pair: ...
+
+
+# The layers in a Sequential must be bijections too, which only `require_invertible` can check.
+Bijection = TwoWay | Sequential
 
 _METHODS = ("forward_and_log_det", "inverse_and_log_det")
 
@@ -57,7 +67,7 @@ def inverse(layer: Bijection, y: jax.Array, **kwargs: Any) -> Pair:
     return _start(layer, y, True, kwargs)
 
 
-def require_invertible(layer: Bijection, parts: paths.Parts = ()) -> None:
+def require_invertible(layer: object, parts: paths.Parts = ()) -> None:
     """Raises, with its path, if `layer` or a layer in it has no inverse."""
     if _is_chain(layer):
         for label, inner in zip(paths.labels_of(layer), layer, strict=True):
@@ -67,7 +77,7 @@ def require_invertible(layer: Bijection, parts: paths.Parts = ()) -> None:
         raise BadTypeError(f"{place} is not invertible: it has no {' and no '.join(missing)}.")
 
 
-def _is_chain(layer: Bijection) -> bool:
+def _is_chain(layer: object) -> TypeGuard[Sequential]:
     """A subclass of Sequential with a call of its own is no plain chain."""
     return isinstance(layer, Sequential) and inspect.unwrap(type(layer).__call__) is Sequential.__call__
 
@@ -115,7 +125,7 @@ def _add(total: jax.Array, value: jax.Array, log_det: jax.Array) -> Pair:
 class Invertible(Router):
     """The base of the built-in invertible layers: a call goes forward."""
 
-    def __call__(self, x: jax.Array, **kwargs: Any) -> jax.Array:
+    def __call__(self: TwoWay, x: jax.Array, **kwargs: Any) -> jax.Array:
         return forward(self, x, **kwargs)[0]
 
     def _receivers(self) -> list[Any]:

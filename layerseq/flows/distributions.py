@@ -1,7 +1,7 @@
 """`Flow` and `Join`, over anything with NumPyro's distribution interface."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,20 @@ from layerseq.errors import BadTypeError, BadValueError
 from layerseq.flows.chain import Bijection, forward, inverse, require_invertible
 
 Shape = tuple[int, ...]
-Distribution = Any  # Anything with NumPyro's interface.
+
+
+class Distribution(Protocol):
+    """As much of NumPyro's interface as a flow needs."""
+
+    @property
+    def batch_shape(self) -> Shape: ...
+
+    @property
+    def event_shape(self) -> Shape: ...
+
+    def sample(self, key: jax.Array, shape: Shape, /) -> jax.typing.ArrayLike: ...
+
+    def log_prob(self, x: jax.Array, /) -> jax.typing.ArrayLike: ...
 
 
 def _size(distribution: Distribution, place: str) -> int:
@@ -83,7 +96,7 @@ class Join(_Vector):
         *parts: Distributions with NumPyro's interface.
     """
 
-    def __init__(self, *parts: Any):
+    def __init__(self, *parts: Distribution):
         if not parts:
             raise BadValueError("Join needs at least one distribution.")
         self.sizes = tuple(_size(part, f"part {number} of Join") for number, part in enumerate(parts))

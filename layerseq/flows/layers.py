@@ -1,6 +1,6 @@
 """The built-in invertible layers. The last axis is the event."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import describe
+from layerseq.arrays import Array, describe
 from layerseq.containers.keywords import route
 from layerseq.containers.layer_list import stored
 from layerseq.errors import BadValueError, require_count
-from layerseq.flows.chain import Bijection, Invertible, Pair
+from layerseq.flows.chain import Invertible, Pair
 from layerseq.paths import Keywords, unwrapped
 
 
-def _require_features(layer: Bijection, x: jax.Array, features: int) -> None:
+def _require_features(layer: Invertible, x: jax.Array, features: int) -> None:
     if jnp.shape(x)[-1:] != (features,):
         raise BadValueError(
             f"{type(layer).__name__} expected {features} features on the last axis, got {describe(x)}."
@@ -72,7 +72,7 @@ class Coupling(Invertible):
             flow's keywords that it has a parameter for, such as `context`.
     """
 
-    def __init__(self, mask: jax.Array, net: Callable[..., Any]):
+    def __init__(self, mask: Array | Sequence[int], net: Callable[..., Any]):
         flags = jnp.asarray(mask)
         if flags.ndim != 1:
             raise BadValueError(f"mask must have one Boolean per feature, got {describe(flags)}.")
@@ -116,7 +116,7 @@ class Permute(Invertible):
         order: Each of 0 to n - 1, once.
     """
 
-    def __init__(self, order: jax.Array):
+    def __init__(self, order: Array | Sequence[int]):
         indices = np.asarray(order)
         if (
             indices.dtype.kind not in "iu"

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,6 @@ from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packs.runs import find_runs
-from layerseq.paths import Node
 
 _FEWEST_FOLDED = 3
 
@@ -183,5 +182,5 @@ def _variables(layer: Any) -> dict[int, Any]:
     return {id(v): v for v in Parameters(layer, nnx.Param).variables} if isinstance(layer, nnx.Pytree) else {}
 
 
-def _count(variables: Node) -> int:
+def _count(variables: Iterable[nnx.Variable[Any]]) -> int:
     return sum(math.prod(np.shape(variable.get_raw_value())) for variable in variables)

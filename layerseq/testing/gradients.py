@@ -132,10 +132,10 @@ def _noise(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def _compare(
     function: Callable[..., Any],
-    point: list[Leaf],
-    direction: list[Leaf],
+    point: list[np.ndarray],
+    direction: list[np.ndarray],
     weights: np.ndarray,
-    gradient: list[Leaf],
+    gradient: list[jax.Array],
 ) -> str | None:
     """What is wrong with the derivative along `direction`, or None if some step size confirms it."""
     reverse = sum(float(np.sum(np.asarray(g) * d).real) for g, d in zip(gradient, direction, strict=True))

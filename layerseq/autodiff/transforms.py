@@ -22,7 +22,7 @@ from layerseq.packs import rows
 from layerseq.packs.layout import Layout
 from layerseq.paths import is_node
 from layerseq.rolling import scope
-from layerseq.rolling.derivatives import Function, differentiated
+from layerseq.rolling.derivatives import Differentiable, differentiated
 from layerseq.runtime.lending import Lending, lend_and_discard
 from layerseq.upstream import jaxprs
 
@@ -31,7 +31,7 @@ Aux = TypeVar("Aux")
 Result = TypeVar("Result")
 
 
-class _Differentiable:
+class _PureCall:
     """A call of `function` on a model, as a pure function of its unfrozen parameters.
 
     Those are differentiated in a copy, so that a function which closes over the model sees constants. All
@@ -56,7 +56,7 @@ class _Differentiable:
 
     def transform(
         self,
-        apply: Callable[[Function, tuple[PyTree, ...]], tuple[Any, ...]],
+        apply: Callable[[Differentiable, tuple[PyTree, ...]], tuple[Any, ...]],
         evaluate: Callable[..., tuple[PyTree, Any]],
         *more: PyTree,
     ) -> tuple[Any, ...]:
@@ -232,9 +232,9 @@ def value_and_grad(
 
     @functools.wraps(f)
     def gradient(model: nnx.Module, *args: Any, **kwargs: Any) -> tuple[Any, Tangent]:
-        call = _Differentiable(f, model, Parameters(model, wrt), (args, kwargs))
+        call = _PureCall(f, model, Parameters(model, wrt), (args, kwargs))
 
-        def apply(run: Function, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+        def apply(run: Differentiable, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
             loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
             (tangent,) = call.pull(pullback, jnp.ones_like(loss), conjugate=True)
             return loss, tangent, aux
@@ -311,13 +311,13 @@ def vjp(
     # The free arguments are primals beside the parameters. The fixed ones travel in the graph.
     free = {index: arg for index, arg in enumerate(args) if _is_differentiable(arg)}
     fixed = [None if index in free else arg for index, arg in enumerate(args)]
-    call = _Differentiable(f, model, Parameters(model, wrt), fixed)
+    call = _PureCall(f, model, Parameters(model, wrt), fixed)
 
     def evaluate(model: nnx.Module, fixed: list[Any], free: dict[int, PyTree]) -> tuple[PyTree, None]:
         arguments = [free.get(index, arg) for index, arg in enumerate(fixed)]
         return f(model, *arguments), None
 
-    def apply(run: Function, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+    def apply(run: Differentiable, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
         return jax.vjp(run, *primals, has_aux=True)
 
     value, pullback, _ = call.transform(apply, evaluate, free)
@@ -360,14 +360,14 @@ def jvp(
     Raises:
         StructureError: If the tangent's paths or shapes are not the model's.
     """
-    call = _Differentiable(f, model, covered_by(tangent, model), args)
+    call = _PureCall(f, model, covered_by(tangent, model), args)
     arrays, _ = align(tangent, model, call.found)
     along = call.packed(arrays)
 
     def evaluate(model: nnx.Module, args: tuple[Any, ...]) -> tuple[PyTree, None]:
         return f(model, *args), None
 
-    def apply(run: Function, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+    def apply(run: Differentiable, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
         (packs,) = primals
         directions = list(map(_like, along, packs))
         return jax.jvp(run, primals, (directions,), has_aux=True)

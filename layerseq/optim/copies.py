@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import PieceKey, working
 
-AVERAGE, MASTER = "ema", "master"
+AVERAGE = "ema"
+MASTER = "master"
+SLOTS = (MASTER, AVERAGE)
 
 
 def has_master(value: jax.Array, options: Options) -> bool:
@@ -17,11 +19,12 @@ def has_master(value: jax.Array, options: Options) -> bool:
 
 
 def initial(values: Mapping[str, jax.Array], options: Options) -> dict[PieceKey, jax.Array]:
-    """Both copies of these weights. An average in 16 bits would round its small steps away."""
+    """Both copies of these weights."""
     pieces: dict[PieceKey, jax.Array] = {}
     for path, value in values.items():
         if options.ema is not None:
-            pieces[AVERAGE, path] = jnp.array(working(value, True), working(value, True).dtype)
+            wide = working(value, wide=True)  # An average in 16 bits would round its small steps away.
+            pieces[AVERAGE, path] = jnp.array(wide, wide.dtype)  # A copy, and not weakly typed.
         if has_master(value, options):
             pieces[MASTER, path] = value.astype(jnp.float32)
     return pieces
@@ -29,7 +32,8 @@ def initial(values: Mapping[str, jax.Array], options: Options) -> dict[PieceKey,
 
 def current_master(master: jax.Array, value: jax.Array, stacked: bool) -> jax.Array:
     """The master, or the weight itself in each row that was written to from outside."""
-    axes = tuple(range(stacked, value.ndim))
+    first_axis = 1 if stacked else 0
+    axes = tuple(range(first_axis, value.ndim))
     is_ours = jnp.all(master.astype(value.dtype) == value, axes, keepdims=True)
     return jnp.where(is_ours, master, value.astype(master.dtype))
 

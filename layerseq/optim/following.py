@@ -13,7 +13,7 @@ from layerseq.errors import StructureError
 from layerseq.optim import migration
 from layerseq.optim.clock import updates_made
 from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, clock_of, link_of, set_link
-from layerseq.optim.settings import Subject
+from layerseq.optim.settings import Signature
 from layerseq.runtime.holding import current_value
 from layerseq.runtime.notices import warn
 from layerseq.upstream.traces import is_tracer, is_tracing
@@ -89,7 +89,7 @@ def _follow(optimizer: OptimizerFields, model: nnx.Module | None, found: Paramet
         require_copy(optimizer, found)
         sources = unmoved
 
-    old, new = optimizer._subject, Subject.of(found)
+    old, new = optimizer._subject, Signature.of(found)
     is_same = sources == unmoved and (new.structure.paths, new.shapes) == (old.structure.paths, old.shapes)
     if not is_same or migration.has_thawed(optimizer, found):
         migration.migrate(optimizer, found, sources)
@@ -114,14 +114,14 @@ def _old_positions(link: Link | None, found: Parameters) -> list[int | None]:
 
 def is_up_to_date(optimizer: OptimizerFields, link: Link, found: Parameters) -> bool:
     """Whether the state fits the present parameters of the optimizer's own module."""
-    if not link.is_of(found.variables) or Subject.of(found) != optimizer._subject:
+    if not link.is_of(found.variables) or Signature.of(found) != optimizer._subject:
         return False
     return not migration.has_thawed(optimizer, found)
 
 
 def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:
     """Raises unless these parameters have the paths and shapes of the optimizer's."""
-    mismatch = optimizer._subject.mismatch(Subject.of(found), "the optimizer", "the model")
+    mismatch = optimizer._subject.mismatch(Signature.of(found), "the optimizer", "the model")
     if mismatch is None:
         return
     if is_tracing() and link_of(optimizer) is None:
@@ -139,6 +139,6 @@ def copy_among(optimizer: OptimizerFields, candidates: Sequence[object]) -> nnx.
         found = Parameters(module, optimizer.wrt)
         if any(position is not None for position in _old_positions(link, found)):
             return None
-        if Subject.of(found) == optimizer._subject:
+        if Signature.of(found) == optimizer._subject:
             alike.append(module)
     return alike[0] if len(alike) == 1 else None

@@ -8,6 +8,7 @@ from layerseq.autodiff.structure import Parameters, Structure
 from layerseq.errors import BadTypeError, BadValueError, require_choice, require_count
 from layerseq.keys import Immutable
 
+# The shape of each parameter, and the name of its dtype.
 Shapes = tuple[tuple[tuple[int, ...], str], ...]
 Counters = Mapping[str, Literal["parameter", "global"]]
 
@@ -27,33 +28,41 @@ class Options(Immutable):
         cls, unused: str, accumulate: int, ema: float | None, master: bool, counters: Counters | None
     ) -> "Options":
         require_choice("unused", unused, "skip", "zero")
-        if ema is not None and (isinstance(ema, bool | str) or not hasattr(ema, "__float__")):
-            raise BadTypeError(f"ema must be a decay such as 0.999, or None; got {ema!r}.")
-        if ema is not None and not 0 <= ema < 1:
-            raise BadValueError(f"ema must be at least 0 and below 1, got {ema}.")
+        decay = _checked_decay(ema)
         if not isinstance(master, bool):
             raise BadTypeError(f"master must be True or False, got {master!r}.")
-        if not isinstance(counters, Mapping | None):
-            raise BadTypeError(f'counters maps a name to "parameter" or "global", got {counters!r}.')
-        for name, scope in (counters or {}).items():
-            require_choice(f"counters[{name!r}]", scope, "parameter", "global")
-        declared = tuple(sorted((counters or {}).items()))
-        return cls(
-            unused,
-            require_count("accumulate", accumulate),
-            ema if ema is None else float(ema),
-            master,
-            declared,
-        )
+        declared = _checked_counters(counters)
+        return cls(unused, require_count("accumulate", accumulate), decay, master, declared)
 
     def with_unused(self, unused: str) -> "Options":
         require_choice("unused", unused, "skip", "zero")
         return dataclasses.replace(self, unused=unused)
 
 
+def _checked_decay(ema: float | None) -> float | None:
+    if ema is None:
+        return None
+    if isinstance(ema, bool | str) or not hasattr(ema, "__float__"):
+        raise BadTypeError(f"ema must be a decay such as 0.999, or None; got {ema!r}.")
+    if not 0 <= ema < 1:
+        raise BadValueError(f"ema must be at least 0 and below 1, got {ema}.")
+    return float(ema)
+
+
+def _checked_counters(counters: Counters | None) -> tuple[tuple[str, str], ...]:
+    """The counters as sorted pairs, which can be hashed."""
+    if counters is None:
+        return ()
+    if not isinstance(counters, Mapping):
+        raise BadTypeError(f'counters maps a name to "parameter" or "global", got {counters!r}.')
+    for name, scope in counters.items():
+        require_choice(f"counters[{name!r}]", scope, "parameter", "global")
+    return tuple(sorted(counters.items()))
+
+
 @dataclasses.dataclass(frozen=True)
-class Subject(Immutable):
-    """The parameters that an optimizer has state for."""
+class Signature(Immutable):
+    """The paths, shapes and dtypes of the parameters that an optimizer has state for."""
 
     structure: Structure
     shapes: Shapes
@@ -62,19 +71,27 @@ class Subject(Immutable):
         return hash(self.structure)
 
     @classmethod
-    def of(cls, found: Parameters) -> "Subject":
+    def of(cls, found: Parameters) -> "Signature":
         return cls(found.structure, tuple((kind.shape, kind.dtype.name) for kind in found.types()))
 
-    def mismatch(self, other: "Subject", ours: str, theirs: str) -> str | None:
+    def mismatch(self, other: "Signature", ours: str, theirs: str) -> str | None:
         """A sentence on how the two differ, or None."""
-        if found := self.structure.mismatch(other.structure, ours, theirs):
-            return found
-        for path, a, b in zip(self.structure.paths, self.shapes, other.shapes, strict=True):
-            if a != b:
+        sentence = self.structure.mismatch(other.structure, ours, theirs)
+        if sentence:
+            return sentence
+        for path, our_type, their_type in zip(self.structure.paths, self.shapes, other.shapes, strict=True):
+            if our_type != their_type:
                 return (
-                    f"'{path}' is {a[1]} of shape {a[0]} in {ours}, but {b[1]} of shape {b[0]} in {theirs}."
+                    f"'{path}' is {_in_words(*our_type)} in {ours}, but {_in_words(*their_type)} in {theirs}."
                 )
         return None
+
+
+Subject = Signature  # The name that `checkpoint/` imports.
+
+
+def _in_words(shape: tuple[int, ...], dtype: str) -> str:
+    return f"{dtype} of shape {shape}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,29 @@
 """Gathers several tangents before one update. This stays outside Optax, which cannot tell idle from zero."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from layerseq.optim.masks import Mask, where_active
 from layerseq.optim.slots import PieceKey
 from layerseq.optim.store import Bucket, Store
-from layerseq.optim.update import Group, Mask, where_active
+from layerseq.optim.update import GroupArrays
 from layerseq.runtime.holding import current_value
 
-_SUM, _USED, _CALLS = "accumulate/sum", "accumulate/used", "accumulate/calls"
+_SUM = "accumulate/sum"  # the sum of a parameter's gradients since the last update
+_USED = "accumulate/used"  # whether any of them was used
+_CALLS = "accumulate/calls"  # how many tangents there were
+SLOTS = (_SUM, _USED, _CALLS)
+
+
+class Gathered(NamedTuple):
+    """What one more tangent makes of the accumulator."""
+
+    groups: list[GroupArrays]  # with their mean gradients
+    due: jax.Array  # whether this call makes an update
+    state: dict[Bucket, jax.Array]  # the new accumulator, which is empty again after an update
 
 
 def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
@@ -18,7 +31,8 @@ def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
     pieces: dict[PieceKey, jax.Array] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
     unused = jnp.zeros((), bool)
     for path, value in values.items():
-        pieces[_SUM, path] = jnp.zeros_like(value, jnp.promote_types(value.dtype, jnp.float32))
+        dtype = jnp.promote_types(value.dtype, jnp.float32)  # A sum in 16 bits would lose small terms.
+        pieces[_SUM, path] = jnp.zeros_like(value, dtype)
         pieces[_USED, path] = unused
     return pieces
 
@@ -29,22 +43,28 @@ def waiting(store: Store) -> int:
 
 
 def gather(
-    groups: Sequence[Group], frozen: Sequence[Mask], state: dict[Bucket, jax.Array], every: int
-) -> tuple[list[Group], jax.Array, dict[Bucket, jax.Array]]:
-    """Moves the accumulator out of `state`, and adds the groups' gradients to it.
-
-    Returns the groups with their mean gradients, whether an update is due, and the new accumulator.
-    """
-    calls = state.pop(Bucket(_CALLS, (None,))) + 1
+    groups: Sequence[GroupArrays], frozen: Sequence[Mask], state: Mapping[Bucket, jax.Array], every: int
+) -> Gathered:
+    """Adds the groups' gradients to the accumulator in `state`."""
+    calls_bucket = Bucket(_CALLS, (None,))
+    calls = state[calls_bucket] + 1
     due = calls == every
-    kept = {Bucket(_CALLS, (None,)): jnp.where(due, 0, calls)}
+    new = {calls_bucket: jnp.where(due, 0, calls)}
     means = []
     for group, is_frozen in zip(groups, frozen, strict=True):
-        sums, flags = Bucket(_SUM, group.paths), Bucket(_USED, group.paths)
-        total, used = state.pop(sums), state.pop(flags)
-        total = where_active(group.active, total + group.gradient.astype(total.dtype), total, sums.stacked)
+        sum_bucket = Bucket(_SUM, group.paths)
+        total = state[sum_bucket]
+        added = total + group.gradient.astype(total.dtype)
+        total = where_active(group.active, added, total, group.stacked)
+
+        # A mask is a vector, but the stored flag of a lone parameter is a scalar.
+        used_bucket = Bucket(_USED, group.paths)
+        used = state[used_bucket]
         used = (used.reshape(-1) | group.active).reshape(used.shape)
-        kept[sums], kept[flags] = jnp.where(due, 0, total), used & ~due
+
+        new[sum_bucket] = jnp.where(due, 0, total)
+        new[used_bucket] = used & ~due
         mean = (total / every).astype(group.gradient.dtype)
-        means.append(group._replace(gradient=mean, active=used.reshape(-1) & jnp.logical_not(is_frozen)))
-    return means, due, kept
+        active = used.reshape(-1) & jnp.logical_not(is_frozen)
+        means.append(group._replace(gradient=mean, active=active))
+    return Gathered(means, due, new)

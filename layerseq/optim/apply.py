@@ -1,21 +1,21 @@
 """Takes one update from a model's Variables to the pure step, and back."""
 
 import collections
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 
 from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
-from layerseq.autodiff.structure import Filter, Parameters
+from layerseq.autodiff.structure import Filter, Parameters, Structure
 from layerseq.autodiff.tangent import Tangent, Used
 from layerseq.optim.fields import OptimizerFields
-from layerseq.optim.step import Inputs, Settings, compiled_step, step, summarise
+from layerseq.optim.masks import Mask, as_vector, summarise
+from layerseq.optim.step import Inputs, Settings, compiled_step, step
 from layerseq.optim.store import Groups
-from layerseq.optim.update import Mask
 from layerseq.packs import runs
 from layerseq.packs.layout import Layout
 from layerseq.paths import Keywords
@@ -33,101 +33,155 @@ def apply(
     optimizer: OptimizerFields, own: Parameters, gradients: list[jax.Array], used: list[Used], extra: Keywords
 ) -> None:
     """Updates the parameters and the optimizer's state."""
-    names, values, frozen, store = own.structure.paths, own.values(), own.frozen(), optimizer._store
+    names = own.structure.paths
+    values = own.values()
+    frozen = own.frozen()
+    store = optimizer._store
     is_eager = not is_tracing()
     if is_eager and not store.index.groups and len(names) > _MOST_UNSTACKED:
         store.regroup(_like_groups(names, values, frozen))
-    stacked, index = store.index.groups or (), own.structure.index
-    apart = sorted(set(names).difference(*stacked))  # In the order of the store's step counts.
-    members = [tuple(index[path] for path in group) for group in stacked] + [(index[path],) for path in apart]
-    layout = Layout(tuple(members), len(names))
-    packs, gradient_packs = layout.pack(values), layout.pack(gradients)
-    flags = [
-        _used_rows([used[i] for i in group], pack)
-        for group, pack in zip(members, gradient_packs, strict=True)
-    ]
-    if is_eager and any(flag is None for flag in used):  # Only the values can tell, and they can be read.
-        used = list(used)
-        for group, rows in zip(members, jax.device_get(flags), strict=True):
-            for i, is_used in zip(group, np.broadcast_to(rows, len(group)).tolist(), strict=True):
-                if used[i] is None and (is_used or marks.can_mark(values[i])):
-                    used[i] = is_used
-    idle = _first_idle(optimizer, names, used, frozen)
-    groups = tuple(tuple(names[i] for i in group) for group in members)
-    settings = Settings(
-        options=optimizer._options,
-        skeleton=optimizer._skeleton,
-        wide=optimizer._wide,
-        edited=optimizer._edited,
-        buckets=store.index.buckets,
-        order=names,
-        groups=groups,
-        idle=idle,
-    )
-    inputs = [
-        Inputs(value, gradient, flag, summarise([frozen[i] for i in group]))
-        for group, value, gradient, flag in zip(members, packs, gradient_packs, flags, strict=True)
-    ]
-    if is_eager:  # Flags become arguments, so that a change of task compiles little.
-        inputs = [
-            given._replace(used=_as_array(given.used, len(group)), frozen=_as_array(given.frozen, len(group)))
-            for given, group in zip(inputs, members, strict=True)
-        ]
-        new, state = jax.block_until_ready(
-            compiled_step(settings, optimizer.tx, extra, inputs, store.arrays())
-        )
-        new, state = as_sharded(new, packs), as_sharded(state, store.arrays())
+
+    layout = _layout_for(store.index.groups or (), own.structure)
+    inputs = _packed_inputs(layout, values, gradients, used, frozen)
+    if is_eager and any(flag is None for flag in used):
+        used = _read_from_values(layout, inputs, values, used)
+    settings = _settings_for(optimizer, names, layout, _first_idle(optimizer, names, used, frozen))
+
+    if is_eager:
+        packs, state = _step_eagerly(settings, optimizer.tx, extra, inputs, store.arrays())
     else:
         with scope.finished("update"):
-            new, state = step(settings, optimizer.tx, extra, inputs, store.arrays())
-    moved = layout.unpack(new)
+            packs, state = step(settings, optimizer.tx, extra, inputs, store.arrays())
+
+    moved = layout.unpack(packs)
     with uninterrupted():
-        for group, after, before in zip(members, new, packs, strict=True):
-            for i in group if after is not before else ():
-                own.variables[i].set_raw_value(moved[i])
+        for group, pack, given in zip(layout.groups, packs, inputs, strict=True):
+            if pack is given.value:  # An idle group must not count as written to.
+                continue
+            for number in group:
+                own.variables[number].set_raw_value(moved[number])
         store.assign(state)
+
+
+def _like_groups(names: tuple[str, ...], values: list[jax.Array], frozen: list[bool]) -> Groups:
+    """The groups of like parameters that are worth stacking."""
+    alike: dict[tuple[Hashable, bool, int], list[str]] = collections.defaultdict(list)
+    for path, value, is_frozen in zip(names, values, frozen, strict=True):
+        if not is_on_host(value):
+            alike[kind_of(value), is_frozen, bytes_of(type_of(value))].append(path)
+    groups = []
+    for (_, _, size), paths in alike.items():
+        if not runs.obstacle("auto", len(paths), size, 0, held_twice=True):
+            groups.append(tuple(paths))
+    return tuple(sorted(groups))
+
+
+def _layout_for(stacked: Groups, structure: Structure) -> Layout:
+    """The layout that stacks the parameters as their state is stacked."""
+    lone = sorted(set(structure.paths).difference(*stacked))  # In the order of the store's step counts.
+    groups = [tuple(structure.index[path] for path in paths) for paths in stacked]
+    groups += [(structure.index[path],) for path in lone]
+    return Layout(tuple(groups), len(structure.paths))
+
+
+def _packed_inputs(
+    layout: Layout, values: list[jax.Array], gradients: list[jax.Array], used: list[Used], frozen: list[bool]
+) -> list[Inputs]:
+    inputs = []
+    for group, value, gradient in zip(
+        layout.groups, layout.pack(values), layout.pack(gradients), strict=True
+    ):
+        used_rows = _used_rows([used[number] for number in group], gradient)
+        frozen_rows = summarise([frozen[number] for number in group])
+        inputs.append(Inputs(value, gradient, used_rows, frozen_rows))
+    return inputs
+
+
+def _used_rows(used: list[Used], gradient: jax.Array) -> Mask:
+    """The flags of one group, read from its values where the tangent was rebuilt."""
+    if all(flag is not None for flag in used):
+        return summarise(used)
+    if len(used) > 1:
+        return marks.rows_are_used(gradient)
+    return marks.is_used(gradient)[None]
+
+
+def _read_from_values(
+    layout: Layout, inputs: list[Inputs], values: list[jax.Array], used: list[Used]
+) -> list[Used]:
+    """`used`, with True or False where only the values could tell. Outside a trace they can be read."""
+    known = list(used)
+    masks = jax.device_get([given.used for given in inputs])
+    for group, mask in zip(layout.groups, masks, strict=True):
+        flags = np.broadcast_to(mask, len(group)).tolist()
+        for number, is_used in zip(group, flags, strict=True):
+            # A lone zero may well be used, so it stays in doubt.
+            if used[number] is None and (is_used or marks.can_mark(values[number])):
+                known[number] = is_used
+    return known
 
 
 def _first_idle(
     optimizer: OptimizerFields, names: tuple[str, ...], used: list[Used], frozen: list[bool]
 ) -> str | None:
     """A parameter that is skipped, or that a Switch may skip. It warns if a counter makes that unclear."""
-    triples = zip(names, used, frozen, strict=True)
-    idle = [path for path, flag, is_frozen in triples if is_frozen or not (flag is True or flag is None)]
-    if not idle or optimizer._options.unused != "skip":
+    if optimizer._options.unused != "skip":
         return None
-    if undeclared := optimizer._skeleton.undeclared():
+    for path, flag, is_frozen in zip(names, used, frozen, strict=True):
+        may_be_unused = flag is not True and flag is not None
+        if is_frozen or may_be_unused:
+            _warn_of_undeclared_counter(optimizer, path)
+            return path
+    return None
+
+
+def _warn_of_undeclared_counter(optimizer: OptimizerFields, idle: str) -> None:
+    undeclared = optimizer._skeleton.undeclared()
+    if undeclared:
         warn(
-            f"'{idle[0]}' is skipped, and the transformation has the counter '{undeclared[0]}', which may "
+            f"'{idle}' is skipped, and the transformation has the counter '{undeclared[0]}', which may "
             f'count its steps or all steps. Say which: counters={{"{undeclared[0]}": "parameter"}} or '
             '"global".'
         )
-    return idle[0]
 
 
-def _as_array(flag: Mask, count: int) -> Any:
-    return np.broadcast_to(flag, count) if isinstance(flag, bool) else flag
+def _settings_for(
+    optimizer: OptimizerFields, names: tuple[str, ...], layout: Layout, idle: str | None
+) -> Settings:
+    return Settings(
+        options=optimizer._options,
+        skeleton=optimizer._skeleton,
+        wide=optimizer._wide,
+        edited=optimizer._edited,
+        buckets=optimizer._store.index.buckets,
+        order=names,
+        groups=tuple(tuple(names[number] for number in group) for group in layout.groups),
+        idle=idle,
+    )
 
 
-def _used_rows(used: list[Used], gradient: jax.Array) -> Any:
-    """The flags of one group, read from its values where the tangent was rebuilt."""
-    if all(flag is not None for flag in used):
-        return summarise(used)
-    return marks.rows_are_used(gradient) if len(used) > 1 else marks.is_used(gradient)[None]
+def _step_eagerly(
+    settings: Settings,
+    tx: optax.GradientTransformation,
+    extra: Keywords,
+    inputs: list[Inputs],
+    state: list[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """`step`, compiled by itself."""
+    # Flags become arguments, so that a change of task compiles little.
+    arguments = []
+    for paths, given in zip(settings.groups, inputs, strict=True):
+        used = as_vector(given.used, len(paths))
+        frozen = as_vector(given.frozen, len(paths))
+        arguments.append(given._replace(used=used, frozen=frozen))
+    # Wait, so that a step that fails raises before anything is written.
+    packs, new_state = jax.block_until_ready(compiled_step(settings, tx, extra, arguments, state))
+    return as_sharded(packs, [given.value for given in inputs]), as_sharded(new_state, state)
 
 
-def _like_groups(names: tuple[str, ...], values: list[jax.Array], frozen: list[bool]) -> Groups:
-    alike = collections.defaultdict(list)
-    for path, value, is_frozen in zip(names, values, frozen, strict=True):
-        if not is_on_host(value):
-            alike[kind_of(value), is_frozen, bytes_of(type_of(value))].append(path)
-    worthwhile = [
-        g for (_, _, size), g in alike.items() if not runs.obstacle("auto", len(g), size, 0, held_twice=True)
-    ]
-    return tuple(sorted(map(tuple, worthwhile)))
-
-
-def warn_of_futility(model: nnx.Module, tangent: Mapping[str, Any], own: Parameters, wrt: Filter) -> None:
+def warn_if_nothing_trains(
+    model: nnx.Module, tangent: Mapping[str, object], own: Parameters, wrt: Filter
+) -> None:
     """Warns if no update of this kind can ever move anything."""
     if not own.variables and wrt is not nnx.Param and Parameters(model, nnx.Param).variables:
         warn(f"wrt={wrt!r} matches no parameter of the model, so nothing trains.")

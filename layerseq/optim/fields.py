@@ -12,8 +12,8 @@ from flax import nnx
 
 from layerseq.autodiff.structure import Filter
 from layerseq.errors import BadTypeError
-from layerseq.optim.settings import Edited, Options, Subject
-from layerseq.optim.slots import PieceKey, Skeleton
+from layerseq.optim.settings import Edited, Options, Signature
+from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
 from layerseq.runtime.following import Follower
 
@@ -45,7 +45,7 @@ class OptimizerFields(Follower):
     wrt: Filter
     _options: Options
     _wide: bool  # whether Optax sees bfloat16 as float32
-    _subject: Subject
+    _subject: Signature
     _skeleton: Skeleton
     _edited: Edited
     _store: Store
@@ -70,9 +70,9 @@ def configure(
 
 def replace_state(
     optimizer: OptimizerFields,
-    subject: Subject,
+    subject: Signature,
     skeleton: Skeleton,
-    pieces: Mapping[PieceKey, jax.Array],
+    pieces: Mapping[PieceKey, ArrayOrStruct],
     edited: Edited,
 ) -> None:
     """Gives the optimizer this state."""

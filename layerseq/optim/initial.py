@@ -1,24 +1,33 @@
 """The state that an optimizer starts with."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import is_on_host, on_device, spread_of, type_of
+from layerseq.arrays import is_on_host, on_device, spread_of
 from layerseq.optim import accumulate, copies
 from layerseq.optim.settings import Options
-from layerseq.optim.slots import PieceKey, Skeleton, dissect, working
-from layerseq.paths import Node
+from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton, dissect, working
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.optax import INJECTED
 from layerseq.upstream.traces import is_tracer
 
-Pieces = dict[PieceKey, jax.Array]
+# The shape of state that a frozen parameter has not needed yet.
+DEFERRED = (0,)
+
+
+class _TracedInit(NamedTuple):
+    """How a fresh state is made. The jaxpr takes the parameters, and gives the pieces in order."""
+
+    skeleton: Skeleton
+    types: dict[PieceKey, ArrayType]
+    jaxpr: jaxprs.Jaxpr
 
 
 def needs_float32(
@@ -28,9 +37,12 @@ def needs_float32(
 
     It casts injected values, and 0.999 would become 1.
     """
-    if options.master or not any(value.dtype == jnp.bfloat16 for value in values):
-        return options.master
-    return not INJECTED.isdisjoint(described(tx, options, False, names, values)[0].kinds)
+    if options.master:
+        return True
+    if not any(value.dtype == jnp.bfloat16 for value in values):
+        return False
+    skeleton, _ = described(tx, options, False, names, values)
+    return not INJECTED.isdisjoint(skeleton.kinds)
 
 
 def described(
@@ -38,11 +50,11 @@ def described(
     options: Options,
     wide: bool,
     names: Sequence[str],
-    values: list[jax.Array],
-) -> tuple[Skeleton, Pieces]:
+    values: Sequence[ArrayOrStruct],
+) -> tuple[Skeleton, dict[PieceKey, ArrayType]]:
     """The skeleton, and the type of each piece of a fresh state. It needs only the types of the values."""
-    skeleton, keys, jaxpr = _traced(tx, options, wide, names, values)
-    return skeleton, dict(zip(keys, jaxpr.out_avals, strict=True))
+    traced = _traced(tx, options, wide, names, values)
+    return traced.skeleton, traced.types
 
 
 def fresh(
@@ -55,51 +67,56 @@ def fresh(
 ) -> tuple[Skeleton, Pieces]:
     """A fresh state. The arrays of the parameters in `deferred` are left empty, and never computed."""
     is_abstract = any(isinstance(value, jax.ShapeDtypeStruct) for value in values)
-    if not (deferred or is_abstract):
+    if not deferred and not is_abstract:
         return _state(tx, options, wide, names, values)
-    skeleton, keys, jaxpr = _traced(tx, options, wide, names, values)
-    kinds = dict(zip(keys, jaxpr.out_avals, strict=True))
-    pieces: Pieces = {
-        key: jnp.zeros(0, kind.dtype)
-        for key, kind in kinds.items()
-        if key[1] in deferred and _can_defer(kind)
-    }
-    if is_abstract:
-        shapes = {
-            key: jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for key, t in kinds.items()
-        }
-        return skeleton, shapes | pieces
-    wanted = [number for number, key in enumerate(keys) if key not in pieces]
-    pieces.update(zip([keys[number] for number in wanted], _some_outputs(jaxpr, values, wanted), strict=True))
-    return skeleton, {key: pieces[key] for key in keys}
+    traced = _traced(tx, options, wide, names, values)
+    pieces: Pieces = {}
+    for (slot, path), kind in traced.types.items():
+        if path in deferred and _can_defer(kind):
+            pieces[slot, path] = jnp.zeros(DEFERRED, kind.dtype)
+        elif is_abstract:
+            pieces[slot, path] = jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+    if not is_abstract:
+        pieces.update(_computed(traced, values, skipped=pieces))
+    return traced.skeleton, {key: pieces[key] for key in traced.types}
 
 
 def _can_defer(kind: ArrayType) -> bool:
     return kind.size > 1 and jnp.issubdtype(kind.dtype, jnp.inexact)
 
 
-def is_deferred(piece: jax.Array, shape: tuple[int, ...]) -> bool:
-    """Whether a piece of state, for a parameter of this shape, is still to be made."""
-    return type_of(piece).shape == (0,) and 0 not in shape
+def is_deferred(piece_shape: tuple[int, ...], parameter_shape: tuple[int, ...]) -> bool:
+    """Whether a piece of state is still to be made. That of an empty parameter is empty by right."""
+    return piece_shape == DEFERRED and 0 not in parameter_shape
 
 
-def placed(pieces: Pieces, variables: dict[str, Node]) -> Pieces:
+def placed(pieces: Pieces, variables: dict[str, nnx.Variable[jax.Array]]) -> Pieces:
     """The pieces, with those of a parameter's shape where its `optimizer_sharding` or its memory says."""
     for (slot, path), piece in pieces.items():
         if path is None or not isinstance(piece, jax.Array) or is_tracer(piece):
             continue
-        variable, value = variables[path], variables[path].get_raw_value()
-        if piece.shape != jnp.shape(value):
+        variable = variables[path]
+        if piece.shape != jnp.shape(variable.get_raw_value()):
             continue
-        if (wanted := variable.get_metadata("optimizer_sharding", None)) is not None:
-            if not isinstance(wanted, NamedSharding):
-                own = getattr(spread_of(value), "mesh", None)
-                mesh = variable.get_metadata("mesh", None) or own or jax.sharding.get_mesh()
-                wanted = NamedSharding(mesh, PartitionSpec(*wanted))
-            pieces[slot, path] = jax.device_put(piece, wanted)
-        elif is_on_host(value):
-            pieces[slot, path] = jax.device_put(piece, value.sharding)
+        sharding = _state_sharding(variable)
+        if sharding is not None:
+            pieces[slot, path] = jax.device_put(piece, sharding)  # In place, which frees the old array.
     return pieces
+
+
+def _state_sharding(variable: nnx.Variable[jax.Array]) -> jax.sharding.Sharding | None:
+    """Where a parameter's state must lie; None if it may stay where Optax made it."""
+    value = variable.get_raw_value()
+    wanted = variable.get_metadata("optimizer_sharding", None)
+    if isinstance(wanted, NamedSharding):
+        return wanted
+    if wanted is not None:
+        own_mesh = getattr(spread_of(value), "mesh", None)
+        mesh = variable.get_metadata("mesh", None) or own_mesh or jax.sharding.get_mesh()
+        return NamedSharding(mesh, PartitionSpec(*wanted))
+    if is_on_host(value):
+        return value.sharding
+    return None
 
 
 def _state(
@@ -109,11 +126,14 @@ def _state(
     names: Sequence[str],
     values: list[jax.Array],
 ) -> tuple[Skeleton, Pieces]:
-    own = dict(zip(names, map(on_device, values), strict=True))
-    tree = {path: working(value, wide) for path, value in own.items()}
+    """Optax's state, with the accumulator and the copies of the weights."""
+    weights = dict(zip(names, map(on_device, values), strict=True))
+    tree = {path: working(value, wide) for path, value in weights.items()}
     skeleton, pieces = dissect(tx.init(tree), tuple(names), dict(options.counters))
-    pieces |= accumulate.initial(tree) if options.accumulate > 1 else {}
-    return skeleton, pieces | copies.initial(own, options)
+    if options.accumulate > 1:
+        pieces.update(accumulate.initial(tree))
+    pieces.update(copies.initial(weights, options))
+    return skeleton, pieces
 
 
 def _traced(
@@ -121,20 +141,24 @@ def _traced(
     options: Options,
     wide: bool,
     names: Sequence[str],
-    values: list[jax.Array],
-) -> tuple[Skeleton, list[PieceKey], jaxprs.Jaxpr]:
-    found = []
+    values: Sequence[ArrayOrStruct],
+) -> _TracedInit:
+    found = []  # The skeleton and the keys are no arrays, so the traced function cannot return them.
 
-    def state(values: list[jax.Array]) -> list[Any]:
+    def state(values: list[jax.Array]) -> list[ArrayOrStruct]:
         skeleton, pieces = _state(tx, options, wide, names, values)
         found.append((skeleton, list(pieces)))
         return list(pieces.values())
 
     jaxpr = jax.make_jaxpr(state)(values)
-    return *found[0], jaxpr
+    skeleton, keys = found[0]
+    return _TracedInit(skeleton, dict(zip(keys, jaxpr.out_avals, strict=True)), jaxpr)
 
 
-def _some_outputs(jaxpr: jaxprs.Jaxpr, inputs: list[jax.Array], wanted: list[int]) -> list[Any]:
-    body = jaxprs.Body.of(jaxpr)
-    body = body._replace(outvars=[body.outvars[number] for number in wanted])
-    return list(map(jnp.asarray, body.pruned().interpret(inputs, jaxprs.bind)))
+def _computed(traced: _TracedInit, values: list[jax.Array], skipped: Collection[PieceKey]) -> Pieces:
+    """The pieces that are not skipped. Only the equations that those need are run."""
+    body = jaxprs.Body.of(traced.jaxpr)
+    wanted = {key: atom for key, atom in zip(traced.types, body.outvars, strict=True) if key not in skipped}
+    body = body._replace(outvars=list(wanted.values())).pruned()
+    outputs = body.interpret(values, jaxprs.bind)
+    return {key: jnp.asarray(output) for key, output in zip(wanted, outputs, strict=True)}

@@ -15,11 +15,11 @@ from layerseq.autodiff.tangent import Tangent
 from layerseq.errors import StructureError, UsageError
 from layerseq.graph.graph import Graph
 from layerseq.optim import clock, fields, following, initial, migration, preparation
-from layerseq.optim.apply import apply, warn_of_futility
+from layerseq.optim.apply import apply, warn_if_nothing_trains
 from layerseq.optim.averages import averages
 from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
-from layerseq.optim.settings import Counters, Edited, Options, Subject
+from layerseq.optim.settings import Counters, Edited, Options, Signature
 from layerseq.runtime.following import Action
 from layerseq.upstream.traces import is_tracing
 
@@ -72,7 +72,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         found = Parameters(model, wrt)
         self._wide = initial.needs_float32(self.tx, self._options, found.structure.paths, found.values())
         skeleton, pieces = migration.fresh_state(self, found)
-        fields.replace_state(self, Subject.of(found), skeleton, pieces, Edited())
+        fields.replace_state(self, Signature.of(found), skeleton, pieces, Edited())
         self._skeleton.require_declared(dict(self._options.counters))
         fields.set_link(self, Link(model, tuple(found.variables)))
 
@@ -108,21 +108,16 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             StructureError: If the optimizer has no such parameter.
         """
-        names = self._subject.structure.paths
-        if path not in self._subject.structure.index:
+        index = self._subject.structure.index
+        if path not in index:
             raise StructureError(f"the optimizer has no parameter '{path}'.")
         require_not_held(self._store.arrays())
-        pairs = zip(self._store.index.buckets, self._store.arrays(), strict=True)
-        state = {b.slot: a[b.owners.index(path)] if b.stacked else a for b, a in pairs if path in b.owners}
-        shapes, link = dict(zip(names, self._subject.shapes, strict=True)), fields.link_of(self)
-        if deferred := [slot for slot, piece in state.items() if initial.is_deferred(piece, shapes[path][0])]:
-            values = (
-                [v.get_raw_value() for v in link.variables]
-                if link
-                else [jnp.zeros(*s) for s in shapes.values()]
-            )
-            pieces = initial.fresh(self.tx, self._options, self._wide, names, values, set(names) - {path})[1]
-            state.update((slot, pieces[slot, path]) for slot in deferred)
+        state = self._store.pieces_of(path)
+        shape, _ = self._subject.shapes[index[path]]
+        deferred = [slot for slot, piece in state.items() if initial.is_deferred(jnp.shape(piece), shape)]
+        if deferred:  # A frozen parameter shows the state that it will start with.
+            first = migration.fresh_state_of(self, path)
+            state.update({slot: first[slot] for slot in deferred})
         return state
 
     def averaged(self, model: Model) -> Model:
@@ -182,12 +177,11 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             whole = Parameters(model, self.wrt)
             own = following.parameters_to_train(self, model, whole)
             gradients, used = share_of(tangent, model, whole, own)
-            warn_of_futility(model, tangent, own, self.wrt)
+            warn_if_nothing_trains(model, tangent, own, self.wrt)
             for name, value in extra.items():
                 if isinstance(value, Tangent):
-                    extra[name] = dict(
-                        zip(own.structure.paths, share_of(value, model, whole, own)[0], strict=True)
-                    )
+                    arrays, _ = share_of(value, model, whole, own)
+                    extra[name] = dict(zip(own.structure.paths, arrays, strict=True))
             apply(self, own, gradients, used, extra)
             clock.tick(self)
 

@@ -1,16 +1,17 @@
-"""Turns the jaxpr of an Optax update into a graph in which like equations of like parameters are one node.
+"""Turns the jaxpr of an Optax update into a graph in which like equations of like parameters are one vertex.
 
 Every value either belongs to one parameter, its *owner*, or is global. Equations that do the same to
-the same inputs for several owners of one group become one `Node`, to be run once over the stacked rows.
-On the way, the program learns whether leaving a parameter out of the update has a sound meaning.
+the same inputs for several owners of one group become one `Vertex`, to be run once over the stacked rows.
+On the way, it learns whether leaving a parameter out of the update has a sound meaning.
 """
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from layerseq.arrays import type_of
 from layerseq.rolling.tokens import Tokens, constant_key
@@ -22,19 +23,19 @@ FOLDS = frozenset({"add", "mul", "max", "min", "and", "or"})
 class Select(NamedTuple):
     """Stands for an equation that picks the result of one branch of an inlined cond."""
 
-    dtype: Any
+    dtype: np.dtype
 
 
-Operation = Any  # An equation or a `Select`.
+Operation = Equation | Select
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class Vertex:
     """An input, a fold, or one equation for several owners."""
 
-    kind: str  # "input", "rows", "global" or "fold"
-    operation: Any  # an input's array, an equation, a `Select`, or a fold's primitive name
-    inputs: tuple["Value", ...] = ()
+    kind: Literal["input", "rows", "global", "fold"]
+    operation: Operation | jax.Array | str  # An input has its array here, and a fold its primitive's name.
+    inputs: tuple["Output", ...] = ()
     owners: set[int] = dataclasses.field(default_factory=set)
     # Whether it depends on more than its owner's gradient, so that a zero gradient does not silence it.
     stateful: bool = False
@@ -42,11 +43,11 @@ class Node:
     tainted: bool = False
 
 
-class Value(NamedTuple):
-    """One output of a node, for one owner or for none."""
+class Output(NamedTuple):
+    """One output of a vertex, for one owner or for none."""
 
-    node: Node
-    output: int
+    vertex: Vertex
+    number: int
     owner: int | None
 
 
@@ -54,13 +55,13 @@ class Value(NamedTuple):
 class Counted:
     """A value that derives from a step count. It is computed for each owner that reads it."""
 
-    equation: Operation = None
+    operation: Operation | None = None  # None for the count itself
     inputs: Sequence["Operand"] = ()
-    output: int = 0
-    local: dict[int, Value] = dataclasses.field(default_factory=dict)
+    number: int = 0  # which output of the operation it is
+    local: dict[int, Output] = dataclasses.field(default_factory=dict)
 
 
-Operand = Value | Counted
+Operand = Output | Counted
 
 
 class SharedCountError(Exception):
@@ -71,35 +72,35 @@ class StandInError(Exception):
     """An owner that stands for several reaches something that needs each of them."""
 
 
-class Program:
-    """The nodes of one update, in an order in which they can run."""
+class MergedUpdate:
+    """The vertices of one update, in an order in which they can run."""
 
-    def __init__(self, group_of: Sequence[int], stands_for: Mapping[Any, Sequence[int]]):
+    def __init__(self, group_of: Sequence[int], stands_for: Mapping[int, Sequence[int]]):
         self.group_of = group_of
         self.stands_for = stands_for  # owners that were traced in place of several
-        self.nodes: list[Node] = []
+        self.vertices: list[Vertex] = []
         self.couples = False  # whether parameters' state is mixed in a way that cannot leave one out
         self.joins = False  # whether several parameters are laid end to end in one array
-        self._known: dict[Hashable, Node] = {}
+        self._known: dict[Hashable, Vertex] = {}
         self._tokens = Tokens()
 
-    def input(self, array: jax.Array, owners: Sequence[int] = (), stateful: bool = False) -> Node:
-        """A node for an array: global, or with one row per owner."""
-        self.nodes.append(Node("input", array, (), set(owners), stateful, bool(owners)))
-        return self.nodes[-1]
+    def input(self, array: jax.Array, owners: Sequence[int] = (), stateful: bool = False) -> Vertex:
+        """A vertex for an array: global, or with one row per owner."""
+        self.vertices.append(Vertex("input", array, (), set(owners), stateful, bool(owners)))
+        return self.vertices[-1]
 
-    def constant(self, array: jax.Array) -> Value:
+    def constant(self, array: jax.Array) -> Output:
         """The value of a literal or a captured array."""
         key = type_of(array), constant_key(array)
         if key not in self._known:
             self._known[key] = self.input(array)
-        return Value(self._known[key], 0, None)
+        return Output(self._known[key], 0, None)
 
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[Operand]) -> list[Operand]:
         """Adds a jaxpr's equations, and returns its outputs."""
         return Body.of(jaxpr).interpret(arguments, self._apply, self.constant)
 
-    def _apply(self, equation: Equation, inputs: list[Operand]) -> list[Operand]:
+    def _apply(self, equation: Equation, inputs: list[Operand]) -> Sequence[Operand]:
         if (inner := called_by(equation)) is not None:
             return self.inline(inner, inputs)
         if _is_scaling(equation) and type(inputs[1]) is Counted:
@@ -112,64 +113,91 @@ class Program:
             for kind, *cases in zip(types_of(equation.outvars), *branches, strict=True)
         ]
 
-    def each(self, value: Value) -> list[Value]:
+    def each(self, value: Output) -> list[Output]:
         """`value` for each owner that its own stands for."""
+        if value.owner is None:
+            return [value]
         return [value._replace(owner=owner) for owner in self.stands_for.get(value.owner, [value.owner])]
 
-    def localised(self, value: Operand, owner: int | None) -> Value:
+    def localised(self, value: Operand, owner: int | None) -> Output:
         """`value`, computed from the step count of `owner` if it derives from one."""
-        if isinstance(value, Value):
+        if isinstance(value, Output):
             return value
-        if owner is None or (value.equation is None and owner not in value.local):
+        if owner is None:
             raise SharedCountError
         if owner not in value.local:
-            inputs = [self.localised(part, owner) for part in value.inputs]
-            value.local[owner] = self._add(value.equation, inputs)[value.output]
+            if value.operation is None:
+                raise SharedCountError
+            inputs = [self.localised(operand, owner) for operand in value.inputs]
+            value.local[owner] = self._merge(value.operation, inputs)[value.number]
         return value.local[owner]
 
-    def _add(self, equation: Operation, inputs: list[Any]) -> list[Any]:
-        is_select = type(equation) is Select
-        outputs = range(1 if is_select else len(equation.outvars))
-        effects = not is_select and bool(equation.effects)
-        owners = {value.owner for value in inputs if type(value) is Value} - {None}
-        owner = next(iter(owners)) if len(owners) == 1 else None
-        if any(type(value) is Counted for value in inputs):
-            if not owners and not effects:
-                return [Counted(equation, inputs, output) for output in outputs]
-            inputs = [self.localised(value, owner) for value in inputs]
+    def _add(self, operation: Operation, inputs: Sequence[Operand]) -> Sequence[Operand]:
+        """The results of an operation. One on step counts waits until an owner reads it."""
+        known = [value for value in inputs if isinstance(value, Output)]
+        if len(known) == len(inputs):
+            return self._merge(operation, known)
+        owners, owner = _owners_of(known)
+        if not owners and not _has_effects(operation):
+            return [Counted(operation, inputs, number) for number in _output_numbers(operation)]
+        return self._merge(operation, [self.localised(value, owner) for value in inputs])
 
-        name = "select" if is_select else equation.primitive.name
-        if name in FOLDS and owners and not equation.outvars[0].aval.shape:
-            extends = any(v.node.kind == "fold" and v.node.operation == name for v in inputs)
+    def _merge(self, operation: Operation, inputs: Sequence[Output]) -> list[Output]:
+        """The results of an operation, from the vertex of a like one if there is any."""
+        equation = None if isinstance(operation, Select) else operation
+        effects = _has_effects(operation)
+        owners, owner = _owners_of(inputs)
+
+        name = "select" if equation is None else equation.primitive.name
+        if equation is not None and name in FOLDS and owners and not types_of(equation.outvars)[0].shape:
+            extends = any(v.vertex.kind == "fold" and v.vertex.operation == name for v in inputs)
             if extends or owner is None:
-                self.nodes.append(Node("fold", name, tuple(inputs), tainted=_is_float(equation)))
-                return [Value(self.nodes[-1], 0, None)]
+                self.vertices.append(Vertex("fold", name, tuple(inputs), tainted=_is_float(operation)))
+                return [Output(self.vertices[-1], 0, None)]
 
-        stateful = any(value.node.stateful for value in inputs)
+        stateful = any(value.vertex.stateful for value in inputs)
         self.couples |= len(owners) > 1 and stateful
         self.joins |= len(owners) > 1 and name == "concatenate"
         owner = None if effects else owner
         if owner is None and not owners.isdisjoint(self.stands_for):
             raise StandInError
-        sources = inputs if owner is None else [(value.node, value.output) for value in inputs]
-        operation = equation if is_select else self._tokens.equation(equation, 0)
+        sources = inputs if owner is None else [(value.vertex, value.number) for value in inputs]
+        token = operation if equation is None else self._tokens.equation(equation, 0)
         # Step counts lie in one vector for all groups, and what is computed from them alone stays one.
-        is_number = not is_select and not any(out.aval.shape for out in equation.outvars)
+        is_number = equation is not None and not any(kind.shape for kind in types_of(equation.outvars))
         group = None if owner is None or is_number else self.group_of[owner]
-        key = operation, tuple(sources), owner is None, group
-        node = None if effects else self._known.get(key)
-        if node is None:
+        key = token, tuple(sources), owner is None, group
+        vertex = None if effects else self._known.get(key)
+        if vertex is None:
             # A global array, such as noise, stays in a parameter's update when its gradient is zero.
-            stateful |= owner is not None and not is_select and _reads_global_array(equation, inputs)
-            tainted = _is_float(equation) and any(value.node.tainted for value in inputs)
-            node = Node(
-                "global" if owner is None else "rows", equation, tuple(inputs), set(), stateful, tainted
+            stateful |= owner is not None and equation is not None and _reads_global_array(equation, inputs)
+            tainted = _is_float(operation) and any(value.vertex.tainted for value in inputs)
+            vertex = Vertex(
+                "global" if owner is None else "rows", operation, tuple(inputs), set(), stateful, tainted
             )
-            self.nodes.append(node)
-            self._known[key] = node
+            self.vertices.append(vertex)
+            self._known[key] = vertex
         if owner is not None:
-            node.owners.update(self.stands_for.get(owner, [owner]))
-        return [Value(node, output, owner) for output in outputs]
+            vertex.owners.update(self.stands_for.get(owner, [owner]))
+        return [Output(vertex, number, owner) for number in _output_numbers(operation)]
+
+
+def _owners_of(values: Sequence[Output]) -> tuple[set[int], int | None]:
+    """The owners of some values, and the owner if there is just one."""
+    owners = {value.owner for value in values if value.owner is not None}
+    if len(owners) == 1:
+        return owners, next(iter(owners))
+    return owners, None
+
+
+def _has_effects(operation: Operation) -> bool:
+    return not isinstance(operation, Select) and bool(operation.effects)
+
+
+def _output_numbers(operation: Operation) -> range:
+    if isinstance(operation, Select):
+        return range(1)
+    return range(len(operation.outvars))
 
 
 def _is_scaling(equation: Equation) -> bool:
@@ -185,10 +213,12 @@ def _times_inverse(array: jax.Array, number: jax.Array) -> jax.Array:
     return array * (1 / number)
 
 
-def _is_float(equation: Operation) -> bool:
-    dtypes = [equation.dtype] if type(equation) is Select else [out.aval.dtype for out in equation.outvars]
-    return any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
+def _is_float(operation: Operation) -> bool:
+    if isinstance(operation, Select):
+        return jnp.issubdtype(operation.dtype, jnp.inexact)
+    return any(jnp.issubdtype(kind.dtype, jnp.inexact) for kind in types_of(operation.outvars))
 
 
-def _reads_global_array(equation: Operation, inputs: Sequence[Value]) -> bool:
-    return any(v.owner is None and atom.aval.shape for v, atom in zip(inputs, equation.invars, strict=True))
+def _reads_global_array(equation: Equation, inputs: Sequence[Output]) -> bool:
+    pairs = zip(inputs, types_of(equation.invars), strict=True)
+    return any(value.owner is None and kind.shape for value, kind in pairs)

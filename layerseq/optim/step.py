@@ -1,27 +1,29 @@
 """The pure function behind `Optimizer.update`."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from layerseq.arrays import on_device, placed_as, type_of
+from layerseq.arrays import on_device, placed_as
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
 from layerseq.optim import accumulate, copies, initial
+from layerseq.optim.masks import Mask, unless, where_active
 from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
-from layerseq.optim.store import Bucket
-from layerseq.optim.update import Group, Mask, Update, where_active
-from layerseq.packs import rows
+from layerseq.optim.store import Bucket, Groups
+from layerseq.optim.update import GroupArrays, Update, Updated
 from layerseq.paths import Keywords
 from layerseq.runtime.jit import jit
+
+# The slots that we keep beside Optax's state.
+_OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,25 +35,18 @@ class Settings(Immutable):
     wide: bool  # whether Optax sees bfloat16 as float32
     edited: Edited
     buckets: tuple[Bucket, ...]
-    order: tuple[str, ...]
-    groups: tuple[tuple[str, ...], ...]
+    order: tuple[str, ...]  # the paths, as `ls.parameters` lists them
+    groups: Groups
     idle: str | None  # a parameter that is known to be skipped, or that a Switch may skip
 
 
 class Inputs(NamedTuple):
-    """The arrays of one group. A flag is True, False, or an array with an entry for each row."""
+    """The arrays of one group."""
 
     value: jax.Array
     gradient: jax.Array
     used: Mask
     frozen: Mask
-
-
-def summarise(flags: Sequence[Mask]) -> Mask:
-    """The flags of a group's rows as True, False or a vector."""
-    if all(isinstance(flag, bool) for flag in flags):
-        return flags[0] if len(set(flags)) == 1 else np.array(flags)
-    return rows.stack([jnp.any(flag) if np.ndim(flag) else flag for flag in flags]).astype(bool)
 
 
 def step(
@@ -62,160 +57,235 @@ def step(
     state: list[jax.Array],
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The new value of each group and of each bucket."""
-    options, stored = settings.options, dict(zip(settings.buckets, state, strict=True))
-    shapes = {
-        path: type_of(i.value).shape[len(g) > 1 :]
-        for g, i in zip(settings.groups, inputs, strict=True)
-        for path in g
-    }
-    deferred = [
-        b
-        for b, array in stored.items()
-        if b.owners[0] and initial.is_deferred(_row(array, b), shapes[b.owners[0]])
+    stored = dict(zip(settings.buckets, state, strict=True))
+    old = {bucket: on_device(array) for bucket, array in stored.items()}
+    deferred = _zeros_for_deferred(settings, tx, inputs, stored)
+    old.update(deferred)
+    groups = [
+        _for_optax(settings, paths, own, old) for paths, own in zip(settings.groups, inputs, strict=True)
     ]
-    old = {bucket: on_device(array) for bucket, array in stored.items()} | _stand_ins(
-        settings, tx, inputs, deferred
-    )
-    groups = [_group(settings, paths, own, old) for paths, own in zip(settings.groups, inputs, strict=True)]
-    kept: dict[Bucket, jax.Array] = {}
-    inner = {
-        bucket: array for bucket, array in old.items() if bucket.slot not in (copies.AVERAGE, copies.MASTER)
-    }
-    if options.accumulate > 1:
-        groups, due, kept = accumulate.gather(
-            groups, [own.frozen for own in inputs], inner, options.accumulate
-        )
 
-    values, new = _update(settings, tx, extra, groups, inner)
-    for group, value in zip(groups, values, strict=True):
-        for bucket, picked in _buckets_of(group.paths, old, copies.MASTER, copies.AVERAGE):
-            is_master = bucket.slot == copies.MASTER
-            new[bucket] = (
-                picked(value) if is_master else copies.averaged(old[bucket], picked(value), options.ema or 0)
-            )
-    if options.accumulate > 1:
-        values = [jnp.where(due, value, group.value) for value, group in zip(values, groups, strict=True)]
-        new = {bucket: jnp.where(due, array, old[bucket]) for bucket, array in new.items()}
+    if settings.options.accumulate > 1:
+        frozen = [own.frozen for own in inputs]
+        gathered = accumulate.gather(groups, frozen, old, settings.options.accumulate)
+        groups = gathered.groups
+        values, new = _update_if_due(settings, tx, extra, gathered, old)
+    else:
+        values, new = _update(settings, tx, extra, groups, old)
 
-    results = [
-        own.value if group.active is False else placed_as(value.astype(own.value.dtype), own.value)
-        for value, group, own in zip(values, groups, inputs, strict=True)
-    ]
-    new |= kept
-    return results, [array if b in deferred else placed_as(new[b], array) for b, array in stored.items()]
+    new_values = []
+    for value, group, own in zip(values, groups, inputs, strict=True):
+        if group.active is False:  # The very array, by which the caller sees that nothing moved.
+            new_values.append(own.value)
+        else:
+            new_values.append(placed_as(value.astype(own.value.dtype), own.value))
+    new_state = []
+    for bucket, array in stored.items():
+        if bucket in deferred:
+            new_state.append(array)
+        else:
+            new_state.append(placed_as(new[bucket], array))
+    return new_values, new_state
 
 
 compiled_step = jit(step, pack=False)
 
 
-def _row(array: jax.Array, bucket: Bucket) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape[bucket.stacked :], array.dtype)
-
-
-def _stand_ins(
-    settings: Settings, tx: optax.GradientTransformation, inputs: list[Inputs], deferred: list[Bucket]
+def _zeros_for_deferred(
+    settings: Settings,
+    tx: optax.GradientTransformation,
+    inputs: list[Inputs],
+    stored: Mapping[Bucket, jax.Array],
 ) -> dict[Bucket, jax.Array]:
-    """Zeros for the state that frozen parameters do not have yet.
-
-    Nothing reads them, so they are dead code.
-    """
+    """Zeros for the state that frozen parameters do not have yet. They end up as dead code."""
+    types = {}
+    for paths, own in zip(settings.groups, inputs, strict=True):
+        shape = _row_shape(own.value, stacked=len(paths) > 1)
+        types.update(dict.fromkeys(paths, jax.ShapeDtypeStruct(shape, own.value.dtype)))
+    deferred = []
+    for bucket, array in stored.items():
+        path = bucket.owners[0]
+        if path and initial.is_deferred(_row_shape(array, bucket.stacked), types[path].shape):
+            deferred.append(bucket)
     if not deferred:
         return {}
-    pairs = zip(settings.groups, inputs, strict=True)
-    types = {path: _row(own.value, Bucket("", paths)) for paths, own in pairs for path in paths}
-    kinds = initial.described(
-        tx, settings.options, settings.wide, settings.order, [types[p] for p in settings.order]
-    )[1]
-    first = {bucket: kinds[bucket.pieces()[0]] for bucket in deferred}
-    return {b: jnp.zeros((len(b.owners),) * b.stacked + kind.shape, kind.dtype) for b, kind in first.items()}
+
+    values = [types[path] for path in settings.order]
+    _, piece_types = initial.described(tx, settings.options, settings.wide, settings.order, values)
+    zeros = {}
+    for bucket in deferred:
+        kind = piece_types[bucket.pieces()[0]]
+        shape = kind.shape
+        if bucket.stacked:
+            shape = (len(bucket.owners), *shape)
+        zeros[bucket] = jnp.zeros(shape, kind.dtype)
+    return zeros
 
 
-def _buckets_of(
-    paths: tuple[str, ...], state: dict[Bucket, jax.Array], *slots: str
-) -> list[tuple[Bucket, Any]]:
-    """A group's buckets in these slots, each with the function that picks its rows out of the group's."""
-    found: list[tuple[Bucket, Any]] = []
-    for slot in slots:
-        if Bucket(slot, paths) in state:
-            found.append((Bucket(slot, paths), lambda array: array))
-        elif len(paths) > 1:
-            row_of = {path: row for row, path in enumerate(paths)}
-            for bucket in (b for b in state if b.slot == slot and b.owners[0] in row_of):
-                picked = np.array([row_of[str(owner)] for owner in bucket.owners])
-                found.append(
-                    (
-                        bucket,
-                        functools.partial(jnp.take, indices=picked if bucket.stacked else picked[0], axis=0),
-                    )
-                )
-    return found
+def _row_shape(array: jax.Array, stacked: bool) -> tuple[int, ...]:
+    if stacked:
+        return array.shape[1:]
+    return array.shape
 
 
-def _group(settings: Settings, paths: tuple[str, ...], own: Inputs, state: dict[Bucket, jax.Array]) -> Group:
+def _for_optax(
+    settings: Settings, paths: tuple[str, ...], own: Inputs, state: Mapping[Bucket, jax.Array]
+) -> GroupArrays:
     """The arrays of a group as Optax gets them."""
-    value, gradient, stacked = on_device(own.value), on_device(own.gradient), len(paths) > 1
-    if masters := _buckets_of(paths, state, copies.MASTER):
-        master = state[masters[0][0]]
-        if len(masters) > 1:
-            by_path = {
-                o: row
-                for b, _ in masters
-                for o, row in zip(b.owners, state[b] if b.stacked else [state[b]], strict=True)
-            }
-            master = jnp.stack([by_path[path] for path in paths])
+    value = on_device(own.value)
+    gradient = on_device(own.gradient)
+    stacked = len(paths) > 1
+    master = _master_of(paths, state)
+    if master is not None:
         value = copies.current_master(master, value, stacked)
-    skip = settings.options.unused == "skip"
-    if not skip:
+    if settings.options.unused == "skip":
+        active = unless(own.used, own.frozen)
+    else:
         gradient = where_active(own.used, gradient, jnp.zeros_like(gradient), stacked)
-    active = _unless(own.used if skip else True, own.frozen)
-    return Group(paths, working(value, settings.wide), working(gradient, settings.wide), active)
+        active = unless(True, own.frozen)
+    return GroupArrays(paths, working(value, settings.wide), working(gradient, settings.wide), active)
 
 
-def _unless(used: Mask, frozen: Mask) -> Mask:
-    if frozen is False or used is False:
-        return used
-    return False if frozen is True else used & ~frozen
+def _buckets_of(paths: tuple[str, ...], slot: str, state: Mapping[Bucket, jax.Array]) -> list[Bucket]:
+    """A group's buckets in one slot. There are several if the state of its rows could not be stacked."""
+    whole = Bucket(slot, paths)
+    if whole in state:
+        return [whole]
+    if len(paths) == 1:
+        return []
+    members = set(paths)
+    return [bucket for bucket in state if bucket.slot == slot and bucket.owners[0] in members]
+
+
+def _master_of(paths: tuple[str, ...], state: Mapping[Bucket, jax.Array]) -> jax.Array | None:
+    """The float32 copy of a group's weights, if it has one."""
+    buckets = _buckets_of(paths, copies.MASTER, state)
+    if not buckets:
+        return None
+    if len(buckets) == 1:
+        return state[buckets[0]]
+    by_path: dict[str, jax.Array] = {}
+    for bucket in buckets:
+        if bucket.stacked:
+            by_path.update(zip(bucket.paths, state[bucket], strict=True))
+        else:
+            by_path[bucket.paths[0]] = state[bucket]
+    return jnp.stack([by_path[path] for path in paths])
+
+
+def _rows_by_bucket(
+    paths: tuple[str, ...], value: jax.Array, slot: str, state: Mapping[Bucket, jax.Array]
+) -> Iterator[tuple[Bucket, jax.Array]]:
+    """Each of a group's buckets in one slot, with its rows of the group's `value`."""
+    row_of = {path: row for row, path in enumerate(paths)}
+    for bucket in _buckets_of(paths, slot, state):
+        picked = np.array([row_of[path] for path in bucket.paths])
+        if bucket.owners == paths:
+            yield bucket, value
+        elif bucket.stacked:
+            yield bucket, jnp.take(value, picked, axis=0)
+        else:
+            yield bucket, jnp.take(value, picked[0], axis=0)
+
+
+def _update_if_due(
+    settings: Settings,
+    tx: optax.GradientTransformation,
+    extra: Keywords,
+    gathered: accumulate.Gathered,
+    old: Mapping[Bucket, jax.Array],
+) -> tuple[list[jax.Array], dict[Bucket, jax.Array]]:
+    """Makes the update with the mean gradients, and keeps it only if enough tangents were gathered."""
+    groups, due, accumulator = gathered
+    values, new = _update(settings, tx, extra, groups, old)
+    values = [jnp.where(due, value, group.value) for value, group in zip(values, groups, strict=True)]
+    new = {bucket: jnp.where(due, array, old[bucket]) for bucket, array in new.items()}
+    return values, new | accumulator
 
 
 def _update(
     settings: Settings,
     tx: optax.GradientTransformation,
     extra: Keywords,
-    groups: list[Group],
-    state: dict[Bucket, jax.Array],
+    groups: list[GroupArrays],
+    old: Mapping[Bucket, jax.Array],
 ) -> tuple[list[jax.Array], dict[Bucket, jax.Array]]:
+    """The new weights, with Optax's new state and the new copies of the weights."""
+    optax_state = {bucket: array for bucket, array in old.items() if bucket.slot not in _OWN_SLOTS}
+    updated = _run_optax(settings, tx, extra, groups, optax_state)
+    new = dict(zip(optax_state, updated.state, strict=True))
+    decay = settings.options.ema or 0
+    for group, value in zip(groups, updated.values, strict=True):
+        new.update(_rows_by_bucket(group.paths, value, copies.MASTER, old))
+        for bucket, weights in _rows_by_bucket(group.paths, value, copies.AVERAGE, old):
+            new[bucket] = copies.averaged(old[bucket], weights, decay)
+    return updated.values, new
+
+
+def _run_optax(
+    settings: Settings,
+    tx: optax.GradientTransformation,
+    extra: Keywords,
+    groups: list[GroupArrays],
+    state: Mapping[Bucket, jax.Array],
+) -> Updated:
     """Optax's update, or an error if it ties parameters together in a way that these cannot go on in."""
     counters = dict(settings.options.counters)
-    values, new, couples, joins = Update(settings.skeleton, groups, state, counters).run(
-        tx, settings.order, extra
-    )
-    kinds = ", ".join(dict.fromkeys(kind for kind in settings.skeleton.kinds if kind != "EmptyState"))
-    cause = f"this transformation ({kinds or 'stateless'}) ties all parameters together"
-    skipping = f"{cause}, so it cannot be skipped. "
-    skipping += 'Build the Optimizer with unused="zero" to give it a zero gradient.'
-    if (
-        joins
-        and settings.edited.reordered
-        and any(b.owners == (None,) and a.size > 1 for b, a in state.items())
-    ):
+    updated = Update(settings.skeleton, groups, state, counters).run(tx, settings.order, extra)
+    if updated.joins and settings.edited.reordered:
+        _require_no_joined_state(state)
+    if not updated.couples:
+        return updated
+    _require_all_in_step(settings)
+    doubtful = [group for group in groups if group.active is not True]
+    if not doubtful:
+        return updated
+
+    # The flags come from the values of a tangent that JAX rebuilt, so they are checked when the step runs.
+    certain = [group._replace(active=True) for group in groups]
+    updated = Update(settings.skeleton, certain, state, counters).run(tx, settings.order, extra)
+    # A lone zero may well be used, so parameters of one number do not count.
+    counts = [jnp.sum(~group.active) for group in doubtful if group.value.size > len(group.paths)]
+    if not counts:
+        return updated
+    idle = jnp.asarray(sum(counts))
+    message = f"a parameter is unused, but {_cannot_skip(settings.skeleton)}"
+    return updated._replace(values=checked(updated.values, idle > 0, BadValueError, message, idle))
+
+
+def _require_no_joined_state(state: Mapping[Bucket, jax.Array]) -> None:
+    if any(bucket.is_global and array.size > 1 for bucket, array in state.items()):
         raise BadValueError(
             "the model was edited, but this transformation keeps its state in one array for all parameters, "
             "which cannot follow an edit. Build a new Optimizer."
         )
-    if couples and settings.idle is not None:
-        if "MultiSteps" in kinds or "ApplyEvery" in kinds:
-            skipping += " To gather gradients, use accumulate=k."
-        if undeclared := settings.skeleton.undeclared():
-            skipping += f' If it has a step counter, declare it: counters={{"{undeclared[0]}": "parameter"}}.'
-        raise BadValueError(f"'{settings.idle}' is unused, but {skipping}")
-    if couples and settings.edited.grown:
+
+
+def _require_all_in_step(settings: Settings) -> None:
+    """Raises if a parameter is skipped or has joined late, which a coupling transformation cannot allow."""
+    skeleton = settings.skeleton
+    if settings.idle is not None:
+        message = f"'{settings.idle}' is unused, but {_cannot_skip(skeleton)}"
+        if any("MultiSteps" in kind or "ApplyEvery" in kind for kind in skeleton.kinds):
+            message += " To gather gradients, use accumulate=k."
+        undeclared = skeleton.undeclared()
+        if undeclared:
+            message += f' If it has a step counter, declare it: counters={{"{undeclared[0]}": "parameter"}}.'
+        raise BadValueError(message)
+    if settings.edited.grown:
         raise BadValueError(
-            f"the model has new parameters, but {cause}, so they cannot start fresh. Build a new Optimizer."
+            f"the model has new parameters, but {_ties_all(skeleton)}, so they cannot start fresh. "
+            "Build a new Optimizer."
         )
-    if couples and (doubtful := [group for group in groups if group.active is not True]):
-        # The flags come from the values of a tangent that JAX rebuilt. A lone zero may well be used.
-        certain = [group._replace(active=True) for group in groups]
-        values, new, _, _ = Update(settings.skeleton, certain, state, counters).run(tx, settings.order, extra)
-        idle = sum(jnp.sum(~g.active) for g in doubtful if g.value.size > len(g.paths))
-        values = checked(values, idle > 0, BadValueError, f"a parameter is unused, but {skipping}", idle)
-    return values, dict(zip(state, new, strict=True))
+
+
+def _ties_all(skeleton: Skeleton) -> str:
+    kinds = ", ".join(dict.fromkeys(kind for kind in skeleton.kinds if kind != "EmptyState"))
+    return f"this transformation ({kinds or 'stateless'}) ties all parameters together"
+
+
+def _cannot_skip(skeleton: Skeleton) -> str:
+    return (
+        f"{_ties_all(skeleton)}, so it cannot be skipped. "
+        'Build the Optimizer with unused="zero" to give it a zero gradient.'
+    )

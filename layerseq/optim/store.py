@@ -1,7 +1,7 @@
 """Holds optimizer state in NNX Variables, stacked as the model's parameters are packed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,12 @@ from flax import nnx
 
 from layerseq.arrays import is_on_host, kind_of
 from layerseq.keys import Immutable
-from layerseq.optim.slots import PieceKey
+from layerseq.optim.slots import ArrayOrStruct, PieceKey
 from layerseq.packs import rows
 from layerseq.paths import OwnPytree
 from layerseq.upstream.traces import is_tracing
 
+# The paths of the parameters in each group.
 Groups = tuple[tuple[str, ...], ...]
 _copy = jax.jit(jnp.copy)  # Quicker than without jit.
 
@@ -28,15 +29,29 @@ class Bucket(NamedTuple):
     def stacked(self) -> bool:
         return len(self.owners) > 1
 
+    @property
+    def is_global(self) -> bool:
+        return self.owners[0] is None
+
+    @property
+    def paths(self) -> list[str]:
+        """The parameters that it belongs to; none if it is global."""
+        return [owner for owner in self.owners if owner is not None]
+
     def pieces(self) -> list[PieceKey]:
         return [(self.slot, owner) for owner in self.owners]
+
+
+# The Variable of each bucket.
+_ByBucket = dict[Bucket, nnx.Variable[jax.Array]]
 
 
 class Index(Immutable):
     """The buckets of a store, and the groups of parameters that they follow; None if nothing is stacked."""
 
     def __init__(self, buckets: Sequence[Bucket], groups: Groups | None):
-        self.buckets, self.groups = tuple(buckets), groups
+        self.buckets = tuple(buckets)
+        self.groups = groups
         self._hash = hash((self.buckets, groups))
 
     def __eq__(self, other: object) -> bool:
@@ -56,20 +71,21 @@ class Store(OwnPytree):
     index: Index
     variables: list[nnx.Variable[jax.Array]]
 
-    def __init__(self, pieces: Mapping[PieceKey, jax.Array]):
+    def __init__(self, pieces: Mapping[PieceKey, ArrayOrStruct]):
         buckets = [Bucket(slot, (owner,)) for slot, owner in pieces]
-        self._hold(dict(zip(buckets, map(_variable, _unshared(pieces.values())), strict=True)), None)
+        variables = map(_variable, _unshared(pieces.values()))
+        self._adopt(dict(zip(buckets, variables, strict=True)), None)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Index]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, nnx.Variable[jax.Array]]], Index]:
         self.regroup(None)
-        # Orbax makes file names of these.
-        names = [f"{bucket.slot}:{bucket.owners[0] or ''}".replace("/", "|") for bucket in self.index.buckets]
-        return list(zip(map(jax.tree_util.DictKey, names), self.variables, strict=True)), self.index
+        keys = map(_tree_key, self.index.buckets)
+        return list(zip(keys, self.variables, strict=True)), self.index
 
     @classmethod
     def tree_unflatten(cls, index: Index, variables: Sequence[nnx.Variable[jax.Array]]) -> "Store":
         store = object.__new__(cls)
-        store.index, store.variables = index, list(variables)
+        store.index = index
+        store.variables = list(variables)
         return store
 
     def arrays(self) -> list[jax.Array]:
@@ -81,17 +97,31 @@ class Store(OwnPytree):
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.set_raw_value(array)
 
-    def variable(self, slot: str) -> Any:
+    def variable(self, slot: str) -> nnx.Variable[jax.Array]:
         """The Variable of a global slot."""
         return self.variables[self.index.buckets.index(Bucket(slot, (None,)))]
 
-    def pieces(self, slot: str | None = None) -> Iterator[tuple[PieceKey, Any]]:
+    def pieces(self, slot: str | None = None) -> Iterator[tuple[PieceKey, jax.Array]]:
         """Every piece, or those of one slot, unstacked."""
         for bucket, array in zip(self.index.buckets, self.arrays(), strict=True):
-            if slot in (None, bucket.slot):
-                yield from zip(
-                    bucket.pieces(), rows.unstack(array) if bucket.stacked else [array], strict=True
-                )
+            if slot is not None and bucket.slot != slot:
+                continue
+            if bucket.stacked:
+                yield from zip(bucket.pieces(), rows.unstack(array), strict=True)
+            else:
+                yield bucket.pieces()[0], array
+
+    def pieces_of(self, path: str) -> dict[str, jax.Array]:
+        """The pieces of one parameter, by slot."""
+        found = {}
+        for bucket, array in zip(self.index.buckets, self.arrays(), strict=True):
+            if path not in bucket.owners:
+                continue
+            if bucket.stacked:
+                found[bucket.slot] = array[bucket.owners.index(path)]
+            else:
+                found[bucket.slot] = array
+        return found
 
     def regroup(self, groups: Groups | None) -> None:
         """Stacks the state of each group of parameters, and unstacks all other state.
@@ -102,50 +132,83 @@ class Store(OwnPytree):
         """
         if groups == self.index.groups:
             return
-        group_of = {path: number for number, group in enumerate(groups or ()) for path in group}
-        position = {path: i for i, path in enumerate(group_of)}
-        held = dict(zip(self.index.buckets, self.variables, strict=True))
-        for bucket in [bucket for bucket in held if bucket.stacked]:
-            values = rows.unstack(held.pop(bucket).get_raw_value())
-            held.update(
-                (Bucket(bucket.slot, (o,)), _variable(v)) for o, v in zip(bucket.owners, values, strict=True)
-            )
-            del values
-            self._hold(held, self.index.groups if any(b.stacked for b in held) else None)
-        wanted: dict[Any, list[jax.Array]] = {}
-        for (slot, (owner,)), variable in held.items():
-            value = variable.get_raw_value()
-            if (
-                groups is not None
-                and owner is not None
-                and not value.ndim
-                and jnp.issubdtype(value.dtype, jnp.integer)
-            ):
-                wanted.setdefault((slot, None, kind_of(value)), []).append(owner)
-            elif owner in group_of and not is_on_host(value):
-                wanted.setdefault((slot, group_of[owner], kind_of(value)), []).append(owner)
-        value = None
-        for (slot, _, _), owners in wanted.items():
-            if len(owners) > 1:
-                owners.sort(key=lambda path: (position.get(path, len(position)), path))
-                pack = rows.stack([held.pop(Bucket(slot, (owner,))).get_raw_value() for owner in owners])
-                held[Bucket(slot, tuple(owners))] = _variable(pack)
-                self._hold(held, groups)
-        self._hold(held, groups)
+        variables = dict(zip(self.index.buckets, self.variables, strict=True))
+        stacked = [bucket for bucket in variables if bucket.stacked]
+        for bucket in stacked:
+            _unstack(variables, bucket)
+            is_last = bucket is stacked[-1]
+            self._adopt(variables, None if is_last else self.index.groups)
+        if groups is not None:
+            for bucket in _stacked_buckets(variables, groups):
+                _stack(variables, bucket)
+                self._adopt(variables, groups)
+        self._adopt(variables, groups)
 
-    def _hold(self, held: Mapping[Bucket, jax.Array], groups: Groups | None) -> None:
-        order = sorted(held, key=lambda bucket: (bucket.slot, bucket.owners[0] or ""))
-        vars(self).update(index=Index(order, groups), variables=[held[bucket] for bucket in order])
+    def _adopt(self, variables: _ByBucket, groups: Groups | None) -> None:
+        order = sorted(variables, key=_place_of)
+        # In one statement, so that an interrupt cannot come between the two.
+        vars(self).update(index=Index(order, groups), variables=[variables[bucket] for bucket in order])
 
 
-def _unshared(arrays: Iterable[jax.Array]) -> list[jax.Array]:
+def _place_of(bucket: Bucket) -> tuple[str, str]:
+    return bucket.slot, bucket.owners[0] or ""
+
+
+def _tree_key(bucket: Bucket) -> jax.tree_util.DictKey:
+    slot, path = _place_of(bucket)
+    return jax.tree_util.DictKey(f"{slot}:{path}".replace("/", "|"))  # Orbax makes file names of these.
+
+
+def _unstack(variables: _ByBucket, bucket: Bucket) -> None:
+    """Replaces a stacked bucket with one for each owner."""
+    values = rows.unstack(variables.pop(bucket).get_raw_value())
+    for owner, value in zip(bucket.owners, values, strict=True):
+        variables[Bucket(bucket.slot, (owner,))] = _variable(value)
+
+
+def _stack(variables: _ByBucket, bucket: Bucket) -> None:
+    """Replaces the bucket of each owner with this stacked one."""
+    values = [variables.pop(Bucket(bucket.slot, (owner,))).get_raw_value() for owner in bucket.owners]
+    variables[bucket] = _variable(rows.stack(values))
+
+
+def _stacked_buckets(variables: _ByBucket, groups: Groups) -> list[Bucket]:
+    """The stacked buckets that these lone ones make, if the parameters lie in these groups."""
+    group_of = {path: number for number, group in enumerate(groups) for path in group}
+    alike: dict[tuple[str, int | None, Hashable], list[str]] = {}
+    for (slot, (owner,)), variable in variables.items():
+        if owner is None:
+            continue
+        value = variable.get_raw_value()
+        is_count = not value.ndim and jnp.issubdtype(value.dtype, jnp.integer)
+        if is_count:
+            alike.setdefault((slot, None, kind_of(value)), []).append(owner)
+        elif owner in group_of and not is_on_host(value):
+            alike.setdefault((slot, group_of[owner], kind_of(value)), []).append(owner)
+
+    position = {path: number for number, path in enumerate(group_of)}
+    buckets = []
+    for (slot, _, _), owners in alike.items():
+        if len(owners) > 1:
+            owners.sort(key=lambda path: (position.get(path, len(position)), path))
+            buckets.append(Bucket(slot, tuple(owners)))
+    return buckets
+
+
+def _unshared(arrays: Iterable[ArrayOrStruct]) -> list[ArrayOrStruct]:
     """The arrays, with copies of those that occur again. `nnx.jit` cannot donate one twice."""
-    result, first = list(arrays), dict[int, int]()
-    for index, array in enumerate(result):
-        if first.setdefault(id(array), index) != index and isinstance(array, jax.Array) and not is_tracing():
-            result[index] = _copy(array)
+    result = []
+    seen = set()
+    for array in arrays:
+        if id(array) in seen and isinstance(array, jax.Array) and not is_tracing():
+            result.append(_copy(array))
+        else:
+            result.append(array)
+            seen.add(id(array))
     return result
 
 
-def _variable(value: jax.Array) -> nnx.Variable[jax.Array]:
-    return nnx.OptState(value if isinstance(value, jax.Array | jax.ShapeDtypeStruct) else jnp.asarray(value))
+def _variable(value: ArrayOrStruct) -> nnx.Variable[jax.Array]:
+    if not isinstance(value, ArrayOrStruct):  # A user's transformation may keep Python numbers.
+        value = jnp.asarray(value)
+    return nnx.OptState(value)

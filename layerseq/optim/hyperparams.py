@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from layerseq.arrays import spread_of
 from layerseq.errors import BadKeyError, BadValueError
+from layerseq.optim.slots import name_of
 from layerseq.optim.store import Store
 from layerseq.runtime.holding import current_value, set_current_value
 
@@ -18,42 +20,38 @@ class Hyperparams(Mapping[str, Any]):
 
     def __init__(self, store: Store):
         self._store = store
-        self._all = [bucket.slot for bucket in store.index.buckets if bucket.owners == (None,)]
-        slots = [slot for slot in self._all if slot.split("/")[-2:-1] == ["hyperparams"]]
-        names = [slot.rpartition("/")[2] for slot in slots]
-        self._slots = {
-            name if names.count(name) == 1 else _qualified(slot): slot
-            for name, slot in zip(names, slots, strict=True)
-        }
+        self._global_slots = [bucket.slot for bucket in store.index.buckets if bucket.is_global]
+        self._slots = _by_name([slot for slot in self._global_slots if _is_injected(slot)])
 
     def _slot(self, name: str) -> str:
-        if name not in self._slots:
-            hint = (
-                f"It has {list(self)}." if self._slots else "Wrap the optimizer in optax.inject_hyperparams."
-            )
-            raise BadKeyError(f"the optimizer has no hyperparameter {name!r}. {hint}")
-        return self._slots[name]
+        if name in self._slots:
+            return self._slots[name]
+        hint = "Wrap the optimizer in optax.inject_hyperparams."
+        if self._slots:
+            hint = f"It has {list(self)}."
+        raise BadKeyError(f"the optimizer has no hyperparameter {name!r}. {hint}")
+
+    def _has_schedule(self, slot: str) -> bool:
+        """Whether Optax keeps the state of a schedule for this value, under `hyperparams_states`."""
+        before, _, after = slot.rpartition("hyperparams")
+        schedule = f"{before}hyperparams_states{after}/"
+        return any(f"{other}/".startswith(schedule) for other in self._global_slots)
 
     def __getitem__(self, name: str) -> jax.Array:
         return current_value(self._store.variable(self._slot(name)))
 
-    def __setitem__(self, name: str, value: jax.Array) -> None:
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
         slot = self._slot(name)
-        old = current_value(self._store.variable(slot))
-        schedule = "hyperparams_states".join(slot.rsplit("hyperparams", 1)) + "/"
-        if any((other + "/").startswith(schedule) for other in self._all):
+        variable = self._store.variable(slot)
+        old = current_value(variable)
+        if self._has_schedule(slot):
             raise BadValueError(
                 f"'{name}' follows a schedule, which would overwrite it. Inject a number instead."
             )
         new = jnp.asarray(value)
         if new.shape != old.shape:
             raise BadValueError(f"'{name}' has shape {old.shape}, got {np.shape(value)}.")
-        # An integer that was injected as a float's first value must not round what follows.
-        if jnp.issubdtype(old.dtype, jnp.inexact) or not jnp.issubdtype(new.dtype, jnp.inexact):
-            new = new.astype(old.dtype)
-        if sharding := spread_of(old):
-            new = jax.device_put(new, sharding)
-        set_current_value(self._store.variable(slot), new)
+        set_current_value(variable, _made_like(new, old))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._slots)
@@ -65,7 +63,36 @@ class Hyperparams(Mapping[str, Any]):
         return "{" + ", ".join(f"'{name}': {value}" for name, value in self.items()) + "}"
 
 
+def _is_injected(slot: str) -> bool:
+    holder, _, _ = slot.rpartition("/")
+    return name_of(holder) == "hyperparams"
+
+
+def _by_name(slots: list[str]) -> dict[str, str]:
+    """Each slot under the name that a user knows it by."""
+    names = [name_of(slot) for slot in slots]
+    found = {}
+    for name, slot in zip(names, slots, strict=True):
+        if names.count(name) == 1:
+            found[name] = slot
+        else:
+            found[_qualified(slot)] = slot
+    return found
+
+
 def _qualified(slot: str) -> str:
-    return "/".join(
-        part for part in slot.split("/") if part not in ("inner_states", "inner_state", "hyperparams")
-    )
+    """A slot without the fields that Optax's wrappers add."""
+    wrappers = ("inner_states", "inner_state", "hyperparams")
+    return "/".join(field for field in slot.split("/") if field not in wrappers)
+
+
+def _made_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` with the dtype and the sharding of `old`, so that a step need not compile again."""
+    # An integer that was injected as a float's first value must not round what follows.
+    would_round = jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(old.dtype, jnp.inexact)
+    if not would_round:
+        new = new.astype(old.dtype)
+    sharding = spread_of(old)
+    if sharding is not None:
+        new = jax.device_put(new, sharding)
+    return new

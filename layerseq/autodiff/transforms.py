@@ -18,6 +18,7 @@ from layerseq.errors import BadTypeError
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
+from layerseq.graph.specs import Branch
 from layerseq.packs import rows
 from layerseq.packs.layout import Layout
 from layerseq.paths import is_node
@@ -133,6 +134,7 @@ def _model_and_arguments(loan: Loan) -> tuple[nnx.Module, Any]:
 
 def _nodes_to_copy(graph: Graph, variables: list[int]) -> set[int]:
     """The nodes on the way from the model and the arguments to the Variables with these numbers."""
+    assert isinstance(graph.root, Branch)
     given = graph.root.children[:1]
     return graph.leading_to(variables, given)
 

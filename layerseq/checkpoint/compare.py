@@ -7,7 +7,7 @@ from layerseq import paths
 from layerseq.autodiff.structure import FROZEN
 from layerseq.checkpoint.encode import MAPPINGS, Description, has_inner_code
 from layerseq.checkpoint.flax_versions import may_be_bare
-from layerseq.checkpoint.optimizers import options_of, subject_of
+from layerseq.checkpoint.optimizers import options_of, signature_of
 from layerseq.checkpoint.tensors import Json, JsonObject, Shaped
 from layerseq.checkpoint.upgrade import INCOMPLETE
 from layerseq.containers.modes import MODE_FLAGS
@@ -222,8 +222,8 @@ class Pairing:
             if value != wanted[option]:
                 self._fail(path, f"an optimizer with {option}={value!r}", f"{option}={wanted[option]!r}")
         # Serials are loaded, not compared.
-        saved_subject = subject_of({**saved, "serials": {}})
-        target_subject = subject_of({**target, "serials": {}})
+        saved_subject = signature_of({**saved, "serials": {}})
+        target_subject = signature_of({**target, "serials": {}})
         mismatch = saved_subject.mismatch(target_subject, "the saved optimizer", "the target")
         if mismatch:
             raise StructureError(mismatch)

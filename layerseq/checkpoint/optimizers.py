@@ -19,7 +19,7 @@ from layerseq.errors import CheckpointError, LayerseqError, StructureError, Usag
 from layerseq.optim import clock, fields, following, initial
 from layerseq.optim.fields import Link
 from layerseq.optim.optimizer import Optimizer
-from layerseq.optim.settings import Edited, Options, Subject
+from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import PieceKey, Skeleton
 from layerseq.optim.store import Store
 from layerseq.packs import storage
@@ -75,7 +75,7 @@ def guess_unknown_models(records: list[JsonObject], nodes: dict[int, Node]) -> N
     for optimizer in unlinked:
         links = []
         for path, model in models.items():
-            variables = _variables_under(path, optimizer._subject, by_path)
+            variables = _variables_under(path, optimizer._signature, by_path)
             if variables is not None:
                 links.append(Link(model, variables))
         if len(links) == 1:
@@ -97,11 +97,11 @@ def _outermost_by_path(by_path: dict[str, Node]) -> dict[str, nnx.Module]:
 
 
 def _variables_under(
-    prefix: str, subject: Subject, by_path: dict[str, Node]
+    prefix: str, signature: Signature, by_path: dict[str, Node]
 ) -> tuple[nnx.Variable[jax.Array], ...] | None:
-    """The subject's parameters in the module at `prefix`; None if one is missing or has another shape."""
+    """The signature's parameters in the module at `prefix`; None if one is missing or has another shape."""
     variables = []
-    for path, (shape, _) in zip(subject.structure.paths, subject.shapes, strict=True):
+    for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True):
         variable = by_path.get(f"{prefix}/{path}" if prefix else path)
         if not isinstance(variable, nnx.Variable):
             return None
@@ -117,7 +117,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
 
     `encode(value, *path)` gives a value's JSON, and `saved` has the nodes' ids.
     """
-    subject = optimizer._subject
+    signature = optimizer._signature
     options = optimizer._options
     link = fields.link_of(optimizer)
     # Nodes and names are listed in the order in which they are encoded.
@@ -130,7 +130,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
     if link is not None and all(id(variable) in saved for variable in link.variables):
         variables = encode(link.variables)
     parameters = []
-    for path, (shape, dtype) in zip(subject.structure.paths, subject.shapes, strict=True):
+    for path, (shape, dtype) in zip(signature.structure.paths, signature.shapes, strict=True):
         parameters.append([path, list(shape), dtype])
     return {
         "wrt": wrt,
@@ -147,7 +147,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
         "model": model,
         "variables": variables,
         "parameters": parameters,
-        "serials": subject.structure.serials,
+        "serials": signature.structure.serials,
         "optax": optax.__version__,
         "steps": names_in(optimizer.tx),
         "state": state,
@@ -186,7 +186,7 @@ def options_of(record: JsonObject) -> Options:
         raise CheckpointError(f"the file's optimizer is corrupt: {error}") from None
 
 
-def subject_of(record: JsonObject) -> Subject:
+def signature_of(record: JsonObject) -> Signature:
     """The parameters that a saved optimizer has state for."""
     serials = {str(path): tuple(map(int, numbers)) for path, numbers in record["serials"].items()}
     names = []
@@ -194,12 +194,12 @@ def subject_of(record: JsonObject) -> Subject:
     for path, shape, dtype in record["parameters"]:
         names.append(str(path))
         shapes.append((tuple(map(int, shape)), parse_dtype(dtype).name))
-    return Subject(Structure(names, serials), tuple(shapes))
+    return Signature(Structure(names, serials), tuple(shapes))
 
 
 def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
-    subject = subject_of(record)
+    signature = signature_of(record)
     wide = record["wide"] is True
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
     if not all(entry[0] == "array" for entry in entries.values()):
@@ -208,7 +208,7 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
     if optimizer.tx is MISSING:
         skeleton = Skeleton(None, (), ())
     else:
-        skeleton, shapes = _expected_state(optimizer, subject, wide)
+        skeleton, shapes = _expected_state(optimizer, signature, wide)
         _require_same_shapes(entries, shapes)
         _require_same_steps(record, optimizer.tx)
     pieces = _decoded(entries, decode)
@@ -219,14 +219,14 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
     if link is not None:
         _place_as_before(pieces, optimizer._store)
     elif record["variables"] is not None:
-        link = _saved_link(record, subject, decode)
+        link = _saved_link(record, signature, decode)
     if link is not None:
         is_part = record["is_part"] or link.role == "part"
         link = link._replace(role="part" if is_part else None)
 
     def put_in() -> None:
         optimizer._wide = wide
-        fields.replace_state(optimizer, subject, skeleton, pieces, edited)
+        fields.replace_state(optimizer, signature, skeleton, pieces, edited)
         fields.clock_of(optimizer).set_raw_value(updates)
         if link is not None:
             fields.set_link(optimizer, link)
@@ -245,12 +245,12 @@ def _decoded(entries: dict[PieceKey, Json], decode: Callable[[Json], jax.Array])
     return pieces
 
 
-def _saved_link(record: JsonObject, subject: Subject, decode: Callable[[Json], Any]) -> Link:
+def _saved_link(record: JsonObject, signature: Signature, decode: Callable[[Json], Any]) -> Link:
     model = decode(record["model"])
     variables = decode(record["variables"])
     are_its_parameters = (
         type(variables) is tuple
-        and len(variables) == len(subject.shapes)
+        and len(variables) == len(signature.shapes)
         and all(isinstance(variable, nnx.Variable) for variable in variables)
     )
     is_model = isinstance(model, nnx.Pytree | None)
@@ -278,13 +278,13 @@ def _place_as_before(pieces: dict[PieceKey, jax.Array], store: Store) -> None:
 
 
 def _expected_state(
-    optimizer: Optimizer, subject: Subject, wide: bool
+    optimizer: Optimizer, signature: Signature, wide: bool
 ) -> tuple[Skeleton, dict[PieceKey, Shape]]:
     """The skeleton, and the shape of each piece, that the optimizer's transformation would make."""
     # `described` asks for arrays, but reads only their types.
-    values: list[Any] = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in subject.shapes]
+    values: list[Any] = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in signature.shapes]
     skeleton, types = initial.described(
-        optimizer.tx, optimizer._options, wide, subject.structure.paths, values
+        optimizer.tx, optimizer._options, wide, signature.structure.paths, values
     )
     return skeleton, {key: kind.shape for key, kind in types.items()}
 

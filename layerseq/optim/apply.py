@@ -99,8 +99,9 @@ def _packed_inputs(
 
 def _used_rows(used: list[Used], gradient: jax.Array) -> Mask:
     """The flags of one group, read from its values where the tangent was rebuilt."""
-    if all(flag is not None for flag in used):
-        return summarise(used)
+    known = [flag for flag in used if flag is not None]
+    if len(known) == len(used):
+        return summarise(known)
     if len(used) > 1:
         return marks.rows_are_used(gradient)
     return marks.is_used(gradient)[None]

@@ -25,7 +25,7 @@ def averages(
         found = Parameters(model, optimizer.wrt)
         require_copy(optimizer, found)
         variables = tuple(found.variables)
-    by_path = dict(zip(optimizer._subject.structure.paths, variables, strict=False))
+    by_path = dict(zip(optimizer._signature.structure.paths, variables, strict=False))
     for (_, path), average in optimizer._store.pieces(copies.AVERAGE):
         variable = by_path[str(path)]
         kind = type_of(variable.get_raw_value())

@@ -45,7 +45,7 @@ class OptimizerFields(Follower):
     wrt: Filter
     _options: Options
     _wide: bool  # whether Optax sees bfloat16 as float32
-    _subject: Signature
+    _signature: Signature
     _skeleton: Skeleton
     _edited: Edited
     _store: Store
@@ -70,14 +70,14 @@ def configure(
 
 def replace_state(
     optimizer: OptimizerFields,
-    subject: Signature,
+    signature: Signature,
     skeleton: Skeleton,
     pieces: Mapping[PieceKey, ArrayOrStruct],
     edited: Edited,
 ) -> None:
     """Gives the optimizer this state."""
     optimizer._store = nnx.data(Store(pieces))
-    optimizer._subject = subject
+    optimizer._signature = signature
     optimizer._skeleton = skeleton
     optimizer._edited = edited
 

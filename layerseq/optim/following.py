@@ -56,7 +56,7 @@ def parameters_to_train(optimizer: OptimizerFields, model: nnx.Module, whole: Pa
 
 def _linked_parameters(optimizer: OptimizerFields, link: Link) -> Parameters:
     if link.model is None:
-        return Parameters.known(optimizer._subject.structure, link.variables)
+        return Parameters.known(optimizer._signature.structure, link.variables)
     return Parameters(link.model, optimizer.wrt)
 
 
@@ -89,12 +89,12 @@ def _follow(optimizer: OptimizerFields, model: nnx.Module | None, found: Paramet
         require_copy(optimizer, found)
         sources = unmoved
 
-    old, new = optimizer._subject, Signature.of(found)
+    old, new = optimizer._signature, Signature.of(found)
     is_same = sources == unmoved and (new.structure.paths, new.shapes) == (old.structure.paths, old.shapes)
     if not is_same or migration.has_thawed(optimizer, found):
         migration.migrate(optimizer, found, sources)
     elif new != old:  # Only layers without parameters were edited.
-        optimizer._subject = new
+        optimizer._signature = new
 
     if is_copy and is_tracing():  # This copy ends with its transform.
         return found
@@ -114,14 +114,14 @@ def _old_positions(link: Link | None, found: Parameters) -> list[int | None]:
 
 def is_up_to_date(optimizer: OptimizerFields, link: Link, found: Parameters) -> bool:
     """Whether the state fits the present parameters of the optimizer's own module."""
-    if not link.is_of(found.variables) or Signature.of(found) != optimizer._subject:
+    if not link.is_of(found.variables) or Signature.of(found) != optimizer._signature:
         return False
     return not migration.has_thawed(optimizer, found)
 
 
 def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:
     """Raises unless these parameters have the paths and shapes of the optimizer's."""
-    mismatch = optimizer._subject.mismatch(Signature.of(found), "the optimizer", "the model")
+    mismatch = optimizer._signature.mismatch(Signature.of(found), "the optimizer", "the model")
     if mismatch is None:
         return
     if is_tracing() and link_of(optimizer) is None:
@@ -139,6 +139,6 @@ def copy_among(optimizer: OptimizerFields, candidates: Sequence[object]) -> nnx.
         found = Parameters(module, optimizer.wrt)
         if any(position is not None for position in _old_positions(link, found)):
             return None
-        if Signature.of(found) == optimizer._subject:
+        if Signature.of(found) == optimizer._signature:
             alike.append(module)
     return alike[0] if len(alike) == 1 else None

@@ -28,10 +28,10 @@ def fresh_state_of(optimizer: OptimizerFields, path: str) -> dict[str, Any]:
     """The pieces that one parameter would start with, by slot. Those of the others are not computed."""
     link = link_of(optimizer)
     if link is None:  # A copy that Flax made knows only the shapes.
-        values = [jnp.zeros(shape, dtype) for shape, dtype in optimizer._subject.shapes]
+        values = [jnp.zeros(shape, dtype) for shape, dtype in optimizer._signature.shapes]
     else:
         values = [variable.get_raw_value() for variable in link.variables]
-    names = optimizer._subject.structure.paths
+    names = optimizer._signature.structure.paths
     others = set(names) - {path}
     _, pieces = initial.fresh(optimizer.tx, optimizer._options, optimizer._wide, names, values, others)
     return {slot: piece for (slot, owner), piece in pieces.items() if owner == path}
@@ -46,7 +46,7 @@ def has_thawed(optimizer: OptimizerFields, found: Parameters) -> bool:
             continue
         for owner in filter(None, bucket.owners):
             number = found.structure.index[owner]
-            shape, _ = optimizer._subject.shapes[number]
+            shape, _ = optimizer._signature.shapes[number]
             if not frozen[number] and 0 not in shape:
                 return True
     return False
@@ -54,7 +54,7 @@ def has_thawed(optimizer: OptimizerFields, found: Parameters) -> bool:
 
 def migrate(optimizer: OptimizerFields, found: Parameters, sources: list[int | None]) -> None:
     """Gives the optimizer state for `found`. `sources` has each one's old position, or None if it is new."""
-    old, new = optimizer._subject, Signature.of(found)
+    old, new = optimizer._signature, Signature.of(found)
     names = new.structure.paths
     renamed = _renamed(old, new, sources)
     skeleton, pieces = fresh_state(optimizer, found)

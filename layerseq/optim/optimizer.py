@@ -108,12 +108,12 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             StructureError: If the optimizer has no such parameter.
         """
-        index = self._subject.structure.index
+        index = self._signature.structure.index
         if path not in index:
             raise StructureError(f"the optimizer has no parameter '{path}'.")
         require_not_held(self._store.arrays())
         state = self._store.pieces_of(path)
-        shape, _ = self._subject.shapes[index[path]]
+        shape, _ = self._signature.shapes[index[path]]
         deferred = [slot for slot, piece in state.items() if initial.is_deferred(jnp.shape(piece), shape)]
         if deferred:  # A frozen parameter shows the state that it will start with.
             first = migration.fresh_state_of(self, path)
@@ -194,7 +194,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         return preparation.stacking(self, packs)
 
     def __repr__(self) -> str:
-        count = len(self._subject.shapes)
+        count = len(self._signature.shapes)
         return f"Optimizer({count} parameters, unused={self.unused!r}, accumulate={self.accumulate})"
 
     __str__ = __repr__

@@ -75,7 +75,7 @@ def stacking(optimizer: OptimizerFields, packs: Sequence[Sequence[nnx.Variable[j
     link = link_of(optimizer)
     if link is None:
         return None
-    path_of = dict(zip(map(id, link.variables), optimizer._subject.structure.paths, strict=True))
+    path_of = dict(zip(map(id, link.variables), optimizer._signature.structure.paths, strict=True))
     named = [tuple(path_of[id(row)] for row in pack if id(row) in path_of) for pack in packs]
     groups = tuple(sorted(group for group in named if len(group) > 1))
     if groups == optimizer._store.index.groups:

@@ -87,9 +87,6 @@ class Signature(Immutable):
         return None
 
 
-Subject = Signature  # The name that `checkpoint/` imports.
-
-
 def _in_words(shape: tuple[int, ...], dtype: str) -> str:
     return f"{dtype} of shape {shape}"
 

@@ -211,6 +211,11 @@ def _down_to_variables(visit: Visit) -> Sequence[Child]:
     return children(visit.value)
 
 
+def ids_under(root: Node) -> set[int]:
+    """The id of every module and Variable under `root`."""
+    return {id(node) for _, node in walk(root)}
+
+
 def locate(root: Node, node: Node) -> Parts | None:
     """The first path of `node` under `root`, or None."""
     return next((parts for parts, found in walk(root) if found is node), None)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import jax
 from flax import nnx
 
+from layerseq import paths
 from layerseq.arrays import type_of
 from layerseq.autodiff.structure import Parameters
 from layerseq.optim import copies
@@ -20,7 +21,7 @@ def averages(
         return
     link = link_of(optimizer)
     variables = link.variables if link else ()
-    present = set(map(id, Parameters(model, nnx.Everything()).variables))
+    present = paths.ids_under(model)
     if present.isdisjoint(map(id, variables)):
         found = Parameters(model, optimizer.wrt)
         require_copy(optimizer, found)

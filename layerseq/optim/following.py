@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from flax import nnx
 
+from layerseq import paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.errors import StructureError
 from layerseq.optim import migration
@@ -63,8 +64,7 @@ def _linked_parameters(optimizer: OptimizerFields, link: Link) -> Parameters:
 def _is_part(link: Link, own: Parameters, model: nnx.Module, whole: Parameters) -> bool:
     """Whether the optimizer's own parameters are a part of `model`."""
     own_ids = set(map(id, own.variables))
-    inside = set(map(id, Parameters(model, nnx.Everything()).variables))
-    if not own_ids or not own_ids <= inside:
+    if not own_ids or not own_ids <= paths.ids_under(model):
         return False
     return link.role == "part" or own_ids != set(map(id, whole.variables))
 

@@ -40,14 +40,14 @@ class Holding:
         self.is_owned = self.is_pack and beside.forget(rows)
         self.is_lost = False
         self._spare: jax.Array | None = None
-        self._keeps_spare = False
+        self._keeps_spare = False  # whether a call is writing into the spare
         kind = type_of(rows[0])
         self.placeholders = [Held(self, kind) for _ in variables]
         for variable, placeholder in zip(variables, self.placeholders, strict=True):
             flax.set_value(variable, placeholder)
 
     def replace(self, array: jax.Array, is_owned: bool = True) -> None:
-        """Takes a new value."""
+        """Takes a new value. After `take_spare`, the old one is the next spare if nobody else has it."""
         self._spare = None
         if self._keeps_spare and self.is_owned and is_owned:
             self._spare = self.array

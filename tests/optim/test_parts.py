@@ -121,3 +121,19 @@ def test_training_that_can_move_nothing_warns_every_time():
         with pytest.warns(UserWarning, match="is frozen"):
             ls.fit(model, square, (inputs(),), TX)
         np.testing.assert_array_equal(model(inputs()), network()(inputs()))
+
+
+@pytest.mark.filterwarnings("ignore:.*sow")
+def test_a_model_that_sows_can_have_an_average_and_an_optimizer_for_a_part():
+    class Sowing(nnx.Module):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "mean", x.mean())
+            return x
+
+    model, x = ls.Sequential(linear(0), Sowing(), linear(1)), inputs()
+    first, last = model[0].bias[...], model[2].bias[...]
+    optimizer = ls.Optimizer(model[0], optax.sgd(0.1), ema=0.5)
+    ls.fit(model, square, (x,), optimizer, validation=(x,))
+    assert_close(optimizer.averaged(model)[0].bias[...], (first + model[0].bias[...]) / 2)
+    assert (model[0].bias[...] != first).all()
+    assert (model[2].bias[...] == last).all()

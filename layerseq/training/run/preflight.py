@@ -38,7 +38,7 @@ def _nearest_parameters(nodes: dict[paths.Parts, nnx.Pytree], parts: paths.Parts
     """The floating Variables of a layer, or of the innermost module around it that has any."""
     for length in range(len(parts), -1, -1):
         if parts[:length] in nodes:
-            variables = Parameters(nodes[parts[:length]], ...).variables
+            variables = Parameters(nodes[parts[:length]], nnx.Not(nnx.Intermediate)).variables
             if variables:
                 return variables
     return []

@@ -1,6 +1,9 @@
 """`Trainer`: takes the steps of a chunk, so that no failure loses a completed one.
 
 A step and its entry in the history are kept together, in one `uninterrupted` block.
+
+A call can go wrong in three ways: the device raises, as when it is out of memory; a check in compiled code
+fails, such as a Switch's of its index (`failure`); or the new state is not `finite`.
 """
 
 import itertools

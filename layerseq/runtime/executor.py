@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, bytes_of, is_on_host, spread_of, type_of
+from layerseq.arrays import Leaf, spread_of
 from layerseq.errors import UsageError
 from layerseq.graph.specs import decode
 from layerseq.packs import beside, storage
@@ -18,8 +18,6 @@ from layerseq.runtime.state import State
 from layerseq.runtime.tracing import Effects
 from layerseq.runtime.tracker import Traced
 from layerseq.upstream.traces import is_tracing
-
-_FEWEST_BYTES_REUSED = 256 << 10
 
 
 class Outcome(NamedTuple):
@@ -63,21 +61,25 @@ def execute(traced: Traced, leaves: Sequence[Leaf]) -> Any:
     held = _changed_holdings(traced)
     if held and is_tracing():
         raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
-    if not is_large(type_of(holding.array) for holding in held.values()):
-        return run(traced, leaves).commit()
+    if not is_large(holding.type for holding in held.values()):
+        return _run_beside(traced, leaves, held).commit()
     with uninterrupted():
         return _run_in_place(traced, leaves, held).commit()
 
 
 def run(traced: Traced, leaves: Sequence[Leaf]) -> Outcome:
     """Starts a call with these arguments. Its inputs stay as they are."""
+    return _run_beside(traced, leaves, _changed_holdings(traced))
+
+
+def _run_beside(traced: Traced, leaves: Sequence[Leaf], held: dict[int, Holding]) -> Outcome:
     state, trace, arrays = traced
     # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault. Writing
     # into the arrays of the step before the last was measured to take a step from 61 to 45 ms.
     reused = {
         trace.effects.changed.index(number): holding
-        for number, holding in _changed_holdings(traced).items()
-        if _is_worth_reusing(holding.array)
+        for number, holding in held.items()
+        if holding.is_worth_reusing
     }
     if reused:
         spares = [holding.take_spare() for holding in reused.values()]
@@ -114,14 +116,6 @@ def _changed_holdings(traced: Traced) -> dict[int, Holding]:
     """The held groups that a call changes."""
     holdings = {number: traced.state.holding(number) for number in traced.trace.effects.changed}
     return {number: holding for number, holding in holdings.items() if holding is not None}
-
-
-def _is_worth_reusing(array: jax.Array) -> bool:
-    kind = type_of(array)
-    if bytes_of(kind) < _FEWEST_BYTES_REUSED or jax.default_backend() != "cpu":
-        return False
-    is_plain = not (kind.weak_type or spread_of(array) or is_on_host(array))
-    return is_plain and isinstance(array, jax.Array)
 
 
 def as_sharded(new: Sequence[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 from flax import nnx
 
-from layerseq.arrays import type_of
 from layerseq.graph.watch import Watch
 from layerseq.packs import beside, storage
 from layerseq.runtime.holding import Holding, is_large
@@ -40,7 +39,7 @@ class Holder:
 
     def has_large_packs(self) -> bool:
         """Whether the packs that it holds are too large to be kept beside their rows."""
-        return is_large(type_of(holding.array) for holding in self._holdings if holding.is_pack)
+        return is_large(holding.type for holding in self._holdings if holding.is_pack)
 
     def watch(self, state: State) -> Watch:
         """A watch on its objects."""

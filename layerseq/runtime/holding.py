@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import Placeholder, bytes_of, type_of
+from layerseq.arrays import Placeholder, bytes_of, is_on_host, spread_of, type_of
 from layerseq.errors import UsageError
 from layerseq.packs import beside, storage
 from layerseq.upstream import flax
@@ -16,6 +16,7 @@ from layerseq.upstream.jaxprs import ArrayType
 
 # Up to this size, a call leaves the old state beside the new, so that a failure on the device loses nothing.
 MOST_BYTES_KEPT = 256 << 20
+_FEWEST_BYTES_REUSED = 256 << 10
 
 
 def is_large(types: Iterable[ArrayType]) -> bool:
@@ -35,6 +36,8 @@ class Holding:
         self.variables = variables
         self.holder = holder  # its name, for errors
         self.array = array
+        self.type = type_of(array)
+        self.is_worth_reusing = _is_worth_reusing(array)
         self.is_pack = len(variables) > 1
         # Whether nobody else has the array, so that it may be donated.
         self.is_owned = self.is_pack and beside.forget(rows)
@@ -95,6 +98,14 @@ class Holding:
         del self.array
         self._spare = None
         self.placeholders = []
+
+
+def _is_worth_reusing(array: jax.Array) -> bool:
+    kind = type_of(array)
+    if bytes_of(kind) < _FEWEST_BYTES_REUSED or jax.default_backend() != "cpu":
+        return False
+    is_plain = not (kind.weak_type or spread_of(array) or is_on_host(array))
+    return is_plain and isinstance(array, jax.Array)
 
 
 class Held(Placeholder):

@@ -80,11 +80,7 @@ class State:
 
     def _arrays_fit(self) -> bool:
         leaves = self.graph.current_leaves()
-        types = set(map(type, leaves))
-        if not all(kind is Held or is_array_type(kind) for kind in types):
-            return False
-        groups = self.groups if Held in types else self.layout.packs
-        return all(_can_travel_together(_rows(leaves, group)) for group in groups)
+        return all(_can_travel_together(_rows(leaves, group)) for group in self.groups)
 
     def restamped(self) -> str:
         """Names an array, a random generator or an iterator whose state has changed."""
@@ -197,9 +193,11 @@ def _can_travel_together(rows: Sequence[Leaf]) -> bool:
     if type(rows[0]) is Held:
         expected = rows[0].holding.placeholders
         return len(rows) == len(expected) and all(map(operator.is_, rows, expected))
-    if len(rows) == 1 or beside.find(rows) is not None:
+    if len(rows) == 1:
+        return is_array_type(type(rows[0]))
+    if beside.find(rows) is not None:
         return True
-    return Held not in map(type, rows) and len(set(map(kind_of, rows))) == 1
+    return all(map(is_array_type, set(map(type, rows)))) and len(set(map(kind_of, rows))) == 1
 
 
 def _array_of(rows: Sequence[Leaf]) -> jax.Array:

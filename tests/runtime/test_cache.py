@@ -137,7 +137,7 @@ def test_hold_takes_turns_between_two_arrays_and_overwrites_none_that_it_gave_ou
     assert addresses[2:] == addresses[:2] * 2
 
 
-@pytest.mark.parametrize("limit", [None, "holding.MOST_BYTES_KEPT", "executor._FEWEST_BYTES_REUSED"])
+@pytest.mark.parametrize("limit", [None, "holding.MOST_BYTES_KEPT", "holding._FEWEST_BYTES_REUSED"])
 def test_hold_equals_plain_calls_however_the_block_ends(limit, monkeypatch):
     if limit:
         monkeypatch.setattr(f"layerseq.runtime.{limit}", 0)

@@ -238,7 +238,7 @@ def programs(draw):
 @pytest.mark.parametrize("part", range(2 if COUNT else 1))
 def test_generated_programs_equal_eager_python(part, monkeypatch):
     if part == 0:  # These small programs then take the path of wide ones.
-        monkeypatch.setattr("layerseq.runtime.executor._FEWEST_BYTES_REUSED", 0)
+        monkeypatch.setattr("layerseq.runtime.holding._FEWEST_BYTES_REUSED", 0)
     held = []
 
     @settings(max_examples=COUNT or 12, derandomize=not COUNT, phases=[Phase.generate])

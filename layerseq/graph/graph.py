@@ -195,6 +195,12 @@ class Graph:
     def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Node]) -> None:
         self.kinds[number].write(nodes[number], self.records[number].contents(iter(own), nodes))
 
+    def undo_outside(self) -> None:
+        """Puts back what has been written to the objects outside since the walk."""
+        for kind, node, before, mode in zip(self.kinds, self.nodes, self.contents, self.modes, strict=True):
+            if mode is Mode.OUTSIDE and kind.can_write and not kind.read(node).is_same(before):
+                kind.write(node, before)
+
     def replace(self, new: Mapping[int, Leaf]) -> None:
         """Puts new leaves into the nodes that hold them."""
         rewritten = set()

@@ -1,6 +1,5 @@
 """A quick test, by identity, of whether some mutable objects still hold what they held."""
 
-import gc
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from operator import call
@@ -28,9 +27,7 @@ class Watch:
     def _read(self) -> tuple[Iterator[object], list[int]]:
         dicts = [*self.dicts, *map(flax.metadata_of, self.variables)]
         groups: list[Collection[object]] = [*dicts, *self.sequences, *map(call, self.readers)]
-        # The collector lists the values of all dicts in one call, in half the time of a view for each.
-        values = gc.get_referents(*dicts)
-        return chain(chain.from_iterable(groups), values), [*map(len, groups), len(values)]
+        return chain.from_iterable(chain(groups, map(dict.values, dicts))), [*map(len, groups)]
 
     def arm(self) -> "Watch":
         """Remembers the present contents."""

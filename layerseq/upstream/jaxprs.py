@@ -34,6 +34,11 @@ LINEAR = frozenset(
     "select_n sharding_constraint slice split squeeze stack sub tile transpose unstack".split()
 )
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+# Operations on floats whose derivative JAX knows to be zero.
+WITHOUT_DERIVATIVE = frozenset({"stop_gradient", "floor", "ceil", "round", "sign"})
+# Operations that hand their operands to their "jaxpr", and have its derivative.
+PLAIN_CALLS = frozenset({"jit", "remat2", "shard_map"})
+_MOST_COPIED_BYTES = 64 << 10
 
 
 class Body(NamedTuple):
@@ -108,6 +113,41 @@ def matches(equation: Equation, test: Callable[[Equation], bool]) -> bool:
     return test(equation) or any(contains(inner, test) for inner in jaxprs_in_params(equation.params))
 
 
+def jaxprs_in(equation: Equation) -> list[Any]:
+    """The jaxprs among an equation's parameters."""
+    return list(jaxprs_in_params(equation.params))
+
+
+def has_effect(equation: Equation) -> bool:
+    """Whether an equation does more than give its outputs. JAX also lists the use of a named axis."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+
+
+def is_callback(equation: Equation) -> bool:
+    """Whether an equation calls Python on the host, with an effect or without."""
+    return equation.primitive.name.endswith("_callback")
+
+
+def is_reference(kind: object) -> bool:
+    """Whether a type is that of a `jax.Ref`."""
+    return isinstance(kind, jax.ref.AbstractRef)
+
+
+def references_in(atoms: Sequence[Atom]) -> list[Atom]:
+    """The variables that are a `jax.Ref`."""
+    return [atom for atom in atoms if is_reference(atom.aval)]
+
+
+def is_concrete_reference(value: object) -> bool:
+    """Whether `value` is a `jax.Ref` from outside all traces."""
+    return isinstance(value, jax.Ref) and not isinstance(value, jax.core.Tracer)
+
+
+def describes_kernel(value: object) -> bool:
+    """Whether a parameter is one of Pallas's records, whose `==` compares the jaxprs in it by identity."""
+    return type(value).__module__.startswith("jax._src.pallas")
+
+
 def keeps_zeros(equation: Equation) -> bool:
     """Whether an equation is known to give zeros when all its floating operands are zeros."""
     if equation.primitive.name == "gather":
@@ -163,10 +203,24 @@ def evaluate(jaxpr: Jaxpr, arguments: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def with_own_constants(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` with copies of its NumPy constants. JAX reads them when it lowers, which may be much later."""
-    if all(isinstance(constant, jax.Array) for constant in jaxpr.consts):
+    """`jaxpr` with copies of its NumPy constants, and of small JAX ones.
+
+    JAX reads the first when it lowers, which may be much later. The user may delete or donate the second.
+    """
+    copies, room = [], _MOST_COPIED_BYTES
+    for constant in jaxpr.consts:
+        if isinstance(constant, jax.core.Tracer) or is_concrete_reference(constant):
+            copies.append(constant)
+        elif not isinstance(constant, jax.Array):
+            copies.append(np.array(constant))
+        elif constant.nbytes <= room and constant.is_fully_addressable:
+            room -= constant.nbytes
+            with jax.core.eval_context():
+                copies.append(jax.device_put(constant, may_alias=False))
+        else:
+            copies.append(constant)
+    if all(copy is constant for copy, constant in zip(copies, jaxpr.consts, strict=True)):
         return jaxpr
-    copies = [c if isinstance(c, jax.Array) else np.array(c) for c in jaxpr.consts]
     shapes = [atom.aval for atom in Body.of(jaxpr).invars]
     return jax.make_jaxpr(lambda *arrays: jax.core.eval_jaxpr(jaxpr.jaxpr, copies, *arrays))(*shapes)
 
@@ -193,6 +247,15 @@ def scan_parts(equation: Equation) -> tuple[slice, slice, slice]:
 
     carried, fixed = unstacked(equation.outvars, body.outvars), unstacked(equation.invars, body.invars)
     return slice(fixed - carried), slice(fixed - carried, fixed), slice(fixed, None)
+
+
+def loop_parts(equation: Equation) -> tuple[Jaxpr, int, slice]:
+    """The body of a scan or a while, how many first operands it does not get, and its inputs that carry."""
+    params = equation.params
+    if equation.primitive.name == "scan":
+        return params["jaxpr"], 0, scan_parts(equation)[1]
+    first = params["body_nconsts"]
+    return params["body_jaxpr"], params["cond_nconsts"], slice(first, first + len(equation.outvars))
 
 
 def bodies_of(equation: Equation) -> Sequence[Jaxpr]:

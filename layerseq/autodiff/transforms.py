@@ -1,5 +1,6 @@
 """`grad`, `value_and_grad`, `vjp` and `jvp` with respect to a model."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -50,6 +51,7 @@ class _PureCall:
         self._layout = Layout.of([self._values[index] for index in self._active])
         self._numbers = [self._graph.numbers[id(found.variables[index])] for index in self._active]
         self._copied = _nodes_to_copy(self._graph, self._numbers)
+        self._is_rolled = True
 
     def packed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         """The function's input for one array per parameter."""
@@ -60,6 +62,7 @@ class _PureCall:
         apply: Callable[[Differentiable, tuple[PyTree, ...]], tuple[Any, ...]],
         evaluate: Callable[..., tuple[PyTree, Any]],
         *more: PyTree,
+        is_forward: bool = False,
     ) -> tuple[Any, ...]:
         """`apply(run, primals)`, whose last result is `run`'s second, with that replaced by `evaluate`'s own.
 
@@ -72,8 +75,12 @@ class _PureCall:
             return lending.run(lambda loan: evaluate(*_model_and_arguments(loan), *more), leaves)
 
         primals = (self.packed(self._values), *more)
-        *results, arrays = differentiated(apply, run, primals)
+        *results, arrays = differentiated(apply, run, primals, is_forward, self._start_over)
         return *results, lending.finish(arrays)
+
+    def _start_over(self) -> None:
+        self._graph.undo_outside()
+        self._is_rolled = False
 
     def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
         """The Tangent, and the cotangents of any further primals."""
@@ -81,7 +88,8 @@ class _PureCall:
         jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
         inputs = jax.tree.leaves(cotangent)
         row_counts = [None if len(group) == 1 else len(group) for group in self._layout.groups]
-        with scope.finished("backward"):
+        # The backward pass of an unrolled function is left for the outer trace to roll.
+        with scope.finished("backward") if self._is_rolled else contextlib.nullcontext():
             outputs = jaxprs.evaluate(jaxpr, inputs)
             used = used_outputs(jaxpr, inputs, row_counts)
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)
@@ -374,5 +382,5 @@ def jvp(
         directions = list(map(_like, along, packs))
         return jax.jvp(run, primals, (directions,), has_aux=True)
 
-    value, derivative, _ = call.transform(apply, evaluate)
+    value, derivative, _ = call.transform(apply, evaluate, is_forward=True)
     return value, derivative

@@ -16,6 +16,7 @@ from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packs.runs import FEWEST_REPEATS, Run, find_runs
 from layerseq.rolling import scope
+from layerseq.rolling.flow import Seeds
 from layerseq.rolling.planner import Found, Planner
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.steps import Step
@@ -110,7 +111,7 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
     found: list[Found] = []
     with traces.fresh_caches():
         jaxpr = jax.make_jaxpr(trace)(traced)
-        plan = Planner(settings, found).plan(jaxpr)
+        plan = Planner(settings, found).plan(jaxpr, Seeds())
     lists = _lists(tree(model))
     rows = []
     for run in found:
@@ -191,7 +192,7 @@ def _verdict_without_layers(run: Found) -> Verdict | None:
 
 
 def _fix(run: Found) -> str | None:
-    if not run.obstacle:
+    if not run.obstacle or not run.is_possible:
         return None
     if "pack=False" in run.obstacle:
         return 'use pack="auto"'

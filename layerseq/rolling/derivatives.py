@@ -6,18 +6,26 @@ from typing import Any
 import jax
 
 from layerseq.arrays import PyTree
-from layerseq.rolling import scope
+from layerseq.rolling import flow, scope
 from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
+from layerseq.upstream import traces
 
 # A function of pytrees of arrays that gives a value to differentiate, and a list of other arrays.
 Differentiable = Callable[..., tuple[Any, list[jax.Array]]]
 
 
 def differentiated(
-    apply: Callable[[Differentiable, tuple[Any, ...]], Any], function: Differentiable, primals: PyTree
+    apply: Callable[[Differentiable, tuple[Any, ...]], Any],
+    function: Differentiable,
+    primals: PyTree,
+    is_forward: bool,
+    start_over: Callable[[], None],
 ) -> Any:
-    """`apply(function, primals)`. In a trace that will be rolled, `function` is traced and rolled first."""
+    """`apply(function, primals)`. In a trace that will be rolled, `function` is traced and rolled first.
+
+    If the trace turns out to be of no use, `start_over` is called, and `function` runs again, unrolled.
+    """
     outer = scope.current()
     if outer is None:
         return apply(function, primals)
@@ -32,9 +40,17 @@ def differentiated(
         return jax.tree.unflatten(jax.tree.structure(shape), run(plan, jax.tree.leaves(primals)))
 
     jaxpr, shape = jax.make_jaxpr(traced, return_shape=True)(*primals)
+    if inner.order > 1:
+        seeds = flow.for_any(jaxpr)._replace(by_inputs=True)
+    elif is_forward:
+        seeds = flow.for_forward(jaxpr)
+    else:
+        seeds = flow.for_reverse(jaxpr, len(jax.tree.leaves(shape[0])))
     planner = Planner(inner)
-    plan = planner.plan(jaxpr, len(jax.tree.leaves(shape[0])))
-    if planner.tokens.has_open_rule:  # It must run before the trace that it refers to has ended.
-        return apply(function, primals)
+    plan = planner.plan(jaxpr, seeds)
+    if planner.tokens.has_open_rule:
+        start_over()
+        with traces.fresh_caches():  # JAX has kept what the rules gave when they ran late.
+            return apply(function, primals)
     with scope.finished("derivative"):
         return apply(rolled, primals)

@@ -11,6 +11,8 @@ from layerseq.arrays import bytes_of
 from layerseq.packs import runs
 from layerseq.packs.runs import Pack, Run
 from layerseq.rolling import remat as recompute
+from layerseq.rolling.effects import Effects
+from layerseq.rolling.flow import Flow, Seeds, for_any
 from layerseq.rolling.repeats import Items, Stretch
 from layerseq.rolling.scope import Fold, Remat, Scope
 from layerseq.rolling.steps import Checkpoint, Nested, Plan, Scan, Stage, Step, Values
@@ -39,6 +41,7 @@ class Found(NamedTuple):
     repeats: int
     in_container: bool
     obstacle: str | None
+    is_possible: bool  # whether `pack=True` would scan it
 
 
 class Planner:
@@ -47,11 +50,15 @@ class Planner:
     def __init__(self, scope: Scope, found: list[Found] | None = None):
         self._scope, self._found = scope, found
         self.tokens = Tokens()
-        self._nested: dict[int, Plan] = {}
+        self._flow = Flow()
+        self._effects = Effects(self.tokens)
+        self._nested: dict[tuple[int, Seeds], Plan] = {}
 
-    def plan(self, jaxpr: Jaxpr, differentiated: int = 0) -> Plan:
-        """The plan for a jaxpr. Its first `differentiated` outputs are about to be differentiated."""
-        values = Values(jaxpr, self.tokens, self._scope.order, differentiated)
+    def plan(self, jaxpr: Jaxpr, seeds: Seeds | None = None) -> Plan:
+        """The plan for a jaxpr. `seeds` tell which derivative will be taken, if that is known."""
+        if seeds is None:
+            seeds = for_any(jaxpr) if self._scope.order else Seeds()
+        values = Values(jaxpr, self.tokens, self._scope.order, self._flow, seeds)
         stretch = Stretch(values, values.steps, values.outputs)
         return Plan(values, self._code(stretch, 0, len(values.steps), 0, self._scope.pack))
 
@@ -116,10 +123,13 @@ class Planner:
         bodies = jaxprs.bodies_of(step.equation)
         if not any(map(_may_repeat, bodies)):
             return step
-        for body in bodies:
-            if id(body) not in self._nested:
-                self._nested[id(body)] = self.plan(body)
-        plans = [self._nested[id(body)] for body in bodies]
+        plans = []
+        for body, seeds in zip(
+            bodies, self._flow.inside(step.equation, step.sources, step.sinks), strict=True
+        ):
+            if (id(body), seeds) not in self._nested:
+                self._nested[id(body), seeds] = self.plan(body, seeds)
+            plans.append(self._nested[id(body), seeds])
         return step if all(plan.is_plain for plan in plans) else Nested(step, plans)
 
     def _divide(self, items: Items, pack: Pack, depth: int, fold: Fold | None) -> list[Piece]:
@@ -151,14 +161,14 @@ class Planner:
             else:
                 run = items.in_steps(Run(start, period, (stop - start) // period))
                 scan, body = items.stretch.scan_of(run)
-                reason = self._obstacle(scan, body, pack, depth, fold)
-                found = Found(
-                    list(items.stretch.steps[run.start : run.stop]), run.repeats, bool(fold), reason
-                )
+                hazard = self._effects.obstacle(scan, body.steps, body.values, self._scope.order)
+                reason = hazard or self._obstacle(scan, body, pack, depth, fold)
+                steps = list(items.stretch.steps[run.start : run.stop])
+                found = Found(steps, run.repeats, bool(fold), reason, hazard is None)
                 if reason is not None:
                     refused.append((start, stop, found))
                     continue
-                if self._scope.order and not any(step.equation.effects for step in body.steps):
+                if self._scope.order and self._effects.can_recompute(body.steps):
                     scan = scan._replace(remat=recompute.default_for_scan())
                 taken[start:stop], chosen[start] = True, Piece(start, stop, scan, body)
                 self._report(found)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from jax.extend.core import Literal
 
+from layerseq.rolling.flow import Flow, Masks, Seeds, masks_of
 from layerseq.rolling.scope import LayerScope, Remat
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream import jaxprs
@@ -21,6 +22,8 @@ class Step(NamedTuple):
     outputs: tuple[Value, ...]
     token: int
     layers: tuple[LayerScope, ...]  # those that it lies in, outermost first
+    sources: Masks  # of each input, if they are followed
+    sinks: Masks  # of each output, likewise
 
 
 class Carry(NamedTuple):
@@ -64,22 +67,22 @@ Stage = Step | Scan | Checkpoint | Nested
 class Values:
     """The values of one jaxpr. Equal constants are one value."""
 
-    def __init__(self, jaxpr: Jaxpr, tokens: Tokens, order: int, differentiated: int):
-        """The first `differentiated` outputs are about to be differentiated by all the inputs."""
+    def __init__(self, jaxpr: Jaxpr, tokens: Tokens, order: int, flow: Flow, seeds: Seeds):
         body = Body.of(jaxpr)
         self.types: list[ArrayType] = []
         self.constants: dict[Value, Any] = {}
         self._numbers: dict[Hashable, Value] = {}
         self._captured = body.constants
         self.inputs = [self._value(variable) for variable in body.invars]
-        equations = body.pruned().eqns
-        reaching = _reaching(equations, body.outvars[:differentiated]) if differentiated else None
+        body = body.pruned()
+        sources = flow.sources(body, seeds.sources, seeds.captured)
+        sinks = flow.sinks(body, seeds.sinks)
         # What is given, as opposed to computed: parameters, above all.
         self.given = set(self.inputs)
-        varied = set(self.inputs if differentiated else ())
+        varied = set(self.inputs if seeds.by_inputs else ())
         self.steps: list[Step] = []
         numbers: dict[Hashable, int] = {}
-        for equation in equations:
+        for equation in body.eqns:
             inputs = tuple(map(self._value, equation.invars))
             outputs = tuple(map(self._value, equation.outvars))
             layers = jaxprs.scopes_of(equation, LayerScope)
@@ -88,17 +91,20 @@ class Values:
             ):
                 self.given.update(outputs)
                 varied.update(outputs if inputs[0] in varied else ())
-            # A scan has one backward pass for all its repeats. So a frozen layer, or one that the loss does
-            # not reach, is unlike the others: it must not pay for theirs, nor multiply their zeros by its
+            # A scan has one derivative for all its repeats. So a frozen layer, or one that the loss does not
+            # reach, is unlike the others: it must not pay for theirs, nor multiply their zeros by its
             # infinities.
-            is_reaching = reaching is None or id(equation) in reaching
+            entering = masks_of(equation.invars, sources) if sources else ()
+            leaving = masks_of(equation.outvars, sinks) if sinks else ()
             key = (
                 tokens.equation(equation, order),
                 tuple([(self.types[value], value in varied) for value in inputs]),
                 tuple([(layer.fold.pack, id(layer.fold.remat)) for layer in layers]),
-                is_reaching,
+                entering,
+                leaving,
             )
-            self.steps.append(Step(equation, inputs, outputs, numbers.setdefault(key, len(numbers)), layers))
+            token = numbers.setdefault(key, len(numbers))
+            self.steps.append(Step(equation, inputs, outputs, token, layers, entering, leaving))
         self.outputs = [self._value(atom) for atom in body.outvars]
 
     def new(self, kind: ArrayType) -> Value:
@@ -132,14 +138,3 @@ class Plan(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it is the jaxpr's own steps, and nothing else."""
         return all(type(stage) is Step for stage in self.stages)
-
-
-def _reaching(equations: list[Equation], outputs: list[Atom]) -> set[int]:
-    """The ids of the equations that a gradient of `outputs` may flow through."""
-    needed, found = {atom for atom in outputs if type(atom) is not Literal}, set()
-    for equation in reversed(equations):
-        if not needed.isdisjoint(equation.outvars):
-            found.add(id(equation))
-            if equation.primitive.name != "stop_gradient":
-                needed.update([atom for atom in equation.invars if type(atom) is not Literal])
-    return found

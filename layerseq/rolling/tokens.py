@@ -1,9 +1,10 @@
 """Keys for equations and jaxprs, equal only if they compute the same and have the same derivatives."""
 
+import dataclasses
 import functools
 import types
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,20 @@ from jax.extend.core import Literal
 from layerseq import functions
 from layerseq.arrays import is_key
 from layerseq.keys import Identity, digest
+from layerseq.rolling.binding import reads_variables
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
+from layerseq.upstream.rules import Rule, rule_of, users_parts
 from layerseq.upstream.traces import is_tracer
 
-_PLAIN = frozenset({type(None), bool, int, str})
+_PLAIN = frozenset({type(None), bool, int, str, bytes, range, types.EllipsisType})
 
 
 def constant_key(value: Any) -> Hashable:
     """A key for the contents of a literal or a captured array."""
-    if is_tracer(value) or not getattr(value, "is_fully_addressable", True):
+    if is_tracer(value) or jaxprs.is_concrete_reference(value):
+        return Identity(value)
+    if not getattr(value, "is_fully_addressable", True):
         return Identity(value)
     if isinstance(value, jax.Array) and is_key(value):
         with jax.core.eval_context():
@@ -30,20 +35,55 @@ def constant_key(value: Any) -> Hashable:
     return digest(np.asarray(value))
 
 
+class TracedRule(NamedTuple):
+    """A rule's jaxpr, of the operands, of a direction for each in `free`, and of the outputs' cotangents."""
+
+    equation: Equation
+    jaxpr: Jaxpr
+    free: list[int]
+
+
 class Tokens:
-    """Makes keys, and notes two things on the way."""
+    """Makes keys, and notes what it meets on the way."""
 
     def __init__(self) -> None:
-        self.is_personal = False  # whether a key holds a user's function by its identity
-        self.has_open_rule = False  # whether a derivative rule refers to a value of some trace
+        self.is_personal = False  # whether a key holds a user's function or a reference by its identity
+        # Whether a derivative rule must run as its function is called: it refers to a value of some trace,
+        # or reads a variable.
+        self.has_open_rule = False
+        self._arrays: dict[int, Any] = {}
+        self._objects: dict[int, object] = {}
         self._known: dict[tuple[int, int], tuple[Jaxpr, Hashable]] = {}
+        self._rules: dict[int, TracedRule] = {}
+        self._entered: set[int] = set()
+
+    @property
+    def constant_bytes(self) -> int:
+        """The size of the captured arrays, at any depth."""
+        return sum(getattr(array, "nbytes", 0) for array in self._arrays.values())
+
+    @property
+    def user_objects(self) -> list[object]:
+        """The user's functions and other objects that the jaxprs keep alive."""
+        return list(self._objects.values())
+
+    def traced_rule(self, equation: Equation) -> TracedRule | None:
+        """The custom derivative of an equation, if it was traced for a key."""
+        return self._rules.get(id(equation))
 
     def equation(self, equation: Equation, order: int) -> Hashable:
         """What an equation does with its operands, and its derivatives up to `order`."""
-        rules = jaxprs.CUSTOM_RULES.get(equation.primitive.name, ())
-        params = [(name, self._key(v, order)) for name, v in equation.params.items() if name not in rules]
-        if rules and order:
-            params.append(("rule", self._rule(equation, order)))
+        rule = rule_of(equation)
+        settings = rule.settings if rule else equation.params
+        params = [(name, self._key(value, order)) for name, value in settings.items()]
+        if rule:
+            forward = users_parts(rule.forward)
+            for part in (*forward, *users_parts(rule.backward)):
+                if type(part) not in _PLAIN and type(part) is not float:
+                    self._objects[id(part)] = part
+            if order:
+                self.has_open_rule = self.has_open_rule or reads_variables(forward)
+                params.append(("rule", self._rule(equation, rule, order)))
         return equation.primitive, tuple(params), equation.ctx
 
     def jaxpr(self, jaxpr: Jaxpr, order: int) -> Hashable:
@@ -53,24 +93,51 @@ class Tokens:
             numbers = {variable: number for number, variable in enumerate(body.invars)}
 
             def name(atom: Atom) -> Hashable:
-                if type(atom) is Literal or atom in body.constants:
-                    return atom.aval, constant_key(
-                        atom.val if type(atom) is Literal else body.constants[atom]
-                    )
+                if type(atom) is Literal:
+                    return atom.aval, self._constant(atom.val)
+                if atom in body.constants:
+                    return atom.aval, self._constant(body.constants[atom])
                 return numbers.setdefault(atom, len(numbers))
 
-            steps = [
-                (self.equation(e, order), *map(name, e.invars), *map(name, e.outvars))
-                for e in body.pruned().eqns
-            ]
+            live = body.pruned().eqns
+            steps = [(self.equation(e, order), *map(name, e.invars), *map(name, e.outvars)) for e in live]
+            self._note_unused(body, live)
             key = tuple(v.aval for v in body.invars), tuple(steps), tuple(map(name, body.outvars))
             self._known[id(jaxpr), order] = jaxpr, key
         return self._known[id(jaxpr), order][1]
 
-    def _rule(self, equation: Equation, order: int) -> Hashable:
+    def _note_unused(self, body: Body, live: list[Equation]) -> None:
+        """Dead code is no part of a key, but it keeps its arrays and functions alive."""
+        for constant in body.constants.values():
+            self._note(constant)
+        if len(live) == len(body.eqns):
+            return
+        was_personal, kept = self.is_personal, set(map(id, live))
+        for equation in body.eqns:
+            if id(equation) not in kept:
+                self.equation(equation, 0)
+        self.is_personal = was_personal
+
+    def _note(self, constant: Any) -> None:
+        if jaxprs.is_concrete_reference(constant):
+            self._by_identity(constant)
+        elif not is_tracer(constant):
+            self._arrays[id(constant)] = constant
+
+    def _constant(self, value: Any) -> Hashable:
+        if getattr(value, "shape", ()):
+            self._note(value)
+        return constant_key(value)
+
+    def _by_identity(self, value: object) -> Hashable:
+        self.is_personal = True
+        self._objects[id(value)] = value
+        return Identity(value)
+
+    def _rule(self, equation: Equation, rule: Rule, order: int) -> Hashable:
         """Equal forward programs may carry different rules, so the rule is traced."""
         kinds = jaxprs.types_of(equation.invars)
-        first = equation.params["num_consts"]
+        first = rule.constants
         free = [i for i in range(first, len(kinds)) if jnp.issubdtype(kinds[i].dtype, jnp.inexact)]
 
         def derivative(
@@ -81,7 +148,7 @@ class Tokens:
                 outputs = jaxprs.bind(equation, [replaced.get(i, value) for i, value in enumerate(inputs)])
                 return [output for output in outputs if jnp.issubdtype(output.dtype, jnp.inexact)]
 
-            if equation.primitive.name == "custom_jvp_call":
+            if rule.is_jvp:
                 return jax.jvp(apply, [inputs[i] for i in free], directions)
             outputs, pullback = jax.vjp(apply, *[inputs[i] for i in free])
             return outputs, pullback(cotangents)
@@ -93,6 +160,7 @@ class Tokens:
             self.has_open_rule |= isinstance(error, jax.errors.UnexpectedTracerError)
             return object()
         self.has_open_rule |= any(map(is_tracer, traced.consts))
+        self._rules[id(equation)] = TracedRule(equation, traced, free)
         return self.jaxpr(traced, order - 1)
 
     def _key(self, value: Any, order: int) -> Hashable:
@@ -103,25 +171,44 @@ class Tokens:
             return self.jaxpr(value, order)
         if isinstance(value, tuple | list):
             return kind, *[self._key(item, order) for item in value]
+        if isinstance(value, set | frozenset):
+            return kind, frozenset(self._key(item, order) for item in value)
         if isinstance(value, dict):
             return self._key(list(value.items()), order)
+        if isinstance(value, slice):
+            return kind, self._key((value.start, value.stop, value.step), order)
         if isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):
-            return kind, constant_key(value)
+            return kind, self._constant(value)
+        if isinstance(value, type | jax.sharding.Mesh):
+            return kind, value
+        if id(value) in self._entered:  # It refers to itself.
+            return self._by_identity(value)
+        self._entered.add(id(value))
+        try:
+            return self._object(value, order)
+        finally:
+            self._entered.remove(id(value))
+
+    def _object(self, value: Any, order: int) -> Hashable:
+        kind: Any = type(value)
         if isinstance(value, functools.partial):
             return self._key((value.func, value.args, value.keywords), order)
         if isinstance(value, types.MethodType):
             return self._key((value.__func__, value.__self__), order)
         if isinstance(value, types.FunctionType):
             return self._function(value, order)
-        if isinstance(value, type | jax.sharding.Mesh):
+        is_known = functions.package_of(kind.__module__) in ("jax", "jaxlib", "numpy")
+        if not is_known or isinstance(value, jax.stages.Traced) or jaxprs.is_concrete_reference(value):
+            return self._by_identity(value)
+        if callable(value) and hasattr(value, "__dict__"):
+            return kind, self._key(vars(value), order)
+        if isinstance(value, Mapping):
+            return kind, self._key(dict(value), order)
+        if dataclasses.is_dataclass(value) and jaxprs.describes_kernel(value):
+            return kind, self._key([getattr(value, f.name) for f in dataclasses.fields(value)], order)
+        if isinstance(value, Hashable):
             return kind, value
-        if functions.package_of(kind.__module__) in ("jax", "jaxlib", "numpy"):
-            if callable(value) and hasattr(value, "__dict__"):
-                return kind, self._key(vars(value), order)
-            if isinstance(value, Hashable):
-                return kind, value
-        self.is_personal = True
-        return Identity(value)
+        return self._by_identity(value)
 
     def _function(self, function: types.FunctionType, order: int) -> Hashable:
         """A framework's wrapper counts by what it wraps. A user's function may write to its own closure."""
@@ -129,7 +216,7 @@ class Tokens:
         if functions.is_framework(function):
             inner = [v for v in functions.captured(function).values() if v is not function]
             return function.__code__, defaults, self._key(inner, order)
-        self.is_personal = True
+        self._by_identity(function)
         return (
             function.__code__,
             defaults,

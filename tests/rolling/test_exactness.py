@@ -230,8 +230,7 @@ def test_a_closure_over_one_layer_of_the_run():
 
 def python_effects():
     total, log, numbers, box, deque = 0, [], itertools.count(), {"n": 0}, collections.deque()
-    random, array = np.random.default_rng(0), np.zeros(1)
-    np.random.seed(0)
+    array = np.zeros(1)
 
     class Holder:
         count = 0
@@ -261,8 +260,7 @@ def python_effects():
         "list": lambda x: (log.append(x), x + len(log) + log[0])[1],
         "deque": lambda x: (deque.append(1), x + len(deque))[1],
         "next": lambda x: x + next(numbers),
-        "generator": lambda x: x + random.normal(),
-        "numpy": lambda x: x + np.random.normal(),
+        "seeded generator": lambda x: x + np.random.default_rng(next(numbers)).normal(),
     }
 
 

@@ -52,6 +52,7 @@ class _PureCall:
         self._numbers = [self._graph.numbers[id(found.variables[index])] for index in self._active]
         self._copied = _nodes_to_copy(self._graph, self._numbers)
         self._is_rolled = True
+        self._last_run: tuple[Any, list[jax.Array]] = None, []  # its second result, and all its arrays
 
     def packed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         """The function's input for one array per parameter."""
@@ -72,13 +73,30 @@ class _PureCall:
 
         def run(packs: list[jax.Array], *more: PyTree) -> tuple[PyTree, list[jax.Array]]:
             leaves = _leaves_with(self._graph, self._numbers, self._layout.unpack(packs))
-            return lending.run(lambda loan: evaluate(*_model_and_arguments(loan), *more), leaves)
+            returned = []
+
+            def borrow(loan: Loan) -> tuple[PyTree, Any]:
+                value, result = evaluate(*_model_and_arguments(loan), *more)
+                returned.append(result)
+                return value, result
+
+            value, arrays = lending.run(borrow, leaves)
+            self._last_run = returned[0], arrays
+            return value, arrays
 
         primals = (self.packed(self._values), *more)
-        *results, arrays = differentiated(apply, run, primals, is_forward, self._start_over)
+        *results, arrays = differentiated(apply, run, primals, is_forward, self)
+        self._last_run = None, []
         return *results, lending.finish(arrays)
 
-    def _start_over(self) -> None:
+    def is_state(self) -> list[bool]:
+        """For each array that the last run let out, whether it is no part of its second result."""
+        result, arrays = self._last_run
+        returned = set(map(id, Graph(result, Mode.TREE).leaves))
+        return [id(array) not in returned for array in arrays]
+
+    def start_over(self) -> None:
+        """Undoes what the last run did in Python, before the function is differentiated unrolled."""
         self._graph.undo_outside()
         self._is_rolled = False
 

@@ -1,7 +1,7 @@
 """Rolls a function before it is differentiated, so that the backward pass is made of scans too."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
@@ -15,16 +15,26 @@ from layerseq.upstream import traces
 Differentiable = Callable[..., tuple[Any, list[jax.Array]]]
 
 
+class Caller(Protocol):
+    """What knows the objects that a `Differentiable` works on."""
+
+    def is_state(self) -> list[bool]:
+        """For each of the other arrays of the last run, whether it was written to the objects."""
+
+    def start_over(self) -> None:
+        """Forgets the last run. The next is differentiated unrolled."""
+
+
 def differentiated(
     apply: Callable[[Differentiable, tuple[Any, ...]], Any],
     function: Differentiable,
     primals: PyTree,
     is_forward: bool,
-    start_over: Callable[[], None],
+    caller: Caller,
 ) -> Any:
     """`apply(function, primals)`. In a trace that will be rolled, `function` is traced and rolled first.
 
-    If the trace turns out to be of no use, `start_over` is called, and `function` runs again, unrolled.
+    If the trace turns out to be of no use, `function` runs again, unrolled.
     """
     outer = scope.current()
     if outer is None:
@@ -41,7 +51,7 @@ def differentiated(
 
     jaxpr, shape = jax.make_jaxpr(traced, return_shape=True)(*primals)
     if inner.order > 1:
-        seeds = flow.for_any(jaxpr)._replace(by_inputs=True)
+        seeds = flow.for_any(jaxpr, caller.is_state())._replace(by_inputs=True)
     elif is_forward:
         seeds = flow.for_forward(jaxpr)
     else:
@@ -49,7 +59,7 @@ def differentiated(
     planner = Planner(inner)
     plan = planner.plan(jaxpr, seeds)
     if planner.tokens.has_open_rule:
-        start_over()
+        caller.start_over()
         with traces.fresh_caches():  # JAX has kept what the rules gave when they ran late.
             return apply(function, primals)
     with scope.finished("derivative"):

@@ -49,8 +49,12 @@ def for_forward(jaxpr: Jaxpr) -> Seeds:
     return Seeds(sources=(1,) * len(Body.of(jaxpr).invars), by_inputs=True)
 
 
-def for_any(jaxpr: Jaxpr) -> Seeds:
-    """For derivatives of any outputs by any inputs and captured tracers, in either direction."""
+def for_any(jaxpr: Jaxpr, is_state: Sequence[bool] = ()) -> Seeds:
+    """For derivatives of any outputs by any inputs and captured tracers, in either direction.
+
+    `is_state` tells which of the last outputs are state, such as running statistics. Those of one type count
+    as one, since they end up in one pack.
+    """
     body = Body.of(jaxpr)
     tracers = [atom for atom, constant in body.constants.items() if is_tracer(constant)]
     families = _families(body, [*body.invars, *tracers])
@@ -60,7 +64,13 @@ def for_any(jaxpr: Jaxpr) -> Seeds:
     masks = {atom: bits.setdefault(family, 1 << len(bits)) for atom, family in families.items()}
     sources = tuple(masks[atom] for atom in body.invars)
     captured = tuple(masks.get(atom, 0) for atom in body.constants)
-    return Seeds(sources, tuple(1 << number for number in range(len(body.outvars))), captured)
+    first_state = len(body.outvars) - len(is_state)
+    sink_bits: dict[Hashable, int] = {}
+    sinks = []
+    for number, atom in enumerate(body.outvars):
+        is_pooled = number >= first_state and is_state[number - first_state]
+        sinks.append(sink_bits.setdefault(atom.aval if is_pooled else number, 1 << len(sink_bits)))
+    return Seeds(sources, tuple(sinks), captured)
 
 
 def _families(body: Body, atoms: list[Atom]) -> dict[Atom, Hashable]:

@@ -119,6 +119,32 @@ def test_a_chain_is_scanned_under_every_derivative():
     assert counts(8) == counts(12)
 
 
+def test_running_statistics_are_scanned_under_a_nested_derivative():
+    def count(depth):
+        model = ls.Sequential(
+            [f for layer in stack(depth) for f in (layer, nnx.BatchNorm(3, rngs=nnx.Rngs(0)))]
+        )
+        nested = compiled_products(nnx.remat(gradient), model)
+        return nested, products(lambda model: ls.jit(total)(model), model)
+
+    assert count(8) == count(12)
+
+
+def test_an_auxiliary_result_that_the_caller_ignores_has_no_cotangent():
+    def loss(model, x):
+        sizes = []
+        for position, layer in enumerate(model):
+            x = layer(x)
+            sizes.append(jnp.sqrt(jnp.sum(x * x) * float(position != 3)))
+        return x.sum(), sizes
+
+    def slope(model):
+        return jax.grad(lambda x: ls.grad(loss, has_aux=True)(model, x)[1][-1])(X)
+
+    assert np.isfinite(slope(stack())).all()
+    assert_close(ls.jit(slope)(stack()), slope(stack()), 1e-4)
+
+
 def test_an_ignored_output_of_a_call_is_unused():
     def block(layer, head, x):
         return layer(x), jnp.linalg.solve(head.kernel[...], x.T).sum()

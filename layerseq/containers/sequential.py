@@ -91,9 +91,9 @@ class Sequential(Chain):
     >>> model(jnp.ones((5, 2))).shape
     (5, 1)
 
-    A keyword of a call goes to every layer that has a parameter of that name. An index may be a position,
-    a name or a path. Slices, `+`, `*` and `copy` give new containers that share the layers, so `block * 3`
-    ties its weights.
+    A keyword of a call goes to every layer that has a parameter of that name, or `**kwargs`. An index may
+    be a position, a name or a path. Slices, `+`, `*` and `copy` give new containers that share the layers, so
+    `block * 3` ties its weights.
 
     Args:
         *layers: Layers, one iterable of layers, or one dict of name to layer.

@@ -11,7 +11,7 @@ from layerseq import paths
 from layerseq.arrays import Array, Leaf, PyTree, describe
 from layerseq.containers.calls import call_layer
 from layerseq.containers.checks import checked
-from layerseq.containers.keywords import require_takers
+from layerseq.containers.keywords import Consumed, require_takers
 from layerseq.containers.layer_list import LayerList
 from layerseq.errors import BadIndexError, BadTypeError, StructureError, UsageError
 from layerseq.graph.difference import place_of
@@ -38,7 +38,7 @@ class Switch(LayerList):
 
     def __call__(self, x: PyTree, /, *, index: int | str | np.integer | Array, **kwargs: Any) -> PyTree:
         require_takers(self, kwargs)
-        kwargs = {**kwargs, "index": index}
+        kwargs = {**kwargs, Consumed("index"): index}
         if isinstance(index, str):
             return call_layer(self, index, self[self._position(index)], x, kwargs)
         if np.ndim(index) or not jnp.issubdtype(jnp.result_type(index), jnp.integer):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from layerseq import paths
 from layerseq.arrays import describe
-from layerseq.containers.keywords import Router, accepted, require_among
+from layerseq.containers.keywords import Accepted, Router, accepted, require_among, union
 from layerseq.containers.layer_list import stored
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError
@@ -42,7 +42,7 @@ def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> Pair:
     Args:
         layer: An invertible layer, or a Sequential of them.
         x: Vectors along the last axis.
-        **kwargs: Each goes to the layers and coupling nets that have a parameter of its name.
+        **kwargs: Each goes to the layers and coupling nets that take it, by name or as `**kwargs`.
 
     Raises:
         BadTypeError: If a layer is not invertible, or none takes a keyword.
@@ -94,12 +94,14 @@ def _start(layer: Bijection, value: jax.Array, backwards: bool, kwargs: Keywords
     return _step(backwards, kwargs, (value, jnp.zeros(value.shape[:-1], value.dtype)), layer)
 
 
-def _keywords(layer: Bijection, methods: tuple[str, ...] = _METHODS) -> frozenset[str]:
+def _keywords(layer: Bijection, methods: tuple[str, ...] = _METHODS) -> Accepted:
     """The keywords that these methods of a layer take, or those of any layer in it."""
     if _is_chain(layer):
-        return frozenset().union(*(_keywords(inner, methods) for inner in layer))
-    inner = layer._keywords() if isinstance(layer, Invertible) else frozenset()
-    return inner.union(*(accepted(getattr(layer, method)) for method in methods))
+        return union(_keywords(inner, methods) for inner in layer)
+    own = union(accepted(getattr(layer, method)) for method in methods)
+    if isinstance(layer, Invertible):  # Its `**kwargs` only hands keywords on.
+        return union([own.named(), layer._keywords()])
+    return own
 
 
 def _step(backwards: bool, kwargs: Keywords, carry: Pair, layer: Bijection) -> Pair:
@@ -107,10 +109,10 @@ def _step(backwards: bool, kwargs: Keywords, carry: Pair, layer: Bijection) -> P
         chain = layer[::-1] if backwards else layer
         return chain.differentiable_reduce(carry, functools.partial(_step, backwards, kwargs))
     method = _METHODS[backwards]
-    names = _keywords(layer, (method,)) if kwargs else ()
-    return _add(
-        carry[1], *getattr(layer, method)(carry[0], **{n: v for n, v in kwargs.items() if n in names})
-    )
+    if kwargs:
+        kwargs = _keywords(layer, (method,)).share_of(kwargs)
+    value, total = carry
+    return _add(total, *getattr(layer, method)(value, **kwargs))
 
 
 def _add(total: jax.Array, value: jax.Array, log_det: jax.Array) -> Pair:
@@ -146,7 +148,7 @@ class Inverse(Invertible):
         require_invertible(layer)
         self.layer = unwrapped(stored(layer, "the layer of Inverse"))
 
-    def _keywords(self) -> frozenset[str]:
+    def _keywords(self) -> Accepted:
         return _keywords(self.layer)
 
     def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> Pair:

@@ -152,7 +152,7 @@ class Flow(_Vector):
 
         Args:
             y: The vectors.
-            **kwargs: Each goes to the layers and coupling nets that have a parameter of its name.
+            **kwargs: Each goes to the layers and coupling nets that take it, by name or as `**kwargs`.
         """
         y = self._event(y)
         x, log_det = inverse(self.transform, y, **kwargs)

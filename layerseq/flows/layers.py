@@ -69,7 +69,7 @@ class Coupling(Invertible):
     Args:
         mask: One Boolean for each feature.
         net: Maps the masked input to twice the features: the shift, then the log-scale. It gets those of the
-            flow's keywords that it has a parameter for, such as `context`.
+            flow's keywords that it takes, such as `context`.
     """
 
     def __init__(self, mask: Array | Sequence[int], net: Callable[..., Any]):

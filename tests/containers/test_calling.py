@@ -30,10 +30,8 @@ def test_keywords_reach_nested_layers_and_a_typo_is_an_error():
         model(1.0, maks=2.0)
 
 
-@pytest.mark.parametrize(
-    "layer", [lambda x, **kwargs: x, jax.nn.softmax, functools.partial(jnp.sum), nnx.relu]
-)
-def test_catch_all_and_jax_functions_take_no_keywords(layer):
+@pytest.mark.parametrize("layer", [jax.nn.softmax, functools.partial(jnp.sum), nnx.relu])
+def test_jax_functions_take_no_keywords(layer):
     with pytest.raises(TypeError, match="takes the keyword 'axis'"):
         ls.Sequential(layer)(inputs(), axis=0)
 

@@ -93,3 +93,18 @@ def test_a_log_normal_base_is_saved_after_it_was_used(tmp_path):
     flow.log_prob(y), flow.base.transforms[0].inv(y)
     ls.save(tmp_path / "flow", flow)
     np.testing.assert_allclose(ls.load(tmp_path / "flow").log_prob(y), stats.lognorm(1).logpdf(y).sum(), 1e-5)
+
+
+def test_layers_and_nets_with_kwargs_get_every_keyword():
+    class Open(Shift):
+        def forward_and_log_det(self, x, **kwargs):
+            return x + kwargs["context"], 0.0
+
+        def inverse_and_log_det(self, y, **kwargs):
+            return y - kwargs["context"], 0.0
+
+    open_net = flows.Coupling([False, False], lambda x, **kwargs: net(x, kwargs["context"]))
+    closed_net = flows.Coupling([False, False], net)
+    chain = ls.Sequential(open_net, flows.Inverse(ls.Sequential(Open())), closed_net, Open())
+    y, _ = flows.forward(chain, inputs(5, 2), context=3.0, other=None)
+    assert_close(y, 4 * inputs(5, 2) + 6)

@@ -12,14 +12,16 @@ from layerseq.addressing.taps import Hook, Tapped
 from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.keys import Identity, Private
+from layerseq.paths import name_of
 from layerseq.runtime.notices import warn
 from layerseq.upstream.traces import is_tracer, trace_id
 
 Patch = Callable[[Any], Any]
+_Outputs = dict[str, tuple[Any, ...]]  # by path, one for each call
 
 
 def capture(
-    model: nnx.Module, where: Where, patch: Mapping[str, Patch] | None = None
+    model: nnx.Module, where: Where, patch: Mapping[str, Patch] | None = None, *, every_call: bool = False
 ) -> Callable[..., tuple[Any, dict[str, Any]]]:
     """A function that calls the model, and also gives the outputs of some of its layers.
 
@@ -36,16 +38,18 @@ def capture(
         model: A callable NNX module.
         where: The layers to record, as for `ls.layers`.
         patch: For a path or a glob, a function of that layer's output, whose result is used and recorded
-            instead.
+            instead. It applies to every call of the layer.
+        every_call: Whether to record a list for each path, with the output of each call in order.
 
     Returns:
-        A function of the model's arguments that gives `(output, seen)`. `seen` maps each path to the output
-        of its last call, and lacks those that were not called. A tied layer is recorded and patched for each
-        path apart.
+        A function of the model's arguments that gives `(output, seen)`. `seen` maps each path to its
+        output, and lacks those that were not called. A tied layer is recorded and patched for each path
+        apart.
 
     Raises:
         BadKeyError: If an entry of `where` or `patch` matches nothing.
-        UsageError: From the function, if a recorded layer runs inside a transform of the model's own.
+        UsageError: From the function, if a recorded layer runs inside a transform of the model's own, or
+            is called twice without `every_call`.
     """
     if not isinstance(patch, Mapping | None) or not all(map(callable, (patch or {}).values())):
         raise BadTypeError(f"patch takes a dict from path to function, got {describe(patch)}.")
@@ -53,14 +57,17 @@ def capture(
 
     def call(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         recorded, patches = _targets(model, where, patch)
-        seen: dict[str, Any] = {}
+        seen: _Outputs = {}
         visits = _Visits()
         hooks = _hooks(recorded, patches, seen, visits)
         output = Tapped(model, hooks)(*args, **kwargs)
         for message in _complaints(recorded, patches, visits):
             warn(message)  # From here, so that it points at the caller's line.
         _require_no_inner_tracers(seen, visits)
-        return output, {path: seen[path] for path in recorded if path in seen}
+        called = [path for path in recorded if path in seen]
+        if every_call:
+            return output, {path: list(seen[path]) for path in called}
+        return output, {path: _only_output(path, recorded[path], seen[path]) for path in called}
 
     return call
 
@@ -97,7 +104,7 @@ class _Visits(Private):
 
 
 def _hooks(
-    recorded: dict[str, Any], patches: list[_PatchEntry], seen: dict[str, Any], visits: _Visits
+    recorded: dict[str, Any], patches: list[_PatchEntry], seen: _Outputs, visits: _Visits
 ) -> dict[str, Hook]:
     """A hook for each layer that is recorded or patched."""
     watched = set(recorded)
@@ -114,7 +121,7 @@ def _hooks(
 def _hook(
     path: str,
     patches: list[Patch],
-    seen: dict[str, Any] | None,
+    seen: _Outputs | None,
     visits: _Visits,
     call: Callable[[], Any],
     *_: Any,
@@ -124,7 +131,8 @@ def _hook(
         output = patch(output)
     visits.called.add(path)
     if seen is not None:
-        seen[path] = output
+        # Calls are counted here, not in `visits`. A loan undoes this write and makes it again exactly once.
+        seen[path] = (*seen.get(path, ()), output)
         if trace_id() != visits.trace:
             visits.inner.update(Identity(leaf) for leaf in jax.tree.leaves(output) if is_tracer(leaf))
     return output
@@ -140,7 +148,16 @@ def _complaints(recorded: dict[str, Any], patches: list[_PatchEntry], visits: _V
             yield f"{name} had no effect, because the model did not call '{first}' at that path."
 
 
-def _require_no_inner_tracers(seen: dict[str, Any], visits: _Visits) -> None:
+def _only_output(path: str, layer: Any, outputs: tuple[Any, ...]) -> Any:
+    if len(outputs) > 1:
+        raise UsageError(
+            f"the layer '{path}' ({name_of(layer)}) was called {len(outputs)} times, so it has no single "
+            "output. Pass every_call=True to get a list of outputs for each path."
+        )
+    return outputs[0]
+
+
+def _require_no_inner_tracers(seen: _Outputs, visits: _Visits) -> None:
     for path, value in seen.items():
         if any(Identity(leaf) in visits.inner for leaf in jax.tree.leaves(value)):
             raise UsageError(

@@ -63,7 +63,7 @@ def test_capturing_every_block_is_one_scan_and_patching_one_makes_two(make):
     assert scans({"**/5": jnp.sin}) in [(2, 2), (2, 3)]  # The patched block may stand apart.
 
 
-def test_a_tied_layer_is_captured_by_path_and_one_that_is_called_twice_gives_its_last_output():
+def test_a_tied_layer_is_captured_by_path_and_each_call_is_patched_and_recorded():
     class Twice(nnx.Module):
         def __init__(self):
             self.inner = ls.Sequential(lambda x: x + 1)
@@ -72,9 +72,9 @@ def test_a_tied_layer_is_captured_by_path_and_one_that_is_called_twice_gives_its
             return self.inner(self.inner(x))
 
     model = ls.Sequential([Twice()] * 2)
-    assert ls.capture(model, "*/inner", {"1/inner/0": lambda h: 10 * h})(0) == (
+    assert ls.capture(model, "*/inner", {"1/inner/0": lambda h: 10 * h}, every_call=True)(0) == (
         310,
-        {"0/inner": 2, "1/inner": 310},
+        {"0/inner": [1, 2], "1/inner": [30, 310]},
     )
 
 
@@ -111,3 +111,39 @@ def test_what_cannot_be_captured_says_so():
         assert ls.capture(Mapping(), "idle")(inputs())[1] == {}
     with pytest.raises(KeyError, match="Did you mean 'inner'"):
         ls.capture(Mapping(), "idle", {"iner": jnp.sin})
+
+
+class Siamese(nnx.Module):
+    def __init__(self, encoder):
+        self.encoder = encoder
+
+    def __call__(self, x):
+        return self.encoder(x) - self.encoder(-x)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ls.jit, nnx.jit])
+@pytest.mark.parametrize("remat", [None, "sqrt"])
+def test_a_layer_that_is_called_twice_gives_a_list_or_is_refused(wrap, remat):
+    model, x = Siamese(blocks(2, remat=remat)), inputs()
+    seen = wrap(lambda model: ls.capture(model, "encoder/0", every_call=True)(x)[1])(model)
+    assert_close(seen, {"encoder/0": [model.encoder[0](x), model.encoder[0](-x)]})
+    with pytest.raises(ls.UsageError, match=r"'encoder/0' \(Block\) was called 2 times.*every_call=True"):
+        wrap(lambda model: ls.capture(model, "encoder/0")(x))(model)
+
+
+def test_a_layer_that_is_only_patched_may_be_called_twice():
+    model = ls.Sequential(Siamese(ls.Sequential(lambda x: x + 1)))
+    assert ls.capture(model, "0", {"0/encoder": lambda h: 10 * h})(2) == (40, {"0": 40})
+
+
+@pytest.mark.parametrize("wrap", [ls.jit, nnx.jit])
+def test_tracing_by_a_switch_or_by_remat_is_no_second_call(wrap):
+    shared, x = linear(), inputs()
+    model = ls.Sequential(shared, ls.Switch(shared, shared), remat="layer")
+
+    def loss(model, index):
+        y, seen = ls.capture(model, ["0", "1"], {"1/*": jnp.sin})(x, index=index)
+        return y.sum(), seen
+
+    seen = wrap(nnx.grad(loss, has_aux=True))(model, jnp.array(1))[1]
+    assert_close(seen, {"0": shared(x), "1": jnp.sin(shared(shared(x)))})

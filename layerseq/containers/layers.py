@@ -24,7 +24,8 @@ def flatten(x: PyTree) -> jax.Array:
     """
     if not jnp.ndim(x):
         raise BadValueError(f"flatten keeps the first axis, but got {describe(x)}.")
-    return jnp.reshape(x, (len(x), math.prod(x.shape[1:])))
+    examples, *rest = jnp.shape(x)  # `len` refuses the symbolic size of an exported batch.
+    return jnp.reshape(x, (examples, math.prod(rest)))
 
 
 class DropPath(nnx.Dropout):

@@ -63,7 +63,8 @@ class concat:
         axis = self.axis % rank
         shapes = [(1,) * (rank - array.ndim) + array.shape for array in arrays]
         try:
-            rest = np.broadcast_shapes(*(shape[:axis] + shape[axis + 1 :] for shape in shapes))
+            # NumPy's own refuses the symbolic size of an exported batch.
+            rest = jnp.broadcast_shapes(*(shape[:axis] + shape[axis + 1 :] for shape in shapes))
         except ValueError:
             raise BadValueError(
                 f"concat cannot broadcast {describe(outputs)} outside axis {self.axis}."

@@ -1,13 +1,27 @@
 """Holds signals back while weights are changing hands."""
 
+# `signal` wraps these functions, and tries to turn each handler into an enum. That costs more than all the
+# rest of a block, which runs in every step.
+import _signal
 import contextlib
+import ctypes
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FrameType
 
-_SIGNALS = sorted(number for number in signal.valid_signals() if isinstance(number, signal.Signals))
+Handler = Callable[[int, FrameType | None], object]
+
+_SIGNALS = sorted(int(number) for number in signal.valid_signals() if isinstance(number, signal.Signals))
 _OPEN: list[bool] = []  # Not empty while the main thread is in a block.
+
+# Room for a `struct sigaction`, whose layout differs between systems. Linux's has 152 bytes.
+_Action = ctypes.c_uint64 * 64
+_sigaction = None
+if os.name == "posix":
+    # Unlike CDLL, PyDLL keeps the GIL, which a busy thread would be slow to give back.
+    _sigaction = ctypes.PyDLL(None).sigaction
 
 
 @contextlib.contextmanager
@@ -16,28 +30,48 @@ def uninterrupted() -> Iterator[None]:
     if _OPEN or threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
-    waiting: dict[int, Any] = {}
+    handlers = _python_handlers()
+    waiting: dict[int, FrameType | None] = {}
     is_open = True
 
-    def defer(number: int, frame: Any) -> None:
+    def defer(number: int, frame: FrameType | None) -> None:
         if is_open:
             waiting[number] = frame
         else:  # One handler raised while the others were being put back.
-            signal.signal(number, handlers[number])  # type: ignore[index]
-            handlers[number](number, frame)  # type: ignore[index]
+            _set_python_handler(number, handlers[number])
+            handlers[number](number, frame)
 
     try:
         for number in handlers:
-            signal.signal(number, defer)
+            _set_python_handler(number, defer)
         _OPEN.append(True)
         yield
     finally:
         try:
             _OPEN.clear()
             for number, handler in handlers.items():
-                signal.signal(number, handler)
+                _set_python_handler(number, handler)
         finally:
             is_open = False
         for arrived, frame in waiting.items():
-            handlers[arrived](arrived, frame)  # type: ignore[index]
+            handlers[arrived](arrived, frame)
+
+
+def _python_handlers() -> dict[int, Handler]:
+    handlers = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
+    return {number: handler for number, handler in handlers if callable(handler)}
+
+
+def _set_python_handler(number: int, handler: Handler) -> None:
+    """Changes the function that Python calls for a signal, and nothing that the system knows of it.
+
+    `signal.signal` alone also replaces a handler in C, such as faulthandler's, and flags such as SA_RESTART.
+    """
+    action = _Action()
+    if _sigaction is None or _sigaction(number, None, action) != 0:
+        _signal.signal(number, handler)
+        return
+    try:
+        _signal.signal(number, handler)
+    finally:  # The new handler may run, and raise, as soon as it is set.
+        _sigaction(number, action, None)

@@ -22,9 +22,27 @@ class Placeholder:
 
     type: ArrayType
 
-    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        """Raises an error that says where the array is."""
+
+class Unreadable(Placeholder):
+    """A placeholder that refuses every use, so that nothing computes with the wrong weights."""
+
+    def error(self) -> Exception:
+        """Says where the array is."""
         raise NotImplementedError
+
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises `error`."""
+        raise self.error()
+
+    __array__ = __jax_array__ = __getitem__ = __setitem__ = __len__ = __iter__ = refuse
+    __bool__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = __pow__ = refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __reduce_ex__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Python and JAX probe for their protocols.
+            raise AttributeError(name)
+        self.refuse()
 
 
 # What may stand where a compiled function has an array: in a Variable, an argument or a result.
@@ -35,7 +53,7 @@ AnyLeaf = TypeVar("AnyLeaf", bound=Leaf)
 def require_not_held(values: Iterable[object]) -> None:
     """Raises if one of the values is a placeholder."""
     for value in values:
-        if isinstance(value, Placeholder):
+        if isinstance(value, Unreadable):
             value.refuse()
 
 

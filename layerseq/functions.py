@@ -2,49 +2,11 @@
 
 import dis
 import functools
-import sys
+from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-# Packages whose code is taken never to change. Objects that they make are still read.
-FRAMEWORKS = sys.stdlib_module_names | frozenset(
-    [
-        "IPython",
-        "_pytest",
-        "chex",
-        "einops",
-        "equinox",
-        "flax",
-        "grain",
-        "hypothesis",
-        "jax",
-        "jaxlib",
-        "jaxtyping",
-        "keras",
-        "layerseq",
-        "matplotlib",
-        "ml_dtypes",
-        "numpy",
-        "numpyro",
-        "optax",
-        "orbax",
-        "pandas",
-        "pytest",
-        "rich",
-        "safetensors",
-        "scipy",
-        "sklearn",
-        "tensorboard",
-        "tensorboardX",
-        "tensorflow",
-        "torch",
-        "tqdm",
-        "transformers",
-        "treescope",
-        "typing_extensions",
-        "wandb",
-    ]
-)
+from layerseq.packages import is_framework_module, is_library_module
 
 
 class _Missing:
@@ -56,33 +18,73 @@ class _Missing:
 MISSING = _Missing()
 
 
-def package_of(module: object) -> str:
-    """The top-level package in a module's name."""
-    return module.partition(".")[0] if isinstance(module, str) else ""
+def _module_of(code: type | FunctionType) -> tuple[object, str | None]:
+    """The name and, if known, the file of the module that has this code, whatever `functools.wraps` says."""
+    if isinstance(code, FunctionType):
+        return code.__globals__.get("__name__"), code.__globals__.get("__file__")
+    return code.__module__, None
 
 
 def is_framework(code: type | FunctionType) -> bool:
-    """Whether a class or a function was written in one of `FRAMEWORKS`, whatever `functools.wraps` says."""
-    module = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
-    return package_of(module) in FRAMEWORKS
+    """Whether a class or a function is of the standard library or of a framework."""
+    return is_framework_module(*_module_of(code))
+
+
+def is_watched(code: type | FunctionType) -> bool:
+    """Whether a class or a function is the user's, so that it and the globals that it names may change."""
+    module = _module_of(code)
+    return not (is_framework_module(*module) or is_library_module(*module))
 
 
 class Names(NamedTuple):
     """The names in some code and in the functions that it defines."""
 
     globals: tuple[str, ...]
-    words: frozenset[str]  # globals, attributes, imports and strings
+    read: frozenset[str]  # globals, attributes, imports and strings
+    written: frozenset[str]  # attributes
+    imports: frozenset[str]  # as they are written, without leading dots
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """The names that `code` mentions."""
-    named = {i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "LOAD_NAME"))}
-    words = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
-    for inner in (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
-        named.update(inner.globals)
-        words.update(inner.words)
-    return Names(tuple(sorted(words if "globals" in named else named)), frozenset(words))
+    named, read, written, imports = set(), set(_strings_in(code.co_consts)), set(), set()
+    for instruction in dis.get_instructions(code):
+        operation, name = instruction.opname, instruction.argval
+        if operation == "MATCH_CLASS":  # A class pattern reads attributes by position.
+            read.add("getattr")
+        if instruction.opcode not in dis.hasname:
+            continue
+        if operation.endswith(("_GLOBAL", "LOAD_NAME")):
+            named.add(name)
+        if operation == "IMPORT_NAME":
+            imports.add(name)
+        if operation == "STORE_ATTR":
+            written.add(name)
+        else:
+            read.update(name.split("."))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = names_in(constant)
+            named.update(inner.globals)
+            read |= inner.read
+            written |= inner.written
+            imports |= inner.imports
+    return Names(tuple(sorted(named)), frozenset(read), frozenset(written), frozenset(imports))
+
+
+def strings_in(code: CodeType) -> set[str]:
+    """The strings in some code and in the functions that it defines."""
+    inner = [strings_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(_strings_in(code.co_consts)).union(*inner)
+
+
+def _strings_in(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings_in(constant)
 
 
 def content(cell: CellType) -> Any:

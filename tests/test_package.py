@@ -15,7 +15,19 @@ from tests.helpers import ROOT, linear, run_python
 
 # From the bottom up. A part imports only itself and the parts before it.
 ORDER = [
-    *("errors", "functions", "keys", "upstream", "arrays", "paths", "graph", "packs", "rolling", "runtime"),
+    *(
+        "errors",
+        "packages",
+        "functions",
+        "keys",
+        "upstream",
+        "arrays",
+        "paths",
+        "graph",
+        "packs",
+        "rolling",
+        "runtime",
+    ),
     *("containers", "autodiff", "optim", "checkpoint", "training", "addressing"),
 ]
 LEAVES = ["flows", "inspection", "testing"]

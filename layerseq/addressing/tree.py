@@ -8,7 +8,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.containers.keywords import Router
-from layerseq.functions import package_of
+from layerseq.packages import package_of
 from layerseq.paths import Child, Layer, Visit
 
 _NO_LAYERS = (nnx.Variable, nnx.Rngs, nnx.RngStream, type)

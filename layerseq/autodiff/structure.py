@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from layerseq import paths
 from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.functions import package_of
 from layerseq.graph.encoder import mutable_array_error
 from layerseq.keys import Immutable
+from layerseq.packages import package_of
 from layerseq.upstream.jaxprs import ArrayType
 
 FROZEN = "frozen"

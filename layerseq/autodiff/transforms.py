@@ -15,11 +15,14 @@ from layerseq.autodiff.parameters import align, covered_by, zeros_for
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Origin, Tangent, Used
 from layerseq.autodiff.usage import used_outputs
-from layerseq.errors import BadTypeError
+from layerseq.errors import BadTypeError, UsageError
+from layerseq.graph import detours
+from layerseq.graph.difference import place_of
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
+from layerseq.graph.kinds import GENERATORS
 from layerseq.graph.loan import Loan
-from layerseq.graph.specs import Branch
+from layerseq.graph.specs import Branch, Spec
 from layerseq.packs import rows
 from layerseq.packs.layout import Layout
 from layerseq.paths import is_node
@@ -52,6 +55,8 @@ class _PureCall:
         self._numbers = [self._graph.numbers[id(found.variables[index])] for index in self._active]
         self._copied = _nodes_to_copy(self._graph, self._numbers)
         self._is_rolled = True
+        # Only in a trace that will be rolled may the function have to run twice.
+        self._stamps = self._graph.stamps() if scope.current() else ()
         self._last_run: tuple[Any, list[jax.Array]] = None, []  # its second result, and all its arrays
 
     def packed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
@@ -76,7 +81,8 @@ class _PureCall:
             returned = []
 
             def borrow(loan: Loan) -> tuple[PyTree, Any]:
-                value, result = evaluate(*_model_and_arguments(loan), *more)
+                with detours.refused(self._graph, self._numbers, *_given_and_function(self._graph)):
+                    value, result = evaluate(*_model_and_arguments(loan), *more)
                 returned.append(result)
                 return value, result
 
@@ -98,6 +104,15 @@ class _PureCall:
     def start_over(self) -> None:
         """Undoes what the last run did in Python, before the function is differentiated unrolled."""
         self._graph.undo_outside()
+        for number, before, now in zip(self._graph.stamped, self._stamps, self._graph.stamps(), strict=True):
+            is_generator = isinstance(self._graph.nodes[number], GENERATORS)  # The runtime checks those.
+            if now != before and not is_generator:
+                raise UsageError(
+                    "the function has a derivative rule that reads a variable, so it must be traced twice, "
+                    f"but it advances or writes to {place_of(self._graph, number)}, which cannot be undone. "
+                    "Do that outside the function, or bind the rule's variables as defaults, as in "
+                    "lambda g, scale=scale: ..."
+                )
         self._is_rolled = False
 
     def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
@@ -150,7 +165,7 @@ def call_with(
 
 def _graph_of(function: Callable[..., Any], model: nnx.Module, arguments: Any) -> Graph:
     """All that the call can reach. What the function is given comes apart from what it closes over."""
-    return Graph(((model, arguments), function), Mode.TREE)
+    return Graph(((model, arguments), function), Mode.TREE, skip_data=True)
 
 
 def _model_and_arguments(loan: Loan) -> tuple[nnx.Module, Any]:
@@ -160,9 +175,13 @@ def _model_and_arguments(loan: Loan) -> tuple[nnx.Module, Any]:
 
 def _nodes_to_copy(graph: Graph, variables: list[int]) -> set[int]:
     """The nodes on the way from the model and the arguments to the Variables with these numbers."""
-    assert isinstance(graph.root, Branch)
-    given = graph.root.children[:1]
+    given, _ = _given_and_function(graph)
     return graph.leading_to(variables, given)
+
+
+def _given_and_function(graph: Graph) -> tuple[Sequence[Spec], Sequence[Spec]]:
+    assert isinstance(graph.root, Branch)
+    return graph.root.children[:1], graph.root.children[1:]
 
 
 def _leaves_with(graph: Graph, variables: list[int], values: Sequence[jax.Array]) -> list[Leaf]:

@@ -198,11 +198,8 @@ class Description:
         return optimizers.describe(optimizer, encode, self._reached)
 
     def _module(self, node: Node, parts: paths.Parts) -> JsonObject:
-        order = list(vars(node))
-        # Flax's transforms sort attributes, so their order must not count. That of a Dict's keys does.
-        if not isinstance(node, nnx.Dict):
-            order.sort()
-        fields = {name: vars(node)[name] for name in order if name not in BOOKKEEPING}
+        # They keep their order, for a module may go through `vars(self)`.
+        fields = {name: value for name, value in vars(node).items() if name not in BOOKKEEPING}
         record: JsonObject = {}
         if isinstance(node, paths.Container):
             layers = zip(paths.labels_of(node), fields.pop("_layers"), strict=True)

@@ -10,7 +10,7 @@ from typing import Any
 from flax import linen, nnx
 
 from layerseq.errors import BadTypeError
-from layerseq.functions import package_of
+from layerseq.packages import package_of
 from layerseq.paths import Layer, name_of
 
 # Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.

@@ -13,7 +13,7 @@ from layerseq.runtime.lending import Lending
 
 def checkpointed(function: Callable[[], Any], reach: Any, remat: Remat) -> Any:
     """`function()` under `jax.checkpoint`, with all that it changes in `reach` changed exactly once."""
-    lending = Lending(Graph(reach))
+    lending = Lending(Graph(reach, skip_data=True))
 
     def run() -> list[jax.Array]:
         _, arrays = lending.run(lambda _: (None, function()))

@@ -61,7 +61,7 @@ class Switch(LayerList):
         return Switch()
 
     def _call_traced(self, x: PyTree, index: jax.Array, kwargs: Keywords) -> PyTree:
-        graph = Graph((list(self), x, kwargs))
+        graph = Graph((list(self), x, kwargs), skip_data=True)
         branches = [_Branch(self, graph, position, x, kwargs) for position in range(len(self))]
         _require_like_outputs(branches)
         # Every branch gives back all the state that any of them changes.
@@ -112,7 +112,7 @@ class _Branch:
     def _require_no_edits(self, graph: Graph) -> None:
         if not self.changes.edits:
             return
-        node, _ = self.changes.edits[0]
+        node, _, _ = self.changes.edits[0]
         raise UsageError(
             f"Switch branch '{self.label}' changes {place_of(graph, node)} when "
             "called, which cannot depend on a traced index. Keep that state in a Variable made in "

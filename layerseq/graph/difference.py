@@ -7,7 +7,6 @@ from typing import Any
 from layerseq import paths
 from layerseq.arrays import describe, kind_of, type_of
 from layerseq.graph.graph import Graph
-from layerseq.graph.kinds import Global
 from layerseq.graph.specs import Many, nodes_in
 from layerseq.paths import Node
 
@@ -20,7 +19,7 @@ def difference(a: Graph, b: Graph) -> str | None:
         if x != y:
             return _node_difference(a, b, number)
     if a.key() != b.key():
-        return "they differ in their ties"
+        return "they differ in their ties, or in the order of their attributes"
     for owner, one, other in zip(a.owners, a.leaves, b.leaves, strict=True):
         # A graph that is kept has forgotten its values.
         if one is not None and other is not None and kind_of(one) != kind_of(other):
@@ -31,21 +30,28 @@ def difference(a: Graph, b: Graph) -> str | None:
     return None
 
 
-def place_of(graph: Graph, number: int, *more: Any) -> str:
-    """The quoted path of a node, from the first object that leads to it."""
+def parents_in(graph: Graph) -> dict[int, tuple[int, Any]]:
+    """For each node but the roots, the first node that refers to it, and under what label."""
     parents: dict[int, tuple[int, Any]] = {}
-    for parent, (record, contents) in enumerate(zip(graph.records[:number], graph.contents, strict=False)):
+    for parent, (record, contents) in enumerate(zip(graph.records, graph.contents, strict=True)):
         for position, spec in enumerate(record.specs):
             for child in nodes_in([spec]):
                 if child > parent:
                     parents.setdefault(child, (parent, _label(graph.nodes[parent], contents.names, position)))
+    return parents
+
+
+def place_of(graph: Graph, number: int, *more: Any) -> str:
+    """The quoted path of a node, from the first object that leads to it."""
+    parents = parents_in(graph)
     labels = list(more)
     while number in parents:
         number, label = parents[number]
         labels.insert(0, label)
     shown = [label for label in labels if label is not None and label not in _UNSHOWN]
-    if shown and isinstance(first := graph.nodes[number], Global):
-        shown.insert(0, first.scope["__name__"])
+    first = graph.nodes[number]
+    if shown and isinstance(first, types.ModuleType):
+        shown.insert(0, first.__name__)
     return f"'{paths.join(shown)}'" if shown else "it"
 
 

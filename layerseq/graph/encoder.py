@@ -5,6 +5,7 @@ import functools
 import marshal
 import pathlib
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from layerseq.graph import kinds
 from layerseq.graph.kinds import Contents, Kind
 from layerseq.graph.specs import LEAF, Branch, Const, Many, Spec, decode
 from layerseq.keys import Identity, Immutable
+from layerseq.packages import is_framework_module
 from layerseq.paths import Node
 from layerseq.upstream import flax
 
@@ -34,6 +36,7 @@ class Mode(enum.Enum):
     OUTSIDE = enum.auto()  # through code or a plain object: arrays are constants, lists are nodes
     STATIC = enum.auto()  # in a static argument: arrays are constants, lists are values
     MODULE = enum.auto()  # in a module's attribute: arrays are leaves, lists are nodes
+    FIELD = enum.auto()  # in a batch that is a plain object: arrays are leaves, lists are values
     TREE = enum.auto()  # in an argument, a result or a Variable: numbers are leaves too, lists are values
 
 
@@ -60,7 +63,6 @@ class Encoder:
         self.nodes: list[Node] = []
         self.modes: list[Mode] = []
         self.opened: list[Any] = []  # the mutable things that were encoded by value
-        self.modules: dict[int, types.ModuleType] = {}
         self.numbers: dict[int, int] = {}
         self._known, self._first = known or {}, first
         self._specs: dict[int, Const] = {}
@@ -99,6 +101,14 @@ class Encoder:
             self.modes.append(mode)
         return number
 
+    def passes_over(self, container: Any) -> bool:
+        """Whether the items of a container outside may be left unread."""
+        return False
+
+    def plain_object(self, value: object, mode: Mode, is_container: bool) -> Spec:
+        """The spec of an object that is no pytree."""
+        return self.node(value, mode if mode is Mode.MODULE and is_container else Mode.OUTSIDE)
+
     def leaf(self, value: Any) -> Spec:
         self.leaves.append(value)
         return LEAF
@@ -125,7 +135,7 @@ class Encoder:
 
     def _array(self, value: Any, mode: Mode) -> Spec:
         is_numeric = not isinstance(value, np.ndarray) or value.dtype.kind not in "OSUMm"
-        if mode in (Mode.MODULE, Mode.TREE) and is_numeric:
+        if mode in (Mode.MODULE, Mode.TREE, Mode.FIELD) and is_numeric:
             return self.leaf(value)
         return self.node(value, Mode.OUTSIDE)
 
@@ -142,16 +152,30 @@ class Encoder:
         return Const(value, flax.flags_of(value))
 
     def _module(self, value: types.ModuleType, mode: Mode) -> Spec:
-        self.modules[id(value)] = value
-        return self._identity(value, mode)
-
-    def _class(self, value: type, mode: Mode) -> Spec:
-        return self._identity(value, mode) if functions.is_framework(value) else self._outside(value, mode)
-
-    def _function(self, value: types.FunctionType, mode: Mode) -> Spec:
-        if functions.is_framework(value) and not value.__closure__ and "<locals>" not in value.__qualname__:
+        if is_framework_module(vars(value).get("__name__"), vars(value).get("__file__")):
             return self._identity(value, mode)
         return self._outside(value, mode)
+
+    def _member(self, value: enum.Enum, mode: Mode) -> Spec:
+        if not functions.is_watched(type(value)) or id(value) in self._entered:
+            return self._identity(value, mode)
+        # Its methods are in its class. Its attributes are its value, and what `__init__` made of that.
+        own = [item for name, item in vars(value).items() if name == "_value_" or not name.startswith("_")]
+        self._entered.add(id(value))
+        spec = self._branch(Const(lambda _: value, Identity(value)), (type(value), *own), Mode.OUTSIDE)
+        self._entered.discard(id(value))
+        return spec
+
+    def _reference(self, value: jax.Ref, mode: Mode) -> Spec:
+        return self.leaf(value) if mode is Mode.TREE else self._outside(value, mode)
+
+    def _class(self, value: type, mode: Mode) -> Spec:
+        return self._outside(value, mode) if functions.is_watched(value) else self._identity(value, mode)
+
+    def _function(self, value: types.FunctionType, mode: Mode) -> Spec:
+        if functions.is_watched(value) or value.__closure__ or "<locals>" in value.__qualname__:
+            return self._outside(value, mode)
+        return self._identity(value, mode)
 
     def _branch(self, build: Any, children: Iterable[Any], mode: Mode) -> Spec:
         return Branch(build, tuple([self.encode(child, mode) for child in children]))
@@ -165,6 +189,8 @@ class Encoder:
         return self._branch(_get_attribute, (value.__self__, value.__name__), Mode.OUTSIDE)
 
     def _tuple(self, value: Any, mode: Mode) -> Spec:
+        if mode is Mode.OUTSIDE and self.passes_over(value):
+            return self._identity(value, mode)
         if type(value) is tuple:
             return self._branch(tuple, value, mode)
         if type(value) is frozenset:
@@ -200,7 +226,7 @@ class Encoder:
         opened = None if mode is Mode.OUTSIDE or id(value) in self._entered else _open(value)
         if opened is None:
             is_container = kinds.kind_of(value).base or isinstance(value, paths.OwnPytree)
-            return self.node(value, mode if mode is Mode.MODULE and is_container else Mode.OUTSIDE)
+            return self.plain_object(value, mode, bool(is_container))
         children, static, build = opened
         self.opened.append(value)
         self._entered.add(id(value))
@@ -233,7 +259,10 @@ _METHODS: tuple[tuple[Any, Callable[[Encoder, Any, Mode], Spec]], ...] = (
     ((nnx.Pytree, nnx.Variable), Encoder._state),
     ((jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, np.ndarray, Placeholder), Encoder._array),
     (np.generic, Encoder._scalar),
-    ((enum.Enum, np.ufunc, jax.numpy.ufunc, jax.Device), Encoder._identity),
+    (jax.Ref, Encoder._reference),
+    (weakref.ProxyTypes, Encoder._outside),
+    (enum.Enum, Encoder._member),
+    ((np.ufunc, jax.numpy.ufunc, jax.Device), Encoder._identity),
     ((Immutable, np.dtype, jax.core.ShapedArray, *_SHARDINGS), Encoder._equal),
     ((range, pathlib.PurePath), Encoder._text),
     (flax.DataFlags, Encoder._flags),

@@ -2,17 +2,14 @@
 
 import functools
 import os
-import sys
-import types
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from flax import nnx
 
-from layerseq import functions
 from layerseq.arrays import Leaf
-from layerseq.graph import kinds
-from layerseq.graph.encoder import ATOMS, Encoder, Mode, Record
+from layerseq.graph import bulk, kinds, mentions
+from layerseq.graph.encoder import Encoder, Mode, Record
 from layerseq.graph.kinds import Contents, Kind
 from layerseq.graph.specs import LEAF, Spec, decode, nodes_in
 from layerseq.graph.watch import Watch
@@ -21,14 +18,17 @@ from layerseq.upstream import flax
 
 
 class Graph:
-    """The objects and arrays that are reachable from `root`, with ties kept.
+    """The objects and arrays that code can reach from `root`, with ties kept.
 
     Modules, Variables and the lists and dicts in them are *state*: their arrays are `leaves`. All else
-    (functions, classes, plain objects) is *outside*, and its arrays are constants.
+    (functions, classes, plain objects) is *outside*, and its arrays are constants. Of plain objects, classes
+    and Python modules it has only the attributes that the code mentions.
+
+    With `skip_data`, bulk data outside is left unread. Such a graph can be lent, but its key tells nothing.
     """
 
-    def __init__(self, root: Node, mode: Mode = Mode.MODULE):
-        self._encoder = encoder = Encoder()
+    def __init__(self, root: Node, mode: Mode = Mode.MODULE, skip_data: bool = False):
+        self._encoder = encoder = bulk.SkippingEncoder() if skip_data else Encoder()
         self.nodes, self.numbers, self.leaves = encoder.nodes, encoder.numbers, encoder.leaves
         self.modes = encoder.modes
         self.root = encoder.encode(root, mode)
@@ -37,40 +37,75 @@ class Graph:
         self.records: list[Record] = []
         # The leaves of node i are leaves[starts[i]:starts[i + 1]]; those of the root come first.
         self.starts = [len(self.leaves)]
-        self._words: set[str] = set()
-        seen: set[tuple[int, str]] = set()
-        while len(self.records) < len(self.nodes) or self._add_module_attributes(seen):
-            self._enter(len(self.records))
+        self.words = mentions.Words()
+        self._filtered: list[int] = []  # the nodes of which only the mentioned attributes are read
+        self._walk()
+
+    def _walk(self) -> None:
+        """New code brings new words, and those bring more attributes of the objects met so far."""
+        while True:
+            while len(self.records) < len(self.nodes):
+                self._enter(len(self.records))
+            for module in self.words.imported_modules():
+                self._encoder.encode(module, Mode.OUTSIDE)
+            if self.words.reads_environment():
+                self._encoder.encode(os.environ, Mode.OUTSIDE)
+            self._mention_what_others_read()
+            has_grown = [self._read_again(number) for number in self._filtered]
+            if not any(has_grown) and len(self.records) == len(self.nodes):
+                return
 
     def _enter(self, number: int) -> None:
-        node = self.nodes[number]
+        node, mode = self.nodes[number], self.modes[number]
         kind = kinds.kind_of(node)
+        if mode is Mode.OUTSIDE:
+            kind = self._kind_outside(number, kind)
         contents = kind.read(node)
         self.kinds.append(kind)
         self.contents.append(contents)
-        self.records.append(self._encoder.record(kind, node, contents, self.modes[number]))
+        self.records.append(self._encoder.record(kind, node, contents, mode))
         self.starts.append(len(self.leaves))
-        if type(node) is types.FunctionType and not functions.is_framework(node):
-            self._words |= functions.names_in(node.__code__).words
 
-    def _add_module_attributes(self, seen: set[tuple[int, str]]) -> bool:
-        """Adds the settings of the Python modules in reach, and each attribute whose name was met."""
-        imported = [sys.modules.get(word) for word in sorted(self._words & sys.modules.keys())]
-        modules = [*self._encoder.modules.values(), *imported]
-        scopes = [vars(m) for m in modules if isinstance(m, types.ModuleType)]
-        scopes = [s for s in scopes if functions.package_of(s.get("__name__")) not in functions.FRAMEWORKS]
-        strings = set()
-        if scopes:
-            strings = {item for contents in self.contents for item in contents.items if type(item) is str}
-        for scope in scopes:
-            for name, value in list(scope.items()):
-                is_setting = type(value) in ATOMS and not name.startswith("_")
-                if (is_setting or name in self._words or name in strings) and (id(scope), name) not in seen:
-                    seen.add((id(scope), name))
-                    self._encoder.node(kinds.Global(scope, name), Mode.OUTSIDE)
-        if not self._words.isdisjoint(("environ", "getenv")):
-            self._encoder.encode(os.environ, Mode.OUTSIDE)
-        return len(self.records) < len(self.nodes)
+    def _kind_outside(self, number: int, kind: Kind) -> Kind:
+        node = self.nodes[number]
+        if bulk.is_container(kind, node) and self._encoder.passes_over(node):
+            return bulk.skipped(kind, node)
+        self.words.meet(node)
+        filtered = mentions.filtered(kind, node, self.words)
+        if filtered is None:
+            return kind
+        self._filtered.append(number)
+        return filtered
+
+    def _read_again(self, number: int) -> bool:
+        """Tells whether the node shows more now. It is outside, so no leaf moves with its record."""
+        kind, node = self.kinds[number], self.nodes[number]
+        contents = kind.read(node)
+        if contents.names == self.contents[number].names:
+            return False
+        self.contents[number] = contents
+        self.records[number] = self._encoder.record(kind, node, contents, Mode.OUTSIDE)
+        return True
+
+    def _mention_what_others_read(self) -> None:
+        """A framework's code is not read, so it may use anything of an object that it holds."""
+        objects = {
+            number for number in self._filtered if isinstance(self.kinds[number], mentions.PlainObject)
+        }
+        if not objects:
+            return
+        self.words.meet_objects([self.nodes[number] for number in objects])
+        pending = [number for number, node in enumerate(self.nodes) if mentions.is_of_framework(node)]
+        seen = set(pending)
+        for number in pending:
+            if number >= len(self.records):  # It is looked at in the next round.
+                continue
+            for child in self.children(number):
+                if child in objects:
+                    self.words.mention_all_of(self.nodes[child])
+                if child not in seen and (child in objects or mentions.only_passes_on(self.nodes[child])):
+                    seen.add(child)
+                    pending.append(child)
 
     @functools.cached_property
     def state(self) -> list[int]:
@@ -118,7 +153,11 @@ class Graph:
 
     def key(self) -> Hashable:
         """Equal, with equal stamps, for graphs that differ in nothing but their leaves."""
-        return self.root, tuple(self.records)
+        # Records sort a module's attributes, but its code may go through them in order.
+        modules = (
+            node for node, kind in zip(self.nodes, self.kinds, strict=True) if type(kind) is kinds.Module
+        )
+        return self.root, tuple(self.records), tuple([tuple(vars(module)) for module in modules])
 
     def watch(self, numbers: Iterable[int] | None = None) -> Watch:
         """A watch on all but the arrays in Variables, of these nodes or of all."""
@@ -159,11 +198,11 @@ class Graph:
             self.leaves[index] = self.contents[self.owners[index]].items[0] = value
 
     def leading_to(self, targets: Iterable[int], roots: Sequence[Spec]) -> set[int]:
-        """The nodes on the ways from `roots` to `targets`. A way ends at a class or a Python module."""
+        """The nodes on the ways from `roots` to `targets`. A way ends at what cannot be copied."""
         parents: dict[int, list[int]] = {number: [] for number in nodes_in(roots)}
         pending = list(parents)
         for number in pending:
-            for child in self.children(number) if self.kinds[number].can_write else ():
+            for child in self.children(number) if self.kinds[number].can_copy else ():
                 if child not in parents:
                     pending.append(child)
                 parents.setdefault(child, []).append(number)

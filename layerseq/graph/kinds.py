@@ -23,10 +23,13 @@ from layerseq.arrays import Placeholder
 from layerseq.functions import MISSING
 from layerseq.graph.watch import Watch
 from layerseq.keys import Identity, Private, digest
+from layerseq.packages import package_of
 from layerseq.upstream import flax
+from layerseq.upstream.traces import jitted_function
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 _CODE = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -49,6 +52,7 @@ class Kind:
     """
 
     can_write = False
+    can_copy = False
     base: Any = None  # the builtin container that the class derives from
     # Whether `stamp` has state to tell that `read` cannot.
     has_stamp = False
@@ -61,8 +65,8 @@ class Kind:
         return Identity(node)
 
     def read(self, node: Any) -> Contents:
-        if isinstance(node, weakref.ref | contextvars.ContextVar):
-            return Contents((), [node() if isinstance(node, weakref.ref) else node.get(None)])
+        if isinstance(node, contextvars.ContextVar):
+            return Contents((), [node.get(None)])
         return Contents((), gc.get_referents(node))
 
     def write(self, node: Any, contents: Contents) -> None:
@@ -77,6 +81,18 @@ class Kind:
 
     def watch(self, node: Any, watch: Watch) -> None:
         watch.readers.append(lambda: self.read(node).items)
+
+
+class WeakReference(Kind):
+    """A weak reference or a proxy."""
+
+    def read(self, node: Any) -> Contents:
+        if self.cls not in weakref.ProxyTypes:
+            return Contents((), [weakref.ref.__call__(node)])
+        try:  # A proxy gives its object away only as the owner of a method.
+            return Contents((), [getattr(node.__repr__, "__self__", None)])
+        except ReferenceError:
+            return Contents((), [None])
 
 
 class Sealed(Kind):
@@ -95,6 +111,8 @@ class Stamped(Kind):
     has_stamp = True
 
     def stamp(self, node: Any) -> Hashable:
+        if isinstance(node, random.SystemRandom):  # It has no state to read.
+            return None
         if isinstance(node, Iterator):
             return operator.length_hint(node, -1), repr(node)
         return digest(np.frombuffer(pickle.dumps(node), np.uint8))
@@ -104,7 +122,7 @@ class JitFunction(Sealed):
     """A function under `jax.jit`."""
 
     def read(self, node: Any) -> Contents:
-        return Contents((), [node.__wrapped__])
+        return Contents((), [jitted_function(node)])
 
 
 class Tensor(Sealed):
@@ -125,13 +143,17 @@ class NumPyArray(Sealed):
         return self.cls
 
     def read(self, node: Any) -> Contents:
-        return Contents((), list(node.flat) if node.dtype.kind == "O" else [])
+        attributes = getattr(node, "__dict__", {})  # of a subclass, such as a masked array's mask
+        items = list(np.asarray(node).flat) if node.dtype.kind == "O" else []
+        if isinstance(node, np.memmap):
+            attributes = {}
+        return Contents(tuple(attributes), [*attributes.values(), *items])
 
     def stamp(self, node: Any) -> Hashable:
         return digest(np.asarray(node)) if is_writable(node) and not node.dtype.hasobject else Identity(node)
 
     def watch(self, node: Any, watch: Watch) -> None:
-        if node.dtype.kind == "O":
+        if node.dtype.kind == "O" or self.cls is not np.ndarray:
             Kind.watch(self, node, watch)
 
 
@@ -143,7 +165,7 @@ def is_writable(node: object) -> bool:
 class Instance(Kind):
     """An object that is its attributes and slots, and its items if it is a builtin container."""
 
-    can_write = True
+    can_write = can_copy = True
 
     def __init__(self, cls: type):
         super().__init__(cls)
@@ -156,12 +178,13 @@ class Instance(Kind):
             for member in vars(base).values()
             if isinstance(member, types.MemberDescriptorType)
         ]
-        self.code = [] if functions.is_framework(cls) else [cls]
+        self.code = [cls] if functions.is_watched(cls) else []
 
     def head(self, node: Any) -> Hashable:
         return (self.cls, node.maxlen) if self.base is collections.deque else self.cls
 
-    def _attributes(self, node: Any) -> dict[str, Any]:
+    def attributes(self, node: Any) -> dict[str, Any]:
+        """The object's own `__dict__`."""
         return object.__getattribute__(node, "__dict__") if self.has_dict else {}
 
     def _extras(self, node: Any) -> list[Any]:
@@ -172,13 +195,13 @@ class Instance(Kind):
             except AttributeError:
                 extras.append(MISSING)
         if self.base and self.has_dict:
-            extras.append(self._attributes(node))
+            extras.append(self.attributes(node))
         return extras + self.code
 
     def read(self, node: Any) -> Contents:
         if self.base in (list, set, collections.deque):
             return Contents((), [*self.base.__iter__(node), *self._extras(node)])
-        pairs = dict(self.base.items(node)) if self.base else self._attributes(node)
+        pairs = dict(self.base.items(node)) if self.base else self.attributes(node)
         return Contents(tuple(pairs), [*pairs.values(), *self._extras(node)])
 
     def write(self, node: Any, contents: Contents) -> None:
@@ -196,7 +219,7 @@ class Instance(Kind):
 
     def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
         base: Any = self.base or dict
-        target: Any = node if self.base else self._attributes(node)
+        target: Any = node if self.base else self.attributes(node)
         base.clear(target)
         if issubclass(base, dict):
             for name, item in zip(names, items, strict=True):
@@ -216,7 +239,7 @@ class Instance(Kind):
         elif self.base:
             watch.readers.append(lambda: [item for part in self.read(node) for item in part])
         else:
-            watch.dicts.append(self._attributes(node))
+            watch.dicts.append(self.attributes(node))
             if self.slots:  # A weak reference, where there can be one, lets a cache outlive a model.
                 weak = weakref.ref(node) if self.cls.__weakrefoffset__ else lambda: node
                 watch.readers.append(lambda: self._extras(weak()))
@@ -231,6 +254,11 @@ class Module(Instance):
             names.sort()
         return Contents(tuple(names), [*map(attributes.__getitem__, names), *self._extras(node)])
 
+    def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
+        made = super().blank(node, swap)
+        vars(made).update(dict.fromkeys(vars(node)))  # A module may go through `vars(self)` in order.
+        return made
+
     def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
         gone = set(flax.attributes_of(node)).difference(() if isinstance(node, nnx.Dict) else names)
         for name in gone:
@@ -241,11 +269,11 @@ class Module(Instance):
 class Variable(Kind):
     """An NNX Variable: its value, then its metadata."""
 
-    can_write = True
+    can_write = can_copy = True
 
     def __init__(self, cls: type):
         super().__init__(cls)
-        self.code = [] if functions.is_framework(cls) else [cls]
+        self.code = [cls] if functions.is_watched(cls) else []
 
     def head(self, node: Any) -> Hashable:
         return self.cls
@@ -289,7 +317,7 @@ class Partial(Instance):
 class Cell(Kind):
     """A variable of a closure."""
 
-    can_write = True
+    can_write = can_copy = True
 
     def head(self, node: Any) -> Hashable:
         return self.cls
@@ -309,7 +337,7 @@ class Cell(Kind):
 class Function(Kind):
     """A function: its closure cells, the globals that it names, its defaults and its attributes."""
 
-    can_write = True
+    can_write = can_copy = True
     _FIELDS = ("__defaults__", "__kwdefaults__", "__dict__")
     _COPIED = ("__name__", "__qualname__", "__module__")
 
@@ -317,7 +345,12 @@ class Function(Kind):
         return node.__code__, node.__globals__.get("__name__")
 
     def _globals(self, node: Any) -> tuple[str, ...]:
-        return () if functions.is_framework(node) else functions.names_in(node.__code__).globals
+        if not functions.is_watched(node):
+            return ()
+        named = functions.names_in(node.__code__).globals
+        if "globals" in named or "eval" in named:  # It can read any of them.
+            return tuple(sorted({*named, *(name for name in node.__globals__ if not name.startswith("_"))}))
+        return named
 
     def read(self, node: Any) -> Contents:
         named = self._globals(node)
@@ -326,7 +359,7 @@ class Function(Kind):
         return Contents((*named, *self._FIELDS, *node.__code__.co_freevars), items)
 
     def write(self, node: Any, contents: Contents) -> None:
-        named = self._globals(node)
+        named = contents.names[: contents.names.index(self._FIELDS[0])]
         for name, item in zip(named, contents.items, strict=False):
             if item is MISSING:
                 node.__globals__.pop(name, None)
@@ -366,24 +399,8 @@ class Class(Kind):
         watch.readers.append(lambda: [*vars(node), *vars(node).values()])
 
 
-class Global(NamedTuple):
-    """One attribute of a Python module, as a node of its own: only those that are mentioned are read."""
-
-    scope: dict[str, Any]
-    name: str
-
-
-class ModuleAttribute(Kind):
-    can_write = True
-
-    def head(self, node: Global) -> Hashable:
-        return node.scope.get("__name__")
-
-    def read(self, node: Global) -> Contents:
-        return Contents((node.name,), [node.scope.get(node.name, MISSING)])
-
-    def write(self, node: Global, contents: Contents) -> None:
-        node.scope[node.name] = contents.items[0]
+class PythonModule(Kind):
+    """A Python module that is no framework's. `graph.mentions` reads those attributes that code names."""
 
 
 def _is_python(cls: type) -> bool:
@@ -427,7 +444,8 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     (types.FunctionType, Function),
     (types.CellType, Cell),
     (functools.partial, Partial),
-    (Global, ModuleAttribute),
+    (types.ModuleType, PythonModule),
+    ((weakref.ref, *weakref.ProxyTypes), WeakReference),
     (np.ndarray, NumPyArray),
     (type(jax.jit(abs)), JitFunction),
     (
@@ -435,6 +453,7 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
             Private,
             Placeholder,
             jax.Array,
+            jax.Ref,
             jax.core.Tracer,
             types.FrameType,
             types.TracebackType,
@@ -442,7 +461,8 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
         ),
         Sealed,
     ),
-    ((np.random.BitGenerator, random.Random, bytearray, array.array), Stamped),
+    (GENERATORS, Stamped),
+    ((bytearray, array.array), Stamped),
 )
 
 
@@ -458,8 +478,8 @@ def _kind_of_class(cls: type) -> Kind:
             return kind(cls)
     if any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in cls.__mro__):
         return Tensor(cls)
-    is_sink = functions.package_of(cls.__module__) in _SINKS or cls.__module__.startswith("torch.utils")
-    if is_sink and cls.__name__ != "_local":
+    is_sink = package_of(cls.__module__) in _SINKS or cls.__module__.startswith("torch.utils")
+    if is_sink and functions.is_framework(cls) and cls.__name__ != "_local":
         return Sealed(cls)
     builtin = next(base for base in cls.__mro__ if not _is_python(base))
     if cls is not object and builtin in (

@@ -18,6 +18,7 @@ from layerseq.graph.graph import Graph
 from layerseq.graph.kinds import Kind
 from layerseq.graph.specs import Const, Spec, decode
 from layerseq.keys import Identity
+from layerseq.packages import package_of
 from layerseq.paths import Node
 from layerseq.upstream import flax
 from layerseq.upstream.traces import is_tracer
@@ -37,14 +38,15 @@ class Changes(NamedTuple):
     """
 
     result: Spec
-    edits: tuple[tuple[int, Record], ...]  # the nodes in which more than arrays changed
+    edits: tuple[tuple[int, Kind, Record], ...]  # the nodes in which more than arrays changed
     created: tuple[tuple[Kind, Any, Record], ...]  # each with an empty object of its class
     targets: tuple[int, ...]  # the leaves of the graph that were replaced
 
     def apply(self, graph: Graph, leaves: Sequence[Leaf], nodes: Sequence[Node] | None = None) -> Any:
         """Makes the changes, and returns the result. `nodes` are the graph's as they were numbered then."""
         nodes = list(graph.nodes if nodes is None else nodes)
-        for node in [nodes[n] for n, _ in self.edits] + [graph.nodes[graph.owners[i]] for i in self.targets]:
+        edited = [nodes[number] for number, _, _ in self.edits]
+        for node in edited + [graph.nodes[graph.owners[index]] for index in self.targets]:
             flax.require_writable(node)
         first, ties = len(nodes), flax.present_ties() if self.created else (None, None)
         for kind, empty, _ in self.created:
@@ -52,9 +54,10 @@ class Changes(NamedTuple):
             flax.tie(nodes[-1], ties)
         supply = iter([graph.current_leaf(leaf.leaf) if type(leaf) is Kept else leaf for leaf in leaves])
         result = decode(self.result, supply, nodes)
-        records = [*self.edits, *((first + i, record) for i, (_, _, record) in enumerate(self.created))]
-        for node, contents in reversed([(nodes[n], record.contents(supply, nodes)) for n, record in records]):
-            kinds.kind_of(node).write(node, contents)
+        new = [(number, kind, record) for number, (kind, _, record) in enumerate(self.created, first)]
+        writes = [(kind, nodes[n], record.contents(supply, nodes)) for n, kind, record in (*self.edits, *new)]
+        for kind, node, contents in reversed(writes):
+            kind.write(node, contents)
         graph.replace(dict(zip(self.targets, supply, strict=True)))
         return result
 
@@ -120,7 +123,7 @@ class Loan:
         edits, targets = [], {}
         for number in graph.state:
             start, span = len(encoder.leaves), range(graph.starts[number], graph.starts[number + 1])
-            record = encoder.read(self.nodes[number], Mode.MODULE)
+            record = encoder.read(graph.kinds[number], self.nodes[number], Mode.MODULE)
             new = encoder.leaves[start:]
             if record == graph.records[number]:
                 targets.update(
@@ -128,11 +131,12 @@ class Loan:
                 )
                 del encoder.leaves[start:]
             else:
-                edits.append((number, record))
+                edits.append((number, graph.kinds[number], record))
                 kept = {id(self._leaves[index]): Kept(index) for index in span}
                 encoder.leaves[start:] = [kept.get(id(leaf), leaf) for leaf in new]
         for number in self._edited_outside(known):
-            edits.append((number, encoder.read(self.nodes[number], Mode.OUTSIDE)))
+            kind = graph.kinds[number]
+            edits.append((number, kind, encoder.read(kind, self.nodes[number], Mode.OUTSIDE)))
         created = encoder.finish()
         changes = Changes(spec, tuple(edits), created, tuple(targets))
         return changes, [*encoder.leaves, *targets.values()]
@@ -149,7 +153,7 @@ class Loan:
             if kind.read(node).is_same(self._before.get(number, graph.contents[number])):
                 continue
             trial = _NewObjects(known, len(self.nodes))
-            trial.read(node, Mode.OUTSIDE)
+            trial.read(kind, node, Mode.OUTSIDE)
             trial.finish()
             if number in self._copied or any(map(is_tracer, trial.leaves)):
                 found.append(number)
@@ -165,8 +169,7 @@ class _NewObjects(Encoder):
             return super().node(value, mode)
         return self.leaf(value) if is_tracer(value) else Const(value, Identity(value))
 
-    def read(self, node: Node, mode: Mode) -> Record:
-        kind = kinds.kind_of(node)
+    def read(self, kind: Kind, node: Node, mode: Mode) -> Record:
         return self.record(kind, node, kind.read(node), mode)
 
     def finish(self) -> tuple[tuple[Kind, Any, Record], ...]:
@@ -174,7 +177,7 @@ class _NewObjects(Encoder):
         created = []
         for node, mode in zip(self.nodes, self.modes, strict=True):  # Both grow as they are read.
             kind = kinds.kind_of(node)
-            created.append((kind, kind.blank(node, lambda cell: cell), self.read(node, mode)))
+            created.append((kind, kind.blank(node, lambda cell: cell), self.read(kind, node, mode)))
         return tuple(created)
 
 
@@ -183,5 +186,6 @@ def _is_data(value: Any) -> bool:
     kind = kinds.kind_of(value)
     if type(kind) is not kinds.Instance:
         return False
-    is_ours = functions.package_of(type(value).__module__) == "layerseq"
-    return bool(is_ours or kind.base or kind.code) or isinstance(value, SimpleNamespace | argparse.Namespace)
+    is_ours = package_of(type(value).__module__) == "layerseq"
+    is_users = not functions.is_framework(type(value))
+    return bool(is_ours or is_users or kind.base) or isinstance(value, SimpleNamespace | argparse.Namespace)

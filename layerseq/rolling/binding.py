@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from layerseq import functions
+from layerseq.packages import is_framework_module
 from layerseq.upstream.rules import users_parts
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype, jax.Array)
@@ -37,7 +38,7 @@ class _Search:
         if isinstance(value, tuple | frozenset):
             return any(self.may_change(item, words) for item in value)
         if isinstance(value, types.ModuleType):
-            is_users = functions.package_of(value.__name__) not in functions.FRAMEWORKS
+            is_users = not is_framework_module(value.__name__)
             return is_users and self._has_variable(value, words)
         if isinstance(value, type):
             return any(self._class_may_change(kind, words) for kind in value.__mro__)
@@ -54,17 +55,17 @@ class _Search:
     def _function_reads_variables(self, function: types.FunctionType) -> bool:
         names = functions.names_in(function.__code__)
         bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        bound += [sys.modules[word] for word in names.words & sys.modules.keys()]
+        bound += [sys.modules[word] for word in names.imports & sys.modules.keys()]
         for value in functions.captured(function).values():
             # A loop may run over functions too. But a cell that leads back to the rule was not rebound.
             is_own = callable(value) and any(part is function for part in users_parts(value))
             if not (is_own or isinstance(value, types.ModuleType)):
                 return True
             bound.append(value)
-        if any(self.may_change(value, names.words) for value in bound):
+        if any(self.may_change(value, names.read) for value in bound):
             return True
         named = [function.__globals__[name] for name in names.globals if name in function.__globals__]
-        return any(self._is_variable(value, names.words) for value in named)
+        return any(self._is_variable(value, names.read) for value in named)
 
     def _has_variable(self, holder: object, words: frozenset[str]) -> bool:
         return any(self._is_variable(value, words) for name, value in vars(holder).items() if name in words)

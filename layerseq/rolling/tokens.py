@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 from layerseq import functions
 from layerseq.arrays import is_key
 from layerseq.keys import Identity, digest
+from layerseq.packages import package_of
 from layerseq.rolling.binding import reads_variables
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
@@ -44,9 +45,14 @@ class TracedRule(NamedTuple):
 
 
 class Tokens:
-    """Makes keys, and notes what it meets on the way."""
+    """Makes keys, and notes what it meets on the way.
 
-    def __init__(self) -> None:
+    With `by_code`, a user's function counts by its code and any other object of theirs by its class. Such
+    keys tell whether two traces agree, and not whether one can serve for the other.
+    """
+
+    def __init__(self, by_code: bool = False) -> None:
+        self._by_code = by_code
         self.is_personal = False  # whether a key holds a user's function or a reference by its identity
         # Whether a derivative rule must run as its function is called: it refers to a value of some trace,
         # or reads a variable.
@@ -132,7 +138,7 @@ class Tokens:
     def _by_identity(self, value: object) -> Hashable:
         self.is_personal = True
         self._objects[id(value)] = value
-        return Identity(value)
+        return Identity(type(value) if self._by_code else value)
 
     def _rule(self, equation: Equation, rule: Rule, order: int) -> Hashable:
         """Equal forward programs may carry different rules, so the rule is traced."""
@@ -197,7 +203,7 @@ class Tokens:
             return self._key((value.__func__, value.__self__), order)
         if isinstance(value, types.FunctionType):
             return self._function(value, order)
-        is_known = functions.package_of(kind.__module__) in ("jax", "jaxlib", "numpy")
+        is_known = package_of(kind.__module__) in ("jax", "jaxlib", "numpy")
         if not is_known or isinstance(value, jax.stages.Traced) or jaxprs.is_concrete_reference(value):
             return self._by_identity(value)
         if callable(value) and hasattr(value, "__dict__"):
@@ -217,6 +223,8 @@ class Tokens:
             inner = [v for v in functions.captured(function).values() if v is not function]
             return function.__code__, defaults, self._key(inner, order)
         self._by_identity(function)
+        if self._by_code:
+            return function.__code__, defaults
         return (
             function.__code__,
             defaults,

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerseq.arrays import Leaf, PyTree
-from layerseq.graph.encoder import Encoder, Mode
+from layerseq.graph.batches import ArgumentEncoder
+from layerseq.graph.encoder import Mode
 from layerseq.graph.specs import Spec, decode
+from layerseq.runtime.batches import call_and_note_writes
 
 
 class Call(NamedTuple):
@@ -16,6 +18,9 @@ class Call(NamedTuple):
     static: Spec  # of the function, and of the arguments whose numbers are not traced
     leaves: list[Leaf]
     roots: list[object]
+    argument_roots: int  # how many of the first roots are from traced arguments
+    batches: list[object]  # the plain objects among the arguments, of which the function gets copies
+    notes_writes: bool = False  # whether its result tells of writes to those, for `apply_writes`
 
     @classmethod
     def of(
@@ -26,10 +31,11 @@ class Call(NamedTuple):
         static: Mapping[int | str, object] | None = None,
     ) -> "Call":
         """`static` has the arguments whose numbers are not traced, by position or name."""
-        encoder = Encoder()
+        encoder = ArgumentEncoder()
         arguments = encoder.encode((args, kwargs), Mode.TREE)
+        count = len(encoder.nodes)
         fixed = encoder.encode((function, static), Mode.STATIC)
-        return cls(arguments, fixed, encoder.leaves, [*encoder.nodes, *encoder.modules.values()])
+        return cls(arguments, fixed, encoder.leaves, encoder.nodes, count, encoder.batches)
 
     @property
     def name(self) -> str:
@@ -41,13 +47,15 @@ class Call(NamedTuple):
 
     def __call__(self, leaves: Sequence[Leaf]) -> Any:
         """Calls the function, with these arrays in place of the call's own."""
-        positional, keywords = decode(self.arguments, iter(leaves), self.roots)
+        traced = positional, keywords = decode(self.arguments, iter(leaves), self.roots)
         function, static = decode(self.static, iter(()), self.roots)
         args = list(positional)
-        kwargs = keywords or {}
+        kwargs = dict(keywords or {})
         for place, value in (static or {}).items():
             if isinstance(place, int):
                 args[place] = value
             else:
                 kwargs[place] = value
+        if self.notes_writes:
+            return call_and_note_writes(function, args, kwargs, traced)
         return function(*args, **kwargs)

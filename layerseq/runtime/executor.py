@@ -1,6 +1,11 @@
-"""The one way to run a traced call. `run` changes nothing; the outcome's `commit` makes every change."""
+"""The one way to run a traced call. A run leaves the objects as they are; its `commit` makes every change.
 
-from collections.abc import Sequence
+launch = prepare(traced, leaves)   # with the lock, for it reads the objects
+outcome = launch.run()             # without it, for it waits for the device
+outcome.commit()                   # with it again
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +33,7 @@ class Outcome(NamedTuple):
     old: list[jax.Array]  # the arrays of the groups that the call changes
     new: list[jax.Array]  # their new values
     others: list[jax.Array]
+    write: Callable[[], None]  # puts `new` in
 
     def preview(self) -> tuple[Any, list[jax.Array]]:
         """The result, which must hold no new object, and the arrays that are written besides `new`."""
@@ -36,86 +42,89 @@ class Outcome(NamedTuple):
         return result, [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
     def commit(self) -> Any:
-        """Makes all of the call's changes or, if it has failed on the device, none. Returns its result."""
+        """Makes all of the call's changes, and returns its result."""
         state, effects = self.state, self.effects
-        write = state.prepare_write(effects.changed, self.new)
         leaves = effects.restore(self.others, beside.split)
-        if not (effects.changed or effects.changes.edits or effects.changes.targets):
+        if not effects.changes_anything:
             return effects.changes.apply(state.graph, leaves, effects.nodes(state))
         if is_tracing():
             state.require_writable(effects.changed)
-        else:
-            # A failure on the device shows here, while the old state is still there.
-            jax.block_until_ready((self.new, self.others))
         with uninterrupted():
             result = effects.changes.apply(state.graph, leaves, effects.nodes(state))
-            write()
+            self.write()
         return result
 
 
-def execute(traced: Traced, leaves: Sequence[Leaf]) -> Any:
-    """Runs a call with these arguments, commits it, and returns its result."""
-    state, trace, _ = traced
-    if any(type(state.graph.current_leaf(index)) is Held for index in trace.effects.changes.targets):
+class Launch(NamedTuple):
+    """A call with its arguments. Running it touches no module or Variable."""
+
+    traced: Traced
+    leaves: Sequence[Leaf]
+    held: dict[int, Holding]  # the held groups that the call changes
+    is_in_place: bool  # whether it overwrites those, so that its outcome must be committed
+
+    def run(self) -> Outcome:
+        """Runs the call. If that changes anything, a failure on the device shows here."""
+        trace = self.traced.trace
+        outputs = self._in_place() if self.is_in_place else self._beside()
+        outcome = _outcome(self.traced.state, trace.effects, self.traced.arrays, outputs, self.held)
+        if not is_tracing() and (trace.effects.changes_anything or trace.is_personal):
+            jax.block_until_ready(outputs)
+            if trace.is_personal:
+                jax.effects_barrier()
+        return outcome
+
+    def _beside(self) -> list[jax.Array]:
+        trace, arrays = self.traced.trace, self.traced.arrays
+        # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault.
+        # Writing into the arrays of the step before the last took one step from 61 to 45 ms.
+        reused = {
+            trace.effects.changed.index(number): holding
+            for number, holding in self.held.items()
+            if holding.is_worth_reusing
+        }
+        if not reused:
+            return trace.program.jitted()(*arrays, *self.leaves)
+        spares = [holding.take_spare() for holding in reused.values()]
+        return trace.program.writing_into(tuple(reused))(spares, *arrays, *self.leaves)
+
+    def _in_place(self) -> list[jax.Array]:
+        arrays = self.traced.arrays
+        for number, holding in self.held.items():
+            holding.own()
+            arrays[number] = holding.array
+        return self.traced.trace.program.jitted(donated=tuple(self.held))(*arrays, *self.leaves)
+
+
+def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
+    """The launch of a traced call with these arguments."""
+    state, effects = traced.state, traced.trace.effects
+    if any(type(state.graph.current_leaf(index)) is Held for index in effects.changes.targets):
         raise HeldError  # An array gets another type, which its holding cannot take.
-    held = _changed_holdings(traced)
+    held = state.holdings(effects.changed)
     if held and is_tracing():
         raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
-    if not is_large(holding.type for holding in held.values()):
-        return _run_beside(traced, leaves, held).commit()
-    with uninterrupted():
-        return _run_in_place(traced, leaves, held).commit()
-
-
-def run(traced: Traced, leaves: Sequence[Leaf]) -> Outcome:
-    """Starts a call with these arguments. Its inputs stay as they are."""
-    return _run_beside(traced, leaves, _changed_holdings(traced))
-
-
-def _run_beside(traced: Traced, leaves: Sequence[Leaf], held: dict[int, Holding]) -> Outcome:
-    state, trace, arrays = traced
-    # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault. Writing
-    # into the arrays of the step before the last was measured to take a step from 61 to 45 ms.
-    reused = {
-        trace.effects.changed.index(number): holding
-        for number, holding in held.items()
-        if holding.is_worth_reusing
-    }
-    if reused:
-        spares = [holding.take_spare() for holding in reused.values()]
-        outputs = trace.program.writing_into(tuple(reused))(spares, *arrays, *leaves)
-    else:
-        outputs = trace.program.jitted()(*arrays, *leaves)
-    return _outcome(state, trace.effects, arrays, outputs)
+    return Launch(traced, leaves, held, is_large(holding.type for holding in held.values()))
 
 
 def run_eagerly(state: State, call: Call, leaves: Sequence[Leaf]) -> Outcome:
-    """As `run`, but the function's Python runs on values."""
+    """As a launch's `run`, but the function's Python runs on values. It needs the lock."""
     arrays = state.read()
     outputs, effects = tracing.observe(state, call, list(map(jnp.asarray, [*arrays, *leaves])))
-    return _outcome(state, effects, arrays, outputs)
+    return _outcome(state, effects, arrays, outputs, state.holdings(effects.changed))
 
 
-def _run_in_place(traced: Traced, leaves: Sequence[Leaf], held: dict[int, Holding]) -> Outcome:
-    """As `run`, but the held arrays are overwritten. The outcome must be committed."""
-    state, trace, arrays = traced
-    for number, holding in held.items():
-        holding.own()
-        arrays[number] = holding.array
-    outputs = trace.program.jitted(donated=tuple(held))(*arrays, *leaves)
-    return _outcome(state, trace.effects, arrays, outputs)
-
-
-def _outcome(state: State, effects: Effects, arrays: list[jax.Array], outputs: list[jax.Array]) -> Outcome:
+def _outcome(
+    state: State,
+    effects: Effects,
+    arrays: list[jax.Array],
+    outputs: list[jax.Array],
+    held: dict[int, Holding],
+) -> Outcome:
     count = len(effects.changed)
     old = [arrays[number] for number in effects.changed]
-    return Outcome(state, effects, old, as_sharded(outputs[:count], old), outputs[count:])
-
-
-def _changed_holdings(traced: Traced) -> dict[int, Holding]:
-    """The held groups that a call changes."""
-    holdings = {number: traced.state.holding(number) for number in traced.trace.effects.changed}
-    return {number: holding for number, holding in holdings.items() if holding is not None}
+    new = as_sharded(outputs[:count], old)
+    return Outcome(state, effects, old, new, outputs[count:], state.prepare_write(effects.changed, new, held))
 
 
 def as_sharded(new: Sequence[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]:

@@ -8,6 +8,7 @@ from flax import nnx
 from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.runtime.holder import Holder
+from layerseq.runtime.holding import copy_error
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.tracker import LOCK, Trackers
 from layerseq.upstream.traces import is_tracing
@@ -34,7 +35,8 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
         *objects: Any NNX modules and optimizers.
 
     Raises:
-        UsageError: In the block, where a held array is read outside an `ls.jit` function.
+        UsageError: Where a held array is read outside an `ls.jit` function, or a copy is used that was
+            made outside one.
     """
     for item in objects:
         if not isinstance(item, nnx.Pytree):
@@ -52,6 +54,8 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
     except BaseException:
         _end(holder)  # The exception may be a signal's that came before it could be held back.
         raise
+    if holder.found_copies:
+        raise copy_error("an array that was written to a held Variable, and is ignored,", "ls.hold")
 
 
 def _take_all(holder: Holder) -> None:

@@ -21,6 +21,7 @@ class Holder:
         self.objects = objects
         self._name = name
         self._holdings: list[Holding] = []
+        self.found_copies = False  # whether a release has had to pass over a copied placeholder
 
     def take(self, state: State, groups: Iterable[int]) -> None:
         """Holds those of these groups that are its own, one at a time, so that none is ever there twice."""
@@ -59,7 +60,9 @@ class Holder:
         """Makes the Variables current. With `keep_packs`, taking them again stacks nothing."""
         with LOCK, uninterrupted():
             while self._holdings:
-                self._holdings.pop().release(keep_packs)
+                holding = self._holdings.pop()
+                self.found_copies |= holding.has_copies()
+                holding.release(keep_packs)
 
 
 def _joined(variables: list[nnx.Variable[jax.Array]]) -> jax.Array:

@@ -1,14 +1,17 @@
-"""An array that is held: taken out of its Variables, which have a placeholder meanwhile."""
+"""An array that is held: taken out of its Variables, which have a placeholder meanwhile.
+
+A placeholder belongs to one Variable and one step. Flax copies it like an array, in `nnx.clone` and
+`nnx.update`, and cannot be stopped. So a copy is an error where it is used, and never replaces real weights.
+"""
 
 import operator
 from collections.abc import Iterable
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import Placeholder, bytes_of, is_on_host, spread_of, type_of
+from layerseq.arrays import Unreadable, bytes_of, is_on_host, spread_of, type_of
 from layerseq.errors import UsageError
 from layerseq.packs import beside, storage
 from layerseq.upstream import flax
@@ -44,10 +47,21 @@ class Holding:
         self.is_lost = False
         self._spare: jax.Array | None = None
         self._keeps_spare = False  # whether a call is writing into the spare
-        kind = type_of(rows[0])
-        self.placeholders = [Held(self, kind) for _ in variables]
+        self._row_type = type_of(rows[0])
+        self.placeholders = self.new_placeholders()
         for variable, placeholder in zip(variables, self.placeholders, strict=True):
             flax.set_value(variable, placeholder)
+
+    def new_placeholders(self) -> "list[Held]":
+        """Placeholders for `renew`. They can be made while the device works."""
+        return [Held(self, row, self._row_type) for row in range(len(self.variables))]
+
+    def renew(self, placeholders: "list[Held]") -> None:
+        """After a step, outdates all copies of the present placeholders."""
+        for variable, old, new in zip(self.variables, self.placeholders, placeholders, strict=True):
+            if flax.value_of(variable) is old:
+                flax.set_value(variable, new)
+        self.placeholders = placeholders
 
     def replace(self, array: jax.Array, is_owned: bool = True) -> None:
         """Takes a new value. After `take_spare`, the old one is the next spare if nobody else has it."""
@@ -76,12 +90,18 @@ class Holding:
         """Whether no Variable has been written to."""
         return all(map(operator.is_, map(flax.value_of, self.variables), self.placeholders))
 
+    def has_copies(self) -> bool:
+        """Whether a copy of some placeholder has been written to one of its Variables."""
+        values = map(flax.value_of, self.variables)
+        pairs = zip(values, self.placeholders, strict=True)
+        return any(type(value) is Held and value is not own for value, own in pairs)
+
     def was_consumed(self) -> bool:
         """Whether the array was donated to a call that then failed."""
         return isinstance(self.array, jax.Array) and self.array.is_deleted()
 
     def release(self, keep_pack: bool = False) -> None:
-        """Gives the Variables their current arrays. One that was written to keeps what it was given."""
+        """Gives the Variables their current arrays. One that was given an array meanwhile keeps that."""
         if self.was_consumed():
             self.is_lost = True
             return
@@ -91,8 +111,8 @@ class Holding:
             rows = beside.split(self.array)
         else:
             rows = storage.unstack(self.array)
-        for variable, placeholder, row in zip(self.variables, self.placeholders, rows, strict=True):
-            if flax.value_of(variable) is placeholder:
+        for variable, row in zip(self.variables, rows, strict=True):
+            if type(flax.value_of(variable)) is Held:
                 flax.set_value(variable, row)
         # A holding and its placeholders are a cycle, which would keep the pack until the collector runs.
         del self.array
@@ -108,36 +128,49 @@ def _is_worth_reusing(array: jax.Array) -> bool:
     return is_plain and isinstance(array, jax.Array)
 
 
-class Held(Placeholder):
-    """Refuses every use, so that nothing reads stale weights."""
+class Held(Unreadable):
+    """Stands for one row of a holding, from one step to the next."""
 
-    def __init__(self, holding: Holding, kind: ArrayType):
+    def __init__(self, holding: Holding, row: int, kind: ArrayType):
         self.holding = holding
+        self.row = row
         self.type = kind
 
-    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
+    def _is_current(self) -> bool:
+        return bool(self.holding.placeholders) and self.holding.placeholders[self.row] is self
+
+    def is_in(self, variable: object) -> bool:
+        """Whether it is the present placeholder of this very Variable, and no copy."""
+        return self._is_current() and self.holding.variables[self.row] is variable
+
+    def error(self) -> UsageError:
         if self.holding.is_lost:
-            raise UsageError("this array was lost in a failure on the device. Load a checkpoint.")
+            return UsageError("this array was lost in a failure on the device. Load a checkpoint.")
+        if not self._is_current():
+            return copy_error("this array", self.holding.holder)
         place = "in a callback" if self.holding.holder == "fit" else "after the block"
-        raise UsageError(
+        return UsageError(
             f"{self.holding.holder} holds this model's arrays, so they cannot be read here. "
             f"Read them {place}, or in a function under ls.jit."
         )
-
-    __array__ = __jax_array__ = __getitem__ = __setitem__ = __len__ = __iter__ = refuse
-    __bool__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = __pow__ = refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
-    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __reduce_ex__ = refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # Python and JAX probe for their protocols.
-            raise AttributeError(name)
-        self.refuse()
 
     def __repr__(self) -> str:
         if self.holding.is_lost:
             return "<array that was lost>"
         return f"<array held by {self.holding.holder}>"
+
+
+def copy_error(what: str, holder: str) -> UsageError:
+    """The error for a copy of a placeholder."""
+    way = "Copy weights in a callback."
+    if holder != "fit":
+        way = (
+            "In the block, copy under ls.jit: ls.jit(nnx.clone)(model), or a compiled function that calls "
+            "nnx.update(target, nnx.state(model))."
+        )
+    return UsageError(
+        f"{what} was copied from a model while {holder} held its arrays, so it has no values. {way}"
+    )
 
 
 def require_released(variables: Iterable[nnx.Variable[jax.Array]]) -> None:
@@ -151,6 +184,8 @@ def current_value(variable: nnx.Variable[jax.Array]) -> jax.Array:
     value = flax.value_of(variable)
     if type(value) is not Held:
         return value
+    if not value.is_in(variable):
+        value.refuse()
     value.holding.is_owned = False
     return value.holding.array
 
@@ -158,7 +193,8 @@ def current_value(variable: nnx.Variable[jax.Array]) -> jax.Array:
 def set_current_value(variable: nnx.Variable[jax.Array], array: jax.Array) -> None:
     """Sets the array of a Variable that is in no pack. It stays held if it can."""
     value = flax.value_of(variable)
-    if type(value) is Held and value.type == type_of(array):
+    if type(value) is Held and value.is_in(variable) and value.type == type_of(array):
         value.holding.replace(array, is_owned=False)
+        value.holding.renew(value.holding.new_placeholders())
     else:
         variable.set_raw_value(array)

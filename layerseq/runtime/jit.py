@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -14,12 +14,15 @@ from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
+from layerseq.runtime import turns
+from layerseq.runtime.batches import apply_writes
 from layerseq.runtime.call import Call
-from layerseq.runtime.executor import execute
+from layerseq.runtime.executor import Launch, Outcome, prepare
 from layerseq.runtime.hold import suspended
 from layerseq.runtime.holding import HeldError
-from layerseq.runtime.tracker import LOCK, Traced, Trackers
-from layerseq.upstream.traces import is_on
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.tracker import LOCK, Trackers
+from layerseq.upstream.traces import is_on, is_tracing
 
 Arguments = ParamSpec("Arguments")
 Rest = ParamSpec("Rest")
@@ -54,24 +57,16 @@ class Jitted(Generic[Arguments, Result]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if is_on("disable_jit"):
-            with suspended():
-                return _inline(self._call(args, kwargs))
         call = self._call(args, kwargs)
-        if scope.current() is not None:  # It becomes part of the trace around it.
-            return _inline(call)
-        with LOCK:
-            with contextlib.suppress(HeldError):
-                return self._execute(call)
-            with suspended(), contextlib.suppress(HeldError):
-                return self._execute(call)
-        raise UsageError("this call changes the form of arrays that fit holds. Use a callback.")
+        return apply_writes(call.batches, self._result(call))
 
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
         """The call, lowered and not run: for `.as_text()` and `.compile().memory_analysis()`."""
         call = self._call(args, kwargs)
-        with LOCK, self._traced(call) as traced:
-            lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves)
+        with LOCK, self._trackers.of(call.roots) as tracker:
+            traced = tracker.trace(call, tracker.current(call.roots).read())
+            traced.take_back()
+        lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: Keywords) -> Call:
@@ -83,22 +78,58 @@ class Jitted(Generic[Arguments, Result]):
                 positional[position] = None
         for name in sorted(self._static_names & kwargs.keys()):
             static[name] = kwargs.pop(name)
-        return Call.of(self._function, tuple(positional), kwargs or None, static or None)
+        call = Call.of(self._function, tuple(positional), kwargs or None, static or None)
+        return call._replace(notes_writes=True) if call.batches else call
+
+    def _result(self, call: Call) -> Any:
+        if is_on("disable_jit"):
+            with suspended():
+                return _inline(call)
+        if scope.current() is not None:  # It becomes part of the trace around it.
+            return _inline(call)
+        with contextlib.suppress(HeldError):
+            return self._execute(call)
+        with suspended(), contextlib.suppress(HeldError):
+            return self._execute(call)
+        raise UsageError("this call changes the form of arrays that fit holds. Use a callback.")
 
     def _execute(self, call: Call) -> Any:
-        with self._traced(call) as traced:
-            return execute(traced, call.leaves)
+        try:
+            launch = self._prepare(call)
+            # The old arrays of a call in place are gone, so nothing may come between it and its commit.
+            with uninterrupted() if launch.is_in_place else contextlib.nullcontext():
+                return self._commit(call, launch, launch.run())
+        finally:
+            turns.end()
 
-    @contextlib.contextmanager
-    def _traced(self, call: Call) -> Iterator[Traced]:
-        with self._trackers.of(call.roots) as tracker:
-            state = tracker.current(call.roots)
-            yield tracker.trace(call, state.read())
+    def _prepare(self, call: Call) -> Launch:
+        with LOCK:
+            while True:
+                with self._trackers.of(call.roots) as tracker:
+                    traced = tracker.trace(call, tracker.current(call.roots).read())
+                    try:
+                        launch = prepare(traced, call.leaves)
+                    except HeldError:
+                        traced.take_back()  # It will be traced again.
+                        raise
+                    changed = turns.objects_changed_by(traced)
+                if turns.take(changed):
+                    return launch
+
+    def _commit(self, call: Call, launch: Launch, outcome: Outcome) -> Any:
+        with LOCK, outcome.state.attached(call.roots):
+            if launch.traced.trace.is_personal and not is_tracing():
+                with self._trackers.of(call.roots) as tracker:
+                    tracker.note_callbacks(call.roots, launch.traced)
+                outcome.state.attach(call.roots)  # It may be that tracker's, which has let go of them.
+            return outcome.commit()
 
 
 def _inline(call: Call) -> Any:
     """The plain call, with JAX arrays where a compiled one would have them."""
-    return call([leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in call.leaves])
+    return call(
+        [leaf if isinstance(leaf, jax.Array | jax.Ref) else jnp.asarray(leaf) for leaf in call.leaves]
+    )
 
 
 class _Stage:
@@ -139,7 +170,8 @@ def jit(fn: Any = None, static_argnames: Iterable[str] | str = (), *, pack: Pack
     True
 
     Changes to any module that the function can reach are written back after every call. It is traced again
-    when anything else that it can reach has changed. Outside `ls.hold`, packed weights are held twice.
+    for a new model, and when anything else that it reads has changed. Outside `ls.hold`, packed weights are
+    held twice.
 
     Args:
         fn: The function. Without it, the result is a decorator.

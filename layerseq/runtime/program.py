@@ -1,26 +1,50 @@
 """`Program`: a rolled jaxpr with its compiled forms. Equal traces share one."""
 
+import collections
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from layerseq.keys import Key, key_for
+from layerseq.paths import is_node
+from layerseq.rolling.tokens import Tokens
+from layerseq.runtime import lifetimes
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import Jaxpr
 from layerseq.upstream.xla import compiler_options
 
 Variant = TypeVar("Variant")
 
+_MOST_RECENT = 64
+_MOST_BYTES_OF_A_RECENT = 64 << 10
+
 
 class Program:
     """A jaxpr from the groups of a state and the leaves of a call, to new groups and other leaves."""
 
-    def __init__(self, jaxpr: Jaxpr, name: str):
+    def __init__(self, jaxpr: Jaxpr, name: str, user_objects: Sequence[object]):
         self.jaxpr = jaxpr
+        self._user_objects = user_objects  # its callbacks and derivative rules
         self._name = name
         self._variants: dict[Hashable, Any] = {}
+
+    def keeps_alive_any(self, ids: Collection[int]) -> bool:
+        """Whether it may refer to one of the modules with these ids, as a callback to its layer does."""
+        kept = lifetimes.kept_alive_by(self._user_objects)
+        if kept is None:
+            return True
+        modules = {id(item) for item in kept if is_node(item)}
+        return not modules.isdisjoint(ids)
+
+    def keeps_data_alive(self) -> bool:
+        """Whether it may refer to a module or an array of the user's, besides its constants."""
+        kept = lifetimes.kept_alive_by(self._user_objects)
+        if kept is None or any(type(constant) is jax.Ref for constant in self.jaxpr.consts):
+            return True
+        return any(is_node(item) or isinstance(item, jax.Array | np.ndarray) for item in kept)
 
     def variant(self, key: Hashable, make: Callable[[], Variant]) -> Variant:
         """Something that is made once from the program, and lives as long as it does."""
@@ -56,14 +80,21 @@ class Program:
         return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options())
 
 
-# A program lives as long as a trace uses it.
 _PROGRAMS: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictionary()
+# A program lives as long as a trace uses it. The recent ones that hold nothing of the user's live longer, so
+# that the next model of a sweep compiles nothing.
+_RECENT: collections.OrderedDict[Key, Program] = collections.OrderedDict()
 
 
-def shared_program(jaxpr: Jaxpr, token: Hashable, name: str) -> Program:
-    """The one program for all jaxprs that have this token."""
-    key = key_for((token, name, traces.configuration()))
+def shared_program(jaxpr: Jaxpr, tokens: Tokens, order: int, name: str) -> Program:
+    """The one program for all jaxprs that compute the same, and have the same derivatives up to `order`."""
+    key = key_for((tokens.jaxpr(jaxpr, order), name, traces.configuration()))
     program = _PROGRAMS.get(key)
     if program is None:
-        program = _PROGRAMS[key] = Program(jaxprs.with_own_constants(jaxpr), name)
+        program = _PROGRAMS[key] = Program(jaxprs.with_own_constants(jaxpr), name, tokens.user_objects)
+    if tokens.constant_bytes <= _MOST_BYTES_OF_A_RECENT and not program.keeps_data_alive():
+        _RECENT[key] = program
+        _RECENT.move_to_end(key)
+        if len(_RECENT) > _MOST_RECENT:
+            _RECENT.popitem(last=False)
     return program

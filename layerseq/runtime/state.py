@@ -1,9 +1,10 @@
 """`State`: the arrays that some objects can reach, as a compiled function takes and returns them."""
 
 import collections
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -19,7 +20,8 @@ from layerseq.packs import beside
 from layerseq.packs.layout import Group
 from layerseq.packs.runs import Pack
 from layerseq.packs.siblings import layout_of
-from layerseq.runtime.holding import Held, HeldError, Holding
+from layerseq.runtime.holding import Held, HeldError, Holding, copy_error
+from layerseq.runtime.owners import owners_in
 from layerseq.upstream import flax
 from layerseq.upstream.traces import is_on, is_tracer
 
@@ -40,6 +42,8 @@ class State:
         self._watch = graph.watch()
         self._checks_keys = is_on("debug_key_reuse")
         self.key = key_for((graph.key(), self._stamps, self.layout, pack, held_twice))
+        self._owners = owners_in(graph)
+        self.owner_ids = tuple(id(graph.nodes[number]) for number in self._owners)
         self.warned: set[str] = set()
         self.has_tracers = any(map(is_tracer, graph.nodes))
         self._root_ids = tuple(map(id, roots))
@@ -54,6 +58,16 @@ class State:
         """A key for the very objects, where `key` is equal for like ones."""
         return key_for(tuple(map(Identity, self.graph.nodes)))
 
+    def owners(self) -> list[object]:
+        """The functions and modules that its traces belong to."""
+        return [self.graph.nodes[number] for number in self._owners]
+
+    def has_same_arrays_as(self, other: "State") -> bool:
+        """Whether both have the very same modules and Variables, in the same groups."""
+        ours = [id(self.graph.nodes[number]) for number in self.graph.state]
+        theirs = [id(other.graph.nodes[number]) for number in other.graph.state]
+        return ours == theirs and self.layout == other.layout
+
     def detach(self) -> None:
         """Lets go of the roots, so that a state in a cache does not keep a model alive."""
         for _, number in self._detachable:
@@ -63,6 +77,15 @@ class State:
         """Undoes `detach`."""
         for position, number in self._detachable:
             self.graph.nodes[number] = roots[position]
+
+    @contextlib.contextmanager
+    def attached(self, roots: Sequence[object]) -> Iterator[None]:
+        """`attach` for the time of the block."""
+        self.attach(roots)
+        try:
+            yield
+        finally:
+            self.detach()
 
     def is_of(self, roots: Sequence[object]) -> bool:
         """Whether it was made for these very roots."""
@@ -80,7 +103,19 @@ class State:
 
     def _arrays_fit(self) -> bool:
         leaves = self.graph.current_leaves()
-        return all(_can_travel_together(_rows(leaves, group)) for group in self.groups)
+        return all(self._can_travel_together(group, _rows(leaves, group)) for group in self.groups)
+
+    def _can_travel_together(self, group: Group, rows: Sequence[Leaf]) -> bool:
+        """Whether these are all that one holding has, or like arrays of which none is held."""
+        if type(rows[0]) is Held:
+            expected = rows[0].holding.placeholders
+            is_whole = len(rows) == len(expected) and all(map(operator.is_, rows, expected))
+            return is_whole and rows[0].is_in(self.graph.variables.get(group[0]))
+        if len(rows) == 1:
+            return is_array_type(type(rows[0]))
+        if beside.find(rows) is not None:
+            return True
+        return all(map(is_array_type, set(map(type, rows)))) and len(set(map(kind_of, rows))) == 1
 
     def restamped(self) -> str:
         """Names an array, a random generator or an iterator whose state has changed."""
@@ -98,6 +133,11 @@ class State:
         """What holds a group, if anything does."""
         value = self.graph.current_leaf(self.groups[group][0])
         return value.holding if type(value) is Held else None
+
+    def holdings(self, groups: Iterable[int]) -> dict[int, Holding]:
+        """What holds each of these groups that is held."""
+        found = {number: self.holding(number) for number in groups}
+        return {number: holding for number, holding in found.items() if holding is not None}
 
     def variables_of(self, group: int) -> list[nnx.Variable[Any]] | None:
         """The Variables of a group, or None if one of its arrays is not the whole value of a Variable."""
@@ -129,15 +169,17 @@ class State:
             for index in self.groups[number]:
                 flax.require_writable(self.graph.nodes[self.graph.owners[index]])
 
-    def prepare_write(self, groups: Sequence[int], arrays: Sequence[jax.Array]) -> Callable[[], None]:
+    def prepare_write(
+        self, groups: Sequence[int], arrays: Sequence[jax.Array], holdings: Mapping[int, Holding]
+    ) -> Callable[[], None]:
         """Prepares to replace these groups. The function returned does it, and needs the device no more."""
         leaves: dict[int, Leaf] = {}
-        held: list[tuple[Holding, jax.Array]] = []
+        held: list[tuple[Holding, jax.Array, list[Held]]] = []
         for number, array in zip(groups, arrays, strict=True):
-            holding = self.holding(number)
+            holding = holdings.get(number)
             group = self.groups[number]
             if holding is not None:
-                held.append((holding, array))
+                held.append((holding, array, holding.new_placeholders()))
             elif len(group) == 1:
                 leaves[group[0]] = array
             else:
@@ -145,8 +187,9 @@ class State:
 
         def write() -> None:
             self.graph.replace(leaves)
-            for holding, array in held:
+            for holding, array, placeholders in held:
                 holding.replace(array)
+                holding.renew(placeholders)
 
         return write
 
@@ -161,10 +204,14 @@ def can_detach(root: object) -> bool:
 def _graph_with_whole_packs(roots: Sequence[object]) -> Graph:
     """The graph of `roots`. A held pack is passed whole, so the rest of its Variables take part too."""
     graph = Graph(tuple(roots), Mode.OUTSIDE)
+    held = {index: leaf for index, leaf in enumerate(graph.leaves) if type(leaf) is Held}
+    for index, leaf in held.items():
+        if leaf.holding.is_lost:
+            leaf.refuse()
+        if not leaf.is_in(graph.variables.get(index)):
+            raise copy_error(place_of(graph, graph.owners[index]), leaf.holding.holder)
     rest = []
-    for holding in dict.fromkeys(leaf.holding for leaf in graph.leaves if type(leaf) is Held):
-        if holding.is_lost:
-            holding.placeholders[0].refuse()
+    for holding in dict.fromkeys(leaf.holding for leaf in held.values()):
         if not holding.is_intact():
             raise HeldError
         rest += [variable for variable in holding.variables if id(variable) not in graph.numbers]
@@ -186,18 +233,6 @@ def _rows(leaves: Sequence[Leaf], group: Group) -> Sequence[Leaf]:
     if len(group) == 1:
         return (leaves[group[0]],)
     return operator.itemgetter(*group)(leaves)
-
-
-def _can_travel_together(rows: Sequence[Leaf]) -> bool:
-    """Whether these are all that one holding has, or like arrays of which none is held."""
-    if type(rows[0]) is Held:
-        expected = rows[0].holding.placeholders
-        return len(rows) == len(expected) and all(map(operator.is_, rows, expected))
-    if len(rows) == 1:
-        return is_array_type(type(rows[0]))
-    if beside.find(rows) is not None:
-        return True
-    return all(map(is_array_type, set(map(type, rows)))) and len(set(map(kind_of, rows))) == 1
 
 
 def _array_of(rows: Sequence[Leaf]) -> jax.Array:

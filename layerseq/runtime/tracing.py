@@ -1,6 +1,6 @@
 """Learns what a call does to a state, by making it with tracers in the real objects."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from layerseq.rolling import scope
 from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 from layerseq.rolling.scope import Scope
-from layerseq.rolling.tokens import Tokens
+from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.runtime.call import Call
 from layerseq.runtime.program import Program, shared_program
 from layerseq.runtime.state import State
@@ -30,6 +30,12 @@ class Effects(NamedTuple):
     restore: Restore  # makes the leaves of `changes` from the other outputs
     # For each node that `changes` speaks of, its number now or a box with itself; None if nothing has moved.
     numbers: tuple[int | list[object], ...] | None = None
+    constants: tuple[Hashable, ...] = ()  # a key for each output that needed no computing
+
+    @property
+    def changes_anything(self) -> bool:
+        """Whether the call does more than give a result."""
+        return bool(self.changed or self.changes.edits or self.changes.targets)
 
     @property
     def changes_only_values(self) -> bool:
@@ -51,6 +57,28 @@ class Trace(NamedTuple):
     effects: Effects
     is_personal: bool  # whether the program calls a user's function when it runs
     warnings: frozenset[str] = frozenset()
+    is_repeat: bool = (
+        False  # whether the function's own writes to Python objects have been seen not to matter
+    )
+
+    def renumbered(self, old: State, new: State) -> "Trace":
+        """The trace for another state of the same modules."""
+        numbers = [new.graph.numbers.get(id(node), [node]) for node in self.effects.nodes(old)]
+        return self._replace(effects=self.effects._replace(numbers=tuple(numbers)))
+
+
+def is_same_trace(a: Trace, b: Trace) -> bool:
+    """Whether two traces of one function compute and return the same, whatever their callbacks close over."""
+    ours, theirs = a.effects, b.effects
+    if (ours.changed, ours.changes.result, ours.constants) != (
+        theirs.changed,
+        theirs.changes.result,
+        theirs.constants,
+    ):
+        return False
+    if a.program is b.program:
+        return True
+    return Tokens(by_code=True).jaxpr(a.program.jaxpr, 0) == Tokens(by_code=True).jaxpr(b.program.jaxpr, 0)
 
 
 def observe(state: State, call: Call, arrays: Sequence[Leaf]) -> tuple[list[jax.Array], Effects]:
@@ -69,6 +97,9 @@ def observe(state: State, call: Call, arrays: Sequence[Leaf]) -> tuple[list[jax.
     changed = _take_groups(state, lent, written)
     others, restore = traced_arrays([*leaves[:first_target], *written.values()])
     effects = Effects(tuple(changed), changes._replace(targets=tuple(written)), restore)
+    if traces.is_tracing():
+        constants = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not traces.is_tracer(leaf)]
+        effects = effects._replace(constants=tuple(map(constant_key, constants)))
     return [*changed.values(), *others], effects
 
 
@@ -110,5 +141,5 @@ def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> T
     if not plan.is_plain:
         jaxpr = jax.make_jaxpr(rolled)(*types)
     tokens = Tokens()
-    program = shared_program(jaxpr, tokens.jaxpr(jaxpr, order), call.name)
+    program = shared_program(jaxpr, tokens, order, call.name)
     return Trace(program, observed[0], tokens.is_personal)

@@ -4,31 +4,29 @@ import contextlib
 import copy
 import functools
 import threading
-import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from layerseq.arrays import type_of
-from layerseq.graph import kinds
-from layerseq.graph.difference import difference, place_of
-from layerseq.keys import Private
+from layerseq.arrays import require_not_held, type_of
+from layerseq.keys import Identity, Private
 from layerseq.packs.runs import Pack
-from layerseq.runtime import cache
+from layerseq.paths import is_node
+from layerseq.runtime import collector, lifetimes, noise, notices, tracing
+from layerseq.runtime.cache import Form, Traces
 from layerseq.runtime.call import Call
 from layerseq.runtime.following import state_after_following
+from layerseq.runtime.slowness import Slowness
 from layerseq.runtime.state import State, can_detach
 from layerseq.runtime.tracing import Trace
 from layerseq.upstream.traces import is_tracing
 
-# A trace borrows the real objects, so two threads must not work on them at once.
+# A trace borrows the real objects, so two threads must not work on them at once. Nobody may wait for the
+# device with it: a host callback can need it, on a thread of XLA's.
 LOCK = threading.RLock()
 
-_MOST_TRACES_IN_A_ROW = 8
-_MOST_BYTES_READ = 64 << 20
 _MOST_TRACKERS = 16
 
 
@@ -36,62 +34,95 @@ class Traced(NamedTuple):
     """A call that is ready to run: its trace, and one array for each group of its state."""
 
     state: State
+    form: Form
     trace: Trace
     arrays: list[jax.Array]
+    # The state before a trace that is not settled, and so must serve for one call alone.
+    unsettled: State | None = None
+
+    def take_back(self) -> None:
+        """For a trace that will not be run, undoes what it wrote to Python objects, if that may matter."""
+        if self.unsettled is not None:
+            self.unsettled.graph.undo_outside()
 
 
 class Tracker(Private):
-    """The state of one function's calls. `name` is that function's, for warnings."""
+    """The state of one function's calls."""
 
-    def __init__(self, name: str, pack: Pack, held_twice: bool):
-        self._name = name
+    def __init__(self, traces: Traces, slowness: Slowness, pack: Pack, held_twice: bool):
+        self._traces = traces
+        self.slowness = slowness
         self._pack = pack
         self._held_twice = held_twice
         self.state: State | None = None
         self._outdated: State | None = None  # the state of the call before, if this call needed another
-        self._traces_in_a_row = 0
 
     def current(self, roots: Sequence[object]) -> State:
         """The state of `roots` as they are now: the last one if that still holds, or else a new one."""
         last = self.state
         if last is not None and last.is_current(roots):
             return last
-        self.state = state_after_following(roots, self._pack, self._held_twice)
+        self.state = self._new_state(roots)
         if last is not None and last.is_of(roots):
             self._outdated = last
-        _warn_of_large_arrays(self.state)
         return self.state
+
+    def _new_state(self, roots: Sequence[object]) -> State:
+        return state_after_following(roots, self._pack, self._held_twice)
 
     def trace(self, call: Call, arrays: list[jax.Array]) -> Traced:
         """The trace of a call on the current state, whose groups have `arrays`."""
-        assert self.state is not None
-        outdated, self._outdated = self._outdated, None
-        form = cache.Form.of(call, list(map(type_of, [*arrays, *call.leaves])))
-        trace = cache.find(self.state, form)
+        state, outdated = self.state, self._outdated
+        assert state is not None
+        self._outdated = None
+        form = Form.of(call, list(map(type_of, [*arrays, *call.leaves])))
+        trace = self._traces.find(state, form)
         if trace is not None:
-            self._traces_in_a_row = 0
-            return Traced(self.state, trace, arrays)
-        self.state, trace = cache.learn(self.state, call, form)
-        self._count_trace(outdated, self.state)
-        return Traced(self.state, trace, arrays)
+            self.slowness.reset()
+            return Traced(state, form, trace, arrays)
+        require_not_held(call.leaves)
+        self.slowness.note_state(state)
+        traced = self._learn(state, call, form, arrays)
+        self.state = traced.state
+        self.slowness.note_trace(outdated or traced.unsettled, traced.state, _setting(call, form))
+        return traced
 
-    def expect_changes(self) -> None:
-        """Tells that changes before the next call are made on purpose, and deserve no warning."""
-        self._traces_in_a_row = 0
+    @collector.paused()
+    def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
+        with notices.recorded() as warnings:
+            once = functools.partial(tracing.trace, state, call, form.types, form.order)
+            trace = noise.trace_without_noise(state, self.slowness.name, once)
+        trace = trace._replace(
+            warnings=frozenset(warnings), is_repeat=self._traces.repeats(state, form, trace)
+        )
+        if state.has_same_objects():
+            self._traces.keep(state, form, trace)
+            return Traced(state, form, trace, arrays)
 
-    def _count_trace(self, outdated: State | None, state: State) -> None:
-        if outdated is None:
-            self._traces_in_a_row = 0
+        # The function has written to Python objects.
+        after = self._new_state(call.roots)
+        if not after.has_same_arrays_as(state):
+            return Traced(state, form, trace, arrays, unsettled=state)
+        trace = trace.renumbered(state, after)
+        if trace.is_repeat or after.key == state.key:
+            self._traces.keep(after, form, trace)
+            return Traced(after, form, trace, arrays)
+        self._traces.expect_again(after, form, trace)
+        return Traced(after, form, trace, arrays, unsettled=state)
+
+    def note_callbacks(self, roots: Sequence[object], traced: Traced) -> None:
+        """After a run, treats what host callbacks wrote as the function's own writes."""
+        state, form, trace = traced.state, traced.form, traced.trace
+        if traced.unsettled is not None or state.has_same_objects():
             return
-        self._traces_in_a_row += 1
-        if self._traces_in_a_row == _MOST_TRACES_IN_A_ROW:
-            warnings.warn(
-                f"{self._name} is traced again on every call, which is slow, because something that it can "
-                f"reach keeps changing: {difference(outdated.graph, state.graph) or outdated.restamped()}. "
-                "Pass that as an argument, keep it in an nnx.Variable, or move it out of reach.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        after = self._new_state(roots)
+        if not after.has_same_arrays_as(state):
+            return
+        if trace.is_repeat:
+            self._traces.keep(after, form, trace.renumbered(state, after))
+        else:
+            self._traces.expect_again(after, form, trace)
+        self.state = after
 
     def attach(self, roots: Sequence[object]) -> None:
         """Undoes `detach`."""
@@ -105,13 +136,22 @@ class Tracker(Private):
             self.state.detach()
 
 
+def _setting(call: Call, form: Form) -> Hashable:
+    """The modules and the shapes of a call, if it has other arguments that may be new objects each time."""
+    others = [root for root in call.roots[: call.argument_roots] if not is_node(root)]
+    if not others and not call.batches:
+        return None
+    return tuple(Identity(root) for root in call.roots if is_node(root)), form.types
+
+
 class Trackers(Private):
     """A tracker for each set of roots that a function was recently called on. One goes when a root dies."""
 
     def __init__(self, name: str, pack: Pack, held_twice: bool):
-        self._new_tracker = functools.partial(Tracker, name, pack, held_twice)
+        self._new_tracker = functools.partial(Tracker, Traces(), Slowness(name), pack, held_twice)
         # By the ids of its roots, each tracker with the weak references whose callbacks remove it.
         self._kept: dict[tuple[int, ...], tuple[Tracker, list[weakref.ref[object]]]] = {}
+        lifetimes.register(self)
 
     @contextlib.contextmanager
     def of(self, roots: Sequence[object]) -> Iterator[Tracker]:
@@ -128,24 +168,20 @@ class Trackers(Private):
                 self._keep(key, tracker, references or self._references(key, roots))
 
     def _references(self, key: tuple[int, ...], roots: Sequence[object]) -> list[weakref.ref[object]]:
-        forget = functools.partial(self._kept.pop, key)  # The reference that it gets serves as the default.
+        forget = functools.partial(_forget, weakref.ref(self), key)
         return [weakref.ref(root, forget) for root in roots if can_detach(root)]
 
     def _keep(self, key: tuple[int, ...], tracker: Tracker, references: list[weakref.ref[object]]) -> None:
         self._kept.pop(key, None)
         self._kept[key] = tracker, references
-        if len(self._kept) > _MOST_TRACKERS:
-            del self._kept[next(iter(self._kept))]
+        for oldest in list(self._kept)[:-_MOST_TRACKERS]:
+            self._kept.pop(oldest, None)
+
+    def drop_what_may_pin(self) -> None:
+        self._kept.clear()  # The next call walks the model again, and finds its trace.
 
 
-def _warn_of_large_arrays(state: State) -> None:
-    for number in state.graph.stamped:
-        node = state.graph.nodes[number]
-        if isinstance(node, np.ndarray) and kinds.is_writable(node) and node.nbytes > _MOST_BYTES_READ:
-            warnings.warn(
-                f"the compiled function can reach {place_of(state.graph, number)}, a NumPy array of "
-                f"{node.nbytes >> 20} MiB, so every call reads all of it to see whether it has changed. "
-                "If it does not change, set its flags.writeable to False.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+def _forget(trackers: weakref.ref[Trackers], key: tuple[int, ...], _: object) -> None:
+    alive = trackers()
+    if alive is not None:
+        alive._kept.pop(key, None)

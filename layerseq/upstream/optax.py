@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import optax
 
-from layerseq.functions import captured, is_framework, package_of
+from layerseq.functions import captured, is_framework
+from layerseq.packages import package_of
 
 # These treat all parameters alike, whatever their paths and however many there are.
 _UNIFORM = (

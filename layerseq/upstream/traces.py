@@ -50,6 +50,11 @@ def typeof(leaf: Any) -> jax.core.ShapedArray:
     return leaf.aval if is_plain and leaf.sharding.memory_kind == "device" else jax.typeof(leaf)
 
 
+def jitted_function(jitted: Any) -> object:
+    """The function under a `jax.jit`. One that was unpickled has no `__wrapped__`."""
+    return getattr(jitted, "__wrapped__", None) or jitted.__getstate__()["fun"]
+
+
 def is_on(switch: Literal["disable_jit", "debug_nans", "debug_infs", "debug_key_reuse"]) -> bool:
     """Whether one of JAX's debugging switches is set."""
     return getattr(jax.config, f"jax_{switch}")

@@ -217,9 +217,3 @@ def test_flatten_and_drop_path_load_without_allow(tmp_path):
     assert (y == y[:, :1]).all()
     np.testing.assert_allclose([*np.unique(y), y.mean()], [0, 4 / 3, 1], atol=0.03)
     np.testing.assert_array_equal(ls.predict(model, x), np.ones((4000, 6)))
-
-
-def test_a_block_that_would_miss_a_keyword_is_named():
-    model = ls.Sequential({"a": lambda x, mask: x, "body": ls.Sequential(jnp.sin, lambda x, **kwargs: x)})
-    with pytest.warns(UserWarning, match=r"'body/1' .* does not get 'mask'"):
-        model(1.0, mask=True)

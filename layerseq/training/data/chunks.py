@@ -10,7 +10,8 @@ import numpy as np
 
 from layerseq.arrays import Array, PyTree, is_key
 from layerseq.errors import BadTypeError
-from layerseq.graph.encoder import Encoder, Mode
+from layerseq.graph.batches import ArgumentEncoder
+from layerseq.graph.encoder import Mode
 from layerseq.graph.specs import Spec, decode
 from layerseq.paths import is_node
 
@@ -51,7 +52,7 @@ class Chunk(NamedTuple):
 
 def encode_batch(batch: PyTree) -> tuple[Spec, list[object], list[Any]]:
     """A batch's spec, objects, and arrays or numbers."""
-    encoder = Encoder()
+    encoder = ArgumentEncoder()
     spec = encoder.encode(batch, Mode.TREE)
     if any(map(is_node, encoder.nodes)):
         raise BadTypeError("a batch holds an NNX module or Variable. Make it part of the model instead.")

@@ -9,7 +9,8 @@ import numpy as np
 
 from layerseq.arrays import Array, PyTree
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.functions import package_of
+from layerseq.graph import batches
+from layerseq.packages import package_of
 
 _ALIGNMENT = 64
 
@@ -122,8 +123,13 @@ def map_leaves(
 
 def lengths_in(batch: PyTree) -> list[int]:
     """The length of each array, and of each list of numbers or strings, in a batch."""
-    leaves = jax.tree.leaves(batch, is_leaf=_is_column)
-    return [len(leaf) for leaf in leaves if _is_column(leaf) or np.ndim(leaf)]
+    lengths = []
+    for leaf in jax.tree.leaves(batch, is_leaf=_is_column):
+        if batches.is_batch(leaf):
+            lengths += lengths_in(batches.fields_of(leaf))
+        elif _is_column(leaf) or np.ndim(leaf):
+            lengths.append(len(leaf))
+    return lengths
 
 
 def _is_column(node: object) -> bool:

@@ -49,6 +49,8 @@ class CompiledLoop:
         program, changed = ready.trace.program, ready.trace.effects.changed
         step_bytes = (arrays.width or 1) * sum(map(bytes_of, program.jaxpr.out_avals[len(changed) :]))
         self.room = max(1, min(chunk.room, _MOST_LOG_BYTES // max(1, step_bytes)))
+        # The room is part of the compiled program, and so the same for a trace that serves once.
+        self.most_steps = self.room if ready.is_repeatable else 1
         self._options = options = LoopOptions(
             changed=changed,
             check=check,
@@ -103,6 +105,7 @@ class CompiledLoop:
         state = started.state
         logs, steps, finite = jax.device_get((state.logs, state.steps, state.finite))
         finite = np.reshape(finite, -1)[: len(self._arrays.members)]
+        self._arrays.note_callbacks(self._ready)
         failure = next(iter(started.failures), None)
         return Finished(state.arrays, logs, int(steps), finite, failure, time.perf_counter() - started.began)
 

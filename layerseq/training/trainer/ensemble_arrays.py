@@ -42,18 +42,22 @@ class EnsembleArrays:
             own = [one.read(call) for one, call in zip(self._each, calls, strict=True)]
             first = self._each[0]
             key_before = first.state.key
-            trace = first.tracker.trace(calls[0], own[0]).trace
+            traced = first.tracker.trace(calls[0], own[0])
             for number, one in enumerate(self._each[1:], 1):
                 if not self._arrays and list(map(kind_of, own[number])) != list(map(kind_of, own[0])):
                     raise self._unlike(number)
+                # Like members that are traced at one moment read the same, whatever is not watched.
                 if one.state.key in (key_before, first.state.key):
                     continue
                 other = one.tracker.trace(calls[number], own[number]).trace
-                if other.program is not trace.program or other.effects.changed != trace.effects.changed:
+                if (
+                    other.program is not traced.trace.program
+                    or other.effects.changed != traced.trace.effects.changed
+                ):
                     raise self._unlike(number)
             if not self._arrays:
                 self._stack(own)
-        return Ready(trace, list(self._arrays), self._shardings)
+        return Ready(traced, list(self._arrays), self._shardings)
 
     def _stack(self, own: list[list[jax.Array]]) -> None:
         padded = own + own[:1] * (self.width - len(own))
@@ -86,6 +90,10 @@ class EnsembleArrays:
                 )
         for one in self._each:
             one.claim(ready, donate=False)
+
+    def note_callbacks(self, ready: Ready) -> None:
+        """Tells that a step has run. All members run the first one's trace."""
+        self._each[0].note_callbacks(ready)
 
     def keep(self, groups: Sequence[int], arrays: Sequence[jax.Array]) -> None:
         """Takes the new stacks of these groups."""

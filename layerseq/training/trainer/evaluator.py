@@ -47,6 +47,7 @@ class Evaluator:
                 ready.arrays[number] = array
             if ready.trace.effects.changes_only_values and not is_on("disable_jit"):
                 return self._looped_steps(ready, chunk, start)
+            ready.traced.take_back()
             shares = self._arrays.shares(ready.arrays)
             self._copies = list(map(_copy, self._arrays.each(), shares))
         local = self._arrays.placement.local(chunk)
@@ -54,7 +55,7 @@ class Evaluator:
 
     def _looped_steps(self, ready: Ready, chunk: Chunk, start: int) -> tuple[int, list[PyTree]]:
         loop = CompiledLoop(self._arrays, ready, chunk, check=None)
-        with loop.running(start, min(loop.room, chunk.steps - start)) as started:
+        with loop.running(start, min(loop.most_steps, chunk.steps - start)) as started:
             call = loop.finish(started)
         if call.failure:
             raise call.failure
@@ -62,8 +63,9 @@ class Evaluator:
         return call.steps, loop.results(call)
 
     def _single_step(self, copy: ModelArrays, chunk: Chunk, number: int) -> PyTree:
+        outcome = copy.run_once(self._step, chunk, number, eagerly=is_on("disable_jit"))
         with LOCK, copy.placement.context():
-            result = copy.run_once(self._step, chunk, number, eagerly=is_on("disable_jit")).commit()
+            result = outcome.commit()
         return jax.tree.map(lambda array: np.asarray(array)[None], result)
 
 

@@ -12,10 +12,12 @@ from layerseq.errors import UsageError
 from layerseq.graph.watch import Watch
 from layerseq.packs import storage
 from layerseq.runtime import executor
+from layerseq.runtime.cache import Traces
 from layerseq.runtime.call import Call
 from layerseq.runtime.executor import Outcome
 from layerseq.runtime.holder import Holder
 from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.slowness import Slowness
 from layerseq.runtime.state import State
 from layerseq.runtime.tracing import Trace
 from layerseq.runtime.tracker import LOCK, Traced, Tracker
@@ -24,13 +26,25 @@ from layerseq.training.trainer.member import Member
 from layerseq.training.trainer.placement import Placement, put
 from layerseq.training.trainer.steps import StepFunction
 
+# The traces of every `fit`, `evaluate` and `predict`. Each goes with its model or its loss.
+_TRACES = Traces()
+
 
 class Ready(NamedTuple):
     """A traced step, with the arrays to run it on: one for each group of the state."""
 
-    trace: Trace
+    traced: Traced
     arrays: list[jax.Array]
     shardings: list[Spread]  # None where an array is on one device
+
+    @property
+    def trace(self) -> Trace:
+        return self.traced.trace
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the trace may serve for more than one step."""
+        return self.traced.unsettled is None
 
 
 class ModelArrays:
@@ -42,8 +56,9 @@ class ModelArrays:
         self.member = member
         self.members = [member]
         self.placement = placement
-        self.tracker = Tracker("the loss", member.pack, held_twice=not holds)
+        self.tracker = Tracker(_TRACES, Slowness("the loss"), member.pack, held_twice=not holds)
         self._holder = Holder([member.model, member.optimizer] if holds and member.optimizer else [], "fit")
+        self._roots: list[object] = []
         self._guard: Watch | None = None  # on the model and the optimizer, for as long as they are held
 
     @property
@@ -55,6 +70,7 @@ class ModelArrays:
     def read(self, call: Call) -> list[jax.Array]:
         """The arrays for a call. Packs take the place of their rows."""
         self._require_untouched()
+        self._roots = call.roots
         state = self.tracker.current(call.roots)
         self._hold(range(len(state.layout.packs)))
         return state.read()
@@ -67,7 +83,7 @@ class ModelArrays:
             shardings = self.placement.state(arrays, [len(group) > 1 for group in self.state.groups])
             self._place(arrays, shardings)
             with self.placement.context():
-                return Ready(self.tracker.trace(call, arrays).trace, arrays, shardings)
+                return Ready(self.tracker.trace(call, arrays), arrays, shardings)
 
     def _place(self, arrays: list[jax.Array], shardings: list[Spread]) -> None:
         moves = {
@@ -105,7 +121,7 @@ class ModelArrays:
 
     def keep(self, groups: Sequence[int], arrays: Sequence[jax.Array]) -> None:
         """Takes the new arrays of these groups."""
-        write = self.state.prepare_write(groups, arrays)
+        write = self.state.prepare_write(groups, arrays, self.state.holdings(groups))
         write()
         if any(self.state.groups[number][0] not in self.state.graph.variables for number in groups):
             self._guard = None  # A module's own attribute was written, and by us.
@@ -114,14 +130,25 @@ class ModelArrays:
         """Runs the step on one batch of a chunk, as `ls.jit` would. The caller may commit the outcome."""
         batch = chunk.abstract_batch()
         leaves = [self.member.seed, np.int32(chunk.first + number), *chunk.arrays_of(number)]
-        with LOCK, self.placement.context():
-            if eagerly:
-                call = self.member.call(step, batch)
-                self.release()
-                return executor.run_eagerly(self.tracker.current(call.roots), call, leaves)
-            ready = self.ready(step, batch)
-            self.release()  # The step may change the very Variables that are held.
-            return executor.run(Traced(self.state, ready.trace, ready.arrays), leaves)
+        with self.placement.context():
+            with LOCK:
+                if eagerly:
+                    call = self.member.call(step, batch)
+                    self.release()
+                    return executor.run_eagerly(self.tracker.current(call.roots), call, leaves)
+                ready = self.ready(step, batch)
+                self.release()  # The step may change the very Variables that are held.
+                launch = executor.prepare(ready.traced, leaves)
+            outcome = launch.run()
+        self.note_callbacks(ready)
+        return outcome
+
+    def note_callbacks(self, ready: Ready) -> None:
+        """Tells that a step has run, so that what its host callbacks wrote is no reason to trace again."""
+        if ready.trace.is_personal:
+            jax.effects_barrier()
+            with LOCK:
+                self.tracker.note_callbacks(self._roots, ready.traced)
 
     def each(self) -> "list[ModelArrays]":
         """The arrays of each member by itself."""
@@ -134,7 +161,7 @@ class ModelArrays:
     def release(self, keep_packs: bool = False) -> None:
         """Makes the model and the optimizer current, as they lie on the devices now."""
         self._guard = None
-        self.tracker.expect_changes()
+        self.tracker.slowness.reset()
         self._holder.release(keep_packs)
 
     def give_back(self, check: bool = True, briefly: bool = False) -> None:

@@ -69,8 +69,9 @@ class Trainer:
 
     def metric_names(self, step: StepFunction, chunk: Chunk) -> list[str]:
         """The names of the metrics that a step gives."""
-        trace = self.arrays.ready(step, chunk.abstract_batch()).trace
-        return list(decode(trace.effects.changes.result, itertools.repeat(0), ()))
+        ready = self.arrays.ready(step, chunk.abstract_batch())
+        ready.traced.take_back()
+        return list(decode(ready.trace.effects.changes.result, itertools.repeat(0), ()))
 
     def train(self, chunk: Chunk) -> Iterator[int]:
         """Takes the chunk's steps. After each call, it yields how many that were."""
@@ -87,6 +88,7 @@ class Trainer:
         ready = self.arrays.ready(train_step, chunk.abstract_batch())
         effects = ready.trace.effects
         if not effects.changes_only_values:
+            ready.traced.take_back()
             return self._single_step(chunk, start, eagerly=False)
         if is_large(ready.trace.program.jaxpr.out_avals[: len(effects.changed)]):
             return self._donated_steps(ready, chunk, start)
@@ -95,7 +97,7 @@ class Trainer:
     def _kept_steps(self, ready: Ready, chunk: Chunk, start: int) -> int:
         """Steps that leave the old state as it is. A call that fails is dropped, and half of it tried."""
         loop = CompiledLoop(self.arrays, ready, chunk, check="end")
-        steps = min(self._pace(ready).steps, loop.room, chunk.steps - start)
+        steps = min(self._pace(ready).steps, loop.most_steps, chunk.steps - start)
         if ready.trace.program.jaxpr.effects:  # A second try would repeat them.
             steps = 1
         while steps > 1:
@@ -126,7 +128,7 @@ class Trainer:
     def _donated_steps(self, ready: Ready, chunk: Chunk, start: int) -> int:
         """Steps that overwrite the state. The loop itself checks each, and ends at one that fails."""
         loop = CompiledLoop(self.arrays, ready, chunk, check="step")
-        steps = min(self._pace(ready).steps, loop.room, chunk.steps - start)
+        steps = min(self._pace(ready).steps, loop.most_steps, chunk.steps - start)
         with uninterrupted():
             call = self._call(loop, ready, start, steps, donate=True)
             if call.failure is None:
@@ -171,10 +173,10 @@ class Trainer:
         for one in self.arrays.each():
             if one.member.stopped:
                 continue
-            with LOCK, one.placement.context():
+            with one.placement.context():
                 outcome = one.run_once(train_step, chunk, number, eagerly)
                 metrics, finite = self._judge(outcome)
-                with uninterrupted():
+                with LOCK, uninterrupted():
                     if finite:
                         outcome.commit()
                     self._record(one.member, metrics, finite)

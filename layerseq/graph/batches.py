@@ -1,0 +1,84 @@
+"""Batches that come as plain objects, such as a dataclass of arrays.
+
+Any other plain object counts by its identity, and its arrays are constants. A new batch for each call would
+then be a new program for each call. So a batch is taken apart like a pytree, and its arrays are traced.
+"""
+
+import dataclasses
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from layerseq.graph import kinds
+from layerseq.graph.encoder import ATOMS, Encoder, Mode
+from layerseq.graph.kinds import Contents
+from layerseq.graph.specs import Branch, Spec
+
+_MOST_NESTING = 8  # It also ends a cycle.
+
+
+class ArgumentEncoder(Encoder):
+    """Encodes the arguments of a compiled call, and lists the `batches` among them, inner ones first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.batches: list[object] = []
+
+    def plain_object(self, value: object, mode: Mode, is_container: bool) -> Spec:
+        is_inner = mode is Mode.FIELD and _is_record(value)
+        if not (is_inner or (mode is Mode.TREE and is_batch(value))):
+            return super().plain_object(value, mode, is_container)
+        names, items = kinds.kind_of(value).read(value)
+        specs = [self.encode(item, Mode.FIELD) for item in (type(value), names, *items)]
+        self.batches.append(value)
+        return Branch(_make_batch, tuple(specs))
+
+
+def is_batch(value: object) -> bool:
+    """Whether `value` is a dataclass or a namespace that has arrays, and nothing but plain data besides."""
+    if not _is_record(value):
+        return False
+    has_arrays = False
+    for item in data_in(value):
+        is_array = isinstance(item, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+        if not (is_array or type(item) in ATOMS or isinstance(item, np.generic)):
+            return False
+        has_arrays |= is_array
+    return has_arrays
+
+
+def data_in(value: Any, depth: int = 0) -> Iterator[object]:
+    """What lies in a value, with records and builtin containers opened."""
+    if depth < _MOST_NESTING and _is_record(value):
+        value = fields_of(value)
+    if depth < _MOST_NESTING and type(value) in (dict, list, tuple):
+        for item in value.values() if type(value) is dict else value:
+            yield from data_in(item, depth + 1)
+    else:
+        yield value
+
+
+def fields_of(record: Any) -> dict[str, object]:
+    """The attributes of a dataclass or a namespace."""
+    if hasattr(record, "__dict__"):
+        return dict(vars(record))
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+
+
+def _is_record(value: object) -> bool:
+    is_plain = dataclasses.is_dataclass(type(value)) or type(value) is types.SimpleNamespace
+    if not is_plain or callable(value):
+        return False
+    kind = kinds.kind_of(value)
+    return type(kind) is kinds.Instance and kind.base is None
+
+
+def _make_batch(parts: list[Any]) -> object:
+    cls, names, *items = parts
+    kind = kinds.Instance(cls)
+    batch = kind.blank(None, lambda cell: cell)
+    kind.write(batch, Contents(names, items))
+    return batch

@@ -16,7 +16,7 @@ demo: $(VENV)/installed-examples
 test: install
 	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-# Generated programs against eager Python: FUZZ of them in each of two processes, with new random seeds.
+# Generated programs against plain JAX and Optax: FUZZ of them in each of two processes, with new random seeds.
 fuzz: install
 	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
 

@@ -57,7 +57,7 @@ class _PureCall:
         self._is_rolled = True
         # Only in a trace that will be rolled may the function have to run twice.
         self._stamps = self._graph.stamps() if scope.current() else ()
-        self._last_run: tuple[Any, list[jax.Array]] = None, []  # its second result, and all its arrays
+        self._is_state: list[bool] = []
 
     def packed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         """The function's input for one array per parameter."""
@@ -87,19 +87,18 @@ class _PureCall:
                 return value, result
 
             value, arrays = lending.run(borrow, leaves)
-            self._last_run = returned[0], arrays
+            # Only flags are kept: the arrays are tracers, which must end with their trace.
+            in_result = set(map(id, Graph(returned.pop(), Mode.TREE, skip_data=True).leaves))
+            self._is_state = [id(array) not in in_result for array in arrays]
             return value, arrays
 
         primals = (self.packed(self._values), *more)
         *results, arrays = differentiated(apply, run, primals, is_forward, self)
-        self._last_run = None, []
         return *results, lending.finish(arrays)
 
     def is_state(self) -> list[bool]:
         """For each array that the last run let out, whether it is no part of its second result."""
-        result, arrays = self._last_run
-        returned = set(map(id, Graph(result, Mode.TREE).leaves))
-        return [id(array) not in returned for array in arrays]
+        return self._is_state
 
     def start_over(self) -> None:
         """Undoes what the last run did in Python, before the function is differentiated unrolled."""

@@ -139,7 +139,8 @@ class Tracker(Private):
 def _setting(call: Call, form: Form) -> Hashable:
     """The modules and the shapes of a call, if it has other arguments that may be new objects each time."""
     others = [root for root in call.roots[: call.argument_roots] if not is_node(root)]
-    if not others and not call.batches:
+    is_users = len(call.roots) > call.argument_roots  # Our own step gets a new `tx` with each new optimizer.
+    if not is_users or not (others or call.batches):
         return None
     return tuple(Identity(root) for root in call.roots if is_node(root)), form.types
 

@@ -39,33 +39,29 @@ def pair(depth=5, **options):
 
 
 def test_a_change_is_traced_and_only_another_program_is_compiled():
-    settings, log = argparse.Namespace(scale=1.0, note="a"), []
-
-    @ls.jit
-    def function(model, x):
-        log.append(settings.note)
-        return settings.scale * square(model, x)
-
+    settings = argparse.Namespace(scale=1.0, note="a", unread=0)
+    function = ls.jit(lambda model, x: settings.scale * square(model, x) if settings.note else None)
     model, x, counts = blocks(5), inputs(), []
     function(model, x)
-    for change in ({}, {"note": "b"}, {}, {"scale": 2.0}, {"scale": 1.0}):
+    for change in ({}, {"note": "b"}, {"unread": 1}, {"scale": 2.0}, {"scale": 1.0}):
         vars(settings).update(change)
-        log_size = len(log)
-        with compilations() as compiled:
+        with compilations() as compiled, counting(tracing, "trace") as traced:
             function(model, x)
-        counts.append((len(log) - log_size, len(compiled)))
-    assert counts == [(0, 0), (1, 0), (0, 0), (1, 1), (1, 0)]
+        counts.append((traced.call_count, len(compiled)))
+    assert counts == [(0, 0), (1, 0), (0, 0), (1, 1), (0, 0)]
 
 
-def test_like_models_and_switching_modes_share_their_traces():
+def test_each_model_is_traced_once_for_each_mode_and_like_ones_compile_nothing():
     step, x = ls.jit(lambda m, o, x: (m.train(), train_step(m, o, x))), inputs()
     evaluate = ls.jit(lambda m, x: (m.eval(), square(m, x)))
     for seed in range(3):
-        with counting(tracing, "trace") as traced:
-            model, optimizer = pair(seed=seed, dropout=0.1)
-            for _ in range(2):
+        model, optimizer = pair(seed=seed, dropout=0.1)
+        gc.collect()  # The model before it is gone, and its traces with it.
+        with counting(tracing, "trace") as traced, compilations() as compiled:
+            for _ in range(3):
                 step(model, optimizer, x), evaluate(model, x)
-        assert traced.call_count == (0 if seed else 3)
+        assert traced.call_count == 3
+        assert not (seed and compiled)
 
 
 def test_jaxs_own_options_are_part_of_the_key():
@@ -81,7 +77,7 @@ def test_tracing_call_after_call_is_reported_with_its_cause():
 
         @ls.jit
         def double(self, x):
-            return 2 * x
+            return 2 * x if self.steps >= 0 else x
 
     trainer = Trainer()
     with pytest.warns(RuntimeWarning, match=r"'double' is traced again .* 'steps' is 7 against 8") as warned:

@@ -87,18 +87,16 @@ def test_the_same_architecture_with_another_seed_compiles_nothing():
     assert_close(loss, train_step(*twin))
 
 
-def test_static_arguments():
-    traces = []
-
+def test_static_arguments(capsys):
     @ls.jit(static_argnames="power")
     def function(x, power, mode, flag, nothing, then, scale):
-        traces.append(type(power))
+        print(type(power).__name__)
         return then(x**power) * scale if mode == "on" and flag and nothing is None else x
 
     assert [function(3, 2, "on", True, None, jnp.negative, scale) for scale in (1, 2)] == [-9, -18]
     assert function(3, power=2.0, mode="off", flag=True, nothing=None, then=jnp.negative, scale=1) == 3
     function(3, 2.0, "on", True, None, jnp.negative, 1)
-    assert traces == [int, float, float]
+    assert capsys.readouterr().out.split() == ["int", "float", "float"]
     with pytest.raises(ValueError, match="static_argnames has"):
         ls.jit(lambda x: x, static_argnames=["typo"])
 

@@ -162,6 +162,8 @@ class Graph:
     def watch(self, numbers: Iterable[int] | None = None) -> Watch:
         """A watch on all but the arrays in Variables, of these nodes or of all."""
         watch = Watch()
+        if numbers is None:
+            self.words.watch_imports(watch)
         for value in self._encoder.opened:
             kinds.kind_of(value).watch(value, watch)
         for number in range(len(self.nodes)) if numbers is None else numbers:

@@ -100,6 +100,12 @@ class Words:
         modules = [sys.modules.get(name) for name in sorted(self._imports)]
         return [module for module in modules if isinstance(module, types.ModuleType)]
 
+    def watch_imports(self, watch: Watch) -> None:
+        """A module that is first imported while a function is traced must be watched from then on."""
+        names = sorted(self._imports)
+        if names:
+            watch.readers.append(lambda: list(map(sys.modules.get, names)))
+
     def reads_environment(self) -> bool:
         """Whether the code may read `os.environ`."""
         return not self._names.isdisjoint(("environ", "getenv"))

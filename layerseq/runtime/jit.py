@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from layerseq.errors import BadTypeError, BadValueError, UsageError
+from layerseq.graph.batches import is_batch
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
@@ -72,7 +73,10 @@ class Jitted(Generic[Arguments, Result]):
     def _call(self, args: tuple[Any, ...], kwargs: Keywords) -> Call:
         positional = list(args)
         static: dict[int | str, object] = {}
-        for position in self._static_positions:
+        positions = self._static_positions
+        if args and self._is_method_of(args[0]) and is_batch(args[0]):  # Such a `self` is no batch.
+            positions = (0, *positions)
+        for position in positions:
             if position < len(args):
                 static[position] = args[position]
                 positional[position] = None
@@ -80,6 +84,9 @@ class Jitted(Generic[Arguments, Result]):
             static[name] = kwargs.pop(name)
         call = Call.of(self._function, tuple(positional), kwargs or None, static or None)
         return call._replace(notes_writes=True) if call.batches else call
+
+    def _is_method_of(self, instance: object) -> bool:
+        return getattr(type(instance), getattr(self._function, "__name__", ""), None) is self
 
     def _result(self, call: Call) -> Any:
         if is_on("disable_jit"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import importlib
 import pickle
 import sys
@@ -149,7 +150,7 @@ def test_a_librarys_code_is_not_walked():
     sympy = pytest.importorskip("sympy")
     expression = sympy.Rational(1, 2) * sympy.pi
     function = lambda x: x * float(sympy.N(expression))  # noqa: E731
-    assert len(Graph(function).nodes) < 200
+    assert not [node for node in Graph(function).nodes if isinstance(node, type) or node is sympy.N]
     assert_close(ls.jit(function)(2.0), jnp.float32(np.pi))
 
 
@@ -177,8 +178,8 @@ def test_a_module_that_goes_through_its_attributes_keeps_their_order(tmp_path):
 
 
 DETOURS = {
-    "reference": lambda layer: lambda x, weak=weakref.ref(layer): weak()(x),
-    "proxy": lambda layer: lambda x, weak=weakref.proxy(layer): weak(x),
+    "reference": lambda layer: functools.partial(lambda weak, x: weak()(x), weakref.ref(layer)),
+    "proxy": lambda layer: functools.partial(lambda weak, x: weak(x), weakref.proxy(layer)),
     "jax.jit": lambda layer: jax.jit(lambda x: layer(x)),
 }
 

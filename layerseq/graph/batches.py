@@ -6,7 +6,7 @@ then be a new program for each call. So a batch is taken apart like a pytree, an
 
 import dataclasses
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -23,13 +23,14 @@ _MOST_NESTING = 8  # It also ends a cycle.
 class ArgumentEncoder(Encoder):
     """Encodes the arguments of a compiled call, and lists the `batches` among them, inner ones first."""
 
-    def __init__(self) -> None:
+    def __init__(self, opens_batches: bool = True):
         super().__init__()
+        self._opens_batches = opens_batches
         self.batches: list[object] = []
 
     def plain_object(self, value: object, mode: Mode, is_container: bool) -> Spec:
         is_inner = mode is Mode.FIELD and _is_record(value)
-        if not (is_inner or (mode is Mode.TREE and is_batch(value))):
+        if not (is_inner or (mode is Mode.TREE and self._opens_batches and is_batch(value))):
             return super().plain_object(value, mode, is_container)
         names, items = kinds.kind_of(value).read(value)
         specs = [self.encode(item, Mode.FIELD) for item in (type(value), names, *items)]
@@ -50,15 +51,22 @@ def is_batch(value: object) -> bool:
     return has_arrays
 
 
-def data_in(value: Any, depth: int = 0) -> Iterator[object]:
-    """What lies in a value, with records and builtin containers opened."""
+def data_in(value: Any, depth: int = 0, is_frozen: bool = False) -> Iterator[object]:
+    """What lies in a value, with records and tuples opened.
+
+    A list or a dict may be a log that others hold too, and must not be copied. Only a frozen record's are.
+    """
+    items: Iterable[object]
     if depth < _MOST_NESTING and _is_record(value):
-        value = fields_of(value)
-    if depth < _MOST_NESTING and type(value) in (dict, list, tuple):
-        for item in value.values() if type(value) is dict else value:
-            yield from data_in(item, depth + 1)
+        items = fields_of(value).values()
+        is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    elif depth < _MOST_NESTING and (type(value) is tuple or (is_frozen and type(value) in (list, dict))):
+        items = value.values() if type(value) is dict else value
     else:
         yield value
+        return
+    for item in items:
+        yield from data_in(item, depth + 1, is_frozen)
 
 
 def fields_of(record: Any) -> dict[str, object]:

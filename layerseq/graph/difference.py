@@ -64,6 +64,8 @@ def _label(node: Node, names: tuple[Any, ...], position: int) -> Any:
 def _node_difference(a: Graph, b: Graph, number: int) -> str:
     one, other = a.nodes[number], b.nodes[number]
     x, y, ours, theirs = a.records[number], b.records[number], a.contents[number], b.contents[number]
+    if x.head != y.head and one is other:
+        return f"{place_of(a, number)} has other attributes"
     if x.head != y.head:
         return f"{place_of(a, number)} is {_contrast(one, other)}"
     if isinstance(one, paths.Container) and isinstance(other, paths.Container):

@@ -61,6 +61,8 @@ class Graph:
         if mode is Mode.OUTSIDE:
             kind = self._kind_outside(number, kind)
         contents = kind.read(node)
+        if type(kind) is not kinds.Variable and not mentions.is_of_framework(node):
+            self.words.meet_values(contents.items)
         self.kinds.append(kind)
         self.contents.append(contents)
         self.records.append(self._encoder.record(kind, node, contents, mode))
@@ -83,6 +85,7 @@ class Graph:
         contents = kind.read(node)
         if contents.names == self.contents[number].names:
             return False
+        self.words.meet_values(contents.items)
         self.contents[number] = contents
         self.records[number] = self._encoder.record(kind, node, contents, Mode.OUTSIDE)
         return True

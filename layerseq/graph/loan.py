@@ -73,6 +73,7 @@ class Loan:
         self._leaves = graph.leaves if leaves is None else leaves
         self._lent = [number for number in graph.state if number not in copied]
         self._ties = [flax.ties_of(graph.nodes[number]) for number in self._lent]
+        self._orders = [tuple(flax.table_of(graph.nodes[number])) for number in self._lent]
         self._written: list[int] = []  # the outside nodes that were given tracers
         self.nodes = graph.copies(copied, self._leaves)
         self._before = {
@@ -111,8 +112,9 @@ class Loan:
             kind, node, before = graph.kinds[number], graph.nodes[number], graph.contents[number]
             if not kind.read(node).is_same(before):
                 kind.write(node, before)
-        for number, ties in zip(self._lent, self._ties, strict=True):
+        for number, ties, order in zip(self._lent, self._ties, self._orders, strict=True):
             flax.tie(graph.nodes[number], ties)
+            _put_in_order(flax.table_of(graph.nodes[number]), order)
 
     def changes(self, result: Any = None) -> tuple[Changes, list[Leaf]]:
         """What has changed so far, and the leaves of `result` and of those changes."""
@@ -159,6 +161,13 @@ class Loan:
                 found.append(number)
         self._written = [number for number in found if number not in self._copied]
         return found
+
+
+def _put_in_order(table: dict[str, Any], order: tuple[str, ...]) -> None:
+    """Flax's transforms sort the attributes of what they are given. A call need not repeat that."""
+    if table and tuple(table) != order:
+        for name in order:
+            table[name] = table.pop(name)
 
 
 class _NewObjects(Encoder):

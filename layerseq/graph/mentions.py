@@ -10,6 +10,8 @@ import collections
 import dataclasses
 import enum
 import functools
+import inspect
+import operator
 import sys
 import types
 import typing
@@ -27,9 +29,12 @@ from layerseq.graph.watch import Watch
 from layerseq.keys import Identity
 
 _READ_ANY_ATTRIBUTE = frozenset(
-    "__dict__ __getattribute__ asdict astuple attrgetter dumps eval format format_map getattr getmembers "  # noqa: SIM905
-    "methodcaller vars".split()
+    "__dict__ __getattribute__ __getstate__ asdict astuple attrgetter dumps eval format format_map "  # noqa: SIM905
+    "getattr getmembers methodcaller vars".split()
 )
+# The same under any name, as after `import ... as`.
+_READERS = (vars, getattr, dataclasses.asdict, dataclasses.astuple, inspect.getmembers, operator.attrgetter)
+_READER_IDS = frozenset(map(id, _READERS))
 _IMPORT_ANY_MODULE = frozenset({"__import__", "import_module", "modules"})
 _MAKE_GENERATORS = frozenset({"Generator", "Random", "RandomState", "SystemRandom", "default_rng", "urandom"})
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -46,7 +51,7 @@ class Words:
 
     def __init__(self) -> None:
         self.makes_generators = False  # whether it may make a random generator, which could be unseeded
-        self._names: set[str] = set()
+        self._names = {"keys"}  # Python calls it for `**` and `dict`.
         self._imports: set[str] = set()
         self._has_all = False
 
@@ -57,10 +62,16 @@ class Words:
         """Takes the words of a node that is code."""
         if type(node) is types.FunctionType and functions.is_watched(node):
             self._meet_function(node)
+        elif type(node) in (operator.attrgetter, operator.methodcaller):
+            self._has_all = True
         elif isinstance(node, type) and not _is_plain(node):
             # A framework may call any of its methods, also one that it has from a plain base.
             for base in filter(_is_plain, node.__mro__):
                 self._names.update(vars(base))
+
+    def meet_values(self, values: Iterable[object]) -> None:
+        """Notes what a node of the user's refers to."""
+        self._has_all |= not _READER_IDS.isdisjoint(map(id, values))
 
     def _meet_function(self, function: types.FunctionType) -> None:
         names = functions.names_in(function.__code__)
@@ -83,11 +94,15 @@ class Words:
             self._imports.add(name.partition(".")[0])
 
     def meet_objects(self, objects: Sequence[object]) -> None:
-        """A dataclass's `==` reads all fields. That matters only if there can be another to compare with."""
+        """The `==` of dataclasses and namespaces reads all fields. That matters if there is a like one."""
         counts = collections.Counter(map(type, objects))
         for cls, count in counts.items():
             if dataclasses.is_dataclass(cls) and (count > 1 or cls.__name__ in self._names):
                 self._names |= _COMPARING
+        namespaces = [frozenset(vars(item)) for item in objects if type(item) in _NAMESPACES]
+        for names, count in collections.Counter(namespaces).items():
+            if count > 1:
+                self._names |= names
 
     def mention_all_of(self, node: object) -> None:
         """Makes every attribute and method of an object count."""
@@ -145,7 +160,7 @@ class PlainObject(_Filtered):
         self._whole = whole
 
     def head(self, node: Any) -> Hashable:
-        return self.cls
+        return self.cls, _public_names(node)
 
     def read(self, node: Any) -> Contents:
         shown = self._pick(self._whole.attributes(node))
@@ -172,6 +187,9 @@ class _PlainClass(_Filtered):
         self._whole = whole
         self._unless_named = _DESCRIBING | _COMPARING if dataclasses.is_dataclass(cls) else _DESCRIBING
 
+    def head(self, node: Any) -> Hashable:
+        return Identity(node), _public_names(node)
+
     def _shows(self, name: str) -> bool:
         return name in self._words or (name.startswith("__") and name not in self._unless_named)
 
@@ -190,7 +208,7 @@ class _PythonModule(_Filtered):
     can_write = True
 
     def head(self, node: Any) -> Hashable:
-        return Identity(node)
+        return Identity(node), _public_names(node)
 
     def _shows(self, name: str) -> bool:
         return name == "__getattr__" or (name in self._words and not name.startswith("__"))
@@ -204,6 +222,11 @@ class _PythonModule(_Filtered):
 
     def watch(self, node: Any, watch: Watch) -> None:
         self._watch(vars(node), self._pick(vars(node)), watch)
+
+
+def _public_names(node: object) -> frozenset[str]:
+    """Which attributes there are counts always: `hasattr`, `dir` and `in` can ask without a mention."""
+    return frozenset(name for name in vars(node) if not name.startswith("__"))
 
 
 def filtered(kind: Kind, node: object, words: Words) -> Kind | None:

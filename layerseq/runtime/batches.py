@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from layerseq.graph.batches import ArgumentEncoder, fields_of
 from layerseq.graph.encoder import Mode
 from layerseq.paths import Keywords
@@ -21,7 +23,14 @@ def call_and_note_writes(
     encoder.encode(traced, Mode.TREE)
     before = [fields_of(batch) for batch in encoder.batches]
     contents = [{name: _contents(value) for name, value in fields.items()} for fields in before]
-    result = function(*args, **kwargs)
+    try:
+        result = function(*args, **kwargs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        name = type(encoder.batches[-1]).__name__
+        error.add_note(
+            f"The arrays of the {name} are traced. If they are settings, list it in static_argnames."
+        )
+        raise
     written = [
         {name: value for name, value in fields_of(batch).items() if _contents(value) != old.get(name)}
         for batch, old in zip(encoder.batches, contents, strict=True)

@@ -29,9 +29,10 @@ class Call(NamedTuple):
         args: PyTree,
         kwargs: PyTree = None,
         static: Mapping[int | str, object] | None = None,
+        opens_batches: bool = True,
     ) -> "Call":
         """`static` has the arguments whose numbers are not traced, by position or name."""
-        encoder = ArgumentEncoder()
+        encoder = ArgumentEncoder(opens_batches)
         arguments = encoder.encode((args, kwargs), Mode.TREE)
         count = len(encoder.nodes)
         fixed = encoder.encode((function, static), Mode.STATIC)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.graph.batches import is_batch
+from layerseq.graph.encoder import Mode
+from layerseq.graph.graph import Graph
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
@@ -59,6 +61,8 @@ class Jitted(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = self._call(args, kwargs)
+        if call.batches and self._has_shared_batch(call):  # A copy would not see writes to the object itself.
+            call = self._call(args, kwargs, opens_batches=False)
         return apply_writes(call.batches, self._result(call))
 
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
@@ -70,8 +74,8 @@ class Jitted(Generic[Arguments, Result]):
         lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
-    def _call(self, args: tuple[Any, ...], kwargs: Keywords) -> Call:
-        positional = list(args)
+    def _call(self, args: tuple[Any, ...], kwargs: Keywords, opens_batches: bool = True) -> Call:
+        positional, kwargs = list(args), dict(kwargs)
         static: dict[int | str, object] = {}
         positions = self._static_positions
         if args and self._is_method_of(args[0]) and is_batch(args[0]):  # Such a `self` is no batch.
@@ -82,8 +86,18 @@ class Jitted(Generic[Arguments, Result]):
                 positional[position] = None
         for name in sorted(self._static_names & kwargs.keys()):
             static[name] = kwargs.pop(name)
-        call = Call.of(self._function, tuple(positional), kwargs or None, static or None)
+        call = Call.of(self._function, tuple(positional), kwargs or None, static or None, opens_batches)
         return call._replace(notes_writes=True) if call.batches else call
+
+    def _has_shared_batch(self, call: Call) -> bool:
+        """Whether the function can also reach one of the batches in another way than as that argument."""
+        ids = set(map(id, call.batches))
+        if len(ids) < len(call.batches):
+            return True
+        if scope.current() is None and not is_on("disable_jit"):
+            with contextlib.suppress(HeldError), LOCK, self._trackers.of(call.roots) as tracker:
+                return any(map(tracker.current(call.roots).graph.numbers.__contains__, ids))
+        return not ids.isdisjoint(Graph(tuple(call.roots), Mode.OUTSIDE, skip_data=True).numbers)
 
     def _is_method_of(self, instance: object) -> bool:
         return getattr(type(instance), getattr(self._function, "__name__", ""), None) is self

@@ -27,6 +27,13 @@ def attributes_of(module: nnx.Pytree) -> list[str]:
     return [name for name in vars(module) if name != _TRACE]
 
 
+def table_of(node: object) -> dict[str, Any]:
+    """The dict of a module's attributes or of a Variable's metadata; an empty one for anything else."""
+    if isinstance(node, nnx.Pytree):
+        return vars(node)
+    return metadata_of(node) if isinstance(node, nnx.Variable) else {}
+
+
 def flags_of(flags: Any) -> tuple[tuple[str, bool], ...]:
     """The contents of a `DataFlags`."""
     return tuple(sorted(flags._mapping.items()))

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import operator
 import pickle
 import sys
 import types
@@ -202,3 +203,30 @@ def test_a_jitted_function_that_was_pickled_is_a_layer_like_any_other():
     for each in (model, twin):
         ls.fit(each, square, (inputs(),), optax.sgd(0.1))
     assert_close(ls.parameters(model), ls.parameters(twin))
+
+
+@pytest.mark.parametrize("reader", [vars, dataclasses.asdict, operator.attrgetter("gain")])
+def test_a_reader_of_attributes_counts_under_any_name(reader):
+    config = dataclasses.make_dataclass("Config", ["gain"], namespace={"__module__": __name__})(1.0)
+    read = lambda: jax.tree.leaves(reader(config))[0]  # noqa: E731
+    assert before_and_after(read, lambda: setattr(config, "gain", 2.0)) == (1, 2)
+
+
+def test_whether_an_attribute_exists_and_whether_namespaces_are_equal_is_seen():
+    ours, usual, name = types.SimpleNamespace(a=1), types.SimpleNamespace(a=1), "b"
+    assert before_and_after(lambda: float(ours == usual), lambda: setattr(ours, "a", 2)) == (1, 0)
+    assert before_and_after(lambda: float(hasattr(ours, name)), lambda: setattr(ours, "b", 2)) == (0, 1)
+
+
+def test_a_layer_under_a_flax_transform_trains_with_validation():
+    class Recomputed(InOrder):
+        @nnx.remat
+        def __call__(self, x):
+            return self.head(self.stem(x))
+
+    model, twin = ls.Sequential(Recomputed()), ls.Sequential(linear(0), linear(2))
+    histories = [
+        ls.fit(each, square, (inputs(),), optax.sgd(0.1), epochs=3, validation=(inputs(),))
+        for each in (model, twin)
+    ]
+    assert_close(*map(dict, histories))

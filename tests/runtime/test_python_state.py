@@ -161,3 +161,22 @@ def test_references_are_written_as_arguments_and_in_closures():
 
     add(total, 1.0), add(total, 2.0)
     assert (total[...].tolist(), count[...].item()) == ([3, 3], 2)
+
+
+def test_an_object_that_is_reached_twice_or_has_a_log_keeps_its_identity():
+    def raise_and_read(one, other):
+        one.x += 1
+        return other.x
+
+    shared, logged = Batch(jnp.zeros(())), types.SimpleNamespace(x=jnp.ones(()), log=[])
+    assert ls.jit(raise_and_read)(shared, shared) == 1
+    assert ls.jit(lambda one: raise_and_read(one, shared))(shared) == 2
+    note = ls.jit(lambda run: jax.debug.callback(lambda x: run.log.append(float(x)), run.x))
+    note(logged), note(logged)
+    assert logged.log == [1, 1]
+
+
+def test_numpy_on_a_traced_field_is_told_the_way():
+    with pytest.raises(jax.errors.TracerArrayConversionError, match=r"Batch are traced.*static_argnames"):
+        ls.jit(lambda batch: np.sqrt(batch.x))(Batch(np.ones(2)))
+    assert ls.jit(lambda batch: np.sqrt(batch.x), "batch")(Batch(np.full(1, 4.0))) == 2

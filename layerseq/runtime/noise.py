@@ -24,11 +24,14 @@ def trace_without_noise(state: State, name: str, trace: Callable[[], Trace]) -> 
 
     Moving alone proves nothing: a loader's thread may draw from the same generator.
     """
-    before = _positions(state)
+    before, others = _positions(state), _other_stamps(state)
     first = latest = trace()
     after = _positions(state)
     moved = _moved(before, after)
     if moved is None and not state.graph.words.makes_generators:
+        return first
+    if _other_stamps(state) != others:
+        # An iterator cannot be wound back. But then each call is traced, and draws anew, until two agree.
         return first
     deadline = time.perf_counter() + _MOST_SECONDS
     for _ in range(_MOST_REPEATS):
@@ -58,6 +61,13 @@ def _positions(state: State) -> dict[str | int, Hashable]:
         if isinstance(graph.nodes[number], kinds.GENERATORS):
             positions[number] = graph.kinds[number].stamp(graph.nodes[number])
     return positions
+
+
+def _other_stamps(state: State) -> list[Hashable]:
+    """The state of the iterators and NumPy arrays in reach."""
+    graph = state.graph
+    others = [number for number in graph.stamped if not isinstance(graph.nodes[number], kinds.GENERATORS)]
+    return [graph.kinds[number].stamp(graph.nodes[number]) for number in others]
 
 
 def _moved(before: dict[str | int, Hashable], after: dict[str | int, Hashable]) -> str | int | None:

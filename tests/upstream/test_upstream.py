@@ -1,5 +1,6 @@
 """Each of these fails when a part of JAX, Flax or Optax that `layerseq.upstream` leans on has moved."""
 
+import copy
 import functools
 
 import jax
@@ -189,3 +190,16 @@ def test_the_parts_of_a_transformation_can_be_read():
     assert parts.names(optax.adam(0.1)) == ["init_empty_state", "scale", "scale_by_adam"]
     assert parts.is_uniform(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(lambda count: 0.1)))
     assert not parts.is_uniform(optax.adamw(0.1, mask=lambda parameters: parameters))
+
+
+def test_the_function_under_jit_is_found_also_in_a_copy():
+    jitted = jax.jit(abs)
+    assert traces.jitted_function(jitted) is abs
+    assert traces.jitted_function(copy.copy(jitted)) is abs
+
+
+def test_the_table_of_a_node_is_the_one_that_flax_reads():
+    layer = linear()
+    flax.table_of(layer)["note"] = "module"
+    flax.table_of(layer.kernel)["note"] = "variable"
+    assert (layer.note, layer.kernel.get_metadata("note"), flax.table_of(3)) == ("module", "variable", {})

@@ -33,6 +33,11 @@ def twice(layers, x):
     return chain(layers, chain(layers, x))
 
 
+def twice_in_a_scan(layers, x):
+    """JAX gives the first carry a derivative too, so this is not finite everywhere that `twice` is."""
+    return jax.lax.scan(lambda h, _: (chain(layers, h), None), jnp.asarray(x), length=2)[0]
+
+
 def every_output(layers, x):
     outputs = []
     for layer in layers:
@@ -94,7 +99,7 @@ def late_rule(layers, x):
 LOOPS = {
     "call": chain,
     "twice": twice,
-    "in a scan": twice,
+    "in a scan": twice_in_a_scan,
     "activations": lambda layers, x: sum(every_output(layers, x)[::2]),
     "chain": chain,
     "reversed": lambda layers, x: chain(layers[::-1], x),

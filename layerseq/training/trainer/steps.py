@@ -1,25 +1,23 @@
 """One step of training, of validation and of prediction, as plain Python. The runtime traces them."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq import paths
 from layerseq.arrays import PyTree, describe, is_array_type
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import call_with, require_scalar, value_and_grad
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.optim.averages import averages
 from layerseq.optim.fields import clock_of
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Keywords
+from layerseq.training.trainer.views import averaged, evaluating
 from layerseq.upstream.optax import keywords
 
 Metrics = dict[str, jax.Array]
@@ -57,7 +55,7 @@ def validation_step(
     batch: PyTree,
 ) -> Metrics:
     """The loss and the metrics in eval mode, with the averaged weights if there are any."""
-    with _averaged(model, optimizer), _evaluating(model):
+    with averaged(model, optimizer), evaluating(model):
         _, metrics = _loss_and_metrics(loss_fn, _supplied(loss_fn, optimizer, seed, position), model, *batch)
     return _loggable(metrics)
 
@@ -66,7 +64,7 @@ def prediction_step(
     model: nnx.Module, optimizer: None, call: Loss, seed: jax.Array, position: jax.Array, batch: PyTree
 ) -> PyTree:
     """The model's output in eval mode, each array as one output of the program."""
-    with _evaluating(model):
+    with evaluating(model):
         return jax.tree.map(jnp.copy, call(model, *batch))
 
 
@@ -95,43 +93,6 @@ def _supplied(
         key = jax.random.fold_in(jax.random.fold_in(root, 1), position)
     values = {"key": key, "step": count}
     return {name: values[name] for name in wanted}
-
-
-@contextlib.contextmanager
-def _averaged(model: nnx.Module, optimizer: Optimizer | None) -> Iterator[None]:
-    """Gives the model its averaged weights for the time of the block."""
-    pairs = list(averages(optimizer, model)) if optimizer else []
-    own = [(variable, variable.get_raw_value()) for variable, _ in pairs]
-    for variable, average in pairs:
-        variable.set_raw_value(average)
-    yield  # After an exception, the loan restores everything.
-    for variable, value in own:
-        variable.set_raw_value(value)
-
-
-@contextlib.contextmanager
-def _evaluating(model: nnx.Module) -> Iterator[None]:
-    """Puts the model in eval mode for the time of the block, and drops what it sows there."""
-    modules = [node for _, node in paths.walk(model) if isinstance(node, nnx.Module)]
-    before = [dict(vars(module)) for module in modules]
-    if isinstance(model, nnx.Module):
-        model.eval()
-    modes = [_replaced(old, vars(module)) for module, old in zip(modules, before, strict=True)]
-    sown = [value for old in before for value in old.values() if isinstance(value, nnx.Intermediate)]
-    sown_values = [variable.get_raw_value() for variable in sown]
-    yield
-    for variable, value in zip(sown, sown_values, strict=True):
-        variable.set_raw_value(value)
-    for module, old, mode in zip(modules, before, modes, strict=True):
-        vars(module).update(mode)
-        for name in vars(module).keys() - old.keys():
-            if isinstance(vars(module)[name], nnx.Intermediate):
-                delattr(module, name)
-
-
-def _replaced(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, object]:
-    """The old values of the attributes that have another one now."""
-    return {name: value for name, value in old.items() if new.get(name, value) is not value}
 
 
 def _loss_and_metrics(

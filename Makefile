@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 FUZZ ?= 1000
+RUNS ?= 300
 BIN = $(VENV)/bin
 
 .PHONY: install demo test fuzz lint docs bench
@@ -16,9 +17,11 @@ demo: $(VENV)/installed-examples
 test: install
 	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-# Generated programs against plain JAX and Optax: FUZZ of them in each of two processes, with new random seeds.
+# Generated programs, and sequences of calls of fit, against plain JAX and Optax. Each of two processes tries FUZZ
+# programs and RUNS sequences, with new random seeds.
 fuzz: install
 	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
+	LAYERSEQ_RUNS=$(RUNS) $(BIN)/python -m pytest -q -n 2 -rP tests/training/test_laws.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
+from layerseq.arrays import Array
 from layerseq.checkpoint import file, tensors
 from layerseq.checkpoint.decode import Decoder, rebuild
 from layerseq.checkpoint.encode import Description
@@ -50,6 +51,13 @@ def save(path: FilePath, obj: Any) -> None:
 def write(path: FilePath, obj: Any) -> list[str]:
     """Saves `obj`, and returns the places in it that will need `into=`."""
     target = file.as_path(path)
+    description, stored = described(obj)
+    file.write(target, description.architecture, stored)
+    return description.unloadable
+
+
+def described(obj: Any) -> tuple[Description, dict[str, Array]]:
+    """The description of an object, and its tensors by name."""
     if is_tracing():
         raise UsageError("save cannot run inside jit or another transform, where arrays have no values.")
     description = Description(obj)
@@ -58,9 +66,7 @@ def write(path: FilePath, obj: Any) -> list[str]:
         if isinstance(array, jax.ShapeDtypeStruct):
             raise BadValueError(f"'{name}' is abstract, and has no values to save.")
         concrete[name] = array
-    stored = {name: tensors.to_tensor(array) for name, array in concrete.items()}
-    file.write(target, description.architecture, stored)
-    return description.unloadable
+    return description, {name: tensors.to_tensor(array) for name, array in concrete.items()}
 
 
 def load(
@@ -104,12 +110,6 @@ def load(
         if into is None:
             return rebuild(reader, allow, abstract, device, tx)
         return fill(reader, into, allow, device)
-
-
-def read(path: FilePath, into: Any, before_writing: Callable[[Any], None]) -> None:
-    """Loads into an object. `before_writing` sees the result first, and may refuse it by raising."""
-    with file.opened(file.as_path(path)) as reader:
-        fill(reader, into, (), None, before_writing)
 
 
 def peek(path: FilePath, key: str) -> Any:

@@ -60,20 +60,12 @@ def _place_of(old: Shaped | None) -> Device:
     return None
 
 
-def fill(
-    reader: Reader,
-    target: Any,
-    allow: Any,
-    device: Device,
-    before_writing: Callable[[Any], None] | None = None,
-) -> Any:
+def fill(reader: Reader, target: Any, allow: Any, device: Device) -> Any:
     """Gives `target` the file's state, and returns it, with the file's plain values in it."""
     decoder = _Filler(reader, allow, device, Description(target))
     records = reader.architecture["nodes"]
     writes = [_prepare_write(node, records[number], decoder) for number, node in decoder.nodes.items()]
     loaded = decoder.value(reader.architecture["root"])
-    if before_writing:
-        before_writing(loaded)
     with uninterrupted():
         for write in writes:
             write()

@@ -129,6 +129,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
     variables = None
     if link is not None and all(id(variable) in saved for variable in link.variables):
         variables = encode(link.variables)
+    bookmark = fields.bookmark_of(optimizer)
     parameters = []
     for path, (shape, dtype) in zip(signature.structure.paths, signature.shapes, strict=True):
         parameters.append([path, list(shape), dtype])
@@ -143,6 +144,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
         "grown": optimizer._edited.grown,
         "reordered": optimizer._edited.reordered,
         "updates": clock.updates_made(optimizer),
+        "bookmark": [bookmark.offset, bookmark.epoch_length],
         "is_part": link is not None and link.role == "part",
         "model": model,
         "variables": variables,
@@ -213,6 +215,7 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         _require_same_steps(record, optimizer.tx)
     pieces = _decoded(entries, decode)
     updates = jnp.int32(operator.index(record["updates"]))
+    offset, epoch_length = map(operator.index, record["bookmark"])
     edited = Edited(grown=bool(record["grown"]), reordered=record["reordered"] is True)
 
     link = fields.link_of(optimizer)
@@ -228,6 +231,9 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         optimizer._wide = wide
         fields.replace_state(optimizer, signature, skeleton, pieces, edited)
         fields.clock_of(optimizer).set_raw_value(updates)
+        bookmark = fields.bookmark_of(optimizer)
+        bookmark.offset = offset
+        bookmark.epoch_length = epoch_length
         if link is not None:
             fields.set_link(optimizer, link)
 

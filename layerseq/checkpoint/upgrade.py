@@ -6,7 +6,8 @@ that it finds there.
 
 What an old file does not tell is marked as unknown:
 
-- a class's entry in `assigned`, and `validated` and `given` in a `progress`, are null;
+- a class's entry in `assigned` is null, and so are `validated`, `given`, `identity` and `total` in a
+  `progress`, and a stopper's `monitor`;
 - an optimizer's `model` is `UNKNOWN`;
 - an opaque entry ends in `INCOMPLETE` if its fingerprint may lack words.
 
@@ -35,8 +36,16 @@ def _from_1_to_2(architecture: JsonObject) -> None:
     _add_progress_fields(architecture["root"])
 
 
+def _from_2_to_3(architecture: JsonObject) -> None:
+    for record in architecture["nodes"]:
+        if "optimizer" in record:
+            record["optimizer"]["bookmark"] = [0, 0]
+    for progress in _progress_entries(architecture["root"], _FORMAT_2_KEYS):
+        _add_run_fields(progress)
+
+
 # The first step takes format 1, the second format 2, and so on.
-_STEPS: tuple[Callable[[JsonObject], None], ...] = (_from_1_to_2,)
+_STEPS: tuple[Callable[[JsonObject], None], ...] = (_from_1_to_2, _from_2_to_3)
 FORMAT = len(_STEPS) + 1
 READABLE = range(1, FORMAT + 1)
 
@@ -137,7 +146,7 @@ def _count_for_each_parameter(optimizer: JsonObject) -> None:
 
 
 def _add_progress_fields(root: Json) -> None:
-    members = _progress_entries(root)
+    members = _progress_entries(root, _FORMAT_1_KEYS)
     most_epochs = max((_items(progress)["epochs"] for progress in members), default=0)
     for progress in members:
         saved = _items(progress)
@@ -151,12 +160,43 @@ def _add_progress_fields(root: Json) -> None:
             "stopping": ["list", []],
             "given": None,
         }
-        _, keys, values = progress
-        keys.extend(added.keys())
-        values.extend(added.values())
+        _extend(progress, added)
 
 
-def _progress_entries(root: Json) -> list[Json]:
+# From format 2 to 3: the file of `fit`.
+
+
+def _add_run_fields(progress: Json) -> None:
+    saved = _items(progress)
+    _, (_, done) = saved["position"]
+    added = {
+        "origin": ["list", [0, 0, 0]],  # Every run began at the first batch.
+        "paused_at": done,  # Files were written only at the end of a pause.
+        "total": None,
+        "finished": False,
+        "identity": None,
+        "states": ["list", []],
+        "last": None,
+    }
+    _extend(progress, added)
+    _, stoppers = saved["stopping"]
+    for stopper in stoppers:
+        _extend(stopper, {"monitor": None, "mode": None, "state": None})
+
+
+# Saved dicts.
+
+_FORMAT_1_KEYS = ["epochs", "history", "error"]
+_FORMAT_2_KEYS = [*_FORMAT_1_KEYS, "position", "skipped", "validated", "stopped", "stopping", "given"]
+
+
+def _extend(entry: Json, added: JsonObject) -> None:
+    _, keys, values = entry
+    keys.extend(added.keys())
+    values.extend(added.values())
+
+
+def _progress_entries(root: Json, keys: list[str]) -> list[Json]:
     """The `progress` of each member, if `fit` wrote the file. A user's dict with like keys is left alone."""
     match root:
         case ["dict", ["order", "model", "optimizer", "progress"], [_, _, _, progress]]:
@@ -165,12 +205,13 @@ def _progress_entries(root: Json) -> list[Json]:
             found = [_items(member).get("progress") for member in members]
         case _:
             return []
-    return [progress for progress in found if _is_progress(progress)]
+    return [progress for progress in found if _is_progress(progress, keys)]
 
 
-def _is_progress(entry: Json) -> bool:
-    match entry:
-        case ["dict", ["epochs", "history", "error"], [int(), history, _]]:
+def _is_progress(entry: Json, keys: list[str]) -> bool:
+    saved = _items(entry)
+    match saved:
+        case {"epochs": int(), "history": history} if saved.keys() == set(keys):
             match _items(history):
                 case {"loss": ["array", {"shape": [int(), *_]}]}:
                     return True

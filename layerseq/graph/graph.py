@@ -236,6 +236,12 @@ class Graph:
         leaves = self.leaves if leaves is None else leaves
         return decode(self.root, iter(leaves), self.copies(self.leading_to(self.state, [self.root]), leaves))
 
+    def write_into(self, counterparts: Mapping[int, Node]) -> None:
+        """Gives other objects the contents of the state with these numbers, and puts them in its place."""
+        nodes = [counterparts.get(number, node) for number, node in enumerate(self.nodes)]
+        for number in self.state_under(list(nodes_in([self.root]))):
+            self._write(number, self.leaves[self.starts[number] : self.starts[number + 1]], nodes)
+
     def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Node]) -> None:
         self.kinds[number].write(nodes[number], self.records[number].contents(iter(own), nodes))
 

@@ -22,7 +22,7 @@ from layerseq import functions
 from layerseq.arrays import Placeholder
 from layerseq.functions import MISSING
 from layerseq.graph.watch import Watch
-from layerseq.keys import Identity, Private, digest
+from layerseq.keys import Identity, Private, Unseen, digest
 from layerseq.packages import package_of
 from layerseq.upstream import flax
 from layerseq.upstream.traces import jitted_function
@@ -103,6 +103,13 @@ class Sealed(Kind):
 
     def watch(self, node: Any, watch: Watch) -> None:
         pass
+
+
+class Ignored(Sealed):
+    """An object that counts by its class alone."""
+
+    def head(self, node: Any) -> Hashable:
+        return self.cls
 
 
 class Stamped(Kind):
@@ -448,6 +455,7 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     ((weakref.ref, *weakref.ProxyTypes), WeakReference),
     (np.ndarray, NumPyArray),
     (type(jax.jit(abs)), JitFunction),
+    (Unseen, Ignored),
     (
         (
             Private,

@@ -12,6 +12,7 @@ from flax import nnx
 
 from layerseq.autodiff.structure import Filter
 from layerseq.errors import BadTypeError
+from layerseq.keys import Unseen
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
@@ -31,15 +32,28 @@ class Link(NamedTuple):
         return len(variables) == len(self.variables) and all(map(operator.is_, variables, self.variables))
 
 
+class Bookmark(Unseen):
+    """Where the next `fit` goes on in its data: at the batch that is `offset` past the count of updates."""
+
+    def __init__(self, offset: int = 0, epoch_length: int = 0):
+        self.offset = offset  # Batches that were skipped as not finite are no updates.
+        self.epoch_length = epoch_length  # of the last data, in batches; 0 if that is unknown
+        self.reader: object = None  # an iterable that was left in mid-epoch
+
+    def __reduce__(self) -> tuple[type["Bookmark"], tuple[int, int]]:
+        return Bookmark, (self.offset, self.epoch_length)  # An open iterator cannot be copied.
+
+
 class OptimizerFields(Follower):
     """The fields of an `Optimizer`.
 
-    The link and the clock lie in `__slots__`, where Flax does not look: `nnx.state(optimizer)` must not hold
-    the model. So Flax's copies have neither. Flax refuses `__slots__` on its own subclasses, hence this base.
+    The link, the clock and the bookmark lie in `__slots__`, where Flax does not look: `nnx.state(optimizer)`
+    must not hold the model. So Flax's copies have none of them. Flax refuses `__slots__` on its own
+    subclasses, hence this base.
     """
 
     if not TYPE_CHECKING:  # mypy does not see that an `Optimizer` has a `__dict__` for the other fields.
-        __slots__ = ("_clock", "_link")
+        __slots__ = ("_bookmark", "_clock", "_link")
 
     tx: optax.GradientTransformation
     wrt: Filter
@@ -50,6 +64,7 @@ class OptimizerFields(Follower):
     _edited: Edited
     _store: Store
     _link: Link
+    _bookmark: Bookmark
     _clock: nnx.Variable[jax.Array]  # how many updates it has made
 
 
@@ -91,6 +106,7 @@ def set_link(optimizer: OptimizerFields, link: Link) -> None:
     """Makes these the Variables that the state belongs to."""
     object.__setattr__(optimizer, "_link", link)  # Flax's own setter would list it as an attribute.
     clock_of(optimizer)
+    bookmark_of(optimizer)
 
 
 def clock_of(optimizer: OptimizerFields) -> nnx.Variable[jax.Array]:
@@ -98,6 +114,13 @@ def clock_of(optimizer: OptimizerFields) -> nnx.Variable[jax.Array]:
     if not hasattr(optimizer, "_clock"):
         object.__setattr__(optimizer, "_clock", nnx.OptState(jnp.zeros((), jnp.int32)))
     return optimizer._clock
+
+
+def bookmark_of(optimizer: OptimizerFields) -> Bookmark:
+    """The optimizer's place in the data. A copy that Flax made gets one at its count."""
+    if not hasattr(optimizer, "_bookmark"):
+        object.__setattr__(optimizer, "_bookmark", Bookmark())
+    return optimizer._bookmark
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from layerseq.training.trainer.ensemble_arrays import EnsembleArrays, MemberArra
 from layerseq.training.trainer.member import Member, seed_of
 from layerseq.training.trainer.model_arrays import ModelArrays
 from layerseq.training.trainer.placement import AcrossMembers, placement_for
-from layerseq.training.trainer.steps import Loss, wanted_keywords
+from layerseq.training.trainer.steps import Loss
 
 
 def fit(
@@ -43,6 +43,8 @@ def fit(
     validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
+    resume: Literal["same", "anyway", "never"] = "same",
+    allow_eval: bool = False,
     nonfinite: Literal["raise", "skip"] = "raise",
     prefetch: int = 0,
     mesh: jax.sharding.Mesh | None = None,
@@ -59,8 +61,9 @@ def fit(
     >>> history["loss"].shape
     (30,)
 
-    After any exception, the model and the optimizer hold the last completed step, and the exception's
-    `history` has the steps so far.
+    A further call with the same optimizer goes on where this one ends, in the data too, so several short
+    calls equal one long one. After any exception, the model and the optimizer hold the last completed step,
+    and the exception's `history` has the steps so far.
 
     Args:
         model: Any NNX module.
@@ -79,7 +82,10 @@ def fit(
         validation: Data to compute the loss on, in eval mode, and with the averaged weights if there are any.
         callbacks: Functions of `(epoch, model, history)`, with the epoch from 0, or with `every` the number
             of steps done. They may edit the model. Returning True stops the run.
-        checkpoint: A file to save to, and to resume from if it exists.
+        checkpoint: A file to save to, and to resume from if it exists. The run's length is then its total.
+        resume: With "same", a file of other data, loss, optimizer settings, first weights or frozen layers is
+            an error. "anyway" takes the file's state whatever differs, and "never" starts afresh.
+        allow_eval: Trains a model that is wholly in eval mode as it is, in place of refusing it.
         nonfinite: Whether a step that is not finite raises, or is left out. 100 of those in a row raise.
         prefetch: How many batches of an iterable a thread reads ahead.
         mesh: Splits each batch over these devices.
@@ -92,7 +98,8 @@ def fit(
 
     Raises:
         DivergenceError: If the loss or the new state of a step is not finite. That step is not applied.
-        LayerseqError: For bad input, before the first step.
+        CheckpointError: If the checkpoint belongs to another run, or another run is using it.
+        LayerseqError: For bad input, or a run that would train nothing, before the first step.
     """
     schedule = Schedule(
         data=data,
@@ -105,6 +112,8 @@ def fit(
         validation=validation,
         callbacks=callbacks,
         checkpoint=checkpoint,
+        resume=resume,
+        allow_eval=allow_eval,
         prefetch=prefetch,
         progress=progress,
         has_mesh=mesh is not None,
@@ -114,10 +123,7 @@ def fit(
     member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack)
     run = Run(schedule, [ModelArrays(member, placement, holds=True)], nonfinite == "skip", is_ensemble=False)
     run.train()
-    log = run.logs[member]
-    if log.error:
-        raise log.error
-    return log.history()
+    return run.logs[member].history()
 
 
 def fit_ensemble(
@@ -136,6 +142,8 @@ def fit_ensemble(
     validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: FilePath | None = None,
+    resume: Literal["same", "anyway", "never"] = "same",
+    allow_eval: bool = False,
     nonfinite: Literal["raise", "skip"] = "raise",
     prefetch: int = 0,
     mesh: jax.sharding.Mesh | None = None,
@@ -181,6 +189,8 @@ def fit_ensemble(
         validation=validation,
         callbacks=callbacks,
         checkpoint=checkpoint,
+        resume=resume,
+        allow_eval=allow_eval,
         prefetch=prefetch,
         progress=progress,
         has_mesh=is_spread,
@@ -223,8 +233,7 @@ def _member(model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, 
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if isinstance(optimizer, Optimizer):
         parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
-        if wanted_keywords(loss_fn):
-            catch_up(optimizer)
+        catch_up(optimizer)
     else:
         optimizer = Optimizer(model, optimizer)
     return Member(model, optimizer, loss_fn, seed, pack)

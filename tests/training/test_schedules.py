@@ -1,11 +1,10 @@
-"""Steps, keys, skipping, reading ahead, early stopping and resuming, against closed forms."""
+"""Steps, keys, skipping and reading ahead, against closed forms."""
 
 import itertools
 import threading
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -13,24 +12,7 @@ from flax import nnx
 
 import layerseq as ls
 from tests.helpers import arrays, assert_close, assert_same_bits, blocks, inputs, linear, square
-
-ONES = np.ones((4, 1), np.float32)
-SGD = optax.sgd(1.0)
-
-
-class Total(nnx.Module):
-    """With `adding` and SGD at rate 1, its weight is the sum of the batches that it has trained on."""
-
-    def __init__(self):
-        self.weight = nnx.Param(jnp.zeros(()))
-
-
-def adding(model, x):
-    return -model.weight[...] * x.sum(), {"x": x.sum()}
-
-
-def distance(model, x):
-    return jnp.abs(model.weight[...] - 3.2) if x.size == 1 else adding(model, x / x.size)[0]
+from tests.training.totals import ONES, SGD, Total, adding, distance
 
 
 def test_steps_repeat_arrays_and_lists_and_read_an_endless_iterator_no_further():
@@ -159,48 +141,6 @@ def test_prefetch_reads_so_far_ahead_in_a_thread_and_passes_errors_on_in_their_t
     assert not read[0].is_alive()
 
 
-def stopping(model, **options):
-    """The weight is 1, 2, 3, ... after each epoch, so the best is the third."""
-    options = {"epochs": 20, "callbacks": [ls.EarlyStopping(patience=2)], **options}
-    return ls.fit(model, distance, (ONES,), SGD, validation=(ONES[:1],), **options)
-
-
-def test_early_stopping_restores_the_best_weights_however_fit_ends():
-    def fail(epoch, *_):
-        if epoch == 3:
-            raise KeyError
-
-    assert (len(stopping(model := Total())["val_loss"]), model.weight[...]) == (5, 3)
-    assert (len(stopping(model := Total(), epochs=4)["val_loss"]), model.weight[...]) == (4, 3)
-    with pytest.raises(KeyError):
-        stopping(model := Total(), callbacks=[ls.EarlyStopping(), fail])
-    assert model.weight[...] == 3
-    stopping(model := Total(), callbacks=[ls.EarlyStopping("loss", 2, "max", restore_best=False)])
-    assert model.weight[...] == 3
-
-
-def test_early_stopping_resumes_and_a_stopped_run_stays_stopped(tmp_path):
-    for epochs, done in [(4, 4), (20, 5), (30, 5)]:
-        history = stopping(model := Total(), epochs=epochs, checkpoint=tmp_path / "run")
-        assert (len(history["loss"]), model.weight[...]) == (done, 3)
-
-
-def test_each_member_stops_early_by_itself_and_stays_stopped(tmp_path):
-    for epochs in (5, 20):
-        models = [Total(), Total()]
-        models[1].weight[...] -= 2
-        options = {
-            "validation": (ONES[:1],),
-            "callbacks": [ls.EarlyStopping(patience=2)],
-            "checkpoint": tmp_path / "run",
-        }
-        histories = ls.fit_ensemble(models, distance, (ONES,), SGD, epochs=epochs, **options)
-    assert [(len(h["loss"]), m.weight[...]) for h, m in zip(histories, models, strict=True)] == [
-        (5, 3),
-        (7, 3),
-    ]
-
-
 def test_validation_uses_the_averaged_weights():
     model = Total()
     history = ls.fit(
@@ -229,7 +169,7 @@ def test_records_and_the_plot(tmp_path):
         ({"validation": iter([(inputs(),)]), "every": 1}, "spent"),
         ({"checkpoint": __file__ + "/run"}, "cannot save"),
         ({"callbacks": [ls.EarlyStopping()]}, "Pass validation="),
-        ({"callbacks": [ls.EarlyStopping("val_los")], "validation": (inputs(),)}, "'val_los'"),
+        ({"callbacks": [ls.EarlyStopping("val_los", mode="min")], "validation": (inputs(),)}, "'val_los'"),
     ],
 )
 def test_bad_input_is_found_before_the_first_step(options, message):
@@ -237,22 +177,6 @@ def test_bad_input_is_found_before_the_first_step(options, message):
     with pytest.raises((ls.LayerseqError, TypeError), match=message):
         ls.fit(model, square, (inputs(),), SGD, **options)
     assert_same_bits(model, linear())
-
-
-def test_runs_that_do_not_train_as_meant_warn(tmp_path):
-    model = blocks(1, dropout=0.5)
-    with pytest.warns(UserWarning, match="6 batches, but accumulate=8"):
-        ls.fit(model, square, (inputs(6, 4),), ls.Optimizer(model, SGD, accumulate=8), batch_size=1)
-    model.eval()
-    with pytest.warns(UserWarning, match=r"eval mode, so '0/dropout'"):
-        ls.fit(model, square, (inputs(),), SGD)
-    ls.freeze(model)
-    ls.fit(ls.Sequential(model, linear()), square, (inputs(),), SGD)
-    for _ in range(2):
-        ls.fit(Total(), adding, (ONES,), SGD, checkpoint=tmp_path / "run")
-    for data, tx, news in [(2 * ONES, SGD, "other data"), (ONES, optax.sgd(0.5), "other optimizer settings")]:
-        with pytest.warns(UserWarning, match=f"finished run.*{news}"):
-            ls.fit(Total(), adding, (data,), tx, checkpoint=tmp_path / "run")
 
 
 def test_vectorized_members_draw_from_their_own_rbg_keys():

@@ -12,7 +12,15 @@ from layerseq.errors import BadValueError
 from layerseq.graph import kinds
 from layerseq.graph.graph import Graph
 from layerseq.training.data import conversion
-from layerseq.training.data.chunks import SAMPLED_BYTES, Chunk, Source, checksum, encode_batch
+from layerseq.training.data.chunks import (
+    SAMPLED_BYTES,
+    SAMPLED_NUMBERS,
+    Chunk,
+    Source,
+    checksum,
+    encode_batch,
+)
+from layerseq.training.data.sketch import Sketch, sketch_of
 
 # Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
 MOST_BYTES_ON_DEVICE = 512 << 20
@@ -29,6 +37,7 @@ class Arrays(Source):
 
     size: int
     steps: int
+    is_indexed = True
 
     def __init__(
         self, name: str, data: tuple[Any, ...], batch_size: int | None, seed: int | None, stream: bool
@@ -54,6 +63,7 @@ class Arrays(Source):
         self._room = self._most_steps(total_bytes)
         self._on_device: list[Array] | None = None
         self._is_exposed = False
+        self._sketches: list[Sketch] | None = None
         self._orders: dict[int, np.ndarray] = {}  # by epoch
 
     def _most_steps(self, total_bytes: int) -> int:
@@ -95,7 +105,17 @@ class Arrays(Source):
     def peek(self) -> Chunk:
         return self._chunk(1)
 
-    def fingerprint(self) -> int:
+    def example(self) -> Chunk:
+        size = self._batch_size
+        leaves = [conversion.narrowed(leaf[None, :size], self._name) for leaf in self._leaves]
+        return Chunk(self._spec, self._objects, leaves, rows=None, steps=1, room=1, first=0, lengths=(size,))
+
+    def sketches(self) -> list[Sketch]:
+        if self._sketches is None or self._is_exposed:
+            self._sketches = [sketch_of(leaf, SAMPLED_NUMBERS) for leaf in self._leaves]
+        return self._sketches
+
+    def checksum(self) -> int:
         return checksum(self._leaves, SAMPLED_BYTES)
 
     def look_ahead(self, steps: int) -> None:

@@ -14,8 +14,11 @@ from layerseq.graph.batches import ArgumentEncoder
 from layerseq.graph.encoder import Mode
 from layerseq.graph.specs import Spec, decode
 from layerseq.paths import is_node
+from layerseq.training.data.sketch import Sketch
 
+# How much of each array of the data is read to tell it from other data.
 SAMPLED_BYTES = 16 << 20
+SAMPLED_NUMBERS = 4 << 20
 
 # A tuple or dict of arrays, or an iterable of batches.
 Data = tuple[Any, ...] | Mapping[Any, Any] | Iterable[Any]
@@ -67,11 +70,20 @@ class Source:
 
     size: int | None = None  # examples
     steps: int | None = None  # batches in an epoch
+    is_indexed = False  # whether any batch can be had without reading those before it
     epoch = index = done = 0
 
     def seek(self, epoch: int, index: int, done: int) -> None:
         """Goes to a position."""
         self.epoch, self.index, self.done = epoch, index, done
+
+    def go_back(self, done: int) -> None:
+        """Goes back to where it had given so many batches."""
+        back = self.done - done
+        if self.steps and back > self.index:
+            self.seek(*divmod(self.epoch * self.steps + self.index - back, self.steps), done)
+        else:
+            self.seek(self.epoch, max(0, self.index - back), done)
 
     def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
         """The next batches: `most` of them, or up to the start of epoch `until`."""
@@ -86,9 +98,17 @@ class Source:
         """The first batch of the next epoch, without using it up."""
         raise NotImplementedError
 
-    def fingerprint(self) -> int | None:
-        """A checksum of a sample of the data, where that can be read without harm."""
-        return None
+    def example(self) -> Chunk | None:
+        """One batch that is the same for every start of a run, if there is one by now."""
+        raise NotImplementedError
+
+    def sketches(self) -> list[Sketch] | None:
+        """What tells this data from other data, where that can be read without harm."""
+        raise NotImplementedError
+
+    def checksum(self) -> int | None:
+        """What files of format 2 have in place of the sketches."""
+        raise NotImplementedError
 
     def expose_to(self, code: Sequence[object]) -> None:
         """Tells that this code will run between reads, and may write to the data."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,16 @@ import numpy as np
 from layerseq.arrays import Array, PyTree, describe
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.training.data import conversion
-from layerseq.training.data.chunks import SAMPLED_BYTES, Chunk, Source, checksum, encode_batch
-from layerseq.training.data.prefetch import read_ahead
+from layerseq.training.data.chunks import (
+    SAMPLED_BYTES,
+    SAMPLED_NUMBERS,
+    Chunk,
+    Source,
+    checksum,
+    encode_batch,
+)
+from layerseq.training.data.prefetch import ReadAhead
+from layerseq.training.data.sketch import Sketch, sketch_of
 
 _SAMPLED_BATCHES = 64
 
@@ -21,10 +29,15 @@ class Batches(Source):
     """Any other iterable of batches. It is read ahead only by `prefetch` batches."""
 
     def __init__(self, name: str, data: Iterable[Any], prefetch: int):
+        self.given = data
+        self.is_indexed = isinstance(data, Sequence)
+        self.is_iterator = isinstance(data, Iterator)
+        self.on_batch: Callable[[Chunk], None] | None = None  # sees each batch before it is given out
         self._name = name
         self._data = data
         self._prefetch = prefetch
-        self._open: Generator[Chunk, None, None] | None = None  # the rest of the present epoch
+        self._open: ReadAhead[Chunk] | None = None  # the rest of the present epoch
+        self._last: Chunk | None = None  # the batch that `_open` gave last
         try:
             self.steps = len(data)  # type: ignore[arg-type]
         except TypeError:
@@ -35,23 +48,64 @@ class Batches(Source):
     def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
         stop = self.done + most
         while self.done < stop and self.epoch < until:
-            if self._open is None:
-                # After a resume, an iterator goes on from where it is, and anything else starts again.
-                passed = 0 if isinstance(self._data, Iterator) else self.index
-                chunks = map(self._chunk, itertools.islice(self._data, passed, None))
-                self._open = read_ahead(chunks, self._prefetch)
-            chunk = next(self._open, None)
+            chunk = self._next()
             if chunk is not None:
                 self.seek(self.epoch, self.index + 1, self.done + 1)
-                yield chunk._replace(first=self.done - 1)
+                chunk = chunk._replace(first=self.done - 1)
+                if self.on_batch:
+                    self.on_batch(chunk)
+                yield chunk
             elif self.index:
-                self.close()
+                self._open = None
                 self.seek(self.epoch + 1, 0, self.done)
             else:
                 raise self._empty()
 
+    def _next(self) -> Chunk | None:
+        if self._open is None:
+            self._open = ReadAhead(map(self._chunk, self._rest_of_epoch()), self._prefetch)
+        self._last = None
+        try:
+            self._last = next(self._open, None)
+        except BaseException:
+            self.close()
+            if not self.is_iterator:  # A generator that has raised would look like the end of an epoch.
+                self._open = None
+            raise
+        return self._last
+
+    def _rest_of_epoch(self) -> Iterator[Any]:
+        if self.is_iterator:
+            return iter(self._data)
+        if isinstance(self._data, Sequence) and self.index:
+            return map(self._data.__getitem__, range(self.index, len(self._data)))
+        return itertools.islice(self._data, self.index, None)
+
+    def go_back(self, done: int) -> None:
+        if self._open is not None and done < self.done:
+            if self._last is not None and done == self.done - 1:
+                self._open.put_back(self._last)
+            else:
+                self.close()
+                self._open = None
+        self._last = None
+        super().go_back(done)
+
+    @property
+    def is_left_open(self) -> bool:
+        """Whether a later run on the same object needs `take_over`, to go on where this one stands."""
+        if self._open is None or self.is_indexed:
+            return False
+        return self._open.has_items or not self.is_iterator
+
+    def take_over(self, earlier: "Batches") -> None:
+        """Goes on with the open iterator of an earlier source of the same object."""
+        self._open = earlier._open
+        if self._open is not None:
+            self._open.count = self._prefetch
+
     def _empty(self) -> BadValueError:
-        if isinstance(self._data, Iterator) and self.done:
+        if self.is_iterator and self.done:
             return BadValueError(f"{self._name} is an iterator that ran out after {self.done} batches.")
         message = f"{self._name} is empty: it gave no batches in epoch {self.epoch + 1}."
         if self.epoch:
@@ -66,18 +120,30 @@ class Batches(Source):
             return self._chunk(batch)
         raise self._empty()
 
-    def fingerprint(self) -> int | None:
-        if not isinstance(self._data, Sequence):
+    def example(self) -> Chunk | None:
+        if isinstance(self._data, Sequence):
+            return self._chunk(self._data[0])
+        return None
+
+    def sketches(self) -> list[Sketch] | None:
+        if not self.is_indexed:
             return None
+        return [sketch_of(array, SAMPLED_NUMBERS // _SAMPLED_BATCHES) for array in self._sampled_arrays()]
+
+    def checksum(self) -> int | None:
+        if not self.is_indexed:
+            return None
+        return checksum(self._sampled_arrays(), SAMPLED_BYTES // _SAMPLED_BATCHES)
+
+    def _sampled_arrays(self) -> Iterator[Array]:
+        assert isinstance(self._data, Sequence)
         stride = math.ceil(len(self._data) / _SAMPLED_BATCHES)
-        chunks = [self._chunk(self._data[number]) for number in range(0, len(self._data), stride)]
-        arrays = [array for chunk in chunks for array in chunk.arrays_of(0)]
-        return checksum(arrays, SAMPLED_BYTES // _SAMPLED_BATCHES)
+        for number in range(0, len(self._data), stride):
+            yield from self._chunk(self._data[number]).arrays_of(0)
 
     def close(self) -> None:
         if self._open is not None:
-            self._open.close()
-        self._open = None
+            self._open.pause()
 
     def _chunk(self, batch: PyTree) -> Chunk:
         if not isinstance(batch, tuple | list | Mapping):

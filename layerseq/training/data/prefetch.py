@@ -1,44 +1,81 @@
 """Reads an iterator ahead in a thread."""
 
-import queue
+import collections
 import threading
-from collections.abc import Generator, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
 Batch = TypeVar("Batch")
 
 
-def read_ahead(items: Iterator[Batch], count: int) -> Generator[Batch, None, None]:
+class ReadAhead(Iterator[Batch]):
     """The same items, of which at most `count` are read before they are asked for.
 
-    An error comes in its turn.
+    An error comes in its turn. After `pause`, the items that were read ahead are kept for the next reader.
     """
-    if not count:
-        yield from items
-        return
-    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(count), threading.Event()
 
-    def work() -> None:
-        while room.acquire() and not closed.is_set():
-            try:
-                ready.put((next(items), None))
-            except BaseException as error:
-                ready.put((None, error))
-                return
+    def __init__(self, items: Iterator[Batch], count: int):
+        self.count = count
+        self._items = items
+        self._ready: collections.deque[Batch] = collections.deque()
+        self._error: BaseException | None = None  # what comes after those, if only `StopIteration`
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._is_paused = False
 
-    thread = threading.Thread(target=work, name="layerseq prefetch", daemon=True)
-    thread.start()
-    try:
-        while True:
-            item, error = ready.get()
-            if isinstance(error, StopIteration):
-                return
-            if error is not None:
+    def __next__(self) -> Batch:
+        with self._changed:
+            self._is_paused = False
+            if self.count and self._thread is None and self._error is None:
+                self._thread = threading.Thread(target=self._work, name="layerseq prefetch", daemon=True)
+                self._thread.start()
+            self._changed.wait_for(lambda: self._ready or self._thread is None)
+            self._changed.notify_all()
+            if self._ready:
+                return self._ready.popleft()
+            if self._error is not None:
+                error, self._error = self._error, None
                 raise error
-            room.release()
-            yield item
-    finally:
-        closed.set()
-        room.release()
-        thread.join(timeout=1)  # The source may be waiting for something that never comes.
+        return next(self._items)
+
+    def put_back(self, item: Batch) -> None:
+        """Makes this the next item."""
+        with self._changed:
+            self._ready.appendleft(item)
+
+    @property
+    def has_items(self) -> bool:
+        """Whether it holds items that it has taken from the iterator."""
+        return bool(self._ready) or self._thread is not None
+
+    def pause(self) -> None:
+        """Ends the thread, until another item is asked for."""
+        with self._changed:
+            self._is_paused = True
+            self._changed.notify_all()
+            thread = self._thread
+        if thread is not None:
+            thread.join(timeout=1)  # The source may be waiting for something that never comes.
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._must_end() or len(self._ready) < self.count)
+                if self._must_end():
+                    self._thread = None
+                    self._changed.notify_all()
+                    return
+            self._read_one()
+
+    def _must_end(self) -> bool:
+        return self._is_paused or not self.count or self._error is not None
+
+    def _read_one(self) -> None:
+        try:
+            item = next(self._items)
+        except BaseException as error:
+            self._error = error
+            return
+        with self._changed:
+            self._ready.append(item)
+            self._changed.notify_all()

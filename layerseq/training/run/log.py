@@ -7,6 +7,7 @@ import numpy as np
 from layerseq.errors import DivergenceError
 from layerseq.training.run.history import History
 from layerseq.training.trainer.member import Member
+from layerseq.training.trainer.steps import IDLE
 
 _MOST_SKIPS = 100
 
@@ -19,10 +20,23 @@ class Log:
         self.steps = 0
         self.skipped: list[int] = []
         self.validated: list[int] = []
+        self.paused_at = 0  # its position at the last pause that was completed
+        self.has_ended = False  # by a callback, or by divergence
+        self.is_idle = True  # whether no step has used a parameter that trains
         self.last_loss = np.nan
         self.error: DivergenceError | None = None
         self._skips = skips
         self._pieces: dict[str, list[np.ndarray]] = {}
+
+    @property
+    def position(self) -> int:
+        """How many of the run's batches the member has had."""
+        return self.steps + len(self.skipped)
+
+    @property
+    def first_loss(self) -> float:
+        """The loss of the run's first step, or zero."""
+        return next((float(piece[0]) for piece in self._pieces.get("loss", ()) if len(piece)), 0.0)
 
     def restore(
         self, values: Mapping[str, np.ndarray], skipped: Sequence[int], validated: Sequence[int]
@@ -30,21 +44,23 @@ class Log:
         """Goes on from a saved history."""
         self._pieces = {name: [array] for name, array in values.items()}
         self.steps = len(values["loss"])
+        self.is_idle = False
         self.skipped = list(skipped)
         self.validated = list(validated)
 
     def add_steps(self, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
         """Appends some steps' loss and metrics. Unless it `is_finite`, the last step was not applied."""
+        self.is_idle &= IDLE in metrics
         self.last_loss = float(metrics["loss"][-1])
         count = len(metrics["loss"]) if is_finite else len(metrics["loss"]) - 1
-        applied = {name: values[:count].copy() for name, values in metrics.items()}
+        applied = {name: values[:count].copy() for name, values in metrics.items() if name != IDLE}
         self._add(applied, self.steps, is_validation=False)
         self.steps += count
         if not is_finite:
             self._skip_or_stop()
 
     def _skip_or_stop(self) -> None:
-        position = self.steps + len(self.skipped)
+        position = self.position
         just_before = list(range(position + 1 - _MOST_SKIPS, position))
         if self._skips and self.skipped[-len(just_before) :] != just_before:
             self.skipped.append(position)
@@ -59,9 +75,14 @@ class Log:
             "were before it. Try a lower learning rate or gradient clipping, and check the data for NaN."
         )
 
+    def end(self) -> None:
+        """Stops the member for the rest of the run."""
+        self.has_ended = True
+        self.member.stopped = True
+
     def fail(self, message: str) -> None:
         """Stops the member, which has diverged."""
-        self.member.stopped = True
+        self.end()
         self.error = DivergenceError(message, self.steps, self.history())
 
     def add_validation(self, metrics: Mapping[str, np.ndarray]) -> None:

@@ -1,37 +1,73 @@
-"""Warns of a run that trains nothing, or not as it was meant to."""
+"""Refuses a run that would train nothing, or not as it was meant to."""
 
-import warnings
+from collections.abc import Iterator
 
 from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.containers.modes import is_evaluating
-from layerseq.optim import accumulate
+from layerseq.errors import BadValueError, UsageError
+from layerseq.optim.clock import updates_made
 from layerseq.optim.fields import link_of
+from layerseq.training.data.chunks import Chunk, Source
+from layerseq.training.data.iterables import Batches
 from layerseq.training.trainer.member import Member
+from layerseq.training.trainer.steps import IDLE, train_step
+from layerseq.training.trainer.trainer import Trainer
 
 
-def warn_before(member: Member) -> None:
-    """Warns of a model that is wholly frozen, or was left in eval mode."""
+def _trained_by(member: Member) -> set[int]:
+    """The ids of the parameters that the optimizer may move."""
     link = member.optimizer and link_of(member.optimizer)
     served = link.variables if link else ()
-    trained = {id(variable) for variable in served if not is_frozen(variable)}
-    if served and not trained:
-        warnings.warn("every parameter that the optimizer has is frozen, so nothing trains.", stacklevel=5)
-    nodes = {parts: node for parts, node in paths.walk(member.model) if isinstance(node, nnx.Pytree)}
-    with_modes = [parts for parts, node in nodes.items() if is_evaluating(node) is not None]
-    if not all(is_evaluating(nodes[parts]) for parts in with_modes):
+    return {id(variable) for variable in served if not is_frozen(variable)}
+
+
+def require_parameters(member: Member) -> None:
+    """Raises if the optimizer has no parameter that is not frozen."""
+    if _trained_by(member):
         return
-    for parts in with_modes:
-        # A part that does not train is often put in eval mode on purpose.
-        if not trained.isdisjoint(map(id, _nearest_parameters(nodes, parts))):
-            warnings.warn(
-                f"the model is in eval mode, so '{paths.join(parts)}' ({paths.name_of(nodes[parts])}) does "
-                "not act as in training. Call model.train() first.",
-                stacklevel=5,
-            )
+    link = member.optimizer and link_of(member.optimizer)
+    if link and link.variables:
+        raise UsageError(
+            "every parameter that the optimizer has is frozen, so nothing would train. "
+            "Call ls.unfreeze on the layers that should, or use ls.evaluate to get only the loss."
+        )
+    raise UsageError(
+        "the optimizer has no parameters, so nothing would train. Keep weights in nnx.Param, and check the "
+        "optimizer's wrt."
+    )
+
+
+class ModeCheck:
+    """Refuses a model that is wholly in eval mode. A callback may leave it so, and asking again is quick."""
+
+    def __init__(self, member: Member):
+        self._member = member
+        self._witness: nnx.Pytree | None = None  # a layer that was last seen in train mode
+        self._is_modeless = False
+
+    def require_training(self) -> None:
+        """Raises if some layer that belongs to what trains is in eval mode, and none is in train mode."""
+        if self._is_modeless or is_evaluating(self._witness) is False:
             return
+        walk = paths.walk(self._member.model)
+        nodes = {parts: node for parts, node in walk if isinstance(node, nnx.Pytree)}
+        modes = {parts: is_evaluating(node) for parts, node in nodes.items()}
+        self._is_modeless = all(mode is None for mode in modes.values())
+        self._witness = next((nodes[parts] for parts, mode in modes.items() if mode is False), None)
+        if self._witness is not None:
+            return
+        trained = _trained_by(self._member)
+        for parts in (parts for parts, mode in modes.items() if mode):
+            # A part that does not train is often put in eval mode on purpose.
+            if not trained.isdisjoint(map(id, _nearest_parameters(nodes, parts))):
+                raise UsageError(
+                    f"the model is in eval mode, so '{paths.join(parts)}' ({paths.name_of(nodes[parts])}) "
+                    "would not act as in training. Call model.train(), also after model.eval() in a "
+                    "callback, or pass allow_eval=True to train it as it is."
+                )
 
 
 def _nearest_parameters(nodes: dict[paths.Parts, nnx.Pytree], parts: paths.Parts) -> list[nnx.Variable]:
@@ -44,12 +80,36 @@ def _nearest_parameters(nodes: dict[paths.Parts, nnx.Pytree], parts: paths.Parts
     return []
 
 
-def warn_after(member: Member, steps: int) -> None:
-    """Warns if all of a run's gradients are still waiting to be applied."""
+def require_update(member: Member, batches: int, to_come: int) -> None:
+    """Raises if the optimizer has still made no update after a run of `batches`, of which some are `to_come`.
+
+    Once it has made one, a short call is part of a longer training, and its gradients wait for the next.
+    """
     optimizer = member.optimizer
-    if optimizer and 0 < steps < optimizer.accumulate and accumulate.waiting(optimizer._store) >= steps:
-        warnings.warn(
-            f"the run had {steps} batches, but accumulate={optimizer.accumulate}, so no update was applied "
-            "and nothing has trained yet.",
-            stacklevel=5,
+    if optimizer and batches and updates_made(optimizer) + to_come < optimizer.accumulate:
+        raise BadValueError(
+            f"the run has {batches} batches, but accumulate={optimizer.accumulate}, so no update is applied "
+            "and nothing trains. Train for longer, or use a smaller accumulate or batch_size."
         )
+
+
+def require_use(trainer: Trainer, source: Source, first: Chunk) -> None:
+    """Raises if no batch of the data makes the loss use a parameter that trains."""
+    if isinstance(source, Batches) and not source.is_indexed:
+        return  # A later batch of a stream may. `Run` sees to that at its first pause.
+    if all(IDLE in trainer.metric_names(train_step, chunk) for chunk in _forms(source, first)):
+        raise idle_error()
+
+
+def _forms(source: Source, first: Chunk) -> Iterator[Chunk]:
+    yield first
+    if isinstance(source, Batches):
+        yield from Batches("data", source.given, prefetch=0).whole()
+
+
+def idle_error() -> BadValueError:
+    """The error for a loss that trains nothing."""
+    return BadValueError(
+        "the loss uses none of the parameters that the optimizer trains, so nothing would. It must call the "
+        "model that it is given as its first argument, and some layer on its way must not be frozen."
+    )

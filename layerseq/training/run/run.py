@@ -1,6 +1,7 @@
 """`Run`: the loop that `fit` and `fit_ensemble` share."""
 
-import itertools
+import contextlib
+import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,21 +9,27 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.errors import BadValueError
+from layerseq.errors import BadValueError, DivergenceError
+from layerseq.optim.fields import bookmark_of
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Chunk
-from layerseq.training.run import preflight
+from layerseq.training.data.iterables import Batches
+from layerseq.training.run import position, preflight
+from layerseq.training.run.callbacks import Callbacks
+from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
 from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
-from layerseq.training.run.resume import RunFile
-from layerseq.training.run.schedule import Callback, Schedule
-from layerseq.training.run.stopping import EarlyStopping
+from layerseq.training.run.resume import Resumption
+from layerseq.training.run.saving import Record, RunFile, claimed
+from layerseq.training.run.schedule import Schedule
+from layerseq.training.run.snapshot import Snapshot
+from layerseq.training.run.stopping import require_monitored
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.evaluator import Evaluator
 from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.steps import train_step, validation_step
+from layerseq.training.trainer.steps import IDLE, train_step, validation_step
 from layerseq.training.trainer.trainer import Trainer
 from layerseq.upstream.traces import is_on
 
@@ -36,96 +43,152 @@ class Run:
         self._trainers = [Trainer(own, self._record, schedule.train.look_ahead) for own in arrays]
         self._members = [member for own in arrays for member in own.members]
         self.logs = {member: Log(member, skips) for member in self._members}
-        self._stoppers = [callback for callback in schedule.callbacks if isinstance(callback, EarlyStopping)]
-        self._file: RunFile | None = None
+        self._callbacks = Callbacks(schedule.callbacks)
+        self._mode_checks = {member: preflight.ModeCheck(member) for member in self._members}
         self._progress = Progress(False, None, 0)
         self._validation_names: set[str] = set()
+        self._has_begun = False
+        self._has_trained = False
+
+        self._file: RunFile | None = None
+        if schedule.checkpoint is not None:
+            logs, placement = list(self.logs.values()), arrays[0].each()[0].placement
+            self._file = RunFile(schedule, logs, self._callbacks.stoppers, placement, is_ensemble)
+        self._is_unsaved = False
+        # A pause that an exception cuts short is saved as not begun, and so comes again after a resume.
+        self._before_pause: list[Record] | None = None
+        self._before_callbacks: list[Snapshot] = []
 
     def train(self) -> None:
         """Trains. However it ends, the models are current, and an exception has the `history` so far."""
-        try:
+        with contextlib.ExitStack() as stack:
             try:
-                self._begin()
-                self._loop()
-                for trainer in self._trainers:
-                    trainer.arrays.give_back()
-            finally:
-                self._end()
-        except BaseException as error:
-            self._end()  # The exception may be a signal's that came before it could be held back.
-            histories = [log.history() for log in self.logs.values()]
-            vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
-            raise
+                if self._file:
+                    stack.enter_context(claimed(self._file.path))
+                self._train()
+            except BaseException as error:
+                self._release()  # The exception may be a signal's that came before it could be held back.
+                histories = [log.history() for log in self.logs.values()]
+                vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
+                self._save_on_the_way_out(error)
+                raise
 
-    def _begin(self) -> None:
+    def _train(self) -> None:
+        try:
+            is_finished = self._begin()
+            self._has_begun = True
+            if not is_finished:
+                self._loop()
+            for trainer in self._trainers:
+                trainer.arrays.give_back()
+        finally:
+            self._release()
+        for log in self.logs.values():
+            if log.error and not self._is_ensemble:
+                raise log.error
+        self._finish()
+
+    # The beginning.
+
+    def _begin(self) -> bool:
+        """Finds the first batch, and checks all that it can. Tells whether the file's run is finished."""
+        schedule, source = self._schedule, self._schedule.train
+        self._callbacks.begin()
+        for each in schedule.sources:
+            each.expose_to(self._callbacks.others)
+        if self._file and self._file.trail and isinstance(source, Batches):
+            source.on_batch = self._file.trail.note
+        if self._file and schedule.resume != "never" and self._file.path.exists():
+            return self._resume(self._file)
+        optimizers = [member.pair[1] for member in self._members]
+        schedule.origin = position.origin_for(source, optimizers, by_epochs=schedule.epochs is not None)
+        position.go_to(schedule.origin, source, optimizers)
+        if self._file:
+            self._file.starts = [[Portrait.of(*member.pair)] for member in self._members]
+        self._check()
+        return False
+
+    def _resume(self, file: RunFile) -> bool:
+        given = [Snapshot(*member.pair) for member in self._members]
+        try:
+            is_finished = Resumption(file).run()
+            self._check()
+        except BaseException:
+            self._release()
+            for snapshot in given:
+                snapshot.restore()
+            raise
+        self._is_unsaved = not is_finished
+        return is_finished
+
+    def _check(self) -> None:
+        """Refuses what can be seen to be wrong before a batch is read."""
         schedule = self._schedule
-        for stopper, member in itertools.product(self._stoppers, self._members):
-            stopper.begin(member.model, None)
-        if schedule.checkpoint is not None:
-            logs = list(self.logs.values())
-            self._file = RunFile(schedule.checkpoint, schedule, logs, self._stoppers, self._is_ensemble)
-            self._file.restore()
         if self._is_over():
-            if self._file:
-                self._file.warn_of_other_settings()
             return
-        for member in self._members:
-            preflight.warn_before(member)
-        for source in schedule.sources:
-            source.expose_to([callback for callback in schedule.callbacks if callback not in self._stoppers])
+        for log in self._running():
+            preflight.require_parameters(log.member)
+            if schedule.total:
+                preflight.require_update(log.member, schedule.total, schedule.total - log.position)
+        self._require_training_mode()
         if schedule.validation and not is_on("disable_jit"):  # Bad validation data must fail before a step.
             chunk = schedule.validation.peek()
             for trainer in self._trainers:
-                self._validation_names.update(
-                    f"val_{n}" for n in trainer.metric_names(validation_step, chunk)
-                )
-        count = len(self._trainers)
-        total = schedule.total and schedule.total * count
-        self._progress = Progress(schedule.progress, total, schedule.train.done * count)
+                names = trainer.metric_names(validation_step, chunk)
+                self._validation_names.update(f"val_{name}" for name in names)
 
-    def _end(self) -> None:
-        with uninterrupted():
-            for trainer in self._trainers:
-                trainer.arrays.give_back(check=False)
-            for stopper, member in itertools.product(self._stoppers, self._members):
-                stopper.end(member.model)
-        for source in self._schedule.sources:
-            source.close()
-        self._progress.close()
+    def _check_first(self, chunk: Chunk) -> None:
+        """Refuses what the first batch shows to be wrong, before its step."""
+        if is_on("disable_jit"):
+            return
+        source = self._schedule.train
+        for trainer in self._trainers:
+            preflight.require_use(trainer, source, chunk)
+        for stopper in self._callbacks.listed_stoppers:
+            # The batches of an iterable may each have metrics of their own.
+            if isinstance(source, Arrays) or stopper.monitor.startswith("val_"):
+                names = set(self._trainers[0].metric_names(train_step, chunk)) - {IDLE}
+                require_monitored(stopper, names | self._validation_names)
 
-    def _has_stopped(self) -> bool:
-        return all(member.stopped for member in self._members)
+    def _require_training_mode(self) -> None:
+        if not self._schedule.allow_eval:
+            for log in self._running():
+                self._mode_checks[log.member].require_training()
+
+    # The steps.
+
+    def _running(self) -> list[Log]:
+        return [log for log in self.logs.values() if not log.has_ended]
 
     def _is_over(self) -> bool:
-        return self._schedule.is_over or self._has_stopped()
+        return self._schedule.is_over or not self._running()
 
     def _loop(self) -> None:
         schedule, source = self._schedule, self._schedule.train
-        first = source.done
-        while not self._is_over():
-            epoch, done = source.epoch, source.done
-            for chunk in schedule.until_pause():
-                if chunk.first == first:
-                    self._require_monitored(chunk)
+        count = len(self._trainers)
+        if not self._is_over():
+            self._progress = Progress(
+                schedule.progress, schedule.total and schedule.total * count, source.done * count
+            )
+        while True:
+            if schedule.is_at_pause:
+                self._pause()
+            if self._is_over():
+                return
+            self._require_training_mode()
+            for chunk in schedule.until_pause(self._seat_members()):
+                if not self._has_trained:
+                    self._check_first(chunk)
                 self._train_on(chunk)
-                if self._has_stopped():
+                if not self._running():
                     return
-            if source.done > done:
-                self._pause(epoch if schedule.every is None else source.done)
-            else:  # An epoch's end showed only now.
-                self._save()
-        for member in self._members:
-            preflight.warn_after(member, source.done - first)
 
-    def _require_monitored(self, chunk: Chunk) -> None:
-        """Raises, before the first step, if a stopper waits for a metric that will not come."""
-        if is_on("disable_jit"):
-            return
-        for stopper in self._stoppers:
-            # The batches of an iterable may each have metrics of their own.
-            if isinstance(self._schedule.train, Arrays) or stopper.monitor.startswith("val_"):
-                names = self._trainers[0].metric_names(train_step, chunk)
-                stopper.require_among(self._validation_names.union(names))
+    def _seat_members(self) -> float:
+        """Lets the members that are ahead of the data sit out. Gives the position of the first of them."""
+        done = self._schedule.train.done
+        for log in self.logs.values():
+            log.member.stopped = log.has_ended or log.position > done
+        return min((log.position for log in self._running() if log.position > done), default=math.inf)
 
     def _train_on(self, chunk: Chunk) -> None:
         if self._trainers[0].arrays.placement.is_shared:
@@ -134,34 +197,81 @@ class Run:
             running = [self.logs[member] for member in trainer.members if not member.stopped]
             for steps in trainer.train(chunk):
                 self._progress.advance(steps, loss=sum(log.last_loss for log in running) / len(running))
+                if self._file and self._running() and self._file.is_due():
+                    self._give_back_briefly()
+                    self._save()
 
     def _record(self, member: Member, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
+        self._has_trained = True
+        self._is_unsaved = True
         self.logs[member].add_steps(metrics, is_finite)
 
-    def _pause(self, count: int) -> None:
-        """Validates, calls back, and saves."""
-        schedule = self._schedule
-        if schedule.validation:
-            self._validate(schedule.validation.whole())
-        if schedule.callbacks:
-            self._give_back_briefly()
-            for member, log in self.logs.items():
-                member.stopped = member.stopped or _call_back(schedule.callbacks, count, log)
-        self._save()
+    # The pauses.
 
-    def _save(self) -> None:
+    def _pause(self) -> None:
+        """Validates, calls back and saves, for the members that have come here since their last pause."""
+        schedule = self._schedule
+        due = [log for log in self._running() if log.paused_at < log.position == schedule.train.done]
+        if not due:
+            return
+        self._require_progress(due)
         if self._file:
+            self._before_pause = self._file.records()
+        if schedule.validation:
+            self._validate(schedule.validation.whole(), [log.member for log in due])
+        if schedule.callbacks or self._file:
             self._give_back_briefly()
-            self._file.save()
+        if schedule.callbacks:
+            self._call_back(due)
+        with uninterrupted():
+            for log in due:
+                log.paused_at = log.position
+            self._before_pause = None
+            self._before_callbacks = []
+        if not self._is_over():  # The finished run is saved next.
+            self._save()
+
+    def _require_progress(self, due: Sequence[Log]) -> None:
+        """Refuses what a stream has shown only now to train nothing."""
+        schedule = self._schedule
+        if (
+            not self._has_trained
+            or schedule.train.is_indexed
+            or not (schedule.is_over or self._is_past_epoch())
+        ):
+            return
+        for log in due:
+            if log.is_idle and not schedule.origin.batches:
+                raise preflight.idle_error()
+            if schedule.is_over and schedule.total is None:
+                preflight.require_update(log.member, log.position, to_come=0)
+
+    def _is_past_epoch(self) -> bool:
+        """Whether the run has had every batch of its data."""
+        source = self._schedule.train
+        if source.steps:
+            return source.done >= source.steps
+        return source.epoch > self._schedule.origin.epoch
+
+    def _call_back(self, due: Sequence[Log]) -> None:
+        self._leave_bookmarks()  # A callback may save the optimizer.
+        snapshots = {}
+        if self._file or self._callbacks.stoppers:
+            snapshots = {log: Snapshot(*log.member.pair) for log in due}
+            self._before_callbacks = list(snapshots.values())
+        may_lack = not (self._schedule.is_over or self._is_past_epoch())
+        for log in due:
+            if self._callbacks.call(self._schedule.count, log, snapshots.get(log), may_lack):
+                log.end()
 
     def _give_back_briefly(self) -> None:
         for trainer in self._trainers:
             trainer.arrays.give_back(briefly=True)
 
-    def _validate(self, chunks: Iterable[Chunk]) -> None:
-        running = [trainer for trainer in self._trainers if not trainer.has_stopped]
-        evaluators = [Evaluator(trainer.arrays, validation_step) for trainer in running]
-        means = {member: Means() for member in self._members if not member.stopped}
+    def _validate(self, chunks: Iterable[Chunk], members: Sequence[Member]) -> None:
+        means = {member: Means() for member in members}
+        trainers = [trainer for trainer in self._trainers if not means.keys().isdisjoint(trainer.members)]
+        evaluators = [Evaluator(trainer.arrays, validation_step) for trainer in trainers]
         weights = BatchWeights("validation")
         for chunk in chunks:
             weight = weights.of(chunk.lengths)
@@ -175,6 +285,75 @@ class Run:
             self.logs[member].add_validation(result)
             self._progress.advance(0, val_loss=float(result["loss"]))
 
+    def _save(self) -> None:
+        if self._file:
+            self._leave_bookmarks()
+            self._file.save(self._file.records())
+            self._is_unsaved = False
+
+    # The end.
+
+    def _release(self) -> None:
+        """Makes the models current, and stops reading."""
+        with uninterrupted():
+            for trainer in self._trainers:
+                trainer.arrays.give_back(check=False)
+            if self._has_trained or self._is_unsaved:
+                self._leave_bookmarks()
+            self._leave_reader()
+        for source in self._schedule.sources:
+            source.close()
+        self._progress.close()
+
+    def _leave_bookmarks(self) -> None:
+        for member, log in self.logs.items():
+            count = self._schedule.origin.batches + log.position
+            position.leave_bookmark(member.pair[1], self._schedule.train, count)
+
+    def _leave_reader(self) -> None:
+        source = self._schedule.train
+        optimizer = self._members[0].pair[1]
+        if not self._has_begun:
+            if source.done:  # Winding has moved the iterable.
+                bookmark_of(optimizer).reader = None
+            return
+        reached = max(log.position for log in self.logs.values())
+        if source.done > reached:  # It has given a batch that no step was taken on.
+            source.go_back(reached)
+        trail = self._file.trail if self._file else None
+        position.leave_reader(optimizer, source, self._schedule.origin, trail)
+
+    def _finish(self) -> None:
+        """Gives the models their best states, and saves the finished run."""
+        if not self._file or not self._is_unsaved:
+            self._callbacks.restore_best(self._members)
+            return
+        last = [Snapshot(*member.pair) for member in self._members]
+        try:
+            self._callbacks.restore_best(self._members)
+            self._file.save(self._file.records(), last)
+        except BaseException:
+            for snapshot in last:
+                snapshot.restore()
+            raise
+        self._is_unsaved = False
+
+    def _save_on_the_way_out(self, error: BaseException) -> None:
+        """Saves the last completed step. A failure to do so must not hide `error`."""
+        if not self._file or not self._is_unsaved or not self._has_trained:
+            return
+        # The last pause is a better place to go back to than the step before a divergence. And other
+        # processes may never join in this save.
+        if isinstance(error, DivergenceError) or jax.process_count() > 1:
+            return
+        try:
+            with contextlib.ExitStack() as stack:
+                for snapshot in self._before_callbacks:
+                    stack.enter_context(snapshot.restored())
+                self._file.save(self._before_pause or self._file.records())
+        except Exception as failure:
+            error.add_note(f"The last steps could not be saved: {failure}")
+
 
 def _require_same_everywhere(chunk: Chunk) -> None:
     """Raises unless every process has these batches."""
@@ -187,17 +366,3 @@ def _require_same_everywhere(chunk: Chunk) -> None:
             f"process {jax.process_index()} has other batches than the rest. "
             "Every process passes the same whole data and seed, and fit gives each device its share."
         ) from None
-
-
-def _call_back(callbacks: Sequence[Callback], count: int, log: Log) -> bool:
-    """Calls every callback, and tells whether one returned True."""
-    results = [callback(count, log.member.model, log.history()) for callback in callbacks]
-    return any(map(_is_true, results))
-
-
-def _is_true(result: object) -> bool:
-    """Only a Boolean stops a run: a logger's last expression may give anything."""
-    if not isinstance(result, bool | np.bool_ | jax.Array):
-        return False
-    flags = np.asarray(result)
-    return flags.dtype == bool and bool(flags.all())

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from layerseq.checkpoint.api import FilePath
-from layerseq.errors import BadTypeError, BadValueError, UsageError, require_count
+from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice, require_count
 from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Chunk, Data, Source
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.history import History
+from layerseq.training.run.position import Origin
 from layerseq.upstream.traces import is_tracing
 
 # A function of the epoch, the model and the history.
 Callback = Callable[[int, Any, History], object]
+Resume = Literal["same", "anyway", "never"]
 
 
 class Schedule:
@@ -32,6 +34,8 @@ class Schedule:
         validation: Data | None,
         callbacks: Iterable[Callback],
         checkpoint: FilePath | None,
+        resume: Resume,
+        allow_eval: bool,
         prefetch: int,
         progress: bool | None,
         has_mesh: bool,
@@ -50,7 +54,11 @@ class Schedule:
         batch_size = _optional_count("batch_size", batch_size, least=1)
         self.seed = require_count("seed", seed, 0)
         prefetch = require_count("prefetch", prefetch, 0)
+        require_choice("resume", resume, "same", "anyway", "never")
         self.checkpoint = checkpoint
+        self.resume = resume
+        self.allow_eval = allow_eval
+        self.origin = Origin()
         self.progress = progress
 
         order_seed = self.seed if shuffle else None
@@ -99,19 +107,60 @@ class Schedule:
         return self.train.steps and self.train.steps * self.epochs
 
     @property
+    def _is_shifted(self) -> bool:
+        """Whether the run's epochs begin in the middle of the data's, and so are counted in steps."""
+        return self.epochs is not None and self.origin.place > 0 and self.train.is_indexed
+
+    @property
+    def _most_steps(self) -> float:
+        return _limit(self.total if self._is_shifted else self.steps)
+
+    @property
+    def _last_epoch(self) -> float:
+        return math.inf if self._is_shifted else self.origin.epoch + _limit(self.epochs)
+
+    @property
+    def _period(self) -> int | None:
+        """The steps from one pause to the next; None if pauses come at the ends of the data's epochs."""
+        if self.every is None and self._is_shifted:
+            return self.train.steps
+        return self.every
+
+    @property
     def is_over(self) -> bool:
         """Whether the run has had all of its batches."""
-        return self.train.done >= _limit(self.steps) or self.train.epoch >= _limit(self.epochs)
+        return self.train.done >= self._most_steps or self.train.epoch >= self._last_epoch
 
-    def until_pause(self) -> Iterator[Chunk]:
-        """The batches up to the next validation, callback or checkpoint."""
-        most_steps = _limit(self.steps) - self.train.done
-        last_epoch = _limit(self.epochs)
-        if self._pauses and self.every:
-            most_steps = min(most_steps, self.every - self.train.done % self.every)
+    @property
+    def is_at_pause(self) -> bool:
+        """Whether validation, callbacks and the checkpoint are due after the last batch."""
+        if self.is_over:
+            return True
+        if self._period:
+            return self.train.done % self._period == 0
+        return self.train.index == 0
+
+    @property
+    def count(self) -> int:
+        """What a callback gets: the steps so far, or the run's epoch that the last batch belongs to."""
+        if self.every is not None:
+            return self.train.done
+        if self._period:
+            return (self.train.done - 1) // self._period
+        epochs = self.train.epoch - self.origin.epoch
+        return epochs - 1 if self.train.index == 0 else epochs
+
+    def until_pause(self, most_done: float) -> Iterator[Chunk]:
+        """The batches up to the next pause, or until `most_done` have been read."""
+        most_steps = min(self._most_steps, most_done) - self.train.done
+        last_epoch = self._last_epoch
+        if self._pauses and self._period:
+            most_steps = min(most_steps, self._period - self.train.done % self._period)
         elif self._pauses:
             last_epoch = self.train.epoch + 1
-        return self.train.read(most_steps, last_epoch)
+        yield from self.train.read(most_steps, last_epoch)
+        if not self.train.done:  # The last run left an iterable at the very end of an epoch.
+            self.origin = self.origin._replace(epoch=self.train.epoch, place=self.train.index)
 
 
 def _optional_count(name: str, value: int | None, least: int) -> int | None:

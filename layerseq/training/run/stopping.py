@@ -1,27 +1,55 @@
 """`EarlyStopping`."""
 
-import dataclasses
 import math
-import weakref
+import re
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
 
-from layerseq import paths
-from layerseq.errors import BadKeyError, BadTypeError, BadValueError, require_choice, require_count
+from layerseq.errors import (
+    BadKeyError,
+    BadTypeError,
+    BadValueError,
+    UsageError,
+    require_choice,
+    require_count,
+)
+from layerseq.keys import Private
+from layerseq.training.run.snapshot import Snapshot
+
+Mode = Literal["min", "max"]
+
+_LOSSES = {"loss", "error", "err"}
+_LESS_IS_BETTER = _LOSSES | {"mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "bpd", "wer", "cer"}
+_MORE_IS_BETTER = {"accuracy", "acc", "auc", "auroc", "auprc", "f1", "precision", "recall", "r2"}
+_MORE_IS_BETTER |= {"iou", "miou", "dice", "psnr", "ssim", "bleu", "reward"}
+_TURNS_AROUND = {"neg", "negative", "minus", "inverse"}
 
 
-@dataclasses.dataclass
-class _Standing:
+class Standing(NamedTuple):
     """How one model has done."""
 
     best: float = math.inf  # with the sign that makes less better
     waited: int = 0
     seen: int = 0  # how many values of the metric
-    values: list[tuple[nnx.Variable[jax.Array], Any]] = dataclasses.field(default_factory=list)
+    snapshot: Snapshot | None = None  # of the best
+
+
+class Offer(NamedTuple):
+    """What a run tells a stopper for the time of a pause."""
+
+    validated: Snapshot  # Another callback may have changed the model since.
+    may_lack: bool  # whether the metric may be one that no batch has given yet
+
+
+class Ledger(Private):
+    """What a stopper knows, by the id of each model. Its snapshots keep the models, and so their ids."""
+
+    def __init__(self) -> None:
+        self.standings: dict[int, Standing] = {}
+        self.offers: dict[int, Offer] = {}
 
 
 class EarlyStopping:
@@ -33,92 +61,115 @@ class EarlyStopping:
     >>> len(history["val_loss"])
     3
 
-    It serves each member of an ensemble apart, and goes on from `fit`'s checkpoint.
+    It runs after the other callbacks, and keeps the model as it was before them. It serves each member of an
+    ensemble apart, and goes on from `fit`'s checkpoint.
 
     Args:
-        monitor: A name in the history. For a training metric, it takes the mean since the last call.
+        monitor: A name in the history. For a training metric, it takes the mean since the last call. Steps
+            and validations that lack the metric do not count.
         patience: How many validations in a row may bring no new best.
-        mode: Whether the best is the "min" or the "max".
-        restore_best: Whether the model gets its best weights and statistics back, however `fit` ends. The
-            optimizer, with its moving average, stays at the last step.
+        mode: Whether the best is the "min" or the "max". By default it follows from the usual names, such
+            as loss, error, mae, accuracy, auc and f1.
+        restore_best: Whether `fit` calls `restore` before it returns.
+
+    Raises:
+        BadValueError: If there is no `mode`, and the name does not tell.
     """
 
     def __init__(
         self,
         monitor: str = "val_loss",
         patience: int = 5,
-        mode: Literal["min", "max"] = "min",
+        mode: Mode | None = None,
         restore_best: bool = True,
     ):
         if not isinstance(monitor, str):
             raise BadTypeError(f'monitor must be a name in the history, such as "val_loss"; got {monitor!r}.')
+        if mode is None:
+            mode = _mode_of(monitor)
         require_choice("mode", mode, "min", "max")
-        self.monitor, self.patience = monitor, require_count("patience", patience)
-        self.mode, self.restore_best = mode, restore_best
-        self._records: weakref.WeakKeyDictionary[nnx.Module, _Standing] = weakref.WeakKeyDictionary()
+        self.monitor = monitor
+        self.patience = require_count("patience", patience)
+        self.mode = mode
+        self.restore_best = restore_best
+        self._ledger = Ledger()
 
     def __call__(self, count: int, model: nnx.Module, history: Mapping[str, np.ndarray]) -> bool:
-        self.require_among(history)
-        record, values = self._records.setdefault(model, _Standing()), history[self.monitor]
+        offer = self._ledger.offers.get(id(model))
+        if offer and offer.may_lack and self.monitor not in history:
+            return False
+        require_monitored(self, history)
+        standing = self._ledger.standings.get(id(model), Standing())
+        values = history[self.monitor]
+        score = self._score(values, standing.seen)
+        standing = standing._replace(seen=len(values))
+        if score is not None and score < standing.best:
+            snapshot = offer.validated if offer else Snapshot(model, None)
+            standing = standing._replace(best=score, waited=0, snapshot=snapshot)
+        elif score is not None:
+            standing = standing._replace(waited=standing.waited + 1)
+        self._ledger.standings[id(model)] = standing
+        return standing.waited >= self.patience
+
+    def restore(self, model: nnx.Module) -> None:
+        """Takes a model of the last run, and its optimizer, back to their best validation.
+
+        That covers layers, weights, statistics, random streams, moments and the moving average. `fit` does
+        it before it returns. An exception leaves the last completed step, and this gives the best instead.
+
+        Args:
+            model: The model that was trained, or one member of the ensemble.
+
+        Raises:
+            UsageError: If it has not seen a finite value of the metric for this model.
+        """
+        snapshot = self._ledger.standings.get(id(model), Standing()).snapshot
+        if snapshot is None:
+            raise UsageError(
+                f"this EarlyStopping has seen no '{self.monitor}' of this model in its last run, so there is "
+                "no best to restore. Pass the model that fit trained, after at least one validation."
+            )
+        snapshot.restore()
+
+    def _score(self, values: np.ndarray, seen: int) -> float | None:
+        """The metric since the last call, with the sign that makes less better; None if there is none."""
         if values.ndim != 1:
             raise BadValueError(
                 f"EarlyStopping needs one number, but '{self.monitor}' has the shape {values.shape[1:]}."
             )
-        score = self._score(values, record.seen)
-        record.seen = len(values)
-        record.waited += 1
-        if score < record.best:
-            record.best = score
-            record.waited = 0
-            if self.restore_best:
-                record.values = [
-                    (variable, variable.get_raw_value()) for variable in _variables(model).values()
-                ]
-        return record.waited >= self.patience
-
-    def _score(self, values: np.ndarray, seen: int) -> float:
-        """The metric since the last call, with the sign that makes less better."""
-        new = values[-1:] if self.monitor.startswith("val_") else values[seen:]
+        new = values[seen:]
+        if self.monitor.startswith("val_"):
+            new = new[-1:]
+        if self.monitor != "val_loss":  # That is never missing, so there a NaN is a bad score.
+            new = new[~np.isnan(new)]
         if not len(new):
-            return math.nan
-        mean = float(np.mean(new))
-        return mean if self.mode == "min" else -mean
-
-    def require_among(self, names: Collection[str]) -> None:
-        """@private Raises unless the history will have the metric."""
-        if self.monitor not in names:
-            lacks_validation = self.monitor.startswith("val_") and "val_loss" not in names
-            hint = " Pass validation= to fit." if lacks_validation else ""
-            raise BadKeyError(
-                f"EarlyStopping monitors '{self.monitor}', but the history has {sorted(names)}.{hint}"
-            )
-
-    def begin(self, model: nnx.Module, saved: Mapping[str, Any] | None) -> None:
-        """@private Starts a run, or goes on from what `saved` gave."""
-        self._records[model] = record = _Standing()
-        if saved is not None:
-            record.best = float(saved["best"])
-            record.waited, record.seen = int(saved["waited"]), int(saved["seen"])
-            record.values = [
-                (v, saved["values"][path]) for path, v in _variables(model).items() if path in saved["values"]
-            ]
-
-    def saved(self, model: nnx.Module) -> dict[str, Any]:
-        """@private What a checkpoint keeps."""
-        record = self._records[model]
-        best = {id(variable): value for variable, value in record.values}
-        values = {
-            path: best[id(variable)] for path, variable in _variables(model).items() if id(variable) in best
-        }
-        return {"best": record.best, "waited": record.waited, "seen": record.seen, "values": values}
-
-    def end(self, model: nnx.Module) -> None:
-        """@private Gives the model its best values back."""
-        for variable, value in self._records.pop(model, _Standing()).values:
-            variable.set_raw_value(value)
+            return None
+        return signed(float(np.mean(new)), self.mode)
 
 
-def _variables(model: nnx.Module) -> dict[str, nnx.Variable[jax.Array]]:
-    """The weights and statistics. Random streams go on."""
-    found = ((parts, node) for parts, node in paths.walk(model) if isinstance(node, nnx.Variable))
-    return {paths.join(parts): node for parts, node in found if not isinstance(node, nnx.RngState)}
+def signed(value: float, mode: str) -> float:
+    """A value of the metric, with the sign that makes less better."""
+    return value if mode == "min" else -value
+
+
+def require_monitored(stopper: EarlyStopping, names: Collection[str]) -> None:
+    """Raises unless the stopper's metric is among these names."""
+    if stopper.monitor in names:
+        return
+    message = f"EarlyStopping monitors '{stopper.monitor}', but the history has {sorted(names)}."
+    if stopper.monitor.startswith("val_") and "val_loss" not in names:
+        message += " Pass validation= to fit."
+    raise BadKeyError(message)
+
+
+def _mode_of(monitor: str) -> Mode:
+    words = set(re.findall(r"[a-z0-9]+", monitor.lower()))
+    words |= set(re.findall(r"[a-z]+", monitor.lower()))  # for "acc5"
+    is_less = not words.isdisjoint(_LESS_IS_BETTER)
+    is_more = not words.isdisjoint(_MORE_IS_BETTER) and words.isdisjoint(_LOSSES)  # "dice_loss" is a loss.
+    if is_less == is_more or not words.isdisjoint(_TURNS_AROUND):
+        raise BadValueError(
+            f"EarlyStopping cannot tell from the name whether less or more of '{monitor}' is better. "
+            'Pass mode="min" or mode="max".'
+        )
+    return "min" if is_less else "max"

@@ -26,7 +26,13 @@ class Member:
     loss_fn: Loss
     seed: np.ndarray
     pack: Pack = "auto"
-    stopped: bool = False
+    stopped: bool = False  # whether it sits out the present batches
+
+    @property
+    def pair(self) -> tuple[nnx.Module, Optimizer]:
+        """The model and the optimizer of a member that trains."""
+        assert self.optimizer is not None
+        return self.model, self.optimizer
 
     def call(self, step: StepFunction, batch: PyTree) -> Call:
         """The call of a step. Its leaves are the seed, the position of the batch, and the batch's own."""

@@ -11,9 +11,10 @@ from flax import nnx
 
 from layerseq.arrays import PyTree, describe, is_array_type
 from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import call_with, require_scalar, value_and_grad
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.optim.fields import clock_of
+from layerseq.optim.fields import clock_of, link_of
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Keywords
@@ -25,6 +26,9 @@ Loss = Callable[..., Any]
 # A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
 StepFunction = Callable[..., Any]
 
+# An empty metric of a step that trains no parameter. As a result, it stays with a trace that is used again.
+IDLE = "val_: idle"
+
 
 def train_step(
     model: nnx.Module,
@@ -35,7 +39,8 @@ def train_step(
     batch: PyTree,
 ) -> Metrics:
     """Takes one step, and gives the loss and the metrics."""
-    loss_of = functools.partial(_loss_and_metrics, loss_fn, _supplied(loss_fn, optimizer, seed, None))
+    supplied = _supplied(loss_fn, _count_of(optimizer), seed, None)
+    loss_of = functools.partial(_loss_and_metrics, loss_fn, supplied)
     (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
     offered: Keywords = {"value": loss, "grad": tangent}
     wanted = keywords(optimizer.tx)
@@ -43,7 +48,29 @@ def train_step(
         found = parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
         offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
     optimizer.update(model, tangent, **{name: value for name, value in offered.items() if name in wanted})
+    if _is_idle(model, optimizer, tangent):
+        metrics[IDLE] = jnp.zeros(0)
     return _loggable(metrics)
+
+
+def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
+    """Whether the loss is known to use none of the optimizer's parameters."""
+    link = link_of(optimizer)
+    flags = tangent._flags
+    if link is not None and len(link.variables) < len(flags):
+        own = set(map(id, link.variables))
+        variables = Parameters(model, optimizer.wrt).variables
+        flags = [flag for flag, variable in zip(flags, variables, strict=True) if id(variable) in own]
+    return all(flag is False for flag in flags)
+
+
+def probe_step(
+    model: nnx.Module, optimizer: None, loss_fn: Loss, seed: jax.Array, count: jax.Array, batch: PyTree
+) -> Metrics:
+    """The training loss after `count` steps, which tells one loss from another."""
+    with jax.default_matmul_precision("highest"):  # So that a GPU agrees with a CPU.
+        loss, _ = _loss_and_metrics(loss_fn, _supplied(loss_fn, count, seed, None), model, *batch)
+    return _loggable({"loss": loss})
 
 
 def validation_step(
@@ -56,7 +83,8 @@ def validation_step(
 ) -> Metrics:
     """The loss and the metrics in eval mode, with the averaged weights if there are any."""
     with averaged(model, optimizer), evaluating(model):
-        _, metrics = _loss_and_metrics(loss_fn, _supplied(loss_fn, optimizer, seed, position), model, *batch)
+        supplied = _supplied(loss_fn, _count_of(optimizer), seed, position)
+        _, metrics = _loss_and_metrics(loss_fn, supplied, model, *batch)
     return _loggable(metrics)
 
 
@@ -68,7 +96,7 @@ def prediction_step(
         return jax.tree.map(jnp.copy, call(model, *batch))
 
 
-def wanted_keywords(loss_fn: Loss) -> list[str]:
+def _wanted_keywords(loss_fn: Loss) -> list[str]:
     """Which of `key` and `step` a loss asks for."""
     try:
         parameters = inspect.signature(loss_fn).parameters.values()
@@ -78,14 +106,17 @@ def wanted_keywords(loss_fn: Loss) -> list[str]:
     return [name for name in required if name in ("key", "step")]
 
 
-def _supplied(
-    loss_fn: Loss, optimizer: Optimizer | None, seed: jax.Array, position: jax.Array | None
-) -> Keywords:
+def _count_of(optimizer: Optimizer | None) -> jax.Array:
+    if optimizer is None:
+        return jnp.int32(0)
+    return clock_of(optimizer).get_raw_value()
+
+
+def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
     """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
-    wanted = wanted_keywords(loss_fn)
+    wanted = _wanted_keywords(loss_fn)
     if not wanted:
         return {}
-    count = jnp.int32(0) if optimizer is None else clock_of(optimizer).get_raw_value()
     root = jax.random.wrap_key_data(seed, impl="threefry2x32")
     if position is None:
         key = jax.random.fold_in(jax.random.fold_in(root, 0), count)

@@ -1,0 +1,63 @@
+"""`Callbacks`: calls a run's callbacks, with the stoppers last."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import jax
+import numpy as np
+
+from layerseq.graph.encoder import Mode
+from layerseq.graph.graph import Graph
+from layerseq.training.run.log import Log
+from layerseq.training.run.schedule import Callback
+from layerseq.training.run.snapshot import Snapshot
+from layerseq.training.run.stopping import EarlyStopping, Offer
+from layerseq.training.trainer.member import Member
+
+
+class Callbacks:
+    """The callbacks of one run. Its `stoppers` include those that another callback may call."""
+
+    def __init__(self, callbacks: Sequence[Callback]):
+        self.listed_stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
+        self.others: list[Callback] = [call for call in callbacks if not isinstance(call, EarlyStopping)]
+        self.stoppers = list(self.listed_stoppers)
+        for node in Graph(self.others, Mode.OUTSIDE, skip_data=True).nodes:
+            # `isinstance` would run the code of a proxy.
+            if issubclass(type(node), EarlyStopping) and not any(node is known for known in self.stoppers):
+                self.stoppers.append(cast(EarlyStopping, node))
+
+    def begin(self) -> None:
+        """Makes the stoppers forget their last run."""
+        for stopper in self.stoppers:
+            stopper._ledger.standings.clear()
+
+    def call(self, count: int, log: Log, validated: Snapshot | None, may_lack: bool) -> bool:
+        """Calls every callback for one member, and tells whether one returned True."""
+        model = log.member.model
+        try:
+            for stopper in self.stoppers:
+                assert validated is not None
+                stopper._ledger.offers[id(model)] = Offer(validated, may_lack)
+            in_order: list[Callback] = [*self.others, *self.listed_stoppers]
+            results = [callback(count, model, log.history()) for callback in in_order]
+        finally:
+            for stopper in self.stoppers:
+                stopper._ledger.offers.clear()
+        return any(map(_is_true, results))
+
+    def restore_best(self, members: Sequence[Member]) -> None:
+        """Gives each member its best state. Of several stoppers, the last decides."""
+        for stopper in self.stoppers:
+            for member in members:
+                standing = stopper._ledger.standings.get(id(member.model))
+                if stopper.restore_best and standing and standing.snapshot:
+                    stopper.restore(member.model)
+
+
+def _is_true(result: object) -> bool:
+    """Only a Boolean stops a run: a logger's last expression may give anything."""
+    if not isinstance(result, bool | np.bool_ | jax.Array):
+        return False
+    flags = np.asarray(result)
+    return flags.dtype == bool and bool(flags.all())

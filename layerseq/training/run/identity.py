@@ -1,0 +1,189 @@
+"""What makes a run the same run, as far as that can be observed.
+
+All of it is compared within a tolerance, so that a run may move to another machine or version of JAX.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from layerseq import paths
+from layerseq.arrays import Array
+from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.optim.clock import updates_made
+from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.settings import Signature
+from layerseq.paths import Keywords
+from layerseq.training.data.chunks import Chunk
+from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
+from layerseq.training.trainer.evaluator import Evaluator
+from layerseq.training.trainer.member import Member
+from layerseq.training.trainer.model_arrays import ModelArrays
+from layerseq.training.trainer.placement import Placement, put
+from layerseq.training.trainer.steps import probe_step
+from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import Equation
+from layerseq.upstream.optax import is_uniform, keywords
+
+_SAMPLED_WEIGHTS = 1 << 14  # of each array
+
+
+class Portrait(NamedTuple):
+    """What a user may have set in a model and its optimizer, and loading a file would overwrite."""
+
+    weights: list[Sketch]
+    frozen: list[str]
+    hyperparams: list[Sketch]
+
+    @classmethod
+    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "Portrait":
+        found = Parameters(model, (nnx.Param, optimizer.wrt))
+        return cls(
+            weights=[sketch_of(_readable(value), _SAMPLED_WEIGHTS) for value in found.values()],
+            frozen=frozen_paths(model),
+            hyperparams=[sketch_of(_readable(value), 1) for value in optimizer.hyperparams.values()],
+        )
+
+    @classmethod
+    def from_json(cls, items: Sequence[list[Any]]) -> "Portrait":
+        weights, frozen, hyperparams = items
+        return cls(from_json(weights), frozen, from_json(hyperparams))
+
+    def difference(self, known: Sequence["Portrait"]) -> str | None:
+        """In words, what keeps this from being one of the known ones; None if it is one."""
+        alike = [other for other in known if all_match(self.weights, other.weights)]
+        if not alike:
+            return "the model holds neither the run's first weights nor the file's"
+        frozen_alike = [other for other in alike if other.frozen == self.frozen]
+        if not frozen_alike:
+            return frozen_difference(self.frozen, alike[0].frozen)
+        if not any(all_match(self.hyperparams, other.hyperparams) for other in frozen_alike):
+            return "the optimizer has other hyperparameters, such as its learning rate"
+        return None
+
+
+def frozen_paths(model: nnx.Module) -> list[str]:
+    """The paths of a model's frozen parameters."""
+    parameters = [(parts, node) for parts, node in paths.walk(model) if isinstance(node, nnx.Param)]
+    return [paths.join(parts) for parts, node in parameters if is_frozen(node)]
+
+
+def frozen_difference(ours: list[str], theirs: list[str]) -> str:
+    """In words, how the frozen set of this call differs from that of the saved run."""
+    path = min(set(ours) ^ set(theirs))
+    if path in ours:
+        return f"'{path}' is frozen now, and was not in that run"
+    return f"'{path}' was frozen in that run, and is not now"
+
+
+def _readable(array: jax.Array) -> Array:
+    """An array that may be split over processes, whole."""
+    if array.is_fully_addressable:
+        return array
+    assert isinstance(array.sharding, NamedSharding)
+    return put(array, NamedSharding(array.sharding.mesh, PartitionSpec())).addressable_data(0)
+
+
+# The loss.
+
+_LOSS_TOLERANCE = 1e-4
+_NARROW_LOSS_TOLERANCE = 2e-2  # where it is computed in 16 bits
+_LOSS_FLOOR = 1e-6  # of the first loss: one that has all but vanished consists of rounding errors
+
+
+def sketch_of_loss(member: Member, placement: Placement, example: Chunk, first_loss: float) -> Sketch:
+    """The member's training loss on one batch. Nothing changes."""
+    assert member.optimizer is not None
+    example = example._replace(first=updates_made(member.optimizer))
+    arrays = ModelArrays(dataclasses.replace(member, optimizer=None, stopped=False), placement, holds=False)
+    ready = arrays.ready(probe_step, example.abstract_batch())
+    ready.traced.take_back()
+    is_narrow = jaxprs.contains(ready.trace.program.jaxpr, _is_narrow)
+    (metrics,) = next(Evaluator(arrays, probe_step).run(example))
+    sketch = sketch_of(metrics["loss"], 1)
+    tolerance = _NARROW_LOSS_TOLERANCE if is_narrow else _LOSS_TOLERANCE
+    slack = tolerance * max(map(abs, sketch.sums)) + _LOSS_FLOOR * abs(first_loss)
+    return sketch._replace(slack=slack)
+
+
+def _is_narrow(equation: Equation) -> bool:
+    dtypes = [getattr(atom.aval, "dtype", np.dtype(bool)) for atom in equation.outvars]
+    return any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
+
+
+# The optimizer's settings.
+
+# Each trial's step count, and the size of its gradient and of its weights. The counts find a schedule; tiny
+# gradients show an epsilon, large ones clipping, and large weights a decay.
+_TRIALS = (
+    (0, 1e-7, 1e-7),
+    (5, 1e-7, 1e-7),
+    (11, 1.0, 1.0),
+    (37, 1e3, 1.0),
+    (113, 1.0, 1e4),
+    (547, 1.0, 1.0),
+    (2_713, 1.0, 1.0),
+    (13_577, 1.0, 1.0),
+    (67_891, 1.0, 1.0),
+    (339_461, 1.0, 1.0),
+)
+_UPDATE_TOLERANCE = 1e-3  # Adam's first bias corrections magnify the last bit of a power a thousand times.
+
+
+def sketches_of_updates(tx: optax.GradientTransformation, signature: Signature) -> list[Sketch]:
+    """What a transformation makes of some fixed gradients, for small parameters with these paths."""
+    shapes = {
+        path: shape for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True)
+    }
+    small = {path: tuple(min(size, 2) for size in shape) for path, shape in shapes.items()}
+    if is_uniform(tx):
+        small = {"": (2, 2)}
+    with jax.debug_nans(False), jax.debug_infs(False), jax.default_matmul_precision("highest"):
+        try:
+            updates = _trial_updates(tx, small)
+        except (TypeError, ValueError):  # It holds arrays of the parameters' own shapes, such as masks.
+            updates = _trial_updates(tx, shapes)
+    sketches = [sketch_of(update, _SAMPLED_WEIGHTS, _UPDATE_TOLERANCE) for update in updates]
+    floor = 1e-4 * max(sketch.slack for sketch in sketches)  # for a schedule that has all but ended
+    return [sketch._replace(slack=sketch.slack + floor) for sketch in sketches]
+
+
+def _trial_updates(tx: optax.GradientTransformation, shapes: dict[str, tuple[int, ...]]) -> list[np.ndarray]:
+    state = tx.init(_waves(shapes, 1.0, 0))
+    updates = []
+    for number, (count, gradient_size, weight_size) in enumerate(_TRIALS):
+        gradients = _waves(shapes, gradient_size, number + 1)
+        offered: Keywords = {"value": jnp.ones(()), "grad": gradients, "value_fn": _bowl}
+        extra = {name: offered[name] for name in keywords(tx)}
+        update, state = tx.update(gradients, _at_count(state, count), _waves(shapes, weight_size, 0), **extra)
+        updates.append(np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(update))]))
+    return updates
+
+
+def _waves(shapes: dict[str, tuple[int, ...]], size: float, phase: int) -> dict[str, jax.Array]:
+    arrays = {}
+    for number, (path, shape) in enumerate(shapes.items()):
+        angles = np.arange(1, np.prod(shape, dtype=int) + 1).reshape(shape) ** 2 + number + phase
+        arrays[path] = np.asarray(size * (0.5 + np.sin(angles)), np.float32)
+    return jax.device_put(arrays)
+
+
+def _bowl(parameters: dict[str, jax.Array]) -> jax.Array:
+    """A loss for a line search."""
+    return jnp.asarray(sum(jnp.sum(array**2) for array in parameters.values()))
+
+
+def _at_count(state: optax.OptState, count: int) -> optax.OptState:
+    def replaced(where: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        if where and paths.key_part(where[-1]) == "count":
+            return jax.device_put(np.full(np.shape(leaf), count, jnp.result_type(leaf)))
+        return leaf
+
+    return jax.tree.map_with_path(replaced, state)

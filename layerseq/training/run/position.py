@@ -1,0 +1,80 @@
+"""Where in its data a run begins, and where it leaves the optimizer's bookmark for the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from layerseq.optim.clock import updates_made
+from layerseq.optim.fields import bookmark_of
+from layerseq.optim.optimizer import Optimizer
+from layerseq.training.data.chunks import Source
+from layerseq.training.data.iterables import Batches
+from layerseq.training.run.trail import Trail
+
+
+class Origin(NamedTuple):
+    """The first batch of a run: how many the optimizer had before it, and where it lies in the data."""
+
+    batches: int = 0
+    epoch: int = 0
+    place: int = 0  # in that epoch
+
+
+class Reader(NamedTuple):
+    """An iterable as a run has left it."""
+
+    source: Batches
+    batches: int  # how many its optimizer has had
+    trail: Trail | None
+
+
+def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> Origin:
+    """Where a new run begins, so that it goes on as one longer call would."""
+    count = max(updates_made(optimizer) + bookmark_of(optimizer).offset for optimizer in optimizers)
+    reader = reader_of(source, optimizers)
+    if isinstance(source, Batches) and source.is_iterator:
+        return Origin(count)
+    if reader is not None and reader.batches == count and not by_epochs:
+        return Origin(count, reader.source.epoch, reader.source.index)
+    if not source.steps:
+        return Origin(count)
+    epoch, index = divmod(count, source.steps)
+    is_same_data = all(bookmark_of(optimizer).epoch_length == source.steps for optimizer in optimizers)
+    if by_epochs and index and not (is_same_data and source.is_indexed):
+        # An epoch of other data is a whole pass, wherever the count has come to.
+        return Origin((epoch + 1) * source.steps, epoch + 1, 0)
+    return Origin(count, epoch, index)
+
+
+def reader_of(source: Source, optimizers: Sequence[Optimizer]) -> Reader | None:
+    """How the optimizers' last run left this very iterable, if it did."""
+    reader = bookmark_of(optimizers[0]).reader
+    if isinstance(reader, Reader) and isinstance(source, Batches) and reader.source.given is source.given:
+        return reader
+    return None
+
+
+def go_to(origin: Origin, source: Source, optimizers: Sequence[Optimizer]) -> None:
+    """Puts the source at the run's first batch."""
+    source.seek(origin.epoch, origin.place, 0)
+    reader = reader_of(source, optimizers)
+    if reader is None or not isinstance(source, Batches):
+        return
+    stands_there = (reader.batches, reader.source.epoch, reader.source.index) == origin
+    if stands_there or source.is_iterator:
+        source.take_over(reader.source)
+
+
+def leave_bookmark(optimizer: Optimizer, source: Source, count: int) -> None:
+    """Notes that the optimizer's next batch is the one after so many."""
+    bookmark = bookmark_of(optimizer)
+    bookmark.offset = count - updates_made(optimizer)
+    bookmark.epoch_length = source.steps or 0
+
+
+def leave_reader(optimizer: Optimizer, source: Source, origin: Origin, trail: Trail | None) -> None:
+    """Lets the optimizer keep an iterable that cannot be put back where it is now."""
+    bookmark = bookmark_of(optimizer)
+    bookmark.reader = None
+    if isinstance(source, Batches) and (source.is_left_open or trail is not None):
+        source.on_batch = None
+        bookmark.reader = Reader(source, origin.batches + source.done, trail)

@@ -1,0 +1,60 @@
+"""`Snapshot`: a model and its optimizer at one moment, structure and all."""
+
+import contextlib
+from collections.abc import Iterator
+
+from flax import nnx
+
+from layerseq.arrays import require_not_held
+from layerseq.graph.graph import Graph
+from layerseq.graph.specs import nodes_in
+from layerseq.optim.fields import bookmark_of
+from layerseq.optim.optimizer import Optimizer
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.tracker import LOCK
+
+
+class Snapshot:
+    """What each module and Variable holds. Arrays never change, so it copies none."""
+
+    def __init__(self, model: nnx.Module, optimizer: Optimizer | None):
+        self._model = model
+        self._optimizer = optimizer
+        with LOCK:
+            graph = Graph((model, optimizer), skip_data=True)
+        require_not_held(graph.leaves)
+        numbers = graph.state_under(list(nodes_in([graph.root])))
+        self._entries = [(graph.kinds[n], graph.nodes[n], graph.contents[n]) for n in numbers]
+        modules = [node for _, node, _ in self._entries if isinstance(node, nnx.Pytree)]
+        self._orders = [(module, list(vars(module))) for module in modules]
+        self._offset = 0 if optimizer is None else bookmark_of(optimizer).offset
+
+    def is_current(self) -> bool:
+        """Whether the objects still hold just this."""
+        return all(kind.read(node).is_same(contents) for kind, node, contents in self._entries)
+
+    def restore(self) -> None:
+        """Puts it all back into the very objects, so that the user's references to layers stay good."""
+        with LOCK, uninterrupted():
+            for kind, node, contents in self._entries:
+                kind.write(node, contents)
+            for module, order in self._orders:  # A module may go through `vars(self)`.
+                attributes = vars(module)
+                for name in order:
+                    attributes[name] = attributes.pop(name)
+            if self._optimizer is not None:
+                bookmark_of(self._optimizer).offset = self._offset
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Restores it for the time of the block."""
+        if self.is_current():
+            yield
+            return
+        present = Snapshot(self._model, self._optimizer)
+        with uninterrupted():  # Ctrl-C must not leave the model in the past.
+            try:
+                self.restore()
+                yield
+            finally:
+                present.restore()

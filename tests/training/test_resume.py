@@ -1,0 +1,269 @@
+"""A resumed run equals an unbroken one, or is refused."""
+
+import itertools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import layerseq as ls
+from tests.helpers import arrays, assert_same_bits, inputs
+from tests.training.totals import SGD, Loader, Stream, Total, adding, interrupting, numbered
+
+X = inputs(8, 4)
+Y = np.sin(X)
+
+
+def error(model, x, y):
+    return jnp.mean((model(x) - y) ** 2)
+
+
+def network(seed=0, frozen=False):
+    model = ls.mlp([4, 4, 4], dropout=0.1, rngs=nnx.Rngs(seed))
+    if frozen:
+        ls.freeze(model[0])
+    return model
+
+
+def adamw(rate=0.01, length=1000, clip=1.0, **options):
+    rates = optax.cosine_decay_schedule(rate, length)
+    return optax.chain(optax.clip_by_global_norm(clip), optax.adamw(rates, **options))
+
+
+def fit(path, model=None, loss_fn=error, data=(X, Y), tx=None, epochs=4, **options):
+    options = {"batch_size": 4, "validation": (X, Y), **options}
+    return ls.fit(model or network(), loss_fn, data, tx or adamw(), epochs=epochs, checkpoint=path, **options)
+
+
+@pytest.fixture(scope="module")
+def half(tmp_path_factory):
+    path = tmp_path_factory.mktemp("half") / "run"
+    fit(path, epochs=2)
+    return path.read_bytes()
+
+
+@pytest.fixture
+def path(half, tmp_path):
+    (tmp_path / "run").write_bytes(half)
+    return tmp_path / "run"
+
+
+OTHERS = {
+    "targets": (lambda: {"data": (X, -Y)}, "trained on other data"),
+    "one number": (lambda: {"data": (X, np.where(Y.max() == Y, 0, Y))}, "trained on other data"),
+    "order": (lambda: {"data": (X[::-1], Y[::-1])}, "trained on other data"),
+    "validation": (lambda: {"validation": (X, -Y)}, "validated on other data"),
+    "batch size": (lambda: {"batch_size": 2}, "'batch_size': 2"),
+    "loss": (lambda: {"loss_fn": lambda *arguments: 1.01 * error(*arguments)}, "loss has another value"),
+    "rate": (lambda: {"tx": adamw(0.011)}, "other settings"),
+    "schedule": (lambda: {"tx": adamw(length=2000)}, "other settings"),
+    "clipping": (lambda: {"tx": adamw(clip=2.0)}, "other settings"),
+    "decay": (lambda: {"tx": adamw(weight_decay=2e-4)}, "other settings"),
+    "b2": (lambda: {"tx": adamw(b2=0.99)}, "other settings"),
+    "eps": (lambda: {"tx": adamw(eps=1e-7)}, "other settings"),
+    "weights": (lambda: {"model": network(1)}, "neither the run's first weights nor the file's"),
+    "frozen": (lambda: {"model": network(frozen=True)}, "'0/bias' is frozen now"),
+}
+
+
+@pytest.mark.parametrize("other", OTHERS)
+@pytest.mark.parametrize("epochs", [2, 4], ids=["finished", "longer"])
+def test_another_runs_file_is_refused_and_nothing_changes(other, epochs, path, half):
+    make, message = OTHERS[other]
+    options = {"model": network(), **make()}
+    before = arrays(options["model"])
+    with pytest.raises(ls.CheckpointError, match=f'{message}.*resume="never".*resume="anyway"'):
+        fit(path, epochs=epochs, **options)
+    assert_same_bits(arrays(options["model"]), before)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (half, ["run"])
+
+
+def test_the_same_run_resumes_from_new_functions_rounded_data_and_the_files_own_model(path):
+    whole = fit(None)
+    nudged = np.nextafter(X, np.float32(9)).astype(np.float64)
+    history = fit(path, loss_fn=lambda m, x, y: optax.l2_loss(m(x), y).mean() * 2, data=(nudged, Y), epochs=3)
+    np.testing.assert_allclose(history["loss"], whole["loss"][:6], rtol=1e-5)
+    loaded = ls.load(path, tx=adamw())
+    np.testing.assert_allclose(
+        fit(path, loaded["model"], tx=loaded["optimizer"])["loss"], whole["loss"], 1e-5
+    )
+
+
+def test_anyway_takes_the_files_state_and_never_starts_afresh(path):
+    saved = ls.load(path, tx=adamw())["model"]
+    options = {"tx": adamw(0.0), "data": (X[:6], -Y[:6]), "batch_size": 2}
+    model = network(1)
+    assert len(fit(path, model, resume="anyway", epochs=3, **options)["loss"]) == 4 + 3
+    assert_same_bits(ls.parameters(model), ls.parameters(saved))
+    assert len(fit(path, network(1), **options)["loss"]) == 4 + 6  # It is this script's run now.
+    assert_same_bits(dict(fit(path, network(2), resume="never")), dict(fit(None, network(2))))
+
+
+def test_a_live_optimizer_that_is_ahead_or_has_a_new_rate_is_refused(tmp_path):
+    model, path = network(), tmp_path / "run"
+    optimizer = ls.Optimizer(model, optax.inject_hyperparams(optax.sgd)(0.1))
+    fit(path, model, tx=optimizer, epochs=1)
+    fit(path, model, tx=optimizer, epochs=2)
+    optimizer.hyperparams["learning_rate"] = 0.01
+    with pytest.raises(ls.CheckpointError, match="other hyperparameters"):
+        fit(path, model, tx=optimizer)
+    fit(None, model, tx=optimizer, epochs=1)
+    before = arrays(model), arrays(optimizer)
+    with pytest.raises(ls.CheckpointError, match="made 6 steps, and the file's only 4"):
+        fit(path, model, tx=optimizer)
+    assert_same_bits((arrays(model), arrays(optimizer)), before)
+
+
+def test_a_mask_by_path_counts_among_the_settings(tmp_path):
+    decayed = lambda name: optax.adamw(0.01, mask=lambda tree: {p: name in p for p in tree})  # noqa: E731
+    for epochs in (1, 2):
+        fit(tmp_path / "run", tx=decayed("kernel"), epochs=epochs)
+    with pytest.raises(ls.CheckpointError, match="other settings"):
+        fit(tmp_path / "run", tx=decayed("0/"))
+
+
+def test_a_path_that_another_run_is_using_is_refused(tmp_path):
+    def meanwhile(*_):
+        with pytest.raises(ls.CheckpointError, match="another run is using"):
+            fit(tmp_path / "run", resume="never")
+        return True
+
+    assert len(fit(tmp_path / "run", callbacks=[meanwhile])["loss"]) == 2
+
+
+STREAMS = {
+    "generator": lambda: iter(numbered(range(99))),
+    "loader": lambda: Loader(3, seed=0),
+    "stream": lambda: Stream(3, seed=0),
+    "list": lambda: numbered(range(3)),
+}
+
+
+def seen(data, path, steps=11, model=None, optimizer=SGD, **options):
+    history = ls.fit(model or Total(), adding, data, optimizer, steps=steps, checkpoint=path, **options)
+    return history["x"].tolist(), history.validated
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.parametrize("first", [3, 7])
+@pytest.mark.parametrize("is_live", [False, True])
+def test_an_iterable_goes_on_where_it_was(kind, first, is_live, tmp_path):
+    data, model = STREAMS[kind](), Total()
+    live = {"model": model, "optimizer": ls.Optimizer(model, SGD), "prefetch": 2}
+    seen(data, tmp_path / "run", first, **live)
+    resumed = seen(data, tmp_path / "run", **live) if is_live else seen(STREAMS[kind](), tmp_path / "run")
+    assert resumed == seen(STREAMS[kind](), None)
+
+
+def test_a_stream_with_other_batches_is_refused_or_goes_on_anyway_from_where_it_is(tmp_path):
+    path = tmp_path / "run"
+    seen(iter(numbered(range(9))), path, 4)
+    for numbers, message in [(range(4, 9), "batch 0"), ([0, 1, 2, 9, 4], "batch 3"), ([0], "ran out")]:
+        with pytest.raises(ls.CheckpointError, match=message):
+            seen(iter(numbered(numbers)), path)
+    assert seen(iter(numbered(range(4, 9))), path, 6, resume="anyway")[0] == list(range(6))
+
+
+def test_a_seeded_data_loader_resumes_and_an_unseeded_one_is_refused(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def run(name, epochs, seed):
+        generator = torch.Generator().manual_seed(seed)
+        rows = torch.utils.data.TensorDataset(torch.arange(12.0) ** 2)
+        loader = torch.utils.data.DataLoader(rows, 3, shuffle=True, generator=generator)
+        return seen(loader, tmp_path / name, None, epochs=epochs)
+
+    run("a", 2, seed=0)
+    with pytest.raises(ls.CheckpointError, match="manual_seed"):
+        run("a", 4, seed=1)
+    assert run("a", 4, seed=0) == run("b", 4, seed=0)
+
+
+def failing_after(count):
+    yield from numbered(range(count))
+    raise KeyboardInterrupt
+
+
+def test_a_run_without_pauses_is_saved_on_the_way_out(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        seen(failing_after(5), tmp_path / "run")
+    assert ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...] == sum(range(5))
+    assert seen(iter(numbered(range(99))), tmp_path / "run")[0] == list(range(11))
+
+
+def test_a_long_run_is_saved_between_pauses(tmp_path, monkeypatch):
+    monkeypatch.setattr("layerseq.training.run.saving._MOST_SECONDS_UNSAVED", 0)
+    weights = []
+
+    def batches():
+        for number in itertools.count(1):
+            yield from numbered([number])
+            weights.append(ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...])
+
+    seen(batches(), tmp_path / "run", 4)
+    assert weights == [1, 3, 6]
+
+
+def test_a_failure_to_save_on_the_way_out_does_not_hide_the_error(tmp_path):
+    def batches():
+        yield from numbered(range(2))
+        (tmp_path / "run").mkdir()
+        raise KeyError
+
+    with pytest.raises(KeyError) as raised:
+        seen(batches(), tmp_path / "run")
+    assert "could not be saved" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize("kind", ["loader", "stream", "list"])
+@pytest.mark.parametrize("at", [1, 2])
+def test_a_pause_that_was_cut_short_comes_again_and_only_once(kind, at, tmp_path):
+    def double(epoch, model, history):
+        model.weight[...] *= 2
+
+    def run(path, *more):
+        options = {"epochs": 3, "validation": numbered([1]), "callbacks": [double, *more]}
+        return *seen(STREAMS[kind](), path, None, model := Total(), **options), model.weight[...]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "run", interrupting(at))
+    assert run(tmp_path / "run") == run(None)
+
+
+def test_sequential_members_that_were_interrupted_apart_catch_up(tmp_path, monkeypatch):
+    def run(path):
+        models, options = [Total(), Total()], {"method": "sequential", "batch_size": 1, "checkpoint": path}
+        histories = ls.fit_ensemble(models, adding, (np.arange(6.0),), SGD, epochs=2, **options)
+        return [(h["x"].tolist(), model.weight[...]) for h, model in zip(histories, models, strict=True)]
+
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("layerseq.training.run.progress.Progress.advance", interrupt)
+        with pytest.raises(KeyboardInterrupt) as raised:
+            run(tmp_path / "run")
+    ahead, behind = (len(history["loss"]) for history in raised.value.history)
+    assert ahead > behind
+    assert run(tmp_path / "run") == run(None)
+
+
+def test_a_second_stage_with_its_own_file_resumes_in_mid_epoch(tmp_path):
+    def script(folder, steps):
+        model, data = Total(), Loader(3, seed=0)
+        live = {"model": model, "optimizer": ls.Optimizer(model, SGD)}
+        return seen(data, folder / "a", 4, **live), seen(data, folder / "b", steps, **live), model.weight[...]
+
+    script(tmp_path / "broken", 3)
+    assert script(tmp_path / "broken", 7) == script(tmp_path / "whole", 7)
+
+
+def test_a_run_moves_to_a_mesh_and_another_run_is_refused_there(path):
+    options = {"mesh": jax.make_mesh((2,), ("data",)), "shard": "fsdp"}
+    with pytest.raises(ls.CheckpointError, match="loss has another value"):
+        fit(path, loss_fn=lambda *arguments: 2 * error(*arguments), **options)
+    np.testing.assert_allclose(fit(path, **options)["loss"], fit(None)["loss"], rtol=1e-5)

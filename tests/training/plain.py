@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-TX = optax.adamw(optax.linear_schedule(0.3, 0.1, 20), eps=1e-2, weight_decay=0.1)
+# Optax's own schedules compute in 32 bits.
+TX = optax.adamw(lambda count: 0.3 / (1 + 0.1 * count.astype(float)), eps=1e-2, weight_decay=0.1)
 MOMENTUM = 0.5  # of the running statistics
 
 

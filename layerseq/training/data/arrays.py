@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from layerseq.arrays import Array, describe, is_key
+from layerseq.arrays import Array
 from layerseq.errors import BadValueError
 from layerseq.graph import kinds
 from layerseq.graph.graph import Graph
@@ -48,7 +47,7 @@ class Arrays(Source):
 
         def convert(value: object) -> Array:
             self._given.append(value)
-            return _column(value, name, stream)
+            return conversion.column_of(value, name, stream)
 
         converted = conversion.map_leaves(convert, data, lambda node: isinstance(node, list))
         self._spec, self._objects, self._leaves = encode_batch(converted)
@@ -194,24 +193,6 @@ class Arrays(Source):
         padded = np.empty((len(rows), *narrowed.shape[1:]), narrowed.dtype)
         padded[:steps] = narrowed
         return padded
-
-
-def _column(value: object, name: str, stream: bool) -> Array:
-    """One of the user's arrays, in a form that batches can be cut from."""
-    try:
-        array = conversion.as_array(np.asarray(value) if isinstance(value, list) else value, name)
-    except ValueError as error:
-        raise BadValueError(f"{name} has a list that is no rectangular array: {error}") from None
-    if not np.ndim(array):
-        raise BadValueError(f"{name} has {describe(value)}, with no axis of examples to cut batches from.")
-    if not isinstance(array, np.memmap):  # A file is checked batch by batch, as it is read.
-        conversion.require_fitting(array, name)
-    if isinstance(array, np.ndarray) or is_key(array):
-        return array
-    is_free = isinstance(array, jax.Array) and array.sharding.num_devices == 1 and not array.committed
-    if is_free and not stream:
-        return array
-    return np.asarray(array)
 
 
 def _common_length(leaves: list[Array], name: str) -> int:

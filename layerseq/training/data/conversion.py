@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Array, PyTree
+from layerseq.arrays import Array, PyTree, describe, is_key
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.graph import batches
 from layerseq.packages import package_of
@@ -53,6 +53,24 @@ def as_array(value: Any, name: str) -> Any:
             f"{name} has an array of dtype {array.dtype}. JAX takes numbers and Booleans only."
         )
     return array
+
+
+def column_of(value: object, name: str, stream: bool) -> Array:
+    """One of the user's arrays, in a form that batches can be cut from."""
+    try:
+        array = as_array(np.asarray(value) if isinstance(value, list) else value, name)
+    except ValueError as error:
+        raise BadValueError(f"{name} has a list that is no rectangular array: {error}") from None
+    if not np.ndim(array):
+        raise BadValueError(f"{name} has {describe(value)}, with no axis of examples to cut batches from.")
+    if not isinstance(array, np.memmap):  # A file is checked batch by batch, as it is read.
+        require_fitting(array, name)
+    if isinstance(array, np.ndarray) or is_key(array):
+        return array
+    is_free = isinstance(array, jax.Array) and array.sharding.num_devices == 1 and not array.committed
+    if is_free and not stream:
+        return array
+    return np.asarray(array)
 
 
 def _from_table(table: Any, name: str) -> np.ndarray:

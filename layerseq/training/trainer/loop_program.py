@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from layerseq.arrays import Leaf, Spread, on_device
+from layerseq.training.trainer.persistence import overwritten
 from layerseq.training.trainer.recompute import with_tail
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
@@ -16,7 +17,7 @@ from layerseq.upstream.xla import compiler_options
 _ARRAYS_PER_CHECK = 6
 
 # When to test that the state is finite: at the end, from a state that is kept; before each step overwrites a
-# donated state; or never.
+# donated state; or never. With "end", the state that could hide an infinity is tested after each step too.
 Check = Literal["end", "step", None]
 
 
@@ -63,6 +64,7 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
     It takes the steps from `span[0]` up to `span[1]`, of which the first is the run's batch `span[2]`. Step i
     gets `data[rows[i]]`, or `data[i]` if `rows` is None.
     """
+    watched = overwritten(jaxpr, options.changed) if options.check == "end" else []
 
     def run(
         changing: list[jax.Array],
@@ -77,7 +79,7 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
 
         def body(state: LoopState) -> LoopState:
             batch = [_batch(leaf, rows, start + state.steps) for leaf in data]
-            step = functools.partial(_step, jaxpr, options, [position + state.steps, *batch])
+            step = functools.partial(_step, jaxpr, options, watched, [position + state.steps, *batch])
             arrays, results, finite = _for_members(step, jaxpr, options)(
                 state.arrays, fixed, seeds, state.finite
             )
@@ -114,6 +116,7 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
 def _step(
     jaxpr: Jaxpr,
     options: LoopOptions,
+    watched: list[int],
     shared: list[jax.Array],
     changing: list[jax.Array],
     fixed: list[jax.Array],
@@ -128,6 +131,9 @@ def _step(
     count = len(changing)
     if options.check != "step":
         outputs = jaxprs.evaluate(jaxpr, inputs)
+        if watched:
+            new, old = [outputs[number] for number in watched], [changing[number] for number in watched]
+            alive = alive & is_finite(new, old, loss=outputs[count])
         return outputs[:count], outputs[count:], alive
     outputs, recompute = with_tail(jaxpr, inputs, count)
     is_kept = alive & is_finite(outputs[:count], changing, loss=outputs[count])

@@ -1,6 +1,6 @@
 """Turns the arrays that people have into the arrays that JAX takes, or says why it cannot."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from layerseq.arrays import Array, PyTree, describe, is_key
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.graph import batches
 from layerseq.packages import package_of
+from layerseq.training.data import precision
 
 _ALIGNMENT = 64
 
@@ -52,13 +53,56 @@ def as_array(value: Any, name: str) -> Any:
         raise BadTypeError(
             f"{name} has an array of dtype {array.dtype}. JAX takes numbers and Booleans only."
         )
+    labels = labels_of(value)
+    frame = value if labels is not None and hasattr(value, "iloc") else None
+    if array.ndim == 1 and hasattr(value, "iloc") and value.name is not None:
+        labels = (value.name,)
+    precision.require_spread(array, name, labels, frame)
     return array
+
+
+def labels_of(value: Any) -> tuple[Hashable, ...] | None:
+    """The names of the columns, if `value` is a frame of pandas or Polars, or a table of Arrow."""
+    if hasattr(type(value), "column_names") and _is_from(value, "pyarrow"):
+        return tuple(value.column_names)
+    if hasattr(type(value), "columns") and (_is_from(value, "pandas") or _is_from(value, "polars")):
+        return tuple(value.columns)
+    return None
+
+
+def batch_of(arguments: PyTree, name: str) -> PyTree:
+    """A ready batch with its arrays in NumPy. A rectangular list of numbers is an array too."""
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, list):
+            return as_array(value, name)
+        try:
+            array = np.asarray(value)
+        except ValueError:  # It is ragged, and stays a list of lists.
+            array = np.empty(0)
+        if array.size and array.dtype.kind in "biufc":
+            return as_array(array, name)
+        return map_leaves(lambda item: as_array(item, name), value)
+
+    return map_leaves(convert, arguments, lambda node: isinstance(node, list) and _has_only_numbers(node))
+
+
+def _has_only_numbers(items: Sequence[object]) -> bool:
+    for item in items:
+        if isinstance(item, int | float | complex | np.number | np.bool_):
+            continue
+        is_row = isinstance(item, list) or type(item) is tuple
+        if not (is_row and _has_only_numbers(item)):  # type: ignore[arg-type]
+            return False
+    return True
 
 
 def column_of(value: object, name: str, stream: bool) -> Array:
     """One of the user's arrays, in a form that batches can be cut from."""
     try:
         array = as_array(np.asarray(value) if isinstance(value, list) else value, name)
+    except BadValueError:  # Our own, which says more.
+        raise
     except ValueError as error:
         raise BadValueError(f"{name} has a list that is no rectangular array: {error}") from None
     if not np.ndim(array):

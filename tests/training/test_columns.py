@@ -1,0 +1,85 @@
+"""The columns of frames are matched by name."""
+
+import gc
+import weakref
+
+import numpy as np
+import optax
+import pandas
+import pytest
+
+import layerseq as ls
+from tests.helpers import assert_close, assert_same_bits, inputs, linear, square
+
+X = np.asarray(inputs(6, 4))
+FRAME = pandas.DataFrame(X, columns=list("abcd"))
+MIXED = FRAME[list("cadb")]
+OTHER = pandas.DataFrame(X, columns=list("wxyz"))
+
+
+def trained(data, loss=square, model=None, **options):
+    model = model or linear()
+    ls.fit(model, loss, data, optax.sgd(0.1), **options)
+    return model
+
+
+@pytest.mark.parametrize("frame", [FRAME, pandas.DataFrame(X)], ids=["names", "default labels"])
+def test_predict_evaluate_and_a_later_fit_match_by_name(frame):
+    model, mixed = trained((frame,)), frame.iloc[:, [2, 0, 3, 1]]
+    assert_close(ls.predict(model, mixed), model(X))
+    np.testing.assert_allclose(ls.evaluate(model, square, [(mixed,)])["loss"], square(model, X), 1e-5)
+    assert_same_bits(trained((mixed,), model=model), trained((X,), epochs=2))
+
+
+@pytest.mark.parametrize("train", [lambda f: (f,), lambda f: [(f,)], lambda f: iter([(f,)])])
+@pytest.mark.parametrize("validation", [(MIXED,), [(MIXED,)]])
+def test_validation_follows_the_training_data(train, validation):
+    model = linear()
+    history = ls.fit(model, square, train(FRAME), optax.sgd(0.1), validation=validation)
+    assert_same_bits(model, trained([(X,)]))
+    np.testing.assert_allclose(history["val_loss"], [square(model, X)], 1e-5)
+
+
+def test_batches_follow_the_first_and_a_frame_may_leave_its_dict():
+    model = trained([{"x": FRAME}, {"x": MIXED}], lambda model, batch: square(model, batch["x"]))
+    assert_close(model, trained([(X,), (X,)]))
+    assert_close(ls.predict(model, MIXED), model(X))
+
+
+def test_each_member_remembers():
+    models = [linear(0), linear(1)]
+    ls.fit_ensemble(models, square, (FRAME,), optax.sgd(0.1))
+    assert_close(ls.predict(models[1], MIXED), models[1](X))
+    with pytest.raises(ls.BadValueError, match="different orders"):
+        ls.fit_ensemble([models[0], trained((MIXED,))], square, (FRAME,), optax.sgd(0.1))
+
+
+def test_other_columns_are_refused_but_may_be_trained_on():
+    model = trained((FRAME,))
+    with pytest.raises(ls.BadValueError, match=r"Missing: \['d'\]. Unknown: \['e'\]"):
+        ls.predict(model, FRAME.rename(columns={"d": "e"}))
+    with pytest.raises(ls.BadValueError, match=r"Unknown: \['e'\]"):
+        trained((MIXED.rename(columns={"d": "e"}),), model=model)
+    assert_close(ls.predict(model, pandas.DataFrame(X)), model(X))
+    trained((OTHER,), model=model)
+    assert_close(ls.predict(model, OTHER[list("zyxw")]), model(X))
+
+
+def test_a_failed_fit_changes_nothing():
+    model = trained((FRAME,))
+    with pytest.raises(ls.BadValueError, match="Missing"):
+        trained([(OTHER,), (FRAME,)], model=model)
+    with pytest.raises(ls.DivergenceError):
+        trained((OTHER * np.nan,), model=model)
+    assert_close(ls.predict(model, MIXED), trained((X,))(X))
+
+
+def test_the_names_are_not_in_the_file_and_keep_no_model_alive(tmp_path):
+    model = trained((FRAME,))
+    ls.save(tmp_path / "model", model)
+    assert_close(ls.predict(ls.load(tmp_path / "model"), OTHER), model(X))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    gc.collect()  # The first drops the caches that refer to it.
+    assert reference() is None

@@ -27,6 +27,7 @@ from layerseq.training.trainer.member import Member
 from layerseq.training.trainer.model_arrays import Ready
 from layerseq.training.trainer.placement import put
 from layerseq.training.trainer.steps import StepFunction, train_step
+from layerseq.training.trainer.targets import require_matching_targets
 from layerseq.upstream.traces import is_on
 
 # Takes a member's metrics, with a row for each of some steps, and whether the last of those was applied.
@@ -70,6 +71,7 @@ class Trainer:
     def metric_names(self, step: StepFunction, chunk: Chunk) -> list[str]:
         """The names of the metrics that a step gives."""
         ready = self.arrays.ready(step, chunk.abstract_batch())
+        require_matching_targets(self.arrays, step, chunk, ready)
         ready.traced.take_back()
         return list(decode(ready.trace.effects.changes.result, itertools.repeat(0), ()))
 
@@ -86,6 +88,7 @@ class Trainer:
         if is_on("disable_jit"):
             return self._single_step(chunk, start, eagerly=True)
         ready = self.arrays.ready(train_step, chunk.abstract_batch())
+        require_matching_targets(self.arrays, train_step, chunk, ready)
         effects = ready.trace.effects
         if not effects.changes_only_values:
             ready.traced.take_back()

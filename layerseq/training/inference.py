@@ -1,6 +1,7 @@
 """`evaluate` and `predict`."""
 
 import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,12 +9,15 @@ import jax
 import numpy as np
 from flax import nnx
 
+from layerseq import paths
 from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
 from layerseq.errors import BadValueError, UsageError, require_count
 from layerseq.paths import Keywords
+from layerseq.training.data import datasets
 from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.columns import Columns
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
@@ -46,7 +50,7 @@ def evaluate(
     Args:
         model: Any NNX module. State that a call changes goes on from batch to batch, in a copy.
         loss_fn: As for `fit`. Its `step` is 0.
-        data: A tuple or dict of arrays, or an iterable of batches.
+        data: A tuple or dict of arrays, a Hugging Face Dataset, or an iterable of batches.
         batch_size: How many examples of the arrays to take at a time; 256 by default.
         seed: Decides each batch's `key`, as in `fit`'s validation.
         mesh: Splits each batch over these devices.
@@ -60,7 +64,7 @@ def evaluate(
     """
     member = Member(model, None, loss_fn, seed_of(require_count("seed", seed, 0), 0))
     means, weights = Means(), BatchWeights("data")
-    for chunk, metrics in _results(validation_step, member, _source(data, batch_size), mesh, progress):
+    for chunk, metrics in _results(validation_step, member, _source(model, data, batch_size), mesh, progress):
         means.add(metrics, weights.of(chunk.lengths))
     return {name: mean if np.ndim(mean) else mean.item() for name, mean in means.result().items()}
 
@@ -70,6 +74,7 @@ def predict(
     data: Any,
     *,
     batch_size: int | None = None,
+    seed: int | None = None,
     progress: bool | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -80,8 +85,12 @@ def predict(
 
     Args:
         model: A callable NNX module. State that a call changes goes on from batch to batch, in a copy.
-        data: One array, a dict of arrays, or a tuple with one for each positional argument.
+        data: One array, a dict of arrays, or a tuple with one for each positional argument. A Hugging
+            Face Dataset counts as a dict. A frame's columns are matched to those that `fit` last saw.
         batch_size: How many examples to take at a time; 256 by default.
+        seed: Decides what random layers draw if they are on, as with `deterministic=False`. By default they
+            draw anew at each call. If the model's `__call__`, or that of a layer in its containers, has a
+            parameter called `seed`, it gets this value too, unless that is None.
         progress: Whether to show a bar. By default, long work shows one on a terminal and in a notebook.
         **kwargs: Keywords for every call. They are not cut into batches.
 
@@ -91,13 +100,20 @@ def predict(
     Raises:
         BadValueError: If the data is empty, or an output does not have one row for each example.
     """
+    if seed is None:
+        draws = np.random.SeedSequence().generate_state(2)
+    else:
+        draws = seed_of(require_count("seed", seed, 0), 0)
+        if _takes_seed(model):
+            kwargs["seed"] = seed
+    data = datasets.opened(data, "data")
     if not isinstance(data, tuple | Mapping):
         data = (data,)
-    source = _source(data, batch_size)
+    source = _source(model, data, batch_size)
     member = Member(model, None, functools.partial(_call, kwargs), seed_of(0, 0))
     outputs: list[np.ndarray] = []
     filled = 0
-    for chunk, results in _results(prediction_step, member, source, None, progress):
+    for chunk, results in _results(prediction_step, member, source, None, progress, draws):
         leaves, structure = jax.tree.flatten(results)
         if not outputs:
             outputs = [np.empty((source.size or 0, *leaf.shape[2:]), leaf.dtype) for leaf in leaves]
@@ -114,27 +130,41 @@ def predict(
     return jax.tree.unflatten(structure, outputs)
 
 
+def _takes_seed(layer: Any) -> bool:
+    if isinstance(layer, paths.Container) and any(map(_takes_seed, paths.layers_of(layer))):
+        return True
+    try:
+        return "seed" in inspect.signature(layer).parameters
+    except (TypeError, ValueError):  # It is not callable, or is a builtin without a signature.
+        return False
+
+
 def _call(kwargs: Keywords, model: Any, *inputs: Any) -> Any:
     return model(*inputs, **kwargs)
 
 
-def _source(data: Data, batch_size: int | None) -> Source:
+def _source(model: nnx.Module, data: Data, batch_size: int | None) -> Source:
     if is_tracing():
         raise UsageError(
             "evaluate and predict cannot run inside jit or another transform. Call the model there."
         )
     size = _BATCH_SIZE if batch_size is None else require_count("batch_size", batch_size)
-    source = source_of("data", data, size, stream=True)
+    source = source_of("data", data, size, stream=True, columns=Columns([model]))
     if batch_size is not None and not isinstance(source, Arrays):
         raise BadValueError("batch_size cuts arrays, but data has ready batches. Drop batch_size.")
     return source
 
 
 def _results(
-    step: StepFunction, member: Member, source: Source, mesh: jax.sharding.Mesh | None, wanted: bool | None
+    step: StepFunction,
+    member: Member,
+    source: Source,
+    mesh: jax.sharding.Mesh | None,
+    wanted: bool | None,
+    draws: np.ndarray | None = None,
 ) -> Iterator[tuple[Chunk, Any]]:
     require_module(member.model)
-    evaluator = Evaluator(ModelArrays(member, placement_for(mesh, "data"), holds=False), step)
+    evaluator = Evaluator(ModelArrays(member, placement_for(mesh, "data"), holds=False), step, draws)
     progress = Progress(wanted, source.steps, 0, only_if_long=True)
     try:
         for chunk in source.whole():

@@ -12,18 +12,21 @@ from layerseq.packs import storage
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.compiled_loop import CompiledLoop
+from layerseq.training.trainer.draws import new_keys
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.model_arrays import ModelArrays, Ready
-from layerseq.training.trainer.steps import StepFunction
+from layerseq.training.trainer.steps import StepFunction, validation_step
+from layerseq.training.trainer.targets import require_matching_targets
 from layerseq.upstream.traces import is_on
 
 Item = TypeVar("Item")
 
 
 class Evaluator:
-    """One pass of `step` over some data."""
+    """One pass of `step` over some data. With `seed`, the random streams draw by that too."""
 
-    def __init__(self, arrays: MemberArrays, step: StepFunction):
+    def __init__(self, arrays: MemberArrays, step: StepFunction, seed: np.ndarray | None = None):
+        self._seed = seed
         self.members = arrays.members
         self._arrays = arrays
         self._step = step
@@ -43,6 +46,13 @@ class Evaluator:
     def _next_steps(self, chunk: Chunk, start: int) -> tuple[int, list[PyTree]]:
         if not self._copies:
             ready = self._arrays.ready(self._step, chunk.abstract_batch())
+            if self._step is validation_step:
+                require_matching_targets(self._arrays, self._step, chunk, ready)
+            if self._seed is not None:
+                keys = new_keys(ready, self._seed)
+                self._advanced.update(keys)
+                if keys:  # From here on the streams advance by themselves.
+                    self._seed = None
             for number, array in self._advanced.items():
                 ready.arrays[number] = array
             if ready.trace.effects.changes_only_values and not is_on("disable_jit"):

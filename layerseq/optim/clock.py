@@ -28,6 +28,6 @@ def catch_up(optimizer: OptimizerFields) -> None:
             continue
         counts = current_value(variable)
         if jnp.issubdtype(counts.dtype, jnp.integer):
-            most = int(np.max(counts.addressable_data(0), initial=most))
+            most = int(np.asarray(counts.addressable_data(0)).max(initial=most))
     if most > updates_made(optimizer):
         clock_of(optimizer).set_raw_value(jnp.int32(most))

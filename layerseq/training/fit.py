@@ -102,6 +102,7 @@ def fit(
         LayerseqError: For bad input, or a run that would train nothing, before the first step.
     """
     schedule = Schedule(
+        models=[model],
         data=data,
         epochs=epochs,
         steps=steps,
@@ -178,7 +179,9 @@ def fit_ensemble(
     """
     require_choice("method", method, "sequential", "vectorized", "parallel")
     is_spread = mesh is not None or method == "parallel"
+    pairs = _pairs(models, optimizers)
     schedule = Schedule(
+        models=[model for model, _ in pairs],
         data=data,
         epochs=epochs,
         steps=steps,
@@ -204,7 +207,7 @@ def fit_ensemble(
     require_choice("nonfinite", nonfinite, "raise", "skip")
     members = [
         _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack)
-        for number, (model, optimizer) in enumerate(_pairs(models, optimizers))
+        for number, (model, optimizer) in enumerate(pairs)
     ]
     arrays: list[MemberArrays]
     if method == "sequential":

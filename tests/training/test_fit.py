@@ -241,16 +241,17 @@ def test_ctrl_c_in_the_middle_of_a_compiled_call():
     ],
 )
 @pytest.mark.parametrize("accumulate", [1, 4])
-@pytest.mark.filterwarnings("ignore:the run had 2 batches, but accumulate=4")
 def test_a_step_that_is_not_finite_is_not_applied(spoil, cause, accumulate):
-    def run(count):
+    def run(**options):
         model = make()[0]
         optimizer = ls.Optimizer(model, optax.adam(0.01), accumulate=accumulate)
-        data = np.tile(X, (2, 1))[: 4 * count], np.repeat([1.0, 1, 0, 1, 1], 4)[: 4 * count]
+        data = np.tile(X, (2, 1))[:20], np.repeat([1.0, 1, 0, 1, 1], 4)
         loss = lambda m, x, on: spoil(square(m, x), on[0])  # noqa: E731
-        return model, optimizer, lambda: ls.fit(model, loss, data, optimizer, batch_size=4, shuffle=False)
+        options |= {"batch_size": 4, "shuffle": False}
+        return model, optimizer, lambda: ls.fit(model, loss, data, optimizer, **options)
 
-    (model, optimizer, failing), (twin, plain, passing) = run(5), run(2)
+    model, optimizer, failing = run()
+    twin, plain, passing = run(every=2, callbacks=[lambda *_: True])
     with pytest.raises(ls.DivergenceError, match=f"at step 2: .*{cause}") as caught:
         failing()
     assert caught.value.step == 2

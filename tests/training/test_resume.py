@@ -266,4 +266,6 @@ def test_a_run_moves_to_a_mesh_and_another_run_is_refused_there(path):
     options = {"mesh": jax.make_mesh((2,), ("data",)), "shard": "fsdp"}
     with pytest.raises(ls.CheckpointError, match="loss has another value"):
         fit(path, loss_fn=lambda *arguments: 2 * error(*arguments), **options)
+    with jax.set_mesh(options["mesh"]):
+        fit(path, epochs=3, **options)
     np.testing.assert_allclose(fit(path, **options)["loss"], fit(None)["loss"], rtol=1e-5)

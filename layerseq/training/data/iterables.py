@@ -152,7 +152,7 @@ class Batches(Source):
                 "Pass arrays in a tuple, data=(x, y), or yield tuples such as (x,)."
             )
         arguments = (batch,) if isinstance(batch, Mapping) else tuple(batch)
-        arguments = conversion.map_leaves(lambda value: conversion.as_array(value, self._name), arguments)
+        arguments = conversion.batch_of(arguments, self._name)
         spec, objects, leaves = encode_batch(arguments)
         lengths = tuple(conversion.lengths_in(arguments))
         if lengths and not any(lengths):

@@ -204,6 +204,8 @@ class Run:
     def _record(self, member: Member, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
         self._has_trained = True
         self._is_unsaved = True
+        if is_finite or len(metrics["loss"]) > 1:  # A step was applied.
+            self._schedule.columns.remember(member.model)
         self.logs[member].add_steps(metrics, is_finite)
 
     # The pauses.

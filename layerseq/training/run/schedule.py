@@ -8,6 +8,7 @@ from layerseq.checkpoint.api import FilePath
 from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice, require_count
 from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.columns import Columns
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.history import History
 from layerseq.training.run.position import Origin
@@ -24,6 +25,7 @@ class Schedule:
     def __init__(
         self,
         *,
+        models: Iterable[object],
         data: Data,
         epochs: int | None,
         steps: int | None,
@@ -62,10 +64,13 @@ class Schedule:
         self.progress = progress
 
         order_seed = self.seed if shuffle else None
-        self.train = source_of("data", data, batch_size, order_seed, has_mesh, prefetch)
+        self.columns = columns = Columns(models)
+        self.train = source_of("data", data, batch_size, order_seed, has_mesh, prefetch, columns, trains=True)
         self.validation: Source | None = None
         if validation is not None:
-            self.validation = source_of("validation", validation, batch_size, None, has_mesh, prefetch)
+            self.validation = source_of(
+                "validation", validation, batch_size, None, has_mesh, prefetch, columns
+            )
         self.sources = list(filter(None, (self.train, self.validation)))
         if batch_size and not any(isinstance(source, Arrays) for source in self.sources):
             raise BadValueError(

@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from layerseq.arrays import Array
 from layerseq.checkpoint import shards, upgrade
-from layerseq.checkpoint.drafts import draft_folder
+from layerseq.checkpoint.drafts import draft_folder, flush_file, flush_folder
 from layerseq.checkpoint.tensors import JsonObject, as_bytes
 from layerseq.checkpoint.upgrade import FORMAT
 from layerseq.errors import (
@@ -101,8 +101,10 @@ def _replace(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str
         draft.touch()
         mode = (path if path.exists() else draft).stat().st_mode  # safetensors would make it private.
         safetensors.numpy.save_file(tensors, draft, metadata)
+        flush_file(draft)  # Or a power cut could leave the new name on a file without its contents.
         draft.chmod(mode & 0o777)
         draft.replace(path)
+        flush_folder(path.parent)
 
 
 def is_ours(handle: Handle) -> bool:

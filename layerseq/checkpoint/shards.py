@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from layerseq.checkpoint.drafts import flush_file, flush_folder
 from layerseq.checkpoint.tensors import JsonObject
 from layerseq.errors import CheckpointError
 
@@ -32,7 +33,19 @@ def write(path: Path, arrays: dict[str, jax.Array]) -> JsonObject:
     tag = np.asarray(multihost_utils.broadcast_one_to_all(noise), np.uint8).tobytes().hex()
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(_folder(path, tag), {str(i): array for i, array in enumerate(arrays.values())})
+    _flush(_folder(path, tag))
+    wait_for_all("flushed")
     return {"tag": tag, "tensors": list(arrays)}
+
+
+def _flush(folder: Path) -> None:
+    for entry in folder.rglob("*"):
+        if entry.is_dir():
+            flush_folder(entry)
+        else:
+            flush_file(entry)
+    flush_folder(folder)
+    flush_folder(folder.parent)
 
 
 def read(path: Path, record: JsonObject) -> dict[str, np.ndarray]:

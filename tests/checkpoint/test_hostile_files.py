@@ -227,14 +227,14 @@ def test_urls_and_pipes_are_refused(tmp_path, monkeypatch):
 
 
 def test_a_save_at_exit_works_and_removes_what_a_killed_one_left_but_not_a_live_ones(tmp_path):
-    (tmp_path / ".layerseq-killed").mkdir()
-    (tmp_path / ".layerseq-killed" / "draft").touch()
+    killed = tmp_path / f".layerseq-draft-{'0' * 32}"
     with draft_folder(tmp_path) as live:
-        (tmp_path / ".layerseq-killed").mkdir()
+        killed.mkdir()
+        (killed / "draft").touch()
         run_python(
             "-c",
             f"import atexit, numpy, layerseq; atexit.register(layerseq.save, {str(tmp_path / 'file')!r}, "
             "numpy.ones(2))",
         )
-        assert set(os.listdir(tmp_path)) == {"file", live.name}
+        assert set(os.listdir(tmp_path)) == {"file", live.name, f"{live.name}.lock"}
     np.testing.assert_array_equal(ls.load(tmp_path / "file"), [1, 1])

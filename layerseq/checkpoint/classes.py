@@ -1,40 +1,106 @@
-"""Notices that a class of the user's has gained an attribute since its objects were saved."""
+"""Refuses an object whose class has gained an attribute since the save.
 
+Loading calls no constructor, so what a constructor does cannot be observed. A file lists the attribute names
+that it stored to at the save, and the same list is made at the load. An unchanged class gives the same list,
+whichever of its branches run.
+"""
+
+import ast
 import dataclasses
 import dis
+import inspect
+import textwrap
 import types
-import warnings
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 from layerseq import functions
+from layerseq.errors import CheckpointError
 
 
 def assigned_by(cls: Any) -> list[str]:
     """The attributes that the constructor of a user's class may set."""
     if not isinstance(cls, type) or functions.is_framework(cls):
         return []
-    names = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    for base in (base for base in cls.__mro__ if not functions.is_framework(base)):
-        if isinstance(constructor := vars(base).get("__init__"), types.FunctionType):
-            names.update(i.argval for i in dis.get_instructions(constructor) if i.opname == "STORE_ATTR")
+    names = _fields(cls)
+    for constructor in _constructors(cls):
+        names |= _stored_by(constructor)
     return sorted(names)
 
 
-def warn_if_grown(cls: type, saved: Collection[str], assigned_then: Collection[str] | None) -> None:
-    """Warns of attributes that a loaded object lacks.
+def require_not_grown(cls: type, saved: Collection[str], assigned_then: Collection[str] | None) -> None:
+    """Raises if an object with the attributes `saved` lacks one that its class has gained.
 
-    `assigned_then` has those that the constructor set at the save, or is None if they are unknown.
+    `assigned_then` is what `assigned_by` gave at the save, or None if the file does not tell.
     """
-    lacking = [name for name in assigned_by(cls) if name not in saved]
-    # Without that record, an attribute may be one that only some objects get. A default would hide its lack.
-    if new := [
-        name
-        for name in lacking
-        if (hasattr(cls, name) if assigned_then is None else name not in assigned_then)
-    ]:
-        warnings.warn(
-            f"{cls.__name__} now has the attribute '{new[0]}', which the saved object lacks, and loading "
-            "calls no constructor. Build the model, and take the weights with ls.assign(model, path).",
-            stacklevel=2,
+    lacking = set(assigned_by(cls)).difference(saved, assigned_then or ())
+    # A property keeps its value under another name.
+    lacking = {name for name in lacking if not isinstance(inspect.getattr_static(cls, name, None), property)}
+    if not lacking:
+        return
+    possible, certain = _fields(cls), _fields(cls)
+    for constructor in _constructors(cls):
+        stores = _stores_to_self(constructor)
+        possible |= stores.possible
+        certain |= stores.certain
+    if assigned_then is None:
+        # It may be one that only some objects get. Without a default, using it raises by itself.
+        gained = {name for name in lacking & certain if hasattr(cls, name)}
+    else:
+        gained = lacking & possible
+    if gained:
+        raise CheckpointError(
+            f"{cls.__name__} now has the attribute '{min(gained)}', which the saved object lacks, and "
+            "loading calls no constructor. Build the model, and take the weights with "
+            "ls.assign(model, path). Add strict=False if the model has gained weights too."
         )
+
+
+def _fields(cls: type) -> set[str]:
+    if not dataclasses.is_dataclass(cls):
+        return set()
+    return {field.name for field in dataclasses.fields(cls)}
+
+
+def _constructors(cls: type) -> list[types.FunctionType]:
+    found = [vars(base).get("__init__") for base in cls.__mro__ if not functions.is_framework(base)]
+    return [constructor for constructor in found if isinstance(constructor, types.FunctionType)]
+
+
+def _stored_by(function: types.FunctionType) -> set[str]:
+    """The attribute names that a function stores to, on any object. This needs no source."""
+    return {step.argval for step in dis.get_instructions(function) if step.opname == "STORE_ATTR"}
+
+
+class _Stores(NamedTuple):
+    possible: set[str]
+    certain: set[str]  # outside any branch
+
+
+def _stores_to_self(constructor: types.FunctionType) -> _Stores:
+    """Narrows the names that a constructor stores to by its source, if it has any."""
+    stored = _stored_by(constructor)
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(constructor.__code__))).body[0]
+    except (OSError, SyntaxError, IndexError):
+        return _Stores(stored, set())
+    if not isinstance(definition, ast.FunctionDef) or not constructor.__code__.co_argcount:
+        return _Stores(stored, set())
+    receiver = constructor.__code__.co_varnames[0]
+    own, foreign = _targets(definition.body, receiver)
+    certain, _ = _targets((s for s in definition.body if isinstance(s, ast.Assign | ast.AnnAssign)), receiver)
+    return _Stores(stored - (foreign - own), stored & certain)
+
+
+def _targets(statements: Iterable[ast.stmt], receiver: str) -> tuple[set[str], set[str]]:
+    """The attributes that these statements set on the variable `receiver`, and those on other objects."""
+    own: set[str] = set()
+    foreign: set[str] = set()
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if not isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Store):
+            continue
+        if isinstance(node.value, ast.Name) and node.value.id == receiver:
+            own.add(node.attr)
+        else:
+            foreign.add(node.attr)
+    return own, foreign

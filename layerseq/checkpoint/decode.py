@@ -36,7 +36,7 @@ class Decoder:
         self.device = device
         self.nodes: dict[int, Node] = {}
         self._depth = 0
-        self._checked: set[str] = set()
+        self._checked: set[tuple[str, frozenset[str]]] = set()
 
     def value(self, entry: Json) -> Any:
         """The value that `entry` describes."""
@@ -136,14 +136,15 @@ class Decoder:
         return made
 
     def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
-        """Warns, once for each class, if it has gained an attribute since the save."""
-        if name in self._checked:
+        """Raises if the class has gained an attribute since the save, which this object lacks."""
+        form = name, frozenset(fields)
+        if form in self._checked:
             return
-        self._checked.add(name)
+        self._checked.add(form)
         assigned_then = None
         if ":" in name:  # Only the user's classes have a record.
             assigned_then = self.reader.architecture["assigned"][name]
-        classes.warn_if_grown(cls, fields, assigned_then)
+        classes.require_not_grown(cls, fields, assigned_then)
 
     def subclass(self, name: str, base: Any) -> Any:
         """The class with this name, which must derive from `base`."""

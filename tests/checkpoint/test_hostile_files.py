@@ -185,7 +185,7 @@ def test_a_long_chain_loads_in_linear_memory_and_a_container_in_itself_is_refuse
         ls.load(tmp_path / "file", allow=[marker])
 
 
-def test_a_class_that_has_gained_an_attribute_is_warned_of_and_assign_takes_its_weights(tmp_path):
+def test_a_class_that_has_gained_an_attribute_is_refused_and_assign_takes_its_weights(tmp_path):
     def define(body):
         scope = {"nnx": nnx, "jnp": jnp, "__name__": "layers"}
         exec(
@@ -197,7 +197,7 @@ def test_a_class_that_has_gained_an_attribute_is_warned_of_and_assign_takes_its_
 
     ls.save(tmp_path / "file", define("")(3))
     grown = define("self.scale = 2.0")
-    with pytest.warns(UserWarning, match=r"now has the attribute 'scale'.*ls\.assign"):
+    with pytest.raises(ls.CheckpointError, match=r"now has the attribute 'scale'.*ls\.assign"):
         ls.load(tmp_path / "file", allow=[grown])
     ls.assign(model := grown(0), tmp_path / "file")
     assert model.gain[...] * model.scale == 6

@@ -16,7 +16,7 @@ from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer
 from layerseq.containers import locations
-from layerseq.errors import BadTypeError, StructureError
+from layerseq.errors import BadTypeError, BadValueError, StructureError
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.training.data.conversion import as_array
 from layerseq.upstream import flax
@@ -56,8 +56,8 @@ def assign(
     Args:
         model: Any NNX module.
         source: A mapping from path to array, another module, or the path of any safetensors file.
-        strict: Whether the source must fit exactly. A mapping of parameters alone, as `ls.parameters` gives,
-            may leave out all statistics. With False, it takes what fits.
+        strict: Whether the source must fit exactly, running statistics included. With False, it takes what
+            fits.
         under: Takes only what lies under this path of the source, such as "model" in `fit`'s checkpoint.
 
     Returns:
@@ -65,6 +65,7 @@ def assign(
 
     Raises:
         StructureError: If nothing fits, or with `strict` if anything does not.
+        BadValueError: If a number is beyond the range of the dtype that the model has.
         CheckpointError: If the file is damaged.
     """
     require_module(model)
@@ -72,13 +73,13 @@ def assign(
     with _offers(source) as everything:
         offers = _under(under, everything)
         taken, report = _match(targets, offers)
-        faults = report
-        if isinstance(source, Mapping) and all(target.is_parameter for target in taken):
-            # A mapping of parameters alone may leave out the statistics.
-            faults = report._replace(missing=[path for path in report.missing if targets[path].is_parameter])
-        if not taken or (strict and any(faults)):
-            raise StructureError(_complaint(faults, targets, offers, bool(taken)))
-        values = [_converted(_read(target, own), target.value) for target, own in taken.items()]
+        if not taken or (strict and any(report)):
+            raise StructureError(_complaint(report, targets, offers, bool(taken)))
+        values = []
+        for target, own in taken.items():
+            array = _read(target, own)
+            _require_in_range(array, target)
+            values.append(_converted(array, target.value))
     for target in taken:
         flax.require_writable(target.variable)
     with uninterrupted():
@@ -221,6 +222,43 @@ def _read(target: _Target, offers: list[Offer]) -> Array:
     return first
 
 
+def _require_in_range(array: Array, target: _Target) -> None:
+    """Raises if the cast would wrap an integer around, or make a finite number infinite."""
+    dtype = jnp.result_type(target.value)
+    if isinstance(target.value, np.ndarray):
+        dtype = target.value.dtype
+    if array.dtype == jnp.bool_ or not array.size:
+        return
+    least, most = _range_of(dtype)
+    least_given, most_given = _range_of(array.dtype)
+    if least <= least_given and most_given <= most:
+        return
+    fix = "Give the model a wider dtype, or cast the source yourself with astype."
+    if is_tracer(array):
+        if jnp.issubdtype(dtype, jnp.integer):
+            raise BadValueError(
+                f"'{target.path}' is {array.dtype} in the source and {dtype} in the model, and a traced "
+                f"value cannot be checked to fit. {fix}"
+            )
+        return
+    values = np.asarray(array)
+    if jnp.issubdtype(dtype, jnp.integer):
+        beyond = [number for number in (int(values.min()), int(values.max())) if not least <= number <= most]
+    else:
+        with np.errstate(over="ignore"):
+            beyond = list(values[np.isfinite(values) & ~np.isfinite(values.astype(dtype))][:1])
+    if beyond:
+        raise BadValueError(
+            f"'{target.path}' has {beyond[0]} in the source, which does not fit the model's {dtype}. {fix}"
+        )
+
+
+def _range_of(dtype: np.dtype) -> tuple[float, float]:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+
+
 def _converted(array: Array, old: Leaf) -> Array:
     """`array` in the dtype and the place of `old`, sharing no memory that can be written to."""
     if isinstance(old, np.ndarray) and not is_tracer(array):
@@ -264,6 +302,11 @@ def _complaint(report: Report, targets: dict[str, _Target], offers: dict[str, Of
     faults = []
     if report.missing:
         faults.append(f"it lacks {listed(report.missing)}.")
+    if report.missing and not any(targets[path].is_parameter for path in report.missing):
+        faults.append(
+            "Running statistics and other state belong to a model as its parameters do: pass the other "
+            "module itself, or ls.parameters(other, (nnx.Param, nnx.BatchStat))."
+        )
     if report.unexpected:
         faults.append(
             f"The model has no {listed(report.unexpected)}.{paths.suggestion(report.unexpected[0], targets)}"

@@ -15,7 +15,7 @@ from tests.helpers import arrays, assert_close, assert_same_bits, blocks, inputs
 @settings(max_examples=25)
 @given(testing.sequentials(min_layers=1).filter(lambda pair: ls.parameters(pair[0])))
 def test_assign_undoes_parameters(pair):
-    model, saved, before = pair[0], ls.parameters(pair[0]), arrays(pair[0])
+    model, saved, before = pair[0], ls.parameters(pair[0], (nnx.Param, nnx.BatchStat)), arrays(pair[0])
     nnx.update(model, jax.tree.map(lambda array: array * 0 + 1e6, nnx.state(model, nnx.Param)))
     ls.assign(model, saved)
     assert_same_bits(model, before)
@@ -111,3 +111,37 @@ def test_a_frozen_target_network_follows_under_jit():
     )
     assert_close(ls.parameters(target), expected)
     assert len(ls.grad(square)(target, inputs()).unused) == 8
+
+
+def test_a_source_without_the_statistics_is_refused_unless_it_need_not_fit():
+    model, source = trained(0), ls.parameters(trained(1))
+    with pytest.raises(ls.StructureError, match=r"lacks '0/norm/mean'.*nnx\.BatchStat.*strict=False"):
+        ls.assign(model, source)
+    assert_same_bits(model, trained(0))
+    assert len(ls.assign(model, source, strict=False).missing) == 4
+
+
+class Counted(nnx.Module):
+    def __init__(self, dtype):
+        self.a, self.count = nnx.Param(np.float32(0)), nnx.Variable(jax.numpy.zeros(2, dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "beyond"),
+    [("int32", 2**31 - 1, 2**31), ("uint8", 255, -1), ("float16", 2048, 70_000), ("float16", np.inf, 1e6)],
+)
+def test_a_number_beyond_the_range_of_the_dtype_is_refused(dtype, fits, beyond):
+    model = Counted(dtype)
+    with pytest.raises(ValueError, match=rf"'count' has {beyond}.*{dtype}.*wider"):
+        ls.assign(model, {"a": 1.0, "count": [0, beyond]}, strict=False)
+    assert model.a.get_value() == 0
+    ls.assign(model, {"a": 1.0, "count": [0, fits]})
+    assert model.count[...].tolist() == [0, fits]
+
+
+def test_a_traced_integer_is_never_narrowed():
+    assign = ls.jit(lambda model, count: ls.assign(model, {"count": count}, strict=False) and None)
+    with pytest.raises(ValueError, match="cannot be checked"):
+        assign(Counted("int8"), np.array([1, 300], "int32"))
+    assign(model := Counted("int32"), np.array([1, 300], "int16"))
+    assert model.count[...].tolist() == [1, 300]

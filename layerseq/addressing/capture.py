@@ -1,5 +1,6 @@
 """`capture`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,8 +13,7 @@ from layerseq.addressing.taps import Hook, Tapped
 from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.keys import Identity, Private
-from layerseq.paths import name_of
-from layerseq.runtime.notices import warn
+from layerseq.paths import name_of, walk
 from layerseq.upstream.traces import is_tracer, trace_id
 
 Patch = Callable[[Any], Any]
@@ -49,7 +49,7 @@ def capture(
     Raises:
         BadKeyError: If an entry of `where` or `patch` matches nothing.
         UsageError: From the function, if a recorded layer runs inside a transform of the model's own, or
-            is called twice without `every_call`.
+            is called twice without `every_call`, or if no layer of a patch is called.
     """
     if not isinstance(patch, Mapping | None) or not all(map(callable, (patch or {}).values())):
         raise BadTypeError(f"patch takes a dict from path to function, got {describe(patch)}.")
@@ -60,14 +60,14 @@ def capture(
         seen: _Outputs = {}
         visits = _Visits()
         hooks = _hooks(recorded, patches, seen, visits)
-        output = Tapped(model, hooks)(*args, **kwargs)
-        for message in _complaints(recorded, patches, visits):
-            warn(message)  # From here, so that it points at the caller's line.
-        _require_no_inner_tracers(seen, visits)
-        called = [path for path in recorded if path in seen]
-        if every_call:
-            return output, {path: list(seen[path]) for path in called}
-        return output, {path: _only_output(path, recorded[path], seen[path]) for path in called}
+        with _undone_on_error(model):
+            output = Tapped(model, hooks)(*args, **kwargs)
+            _require_patches_applied(patches, visits)
+            _require_no_inner_tracers(seen, visits)
+            called = [path for path in recorded if path in seen]
+            if every_call:
+                return output, {path: list(seen[path]) for path in called}
+            return output, {path: _only_output(path, recorded[path], seen[path]) for path in called}
 
     return call
 
@@ -138,14 +138,27 @@ def _hook(
     return output
 
 
-def _complaints(recorded: dict[str, Any], patches: list[_PatchEntry], visits: _Visits) -> Iterator[str]:
-    """A sentence for `where`, and for each patch, if none of its layers was called."""
-    requests = [("where", recorded)]
-    requests += [(f"the patch of '{entry.key}'", entry.layers) for entry in patches]
-    for name, matched in requests:
-        if visits.called.isdisjoint(matched):
-            first = next(iter(matched))
-            yield f"{name} had no effect, because the model did not call '{first}' at that path."
+@contextlib.contextmanager
+def _undone_on_error(model: nnx.Module) -> Iterator[None]:
+    """A call is refused only after it has run, and by then it has advanced statistics and random streams."""
+    before = [(node, node.get_raw_value()) for _, node in walk(model) if isinstance(node, nnx.Variable)]
+    try:
+        yield
+    except UsageError:
+        for variable, value in before:
+            if variable.get_raw_value() is not value:
+                variable.set_raw_value(value)
+        raise
+
+
+def _require_patches_applied(patches: list[_PatchEntry], visits: _Visits) -> None:
+    for entry in patches:
+        if visits.called.isdisjoint(entry.layers):
+            first = next(iter(entry.layers))
+            raise UsageError(
+                f"the patch of '{entry.key}' had no effect, because the model did not call '{first}' at that "
+                "path. Patch a layer that this call runs, or the module around it."
+            )
 
 
 def _only_output(path: str, layer: Any, outputs: tuple[Any, ...]) -> Any:

@@ -107,8 +107,7 @@ def test_what_cannot_be_captured_says_so():
 
     with pytest.raises(ls.UsageError, match="'inner' runs inside a transform"):
         ls.capture(Mapping(), "inner")(inputs())
-    with pytest.warns(UserWarning, match="did not call 'idle'"):
-        assert ls.capture(Mapping(), "idle")(inputs())[1] == {}
+    assert ls.capture(Mapping(), "idle")(inputs())[1] == {}
     with pytest.raises(KeyError, match="Did you mean 'inner'"):
         ls.capture(Mapping(), "idle", {"iner": jnp.sin})
 
@@ -147,3 +146,11 @@ def test_tracing_by_a_switch_or_by_remat_is_no_second_call(wrap):
 
     seen = wrap(nnx.grad(loss, has_aux=True))(model, jnp.array(1))[1]
     assert_close(seen, {"0": shared(x), "1": jnp.sin(shared(shared(x)))})
+
+
+def test_a_patch_without_effect_is_refused_and_changes_nothing():
+    model = ls.Switch({"a": nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "b": jnp.sin})
+    with pytest.raises(ls.UsageError, match="the patch of 'b' had no effect"):
+        ls.capture(model, "a", {"b": jnp.zeros_like})(inputs(), index="a")
+    assert not model["a"].mean[...].any()
+    assert not ls.capture(model, "a", {"*": jnp.zeros_like})(inputs(), index="a")[0].any()

@@ -14,6 +14,7 @@ from layerseq.autodiff.tangent import STALE, KnownUse, Origin, Tangent, Used
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.packs.layout import map_rows
 from layerseq.paths import Node
+from layerseq.upstream.statistics import keep_if_frozen
 
 # A Tangent, a mapping by path, or what `nnx.grad` or `jax.grad` gives.
 Direction = Mapping[str, Any] | nnx.State | nnx.Pytree
@@ -89,17 +90,21 @@ def freeze(module: Node) -> None:
     >>> sorted(ls.grad(lambda model: model(jnp.ones(2)).sum())(model).unused)
     ['0/bias', '0/kernel']
 
-    Running statistics and random streams go on; `module.eval()` stops those.
+    A frozen BatchNorm normalises by its running statistics and keeps them, in any mode. Dropout goes on.
 
     Args:
         module: What to freeze, in place.
     """
     for variable in _freezable(module):
         variable.set_metadata(FROZEN, True)
+    for _, node in paths.walk(module):
+        keep_if_frozen(node)
 
 
 def unfreeze(module: Node) -> None:
     """Undoes `freeze`. The optimizer takes up the parameters' moments where they stopped.
+
+    A BatchNorm is then in the mode that the model was last given.
 
     Args:
         module: A module, a slice or one Variable.

@@ -15,9 +15,10 @@ from layerseq.errors import BadTypeError, StructureError
 from layerseq.graph.encoder import mutable_array_error
 from layerseq.keys import Immutable
 from layerseq.packages import package_of
+from layerseq.upstream import statistics
 from layerseq.upstream.jaxprs import ArrayType
 
-FROZEN = "frozen"
+FROZEN = statistics.FROZEN
 # Any NNX filter: a class of Variable, a tag, a function of path and Variable, or a combination.
 Filter = nnx.filterlib.Filter
 

@@ -8,6 +8,7 @@ from flax import nnx
 
 from layerseq.arrays import is_array_type
 from layerseq.paths import Node
+from layerseq.upstream.statistics import keep_if_frozen
 
 
 @functools.cache
@@ -30,6 +31,7 @@ def may_be_bare(node: Node, attribute: str) -> bool:
 
 def adapt(node: Node) -> None:
     """Gives a loaded layer the form that the installed Flax would have given it."""
+    keep_if_frozen(node)
     scales = vars(node).get("scales") if may_be_bare(node, "scales") else None
     if scales is None:
         return

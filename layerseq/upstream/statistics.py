@@ -1,0 +1,97 @@
+"""Makes a layer whose running statistics are frozen use them, and leave them as they are.
+
+Flax has no hook for this: `train()` on any parent sets `use_running_average`, and a caller may override that
+with a keyword. So the layer's class gets a guard on the attribute and one on the keyword. Both read only the
+frozen flags of the layer's `nnx.BatchStat`s, and do nothing to any other layer. The object keeps its class
+and its stored mode, so copies, transforms and files need to know nothing.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from flax import nnx
+
+FROZEN = "frozen"
+_FLAG = "use_running_average"
+# The arguments that override the mode, and the value of each that keeps the statistics.
+_OVERRIDES = {_FLAG: True, "update_stats": False}
+_IS_GUARD = "_layerseq_keeps_statistics"
+_NO_DEFAULT = object()
+
+
+def has_frozen_statistics(layer: object) -> bool:
+    """Whether a layer has running statistics of its own, and all of them are frozen."""
+    values: list[object] = []
+    for value in vars(layer).values():
+        if isinstance(value, dict | nnx.Dict):  # As in SpectralNorm.
+            values.extend(value.values())
+        elif isinstance(value, list | tuple | nnx.List):
+            values.extend(value)
+        else:
+            values.append(value)
+    statistics = [value for value in values if isinstance(value, nnx.BatchStat)]
+    return bool(statistics) and all(value.get_metadata(FROZEN, False) is True for value in statistics)
+
+
+def keep_if_frozen(node: object) -> None:
+    """Guards the class of a layer that has frozen statistics."""
+    if isinstance(node, nnx.Module) and has_frozen_statistics(node):
+        _guard(type(node), has_flag=_FLAG in vars(node))
+
+
+class _Flag:
+    """`use_running_average`, which reads True while the statistics are frozen."""
+
+    def __init__(self, default: object):
+        self._default = default
+
+    def __get__(self, layer: object, owner: type | None = None) -> object:
+        stored = self._default
+        if layer is not None:
+            stored = vars(layer).get(_FLAG, stored)
+        if stored is _NO_DEFAULT:
+            raise AttributeError(_FLAG)
+        if layer is not None and has_frozen_statistics(layer):
+            return True
+        return stored
+
+    def __set__(self, layer: object, value: object) -> None:
+        vars(layer)[_FLAG] = value
+
+    def __delete__(self, layer: object) -> None:
+        del vars(layer)[_FLAG]
+
+
+def _guard(cls: Any, has_flag: bool) -> None:
+    default = inspect.getattr_static(cls, _FLAG, _NO_DEFAULT)
+    if has_flag and not inspect.isdatadescriptor(default):
+        setattr(cls, _FLAG, _Flag(default))
+    call = cls.__call__
+    if not isinstance(call, FunctionType) or hasattr(call, _IS_GUARD):
+        return
+    if not _OVERRIDES.keys().isdisjoint(inspect.signature(call).parameters):
+        cls.__call__ = _guarded(call)
+
+
+def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(call)
+    forced = {name: value for name, value in _OVERRIDES.items() if name in signature.parameters}
+
+    @functools.wraps(call)
+    def guarded(layer: object, /, *args: Any, **kwargs: Any) -> Any:
+        if not has_frozen_statistics(layer):
+            return call(layer, *args, **kwargs)
+        bound = signature.bind(layer, *args, **kwargs)
+        bound.arguments.update(forced)
+        return call(*bound.args, **bound.kwargs)
+
+    setattr(guarded, _IS_GUARD, True)
+    return guarded
+
+
+# At import, since a frozen layer may also come from a pickle, which we do not see.
+_guard(nnx.BatchNorm, has_flag=True)
+_guard(nnx.SpectralNorm, has_flag=True)

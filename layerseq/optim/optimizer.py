@@ -14,9 +14,9 @@ from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.errors import StructureError, UsageError
 from layerseq.graph.graph import Graph
-from layerseq.optim import clock, fields, following, initial, migration, preparation
-from layerseq.optim.apply import apply, warn_if_nothing_trains
-from layerseq.optim.averages import averages
+from layerseq.optim import clock, fields, following, initial, migration, omissions, preparation
+from layerseq.optim.apply import apply
+from layerseq.optim.averages import averages, has_average
 from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.settings import Counters, Edited, Options, Signature
@@ -129,13 +129,15 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         >>> model.bias[...].tolist(), optimizer.averaged(model).bias[...].tolist()
         ([-1.0], [-0.25])
 
+        Without `ema`, a schedule-free optimizer gives the point at which Optax evaluates it.
+
         Args:
             model: The model that is trained. Weights that the optimizer has not seen are copied as they are.
 
         Raises:
-            UsageError: If the optimizer was built without `ema`.
+            UsageError: If the optimizer was built without `ema`, and is not schedule-free.
         """
-        if self._options.ema is None:
+        if not has_average(self):
             raise UsageError("this optimizer keeps no average. Build it with ema=, such as ema=0.999.")
         graph = Graph(model)
         leaves = list(graph.leaves)

@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -39,6 +40,14 @@ GATHERING = frozenset({"MultiStepsState", "ApplyEvery"})
 _COUNTERS = frozenset(
     {("ScaleByAdanState", "t"), ("ScaleByAdemamixState", "count_m2"), ("ScaleBySimplifiedAdEMAMixState", "t")}
 )
+SCHEDULE_FREE = "ScheduleFreeState"
+SCHEDULE_FREE_FIELDS = ("b1", "weight_sum", "z")
+
+
+def evaluation_point(b1: jax.Array, z: jax.Array, weight: jax.Array) -> jax.Array:
+    """Where a schedule-free optimizer evaluates one weight. Optax reads only these fields of the state."""
+    state: Any = SimpleNamespace(b1=b1, z=z)
+    return optax.contrib.schedule_free_eval_params(state, weight)
 
 
 def is_own_counter(state: Any, field: str) -> bool | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from flax import nnx
 
 from layerseq import paths
+from layerseq.containers.modes import set_view
 from layerseq.optim.averages import averages
 from layerseq.optim.optimizer import Optimizer
 
@@ -25,20 +26,32 @@ def averaged(model: nnx.Module, optimizer: Optimizer | None) -> Iterator[None]:
 @contextlib.contextmanager
 def evaluating(model: nnx.Module) -> Iterator[None]:
     """Puts the model in eval mode for the time of the block, and drops what it sows there."""
-    modules = [node for _, node in paths.walk(model) if isinstance(node, nnx.Module)]
+    nodes = [node for _, node in paths.walk(model)]
+    modules = [node for node in nodes if isinstance(node, nnx.Pytree)]
+    variables = [node for node in nodes if isinstance(node, nnx.Variable)]
     before = [dict(vars(module)) for module in modules]
+    values = [variable.get_raw_value() for variable in variables]
+
     if isinstance(model, nnx.Module):
         model.eval()
+    for module in reversed(modules):  # As in `nnx.view`, a module has the last word on its layers.
+        set_view(module, evaluating=True)
+
+    # A layer may keep its mode in any attribute, or in a Variable.
     modes = [_replaced(old, vars(module)) for module, old in zip(modules, before, strict=True)]
-    sown = [value for old in before for value in old.values() if isinstance(value, nnx.Intermediate)]
-    sown_values = [variable.get_raw_value() for variable in sown]
+    added = [vars(module).keys() - old.keys() for module, old in zip(modules, before, strict=True)]
+    restored = [
+        (variable, value)
+        for variable, value in zip(variables, values, strict=True)
+        if isinstance(variable, nnx.Intermediate) or variable.get_raw_value() is not value
+    ]
     yield
-    for variable, value in zip(sown, sown_values, strict=True):
+    for variable, value in restored:
         variable.set_raw_value(value)
-    for module, old, mode in zip(modules, before, modes, strict=True):
+    for module, old, mode, new in zip(modules, before, modes, added, strict=True):
         vars(module).update(mode)
         for name in vars(module).keys() - old.keys():
-            if isinstance(vars(module)[name], nnx.Intermediate):
+            if name in new or isinstance(vars(module)[name], nnx.Intermediate):
                 delattr(module, name)
 
 

@@ -87,6 +87,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             self._trace = active_trace()
         # Whether it is the gradient of a loss that used none of the parameters.
         self._is_of_constant = False
+        self._closed_over: frozenset[int] = frozenset()  # the ids of the Variables that were constants
 
     @property
     def _used(self) -> list[KnownUse]:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import Array, Leaf, PyTree, describe, is_array_type
+from layerseq.autodiff.closures import variables_reached
 from layerseq.autodiff.parameters import align, covered_by, zeros_for
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Origin, Tangent, Used
@@ -22,7 +23,7 @@ from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
 from layerseq.graph.kinds import GENERATORS
 from layerseq.graph.loan import Loan
-from layerseq.graph.specs import Branch, Spec
+from layerseq.graph.specs import Branch, Spec, nodes_in
 from layerseq.packs import rows
 from layerseq.packs.layout import Layout
 from layerseq.paths import is_node
@@ -139,8 +140,9 @@ class _PureCall:
         arrays = [array_at[index] for index in indices]
         used = [flag_at.get(index, False) for index in indices]
         tangent = Tangent(self.found.structure, arrays, used, self._origin)
-        if flags and not self._frozen:
-            tangent._is_of_constant = all(flag is False for flag in flags)
+        tangent._is_of_constant = all(flag is False for flag in flags)
+        _, function = _given_and_function(self._graph)
+        tangent._closed_over = variables_reached(self._graph, nodes_in(function))
         return tangent
 
 

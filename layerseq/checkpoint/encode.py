@@ -18,6 +18,7 @@ from flax.core import FrozenDict
 
 from layerseq import functions, paths
 from layerseq.arrays import require_not_held
+from layerseq.autodiff.closures import require_paths
 from layerseq.checkpoint import classes, names, optimizers, tensors
 from layerseq.checkpoint.file import MOST_NESTING
 from layerseq.checkpoint.tensors import Json, JsonObject, Shaped
@@ -42,6 +43,7 @@ class Description:
 
     def __init__(self, root: Node):
         optimizers.sync_all(root)
+        self._root = root
         self.nodes: list[Node] = []
         self.arrays: dict[str, Shaped] = {}
         self.named: dict[str, Any] = {}
@@ -60,6 +62,10 @@ class Description:
             "names": list(self.named),
             "assigned": assigned,
         }
+
+    def require_all_weights(self) -> None:
+        """Raises if a function in the root leads to weights that are not described, and not frozen."""
+        require_paths(self._root, (nnx.Param, nnx.BatchStat), "not be saved", known=self._numbers)
 
     def value(self, value: Any, parts: paths.Parts) -> Json:
         """The JSON for one value."""

@@ -1,17 +1,17 @@
 """Takes one update from a model's Variables to the pure step, and back."""
 
 import collections
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
 from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
-from layerseq.autodiff.structure import Filter, Parameters, Structure
-from layerseq.autodiff.tangent import Tangent, Used
+from layerseq.autodiff.structure import Parameters, Structure
+from layerseq.autodiff.tangent import Used
+from layerseq.errors import BadValueError
 from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.masks import Mask, as_vector, summarise
 from layerseq.optim.step import Inputs, Settings, compiled_step, step
@@ -22,7 +22,6 @@ from layerseq.paths import Keywords
 from layerseq.rolling import scope
 from layerseq.runtime.executor import as_sharded
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.notices import warn
 from layerseq.upstream.traces import is_tracing
 
 # An eager update of more parameters than this stacks the like ones, or it would take long to compile.
@@ -125,21 +124,21 @@ def _read_from_values(
 def _first_idle(
     optimizer: OptimizerFields, names: tuple[str, ...], used: list[Used], frozen: list[bool]
 ) -> str | None:
-    """A parameter that is skipped, or that a Switch may skip. It warns if a counter makes that unclear."""
+    """A parameter that is skipped, or that a Switch may skip. It raises if a counter makes that unclear."""
     if optimizer._options.unused != "skip":
         return None
     for path, flag, is_frozen in zip(names, used, frozen, strict=True):
         may_be_unused = flag is not True and flag is not None
         if is_frozen or may_be_unused:
-            _warn_of_undeclared_counter(optimizer, path)
+            _require_declared_counters(optimizer, path)
             return path
     return None
 
 
-def _warn_of_undeclared_counter(optimizer: OptimizerFields, idle: str) -> None:
+def _require_declared_counters(optimizer: OptimizerFields, idle: str) -> None:
     undeclared = optimizer._skeleton.undeclared()
     if undeclared:
-        warn(
+        raise BadValueError(
             f"'{idle}' is skipped, and the transformation has the counter '{undeclared[0]}', which may "
             f'count its steps or all steps. Say which: counters={{"{undeclared[0]}": "parameter"}} or '
             '"global".'
@@ -178,16 +177,3 @@ def _step_eagerly(
     # Wait, so that a step that fails raises before anything is written.
     packs, new_state = jax.block_until_ready(compiled_step(settings, tx, extra, arguments, state))
     return as_sharded(packs, [given.value for given in inputs]), as_sharded(new_state, state)
-
-
-def warn_if_nothing_trains(
-    model: nnx.Module, tangent: Mapping[str, object], own: Parameters, wrt: Filter
-) -> None:
-    """Warns if no update of this kind can ever move anything."""
-    if not own.variables and wrt is not nnx.Param and Parameters(model, nnx.Param).variables:
-        warn(f"wrt={wrt!r} matches no parameter of the model, so nothing trains.")
-    elif isinstance(tangent, Tangent) and tangent._is_of_constant and not any(own.frozen()):
-        warn(
-            "the loss uses no parameter of the model that it is given, so nothing trains. "
-            "Does it call a model that it closes over, in place of its first argument?"
-        )

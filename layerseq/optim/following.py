@@ -4,16 +4,18 @@ State belongs to a Variable, known by its identity. In a copy of the model or of
 left, so there the paths must be the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from flax import nnx
 
 from layerseq import paths
+from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.errors import StructureError
 from layerseq.optim import migration
 from layerseq.optim.clock import updates_made
 from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, clock_of, link_of, set_link
+from layerseq.optim.omissions import require_none_left_out
 from layerseq.optim.settings import Signature
 from layerseq.runtime.holding import current_value
 from layerseq.runtime.notices import warn
@@ -35,13 +37,19 @@ def sync(optimizer: OptimizerFields, model: nnx.Module) -> None:
         _follow(optimizer, model, Parameters(model, optimizer.wrt))
 
 
-def parameters_to_train(optimizer: OptimizerFields, model: nnx.Module, whole: Parameters) -> Parameters:
-    """The optimizer's share of `model`, of which `whole` has all parameters. The state follows them."""
+def parameters_to_train(
+    optimizer: OptimizerFields, model: nnx.Module, whole: Parameters, closed_over: Collection[int] = ()
+) -> Parameters:
+    """The optimizer's share of `model`, of which `whole` has all parameters. The state follows them.
+
+    `closed_over` has the ids of the Variables that the loss reaches by itself.
+    """
     link = link_of(optimizer)
     if link is None or link.model is model:
         return _follow(optimizer, model, whole)
     own = _linked_parameters(optimizer, link)
     if not _is_part(link, own, model, whole):
+        require_none_left_out(optimizer, model, closed_over)
         return _follow(optimizer, model, whole)
     if _has_stepped_alone(optimizer, link):
         warn(
@@ -88,6 +96,9 @@ def _follow(optimizer: OptimizerFields, model: nnx.Module | None, found: Paramet
     if is_copy:
         require_copy(optimizer, found)
         sources = unmoved
+    # In another library's transform the model is a copy, whose functions all lead to the original.
+    if model is not None and not (is_copy and is_tracing()):
+        require_paths(model, optimizer.wrt, "never train")
 
     old, new = optimizer._signature, Signature.of(found)
     is_same = sources == unmoved and (new.structure.paths, new.shapes) == (old.structure.paths, old.shapes)

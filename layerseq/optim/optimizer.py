@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from layerseq.arrays import require_not_held
+from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.parameters import share_of
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
@@ -52,6 +53,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
     Raises:
         BadTypeError: If `tx` is no Optax transformation, or `model` no NNX module.
         BadValueError: If an option is out of range.
+        StructureError: If a function in the model refers to a layer that has no path, and is not frozen.
     """
 
     __slots__ = ()  # Flax would find those of the base, and refuse them.
@@ -70,6 +72,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
     ):
         fields.configure(self, tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
         found = Parameters(model, wrt)
+        require_paths(model, wrt, "never train")
         self._wide = initial.needs_float32(self.tx, self._options, found.structure.paths, found.values())
         skeleton, pieces = migration.fresh_state(self, found)
         fields.replace_state(self, Signature.of(found), skeleton, pieces, Edited())
@@ -174,12 +177,14 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             StructureError: If the tangent does not fit the model, or the model the optimizer.
             BadValueError: If the transformation cannot skip an unused parameter, or follow an edit.
+            UsageError: If the loss called a model that it closes over, and not its argument.
         """
         with fields.all_or_nothing(self):
             whole = Parameters(model, self.wrt)
-            own = following.parameters_to_train(self, model, whole)
+            closed_over = tangent._closed_over if isinstance(tangent, Tangent) else ()
+            own = following.parameters_to_train(self, model, whole, closed_over)
             gradients, used = share_of(tangent, model, whole, own)
-            warn_if_nothing_trains(model, tangent, own, self.wrt)
+            omissions.require_something_trains(model, tangent, own, self.wrt)
             for name, value in extra.items():
                 if isinstance(value, Tangent):
                     arrays, _ = share_of(value, model, whole, own)

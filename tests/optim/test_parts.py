@@ -110,17 +110,29 @@ def test_a_call_that_only_reads_leaves_an_optimizers_state_alone():
     assert_same_bits(moments(run.optimizer, model), before)
 
 
-def test_training_that_can_move_nothing_warns_every_time():
+def test_training_that_can_move_nothing_is_refused_every_time():
     for _ in range(2):
         model = network()
-        with pytest.warns(UserWarning, match="matches no parameter"):
+        with pytest.raises(ValueError, match="matches no parameter"):
             ls.fit(model, square, (inputs(),), ls.Optimizer(model, TX, wrt=nnx.LoRAParam))
-        with pytest.warns(UserWarning, match="uses no parameter"):
+        with pytest.raises(ls.UsageError, match="uses no parameter"):
             ls.fit(model, lambda _, x, model=model: square(model, x), (inputs(),), TX)
         ls.freeze(model)
         with pytest.warns(UserWarning, match="is frozen"):
             ls.fit(model, square, (inputs(),), TX)
         np.testing.assert_array_equal(model(inputs()), network()(inputs()))
+
+
+def test_a_loss_that_calls_the_model_outside_is_refused_and_a_constant_one_is_not():
+    model = ls.Sequential(linear(0), linear(1))
+    optimizer = ls.Optimizer(model, TX)
+    ls.freeze(model[0])
+    with pytest.raises(ls.UsageError, match="closes over '1/bias'"):
+        optimizer.update(model, ls.grad(lambda _: square(model, inputs()))(model))
+    optimizer.update(model, ls.grad(lambda given: square(given[0], inputs()))(model))
+    ls.unfreeze(model)
+    optimizer.update(model, ls.grad(lambda _: inputs().sum())(model))
+    assert_same_bits(model[1], linear(1))
 
 
 @pytest.mark.filterwarnings("ignore:.*sow")

@@ -163,14 +163,15 @@ BY_TICKS = optax.GradientTransformation(
 )
 
 
-@pytest.mark.parametrize(("scope", "moved"), [("parameter", 1), ("global", 2), (None, 2)])
-def test_a_counter_of_ones_own_is_declared_or_warned_of(scope, moved, recwarn):
+@pytest.mark.parametrize(("scope", "moved"), [("parameter", 1), ("global", 2)])
+def test_a_counter_of_ones_own_is_declared_or_refused(scope, moved):
     model = siblings(1)
     start = model.net_b[0].linear.bias[...]
-    optimizer = ls.Optimizer(model, BY_TICKS, counters=scope and {"ticks": scope})
+    with pytest.raises(ValueError, match=r'counters=\{"ticks"'):
+        train_step(model, ls.Optimizer(model, BY_TICKS), inputs())
+    optimizer = ls.Optimizer(model, BY_TICKS, counters={"ticks": scope})
     train_step(model, optimizer, inputs()), train_step(model, optimizer, inputs(), both=True)
     assert_close(model.net_b[0].linear.bias[...], start + moved)
-    assert ['counters={"ticks"' in str(warning.message) for warning in recwarn] == [True] * (scope is None)
     with pytest.raises(ValueError, match="the state has only"):
         ls.Optimizer(model, BY_TICKS, counters={"tick": "global"})
 

@@ -61,6 +61,7 @@ def described(obj: Any) -> tuple[Description, dict[str, Array]]:
     if is_tracing():
         raise UsageError("save cannot run inside jit or another transform, where arrays have no values.")
     description = Description(obj)
+    description.require_all_weights()
     concrete = {}
     for name, array in description.arrays.items():
         if isinstance(array, jax.ShapeDtypeStruct):

@@ -118,7 +118,7 @@ def test_training_that_can_move_nothing_is_refused_every_time():
         with pytest.raises(ls.UsageError, match="uses no parameter"):
             ls.fit(model, lambda _, x, model=model: square(model, x), (inputs(),), TX)
         ls.freeze(model)
-        with pytest.warns(UserWarning, match="is frozen"):
+        with pytest.raises(ls.UsageError, match="is frozen"):
             ls.fit(model, square, (inputs(),), TX)
         np.testing.assert_array_equal(model(inputs()), network()(inputs()))
 

@@ -153,13 +153,17 @@ def test_every_layer_round_trips(path):
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
-def test_a_format_2_checkpoint_of_fit_resumes(version, path):
-    path.write_bytes((zoo.FIXTURES / f"format-2-flax-{version}-fit.safetensors").read_bytes())
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_checkpoint_of_fit_resumes_under_either_version_and_only_for_its_own_run(number, version, path):
+    path.write_bytes((zoo.FIXTURES / f"format-{number}-flax-{version}-fit.safetensors").read_bytes())
+    for other, message in [({"rate": 0.02}, "other settings"), ({"x": zoo.X + 1}, "other data")]:
+        with pytest.raises(ls.CheckpointError, match=message):
+            zoo.fitted(8, path, **other)
     assert_close(zoo.fitted(8, path), zoo.fitted(8, None))
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_files_of_each_format_and_flax_version_open(number, version):
     stem = zoo.FIXTURES / f"format-{number}-flax-{version}"
     for into in (None, {"layers": zoo.layers(1), "outputs": None}):

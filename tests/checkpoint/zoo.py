@@ -81,12 +81,12 @@ def run():
     return model, optimizer
 
 
-def fitted(steps, checkpoint):
+def fitted(steps, checkpoint, rate=0.01, x=X):
     """A run by steps, with a moving average and early stopping. Gives its history and its average."""
     model = ls.mlp([2, 4, 2], rngs=nnx.Rngs(0))
-    optimizer = ls.Optimizer(model, optax.sgd(0.01, 0.9), ema=0.5, master=True)
+    optimizer = ls.Optimizer(model, optax.sgd(rate, 0.9), ema=0.5, master=True)
     options = {"every": 2, "validation": (X,), "callbacks": [ls.EarlyStopping()], "checkpoint": checkpoint}
-    history = ls.fit(model, lambda m, x: jnp.mean(m(x) ** 2), (X,), optimizer, steps=steps, **options)
+    history = ls.fit(model, lambda m, x: jnp.mean(m(x) ** 2), (x,), optimizer, steps=steps, **options)
     return dict(history), ls.parameters(optimizer.averaged(model))
 
 

@@ -19,6 +19,10 @@ RESTORED = (*MODE_FLAGS, "_serials", "_issued")
 # These change speed and memory, never results: the target keeps its own.
 _KEPT = ("pack", "remat")
 
+ADVICE = (
+    " Load into the architecture that was saved, load without into=, or take only the weights with "
+    "ls.assign(model, path)."
+)
 
 Compare = Callable[[Json, Json, str], None]  # of the saved entry, the target's, and their path
 
@@ -61,11 +65,7 @@ class Pairing:
 
     def _fail(self, path: str, saved: str, target: str) -> NoReturn:
         place = f"at '{path}'" if path else "at the top level"
-        raise StructureError(
-            f"{place}, the file has {saved}, but the target has {target}. "
-            "Load into the architecture that was saved, load without into=, or take only the weights with "
-            "ls.assign(model, path)."
-        )
+        raise StructureError(f"{place}, the file has {saved}, but the target has {target}.{ADVICE}")
 
     def _differ(self, path: str, saved: Json, target: Json) -> NoReturn:
         self._fail(path, _show(saved, self._saved_records), _show(target, self._target_records))

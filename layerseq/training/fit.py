@@ -85,7 +85,7 @@ def fit(
             of steps done. They may edit the model. Returning True stops the run.
         checkpoint: A file to save to, and to resume from if it exists. The run's length is then its total.
         resume: With "same", a file of other data, loss, optimizer settings, first weights or frozen layers is
-            an error. "anyway" takes the file's state whatever differs, and "never" starts afresh.
+            an error. "anyway" goes on from the file's state all the same, and "never" starts afresh.
         allow_eval: Trains a model that is wholly in eval mode as it is, in place of refusing it.
         nonfinite: Whether a step that is not finite raises, or is left out. 100 of those in a row raise.
         prefetch: How many batches of an iterable a thread reads ahead.

@@ -62,6 +62,7 @@ OTHERS = {
     "rate": (lambda: {"tx": adamw(0.011)}, "other settings"),
     "schedule": (lambda: {"tx": adamw(length=2000)}, "other settings"),
     "clipping": (lambda: {"tx": adamw(clip=2.0)}, "other settings"),
+    "less clipping": (lambda: {"tx": adamw(clip=0.5)}, "other settings"),
     "decay": (lambda: {"tx": adamw(weight_decay=2e-4)}, "other settings"),
     "b2": (lambda: {"tx": adamw(b2=0.99)}, "other settings"),
     "eps": (lambda: {"tx": adamw(eps=1e-7)}, "other settings"),
@@ -116,6 +117,27 @@ def test_a_live_optimizer_that_is_ahead_or_has_a_new_rate_is_refused(tmp_path):
     with pytest.raises(ls.CheckpointError, match="made 6 steps, and the file's only 4"):
         fit(path, model, tx=optimizer)
     assert_same_bits((arrays(model), arrays(optimizer)), before)
+
+
+def test_anyway_keeps_a_rate_and_a_frozen_set_that_are_new_to_the_run(tmp_path):
+    def run(rate, frozen, epochs, **options):
+        model = network(frozen=frozen)
+        optimizer = ls.Optimizer(model, optax.inject_hyperparams(optax.sgd)(rate))
+        halve = lambda *_: optimizer.hyperparams.__setitem__("learning_rate", rate / 2)  # noqa: E731
+        fit(
+            tmp_path / "run", model, tx=optimizer, epochs=epochs, callbacks=[halve] * (epochs == 1), **options
+        )
+        return optimizer.hyperparams["learning_rate"], model[0].kernel[...]
+
+    run(0.5, False, 1)
+    rate, kernel = run(0.5, False, 2, resume="anyway")
+    assert rate == 0.25
+    assert_same_bits(run(0.125, True, 3, resume="anyway"), (jnp.float32(0.125), kernel))
+
+
+def test_another_architecture_is_refused_with_the_ways_on(path):
+    with pytest.raises(ls.StructureError, match=r"the target has 0\.2\. If a callback.*resume=\"never\""):
+        fit(path, ls.mlp([4, 4, 4], dropout=0.2, rngs=nnx.Rngs(0)), resume="anyway")
 
 
 def test_a_mask_by_path_counts_among_the_settings(tmp_path):

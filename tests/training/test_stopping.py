@@ -157,6 +157,12 @@ def test_a_stopped_run_stays_stopped_with_the_same_total_and_goes_on_with_a_larg
     assert model.weight[...] == 31
 
 
+def test_the_file_has_the_best_also_when_a_streams_end_shows_after_the_last_pause(tmp_path):
+    options = {"every": 1, "validation": (ONES[:1],), "callbacks": [ls.EarlyStopping()]}
+    ls.fit(Total(), distance, iter([(ONES,)] * 5), SGD, checkpoint=tmp_path / "run", **options)
+    assert ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...] == 3
+
+
 def test_another_monitor_starts_afresh_after_a_resume(tmp_path):
     stopping(Total(), epochs=4, checkpoint=tmp_path / "run")
     stop = ls.EarlyStopping(patience=2, mode="max")

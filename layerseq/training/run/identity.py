@@ -121,10 +121,12 @@ def _is_narrow(equation: Equation) -> bool:
 # The optimizer's settings.
 
 # Each trial's step count, and the size of its gradient and of its weights. The counts find a schedule; tiny
-# gradients show an epsilon, large ones clipping, and large weights a decay.
+# gradients show an epsilon, growing ones clipping, and large weights a decay.
 _TRIALS = (
     (0, 1e-7, 1e-7),
     (5, 1e-7, 1e-7),
+    (7, 1e-3, 1e-3),
+    (9, 3e-2, 3e-2),
     (11, 1.0, 1.0),
     (37, 1e3, 1.0),
     (113, 1.0, 1e4),

@@ -1,5 +1,6 @@
 """Takes a run up from its checkpoint, if the checkpoint is that run's."""
 
+import contextlib
 import functools
 import json
 import math
@@ -11,7 +12,9 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.checkpoint import api, embedded, file
+from layerseq.autodiff.parameters import freeze, unfreeze
+from layerseq.autodiff.structure import is_frozen
+from layerseq.checkpoint import api, compare, embedded, file
 from layerseq.checkpoint.decode import require_plain
 from layerseq.errors import BadValueError, CheckpointError, StructureError
 from layerseq.optim.clock import catch_up, updates_made
@@ -54,6 +57,9 @@ class _Member:
         self.pair = log.member.pair
         self.given = Portrait.of(*self.pair)
         self.given_updates = updates_made(self.pair[1])
+        self.given_hyperparams = dict(self.pair[1].hyperparams)
+        variables = [node for _, node in paths.walk(self.pair[0]) if isinstance(node, nnx.Variable)]
+        self.given_flags = [(variable, is_frozen(variable)) for variable in variables]
         self.saved: Saved = {}
         self.identity: dict[str, Any] | None = None  # None in a file of format 1 or 2
 
@@ -89,8 +95,24 @@ class Resumption:
         for member in self._members:
             self._restore_standings(member)
             if not is_finished:
-                self._state(member, member.saved["last"]).restore()
+                self._go_to_last_state(member)
         return is_finished
+
+    def _go_to_last_state(self, member: _Member) -> None:
+        """With resume="anyway", a frozen set or an injected rate that the run never had is this call's wish."""
+        starts = self._known_starts(member)
+        known = [Portrait.of(*member.pair), *(starts or ())]
+        self._state(member, member.saved["last"]).restore()
+        if self._is_strict or starts is None:
+            return
+        known.append(Portrait.of(*member.pair))
+        if not any(member.given.frozen == other.frozen for other in known):
+            for variable, was_frozen in member.given_flags:
+                (freeze if was_frozen else unfreeze)(variable)
+        if not any(all_match(member.given.hyperparams, other.hyperparams) for other in known):
+            for name, value in member.given_hyperparams.items():
+                with contextlib.suppress(BadValueError):  # One that follows a schedule is nobody's to set.
+                    member.pair[1].hyperparams[name] = value
 
     # The file's contents.
 
@@ -104,8 +126,9 @@ class Resumption:
             loaded = api.load(self._path, into=self._file.contents([None] * len(self._members)))
         except StructureError as error:
             raise StructureError(
-                f"'{self._path}' cannot be resumed: {error} If a callback edited the model, load it and "
-                'the optimizer from the file, and pass those to fit. With resume="never", fit starts afresh.'
+                f"'{self._path}' cannot be resumed: {str(error).removesuffix(compare.ADVICE)} If a callback "
+                "edited the model, load it and the optimizer from the file, and pass those to fit. For another "
+                'model or optimizer, name another file or pass resume="never"; ls.assign takes the weights.'
             ) from None
         entries = loaded["members"] if self._file.is_ensemble else [loaded]
         with file.as_corrupt(self._path):
@@ -232,7 +255,8 @@ class Resumption:
             _refuse(
                 self._path,
                 "on the same batch and weights, the loss has another value. It is another function, has "
-                "another seed, or reads something outside the model that has changed, such as an nnx.Rngs",
+                "another seed, or reads something that has changed. Only the model is saved, so keep an "
+                "nnx.Rngs or a moving teacher in it",
             )
 
     # The position in the data.

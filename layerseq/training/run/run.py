@@ -54,6 +54,7 @@ class Run:
         if schedule.checkpoint is not None:
             logs, placement = list(self.logs.values()), arrays[0].each()[0].placement
             self._file = RunFile(schedule, logs, self._callbacks.stoppers, placement, is_ensemble)
+        self._was_resumed = False  # from a file that has more to do
         self._is_unsaved = False
         # A pause that an exception cuts short is saved as not begun, and so comes again after a resume.
         self._before_pause: list[Record] | None = None
@@ -118,7 +119,7 @@ class Run:
             for snapshot in given:
                 snapshot.restore()
             raise
-        self._is_unsaved = not is_finished
+        self._was_resumed = self._is_unsaved = not is_finished
         return is_finished
 
     def _check(self) -> None:
@@ -300,7 +301,7 @@ class Run:
         with uninterrupted():
             for trainer in self._trainers:
                 trainer.arrays.give_back(check=False)
-            if self._has_trained or self._is_unsaved:
+            if self._has_trained or self._was_resumed:
                 self._leave_bookmarks()
             self._leave_reader()
         for source in self._schedule.sources:
@@ -327,7 +328,7 @@ class Run:
 
     def _finish(self) -> None:
         """Gives the models their best states, and saves the finished run."""
-        if not self._file or not self._is_unsaved:
+        if not self._file or not (self._has_trained or self._was_resumed):
             self._callbacks.restore_best(self._members)
             return
         last = [Snapshot(*member.pair) for member in self._members]

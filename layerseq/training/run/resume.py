@@ -99,7 +99,7 @@ class Resumption:
         return is_finished
 
     def _go_to_last_state(self, member: _Member) -> None:
-        """With resume="anyway", a frozen set or an injected rate that the run never had is this call's wish."""
+        """With "anyway", a frozen set or an injected rate that the run never had is this call's wish."""
         starts = self._known_starts(member)
         known = [Portrait.of(*member.pair), *(starts or ())]
         self._state(member, member.saved["last"]).restore()
@@ -127,8 +127,8 @@ class Resumption:
         except StructureError as error:
             raise StructureError(
                 f"'{self._path}' cannot be resumed: {str(error).removesuffix(compare.ADVICE)} If a callback "
-                "edited the model, load it and the optimizer from the file, and pass those to fit. For another "
-                'model or optimizer, name another file or pass resume="never"; ls.assign takes the weights.'
+                "edited the model, load it and the optimizer from the file, and pass those to fit. For any "
+                'other model, name another file or pass resume="never"; ls.assign takes the weights.'
             ) from None
         entries = loaded["members"] if self._file.is_ensemble else [loaded]
         with file.as_corrupt(self._path):

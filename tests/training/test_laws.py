@@ -177,8 +177,10 @@ class Runs(stateful.RuleBasedStateMachine):
         kind=st.sampled_from(["arrays", "list", "loader", "generator"]),
         accumulate=st.sampled_from([1, 2]),
         ema=st.sampled_from([None, 0.5]),
+        edits=st.lists(EDITS, max_size=2),
+        call=CALLS,
     )
-    def begin(self, kind, accumulate, ema):
+    def begin(self, kind, accumulate, ema, edits, call):
         self.kind = kind
         self.folder = tempfile.TemporaryDirectory()
         self.model = ls.Sequential(Layer(0), Layer(1))
@@ -187,6 +189,9 @@ class Runs(stateful.RuleBasedStateMachine):
         self.plain.start_averages()
         self.read = 0  # from the generator, which never goes back
         self.new_data()
+        for edit in edits:
+            self.edit(edit)
+        self.fit(call)  # So that every sequence trains.
 
     def teardown(self):
         if hasattr(self, "folder"):
@@ -341,8 +346,8 @@ def assert_equal(model, optimizer, state):
 @pytest.mark.parametrize("part", range(2 if COUNT else 1))
 def test_the_three_laws_hold(part):
     settings = hypothesis.settings(
-        max_examples=COUNT or 12,
-        stateful_step_count=5,
+        max_examples=COUNT or 10,
+        stateful_step_count=4,
         derandomize=not COUNT,
         database=None,
         deadline=None,

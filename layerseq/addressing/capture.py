@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from layerseq.addressing.layers import Where, layers, select
+from layerseq.addressing.layers import layers
 from layerseq.addressing.taps import Hook, Tapped
 from layerseq.arrays import describe
+from layerseq.containers.selection import Where, select
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.keys import Identity, Private
 from layerseq.paths import name_of, walk

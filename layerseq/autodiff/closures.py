@@ -29,12 +29,6 @@ def variables_reached(graph: Graph, starts: Iterable[int]) -> frozenset[int]:
     return frozenset(id(node) for node in nodes if isinstance(node, nnx.Variable))
 
 
-def closed_over_by(function: Callable[..., Any]) -> frozenset[int]:
-    """The ids of the Variables that a function reaches without being given them."""
-    graph = Graph(function, skip_data=True)
-    return variables_reached(graph, nodes_in([graph.root]))
-
-
 def require_paths(root: Node, wrt: Filter, fate: str, known: Collection[int] = ()) -> None:
     """Raises if a function in `root` leads to a Variable that matches `wrt`, has no path and is not frozen.
 

@@ -135,7 +135,7 @@ def share_of(
 ) -> tuple[list[jax.Array], list[Used]]:
     """A tangent's array and flag for each of `own`.
 
-    It is one of `whole`, or of any other set that has them.
+    It is one of `whole`, or of any other set that has them. It may lack those that are frozen.
     """
     failures = []
     for found in _candidates(tangent, model, whole):
@@ -145,7 +145,11 @@ def share_of(
             failures.append(error)
             continue
         position = {id(variable): number for number, variable in enumerate(found.variables)}
-        if all(id(variable) in position for variable in own.variables):
+        lacking = [variable for variable in own.variables if id(variable) not in position]
+        if all(map(is_frozen, lacking)):
+            position.update({id(variable): len(arrays) + n for n, variable in enumerate(lacking)})
+            arrays = [*arrays, *zeros_for([variable.get_raw_value() for variable in lacking])]
+            used = [*used, *[False] * len(lacking)]
             picked = [position[id(variable)] for variable in own.variables]
             return [arrays[number] for number in picked], [used[number] for number in picked]
     if failures:

@@ -219,7 +219,7 @@ class Pairing:
     def _optimizer(self, saved: JsonObject, target: JsonObject, path: str) -> None:
         wanted = vars(options_of(target))
         for option, value in vars(options_of(saved)).items():
-            if value != wanted[option]:
+            if value != wanted[option] and option != "master":  # That is loaded, not compared.
                 self._fail(path, f"an optimizer with {option}={value!r}", f"{option}={wanted[option]!r}")
         # Serials are loaded, not compared.
         saved_subject = signature_of({**saved, "serials": {}})

@@ -1,5 +1,6 @@
 """Optimizers in a file: state by slot and path, and enough about the transformation to catch a wrong one."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
-from layerseq.optim import clock, fields, following, initial
+from layerseq.optim import clock, fields, following, initial, scales
 from layerseq.optim.fields import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Signature
@@ -33,17 +34,11 @@ _FIX = "Pass the transformation that it was trained with."
 def sync_all(root: Node) -> None:
     """Brings each optimizer under `root` up to date with its model, and links it to that model."""
     places = dict(paths.walk(root))
-    present = set(map(id, places.values()))
     for optimizer in places.values():
         if not isinstance(optimizer, Optimizer):
             continue
         link = fields.link_of(optimizer)
-        model = None
-        if link is None or present.isdisjoint(map(id, (link.model, *link.variables))):
-            # Its own model is not being saved, but a copy of it may be.
-            model = following.copy_among(optimizer, _outermost(places))
-        if model is None and link is not None:
-            model = link.model
+        model = following.copy_among(optimizer, _outermost(places)) if link is None else link.model
         if model is not None:
             optimizer.sync(model)
 
@@ -145,7 +140,6 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
         "reordered": optimizer._edited.reordered,
         "updates": clock.updates_made(optimizer),
         "bookmark": [bookmark.offset, bookmark.epoch_length],
-        "is_part": link is not None and link.role == "part",
         "model": model,
         "variables": variables,
         "parameters": parameters,
@@ -203,6 +197,8 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
     signature = signature_of(record)
     wide = record["wide"] is True
+    # Whether it keeps masters is state, since the moments' dtype goes with that.
+    options = dataclasses.replace(optimizer._options, master=options_of(record).master)
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
     if not all(entry[0] == "array" for entry in entries.values()):
         raise ValueError("an optimizer's state has something other than arrays")
@@ -210,7 +206,9 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
     if optimizer.tx is MISSING:
         skeleton = Skeleton(None, (), ())
     else:
-        skeleton, shapes = _expected_state(optimizer, signature, wide)
+        skeleton, shapes = _expected_state(optimizer.tx, options, signature, wide)
+        if (scales.FACTOR, None) in entries:
+            shapes.update({(slot, None): (len(signature.shapes),) for slot in scales.SLOTS})
         _require_same_shapes(entries, shapes)
         _require_same_steps(record, optimizer.tx)
     pieces = _decoded(entries, decode)
@@ -223,11 +221,9 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         _place_as_before(pieces, optimizer._store)
     elif record["variables"] is not None:
         link = _saved_link(record, signature, decode)
-    if link is not None:
-        is_part = record["is_part"] or link.role == "part"
-        link = link._replace(role="part" if is_part else None)
 
     def put_in() -> None:
+        optimizer._options = options
         optimizer._wide = wide
         fields.replace_state(optimizer, signature, skeleton, pieces, edited)
         fields.clock_of(optimizer).set_raw_value(updates)
@@ -284,14 +280,12 @@ def _place_as_before(pieces: dict[PieceKey, jax.Array], store: Store) -> None:
 
 
 def _expected_state(
-    optimizer: Optimizer, signature: Signature, wide: bool
+    tx: optax.GradientTransformation, options: Options, signature: Signature, wide: bool
 ) -> tuple[Skeleton, dict[PieceKey, Shape]]:
     """The skeleton, and the shape of each piece, that the optimizer's transformation would make."""
     # `described` asks for arrays, but reads only their types.
     values: list[Any] = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in signature.shapes]
-    skeleton, types = initial.described(
-        optimizer.tx, optimizer._options, wide, signature.structure.paths, values
-    )
+    skeleton, types = initial.described(tx, options, wide, signature.structure.paths, values)
     return skeleton, {key: kind.shape for key, kind in types.items()}
 
 

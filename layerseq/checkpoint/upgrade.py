@@ -110,7 +110,6 @@ def _add_optimizer_fields(optimizer: JsonObject) -> None:
         "wide": False,
         "reordered": False,
         "updates": 0,
-        "is_part": False,
         "model": UNKNOWN,
         "variables": None,
     }

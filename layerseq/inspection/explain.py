@@ -9,8 +9,8 @@ import jax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import Leaf, PyTree, describe
+from layerseq.containers.tree import Place, tree
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular

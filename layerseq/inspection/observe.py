@@ -9,9 +9,9 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.addressing.taps import Tapped
-from layerseq.addressing.tree import tree
 from layerseq.arrays import PyTree
 from layerseq.containers.sequential import Chain
+from layerseq.containers.tree import tree
 from layerseq.errors import BadTypeError
 from layerseq.keys import Private
 from layerseq.paths import Keywords

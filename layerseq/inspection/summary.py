@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import PyTree, describe
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.containers.modes import is_evaluating
+from layerseq.containers.tree import Place, tree
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.tables import Tabular

@@ -30,7 +30,8 @@ def averages(optimizer: OptimizerFields, model: nnx.Module) -> Iterator[_Average
     if optimizer._options.ema is None:
         found = _evaluation_points(optimizer, variables)
     else:
-        found = _pieces(optimizer, copies.AVERAGE, variables)
+        stored = _pieces(optimizer, copies.AVERAGE, variables)
+        found = ((variable, copies.started(piece, variable.get_raw_value())) for variable, piece in stored)
     for variable, average in found:
         yield variable, average.astype(type_of(variable.get_raw_value()).dtype)
 

@@ -10,7 +10,10 @@ from layerseq.optim.slots import PieceKey, working
 
 AVERAGE = "ema"
 MASTER = "master"
-SLOTS = (MASTER, AVERAGE)
+SLOTS = frozenset({MASTER, AVERAGE})
+# An average starts at the weights of its first step, which may be assigned long after it is made. A real
+# average is -0.0 only where its weight is zero too, so this mark needs no flag beside it.
+_NOT_STARTED = -0.0
 
 
 def has_master(value: jax.Array, options: Options) -> bool:
@@ -24,7 +27,7 @@ def initial(values: Mapping[str, jax.Array], options: Options) -> dict[PieceKey,
     for path, value in values.items():
         if options.ema is not None:
             wide = working(value, wide=True)  # An average in 16 bits would round its small steps away.
-            pieces[AVERAGE, path] = jnp.array(wide, wide.dtype)  # A copy, and not weakly typed.
+            pieces[AVERAGE, path] = jnp.full_like(wide, _NOT_STARTED, wide.dtype)
         if has_master(value, options):
             pieces[MASTER, path] = value.astype(jnp.float32)
     return pieces
@@ -36,6 +39,12 @@ def current_master(master: jax.Array, value: jax.Array, stacked: bool) -> jax.Ar
     axes = tuple(range(first_axis, value.ndim))
     is_ours = jnp.all(master.astype(value.dtype) == value, axes, keepdims=True)
     return jnp.where(is_ours, master, value.astype(master.dtype))
+
+
+def started(average: jax.Array, value: jax.Array) -> jax.Array:
+    """The average, which is the weight itself until the first step."""
+    is_waiting = (average == 0) & jnp.signbit(jnp.real(average))
+    return jnp.where(is_waiting, value.astype(average.dtype), average)
 
 
 def averaged(old: jax.Array, new: jax.Array, decay: float) -> jax.Array:

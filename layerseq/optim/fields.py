@@ -2,8 +2,9 @@
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
 from layerseq.runtime.following import Follower
+from layerseq.upstream.flax import SeesFlattening
 
 
 class Link(NamedTuple):
@@ -24,8 +26,6 @@ class Link(NamedTuple):
 
     model: nnx.Module | None  # None for a slice that was loaded from a file
     variables: tuple[nnx.Variable[jax.Array], ...]
-    # "part" once it was given a larger model; "whole" if it is known to have stepped its own module before.
-    role: Literal["part", "whole", None] = None
 
     def is_of(self, variables: Sequence[nnx.Variable[jax.Array]]) -> bool:
         """Whether these are its Variables, in order."""
@@ -44,7 +44,7 @@ class Bookmark(Unseen):
         return Bookmark, (self.offset, self.epoch_length)  # An open iterator cannot be copied.
 
 
-class OptimizerFields(Follower):
+class OptimizerFields(Follower, SeesFlattening):
     """The fields of an `Optimizer`.
 
     The link, the clock and the bookmark lie in `__slots__`, where Flax does not look: `nnx.state(optimizer)`
@@ -107,6 +107,22 @@ def set_link(optimizer: OptimizerFields, link: Link) -> None:
     object.__setattr__(optimizer, "_link", link)  # Flax's own setter would list it as an attribute.
     clock_of(optimizer)
     bookmark_of(optimizer)
+    register(optimizer)
+
+
+# By their ids, since a subclass may define `==`.
+_LINKED: weakref.WeakValueDictionary[int, OptimizerFields] = weakref.WeakValueDictionary()
+
+
+def register(optimizer: OptimizerFields) -> None:
+    """Lets `serving` find an optimizer that has a link."""
+    _LINKED[id(optimizer)] = optimizer
+
+
+def serving(variables: Sequence[nnx.Variable[jax.Array]]) -> list[OptimizerFields]:
+    """Every live optimizer that has state for one of these Variables."""
+    wanted = set(map(id, variables))
+    return [each for each in list(_LINKED.values()) if not wanted.isdisjoint(map(id, each._link.variables))]
 
 
 def clock_of(optimizer: OptimizerFields) -> nnx.Variable[jax.Array]:

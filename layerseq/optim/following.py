@@ -1,25 +1,22 @@
 """Decides which parameters an optimizer serves, and lets its state follow them through edits and copies.
 
-State belongs to a Variable, known by its identity. In a copy of the model or of the optimizer no identity is
-left, so there the paths must be the same.
+An optimizer belongs to the module that it was built on, and state to a Variable, known by its identity. In a
+copy that Flax has made of the optimizer no identity is left, so there the paths must be the same.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.closures import require_paths
-from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.errors import StructureError
 from layerseq.optim import migration
-from layerseq.optim.clock import updates_made
-from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, clock_of, link_of, set_link
-from layerseq.optim.omissions import require_none_left_out
+from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, link_of, set_link
 from layerseq.optim.settings import Signature
-from layerseq.runtime.holding import current_value
-from layerseq.runtime.notices import warn
-from layerseq.upstream.traces import is_tracer, is_tracing
+from layerseq.runtime.holding import is_held
+from layerseq.upstream.traces import is_tracing
 
 _IN_TRANSFORM = (
     " If the model was edited, call optimizer.sync(model) before the jitted function. An optimizer for a part"
@@ -37,56 +34,65 @@ def sync(optimizer: OptimizerFields, model: nnx.Module) -> None:
         _follow(optimizer, model, Parameters(model, optimizer.wrt))
 
 
-def parameters_to_train(
-    optimizer: OptimizerFields, model: nnx.Module, whole: Parameters, closed_over: Collection[int] = ()
-) -> Parameters:
-    """The optimizer's share of `model`, of which `whole` has all parameters. The state follows them.
-
-    `closed_over` has the ids of the Variables that the loss reaches by itself.
-    """
+def parameters_to_train(optimizer: OptimizerFields, model: nnx.Module, whole: Parameters) -> Parameters:
+    """The optimizer's parameters, for a step on `model`, of which `whole` has all. The state follows them."""
     link = link_of(optimizer)
     if link is None or link.model is model:
         return _follow(optimizer, model, whole)
-    own = _linked_parameters(optimizer, link)
-    if not _is_part(link, own, model, whole):
-        require_none_left_out(optimizer, model, closed_over)
-        return _follow(optimizer, model, whole)
-    if _has_stepped_alone(optimizer, link):
-        warn(
-            "this optimizer has stepped its own module, and now trains all of a larger model that holds "
-            "it. Call optimizer.sync(model) first if you mean that; to train only the part, "
-            "build a new Optimizer."
-        )
-        return _follow(optimizer, model, whole)
-    if link.role is None:
-        set_link(optimizer, link._replace(role="part"))
+    own = linked_parameters(optimizer, link)
+    _require_within(link, own, model)
     return _follow(optimizer, link.model, own)
 
 
-def _linked_parameters(optimizer: OptimizerFields, link: Link) -> Parameters:
+def linked_parameters(optimizer: OptimizerFields, link: Link) -> Parameters:
+    """The present parameters of the optimizer's own module."""
     if link.model is None:
         return Parameters.known(optimizer._signature.structure, link.variables)
     return Parameters(link.model, optimizer.wrt)
 
 
-def _is_part(link: Link, own: Parameters, model: nnx.Module, whole: Parameters) -> bool:
-    """Whether the optimizer's own parameters are a part of `model`."""
-    own_ids = set(map(id, own.variables))
-    if not own_ids or not own_ids <= paths.ids_under(model):
-        return False
-    return link.role == "part" or own_ids != set(map(id, whole.variables))
+def _require_within(link: Link, own: Parameters, model: nnx.Module) -> None:
+    """Raises unless `model` holds all that the optimizer trains."""
+    given = paths.ids_under(model)
+    if id(link.model) in given:
+        return
+    if given.isdisjoint(map(id, own.variables)):
+        raise StructureError(
+            f"the optimizer was built on another model than this {type(model).__name__}, and its state "
+            "belongs to that one. Build a new Optimizer. If this is a copy that should go on with that "
+            "state, call optimizer.sync(model)."
+        )
+    for path, variable in zip(own.structure.paths, own.variables, strict=True):
+        if id(variable) not in given and not is_frozen(variable):
+            raise StructureError(
+                f"the optimizer has '{path}', but was given a {type(model).__name__} without it, so it "
+                "would never train. Pass the module that the optimizer was built on, and let the loss take "
+                "all its layers from its first argument. To train this module in its place, call "
+                "optimizer.sync(model), or freeze the rest."
+            )
 
 
-def _has_stepped_alone(optimizer: OptimizerFields, link: Link) -> bool:
-    """Whether the optimizer made updates before it was ever given a larger model."""
-    if link.role is not None:
-        return link.role == "whole"
-    if is_tracer(current_value(clock_of(optimizer))):
-        return False
-    return updates_made(optimizer) > 0
+def follow_leniently(optimizer: OptimizerFields, link: Link) -> Parameters:
+    """Follows edits of the optimizer's module. State that does not fit its parameter is left stranded."""
+    return _follow(optimizer, link.model, linked_parameters(optimizer, link), is_lenient=True)
 
 
-def _follow(optimizer: OptimizerFields, model: nnx.Module | None, found: Parameters) -> Parameters:
+def follow_unseen_edits(optimizer: OptimizerFields) -> None:
+    """Follows an edit that leaves all paths and shapes as they were, such as a swap of two attributes.
+
+    In another library's transform, where identity is gone, nothing would show it.
+    """
+    link = link_of(optimizer)
+    if link is None or link.model is None or is_tracing() or any(map(is_held, optimizer._store.variables)):
+        return
+    found = Parameters(link.model, optimizer.wrt)
+    if not link.is_of(found.variables) and Signature.of(found) == optimizer._signature:
+        sync(optimizer, link.model)
+
+
+def _follow(
+    optimizer: OptimizerFields, model: nnx.Module | None, found: Parameters, is_lenient: bool = False
+) -> Parameters:
     """Makes `found` the optimizer's parameters, and returns them."""
     link = link_of(optimizer)
     is_own_model = link is not None and link.model is model
@@ -102,17 +108,15 @@ def _follow(optimizer: OptimizerFields, model: nnx.Module | None, found: Paramet
 
     old, new = optimizer._signature, Signature.of(found)
     is_same = sources == unmoved and (new.structure.paths, new.shapes) == (old.structure.paths, old.shapes)
-    if not is_same or migration.has_thawed(optimizer, found):
-        migration.migrate(optimizer, found, sources)
+    if not is_same or optimizer._edited.stranded or migration.has_thawed(optimizer, found):
+        migration.migrate(optimizer, found, sources, is_lenient)
     elif new != old:  # Only layers without parameters were edited.
         optimizer._signature = new
 
     if is_copy and is_tracing():  # This copy ends with its transform.
         return found
-    if link is None or not is_own_model:
+    if link is None or not is_own_model or not link.is_of(found.variables):
         set_link(optimizer, Link(model, tuple(found.variables)))
-    elif not link.is_of(found.variables):
-        set_link(optimizer, link._replace(variables=tuple(found.variables)))
     return found
 
 
@@ -127,7 +131,7 @@ def is_up_to_date(optimizer: OptimizerFields, link: Link, found: Parameters) -> 
     """Whether the state fits the present parameters of the optimizer's own module."""
     if not link.is_of(found.variables) or Signature.of(found) != optimizer._signature:
         return False
-    return not migration.has_thawed(optimizer, found)
+    return not (optimizer._edited.stranded or migration.has_thawed(optimizer, found))
 
 
 def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:
@@ -141,15 +145,9 @@ def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:
 
 
 def copy_among(optimizer: OptimizerFields, candidates: Sequence[object]) -> nnx.Module | None:
-    """The one module among these that has the same parameters by path, if none has any by identity."""
-    link = link_of(optimizer)
-    alike = []
-    for module in candidates:
-        if not isinstance(module, nnx.Module):
-            continue
-        found = Parameters(module, optimizer.wrt)
-        if any(position is not None for position in _old_positions(link, found)):
-            return None
-        if Signature.of(found) == optimizer._signature:
-            alike.append(module)
+    """For an optimizer without a link, the one module among these that has the same parameters by path."""
+    modules = [module for module in candidates if isinstance(module, nnx.Module)]
+    alike = [
+        each for each in modules if Signature.of(Parameters(each, optimizer.wrt)) == optimizer._signature
+    ]
     return alike[0] if len(alike) == 1 else None

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from layerseq.arrays import spread_of
 from layerseq.errors import BadKeyError, BadValueError
+from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.slots import name_of
 from layerseq.optim.store import Store
 from layerseq.runtime.holding import current_value, set_current_value
@@ -18,10 +19,20 @@ from layerseq.runtime.holding import current_value, set_current_value
 class Hyperparams(Mapping[str, Any]):
     """Injected hyperparameters by name. A name that occurs twice is prefixed by its place in the state."""
 
-    def __init__(self, store: Store):
-        self._store = store
-        self._global_slots = [bucket.slot for bucket in store.index.buckets if bucket.is_global]
-        self._slots = _by_name([slot for slot in self._global_slots if _is_injected(slot)])
+    def __init__(self, optimizer: OptimizerFields):
+        self._optimizer = optimizer  # Its store is replaced when it follows an edit.
+
+    @property
+    def _store(self) -> Store:
+        return self._optimizer._store
+
+    @property
+    def _global_slots(self) -> list[str]:
+        return [bucket.slot for bucket in self._store.index.buckets if bucket.is_global]
+
+    @property
+    def _slots(self) -> dict[str, str]:
+        return _by_name([slot for slot in self._global_slots if is_injected(slot)])
 
     def _slot(self, name: str) -> str:
         if name in self._slots:
@@ -63,7 +74,8 @@ class Hyperparams(Mapping[str, Any]):
         return "{" + ", ".join(f"'{name}': {value}" for name, value in self.items()) + "}"
 
 
-def _is_injected(slot: str) -> bool:
+def is_injected(slot: str) -> bool:
+    """Whether a slot holds a value of `optax.inject_hyperparams`."""
     holder, _, _ = slot.rpartition("/")
     return name_of(holder) == "hyperparams"
 

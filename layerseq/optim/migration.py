@@ -1,5 +1,7 @@
 """Moves an optimizer's state to the places that its parameters have after an edit."""
 
+import collections
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,11 +9,17 @@ import numpy as np
 
 from layerseq.arrays import type_of
 from layerseq.autodiff.structure import Parameters
-from layerseq.optim import initial
+from layerseq.errors import LayerseqError, StructureError
+from layerseq.optim import copies, initial, scales
 from layerseq.optim.fields import OptimizerFields, link_of, replace_state
 from layerseq.optim.settings import Edited, Signature
-from layerseq.optim.slots import Pieces, Skeleton
+from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton
 from layerseq.packs.layout import Layout
+from layerseq.upstream.optax import without_labels
+from layerseq.upstream.traces import is_tracer
+
+# The pieces of one parameter, by slot.
+Own = dict[str, ArrayOrStruct]
 
 
 def fresh_state(optimizer: OptimizerFields, found: Parameters) -> tuple[Skeleton, Pieces]:
@@ -52,38 +60,113 @@ def has_thawed(optimizer: OptimizerFields, found: Parameters) -> bool:
     return False
 
 
-def migrate(optimizer: OptimizerFields, found: Parameters, sources: list[int | None]) -> None:
-    """Gives the optimizer state for `found`. `sources` has each one's old position, or None if it is new."""
+def migrate(
+    optimizer: OptimizerFields, found: Parameters, sources: list[int | None], is_lenient: bool
+) -> None:
+    """Gives the optimizer state for `found`. `sources` has each one's old position, or None if it is new.
+
+    State that no longer fits its parameter is an error. With `is_lenient` it is kept as it is, stranded.
+    """
     old, new = optimizer._signature, Signature.of(found)
     names = new.structure.paths
-    renamed = _renamed(old, new, sources)
-    skeleton, pieces = fresh_state(optimizer, found)
-    grown = optimizer._edited.grown or len(renamed) < len(names)
-    for (slot, owner), value in optimizer._store.pieces():
-        if owner is not None and (owner not in renamed or value.shape == initial.DEFERRED):
+    skeleton, pieces = _fresh_after_edit(optimizer, found)
+    kept = by_owner(dict(optimizer._store.pieces()))
+    state = by_owner(pieces)
+    grown = _take_over_global(kept[None], state[None]) or optimizer._edited.grown or None in sources
+    state[None].update(scales.rearranged(kept[None], sources))
+
+    shapes = list(new.shapes)
+    renamed = {}
+    stranded = False
+    for number, (path, source) in enumerate(zip(names, sources, strict=True)):
+        if source is None:
             continue
-        key = (slot, None if owner is None else renamed[owner])
-        if key not in pieces:
-            continue
-        wanted = np.shape(pieces[key])
-        is_frozen_now = owner is not None and wanted == initial.DEFERRED
-        if wanted == value.shape or is_frozen_now:
-            pieces[key] = value
-        else:
-            grown = True
+        renamed[old.structure.paths[source]] = path
+        own = kept[old.structure.paths[source]]
+        obstacle = _take_over(path, own, state[path], old.shapes[source][0], shapes[number][0])
+        if obstacle and not is_lenient:
+            raise StructureError(obstacle)
+        if obstacle:
+            stranded = True
+            state[path] = own
+            shapes[number] = old.shapes[source]
+
     # Optax sees the parameters sorted by path.
     old_order = [renamed.get(path) for path in sorted(old.structure.paths)]
     reordered = optimizer._edited.reordered or old_order != sorted(names)
-    replace_state(optimizer, new, skeleton, pieces, Edited(grown, reordered))
+    pieces = {(slot, owner): piece for owner, own in state.items() for slot, piece in own.items()}
+    signature = Signature(new.structure, tuple(shapes))
+    replace_state(optimizer, signature, skeleton, pieces, Edited(grown, reordered, stranded))
     # In a trace, the parameters are rows of packs already, and their state must be stacked alike.
     groups = [tuple(names[index] for index in pack) for pack in Layout.of(found.values()).packs]
     optimizer._store.regroup(tuple(sorted(groups)))
 
 
-def _renamed(old: Signature, new: Signature, sources: list[int | None]) -> dict[str, str]:
-    """The new path of each parameter that keeps its state, by its old path."""
-    renamed = {}
-    for path, source, (shape, _) in zip(new.structure.paths, sources, new.shapes, strict=True):
-        if source is not None and old.shapes[source][0] == shape:
-            renamed[old.structure.paths[source]] = path
-    return renamed
+def by_owner(pieces: Mapping[PieceKey, ArrayOrStruct]) -> dict[str | None, Own]:
+    """The pieces of each parameter, and the global ones under None."""
+    owned: dict[str | None, Own] = collections.defaultdict(dict)
+    for (slot, owner), piece in pieces.items():
+        owned[owner][slot] = piece
+    return owned
+
+
+def _fresh_after_edit(optimizer: OptimizerFields, found: Parameters) -> tuple[Skeleton, Pieces]:
+    try:
+        return fresh_state(optimizer, found)
+    except LayerseqError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:  # The transformation took the model before the edit.
+        raise StructureError(
+            "the model was edited, and the transformation does not take its present parameters. A mask or "
+            "labels that are a dict by path cannot follow an edit: pass a function of the parameters, with a "
+            "transformation for every label that it may give. For rates per layer, use optimizer.scale."
+        ) from error
+
+
+def _take_over_global(kept: Own, fresh: Own) -> bool:
+    """Puts the global state into `fresh`. Tells whether some of it has another size now, and starts again."""
+    has_grown = False
+    for slot in kept.keys() & fresh.keys():
+        if np.shape(kept[slot]) == np.shape(fresh[slot]):
+            fresh[slot] = kept[slot]
+        else:
+            has_grown = True
+    return has_grown
+
+
+def _take_over(
+    path: str, kept: Own, fresh: Own, old_shape: tuple[int, ...], shape: tuple[int, ...]
+) -> str | None:
+    """Puts one parameter's state into `fresh`, or says why that cannot be done."""
+    # Under `optax.multi_transform` a slot has the label in it, and an edit may give a layer another one.
+    ours = {slot: piece for slot, piece in kept.items() if slot not in copies.SLOTS}
+    places = dict(zip(sorted(kept, key=without_labels), sorted(fresh, key=without_labels), strict=False))
+    is_same_form = sorted(map(without_labels, kept)) == sorted(map(without_labels, fresh))
+    if kept.keys() - copies.SLOTS == fresh.keys() - copies.SLOTS:  # A new dtype may add or drop a master.
+        places = {slot: slot for slot in kept.keys() & fresh.keys()}
+    elif not is_same_form:
+        if ours and _is_blank(kept):
+            return None
+        return (
+            f"after the edit, the transformation treats '{path}' otherwise: it had the state {sorted(kept)}, "
+            f"and now needs {sorted(fresh)}. Give it a label or mask with the same kind of state, or start "
+            f"it afresh with optimizer.reset({path!r}). For rates per layer, use optimizer.scale."
+        )
+    if old_shape != shape:
+        if _is_blank(kept):
+            return None
+        return (
+            f"'{path}' was resized from {old_shape} to {shape}, and the optimizer cannot know where its "
+            "state goes. Resize layers with ls.units, which takes the state along. Or give it new state with "
+            f"optimizer.set_state({path!r}, ...), or start it afresh with optimizer.reset({path!r})."
+        )
+    for slot, piece in kept.items():
+        if slot in places and np.shape(piece) != initial.DEFERRED:
+            fresh[places[slot]] = piece
+    return None
+
+
+def _is_blank(own: Own) -> bool:
+    """Whether a parameter's state is all zeros, as before its first step, so that nothing can be lost."""
+    pieces = [piece for slot, piece in own.items() if slot != copies.MASTER]
+    return not any(is_tracer(piece) or np.asarray(piece).any() for piece in pieces)

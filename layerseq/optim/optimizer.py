@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
 
 from layerseq.arrays import require_not_held
 from layerseq.autodiff.closures import require_paths
@@ -15,12 +16,24 @@ from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.errors import StructureError, UsageError
 from layerseq.graph.graph import Graph
-from layerseq.optim import clock, fields, following, initial, migration, omissions, preparation
+from layerseq.optim import (
+    clock,
+    copies,
+    editing,
+    fields,
+    following,
+    initial,
+    migration,
+    omissions,
+    preparation,
+)
 from layerseq.optim.apply import apply
 from layerseq.optim.averages import averages, has_average
+from layerseq.optim.editing import Where
 from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.settings import Counters, Edited, Options, Signature
+from layerseq.readonly import ReadOnly
 from layerseq.runtime.following import Action
 from layerseq.upstream.traces import is_tracing
 
@@ -39,14 +52,14 @@ class Optimizer(OptimizerFields, nnx.Pytree):
 
     Args:
         model: The module to train: a whole model, a submodule or a slice. Given a larger model later, the
-            optimizer trains only this part of it.
+            optimizer trains only this part of it. Only `sync` gives it another module.
         tx: The transformation. It sees the flat dict that `ls.parameters(model, wrt)` gives.
         wrt: An NNX filter for the Variables to train.
         unused: With "skip", a parameter that the loss did not use stays exactly as it is, and so do its
             moments and its step count. With "zero", it gets a zero gradient.
         accumulate: Applies the mean of every so many tangents.
         ema: The decay of a moving average of the weights, which `averaged` gives.
-        master: Keeps float32 copies of 16-bit weights, so that small updates add up.
+        master: Keeps float32 copies of 16-bit weights, without which small updates are rounded away.
         counters: For each step counter in the state of a transformation of your own, by name, whether it
             counts for each "parameter" or is "global".
 
@@ -67,7 +80,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         accumulate: int = 1,
         *,
         ema: float | None = None,
-        master: bool = False,
+        master: bool = True,
         counters: Counters | None = None,
     ):
         fields.configure(self, tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
@@ -96,10 +109,10 @@ class Optimizer(OptimizerFields, nnx.Pytree):
     @property
     def hyperparams(self) -> Hyperparams:
         """The values that `optax.inject_hyperparams` holds, to read and to set. Setting compiles nothing."""
-        return Hyperparams(self._store)
+        return Hyperparams(self)
 
-    def state_of(self, path: str) -> dict[str, jax.Array]:
-        """One parameter's state, by its place in the Optax state, as of the last update or sync.
+    def state_of(self, path: str) -> Mapping[str, jax.Array]:
+        """One parameter's state, read-only, by its place in the Optax state, as of the last update or sync.
 
         >>> optimizer = ls.Optimizer(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), optax.adam(1e-2))
         >>> list(optimizer.state_of("kernel"))
@@ -121,7 +134,68 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         if deferred:  # A frozen parameter shows the state that it will start with.
             first = migration.fresh_state_of(self, path)
             state.update({slot: first[slot] for slot in deferred})
-        return state
+        link = fields.link_of(self)
+        value = link.variables[index[path]].get_raw_value() if link else None
+        if copies.AVERAGE in state and value is not None and jnp.shape(value) == shape:
+            state[copies.AVERAGE] = copies.started(state[copies.AVERAGE], value)
+        return ReadOnly(state, "Change it with optimizer.set_state(path, {name: array}).")
+
+    def set_state(self, path: str, state: Mapping[str, ArrayLike]) -> None:
+        """Replaces some of one parameter's state.
+
+        >>> optimizer = ls.Optimizer(nnx.Linear(2, 1, rngs=nnx.Rngs(0)), optax.adam(1e-2))
+        >>> optimizer.set_state("bias", {"0/mu": [0.5]})
+        >>> optimizer.state_of("bias")["0/mu"].tolist()
+        [0.5]
+
+        After you have resized a parameter by hand, give it all the state that has its shape.
+
+        Args:
+            path: The parameter's present path in the optimizer's own module.
+            state: Arrays under the names that `state_of` shows.
+
+        Raises:
+            BadKeyError: If there is no such parameter or name.
+            BadValueError: If a shape does not fit.
+        """
+        with fields.all_or_nothing(self):
+            editing.set_state(self, path, state)
+
+    def reset(self, where: Where) -> None:
+        """Gives some parameters fresh state and a count of zero. Their scales, and any schedule, go on.
+
+        Args:
+            where: As for `scale`.
+
+        Raises:
+            BadValueError: If the transformation ties all parameters together, and these are not all.
+        """
+        with fields.all_or_nothing(self):
+            editing.reset(self, where)
+
+    def scale(self, where: Where, factor: float, warmup: int = 0) -> None:
+        """Multiplies the updates of some parameters, as a multiple of their learning rate would.
+
+        >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = ls.Optimizer(model, optax.sgd(1.0))
+        >>> optimizer.scale("bias", 0.25)
+        >>> optimizer.update(model, {"bias": jnp.ones(1), "kernel": jnp.ones((1, 1))})
+        >>> model.bias[...].tolist()
+        [-0.25]
+
+        A scale replaces the parameter's earlier one, follows it through edits, and is saved. Only an
+        optimizer's first scale makes its step compile again.
+
+        Args:
+            where: A module, a Variable, a class of layers, a path or a glob, or a list of these.
+            factor: The multiple.
+            warmup: The multiple rises from 0 to `factor` over so many of each parameter's own updates.
+
+        Raises:
+            BadKeyError: If `where` holds none of the optimizer's parameters.
+        """
+        with fields.all_or_nothing(self):
+            editing.scale(self, where, factor, warmup)
 
     def averaged(self, model: Model) -> Model:
         """A copy of the model with the moving average of the weights, and its own present statistics.
@@ -155,7 +229,8 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         A function under `jax.jit` or `nnx.jit` needs this first.
 
         Args:
-            model: The optimizer's module after an edit, or a new one that holds some of its layers.
+            model: The optimizer's module after an edit, a new one that holds some of its layers, or a copy,
+                which then gets the state by path.
 
         Raises:
             StructureError: If the model is unrelated, and has other parameters.
@@ -181,8 +256,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         """
         with fields.all_or_nothing(self):
             whole = Parameters(model, self.wrt)
-            closed_over = tangent._closed_over if isinstance(tangent, Tangent) else ()
-            own = following.parameters_to_train(self, model, whole, closed_over)
+            own = following.parameters_to_train(self, model, whole)
             gradients, used = share_of(tangent, model, whole, own)
             omissions.require_something_trains(model, tangent, own, self.wrt)
             for name, value in extra.items():
@@ -192,10 +266,11 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             apply(self, own, gradients, used, extra)
             clock.tick(self)
 
-    def _following_edits(
-        self, roots: Sequence[object], parameters: Sequence[nnx.Variable[jax.Array]]
-    ) -> Action | None:
-        return preparation.following_edits(self, roots, parameters)
+    def _following_edits(self, roots: Sequence[object]) -> Action | None:
+        return preparation.following_edits(self, roots)
+
+    def _before_flattening(self) -> None:
+        following.follow_unseen_edits(self)
 
     def _stacking(self, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Action | None:
         return preparation.stacking(self, packs)

@@ -11,63 +11,33 @@ from flax import nnx
 
 from layerseq.autodiff.structure import Parameters
 from layerseq.optim import following
-from layerseq.optim.clock import updates_made
-from layerseq.optim.fields import OptimizerFields, link_of, set_link
+from layerseq.optim.fields import OptimizerFields, link_of, register
 from layerseq.runtime.following import Action
 from layerseq.runtime.holding import require_released
 
 
-def following_edits(
-    optimizer: OptimizerFields, roots: Sequence[object], parameters: Sequence[nnx.Variable[jax.Array]]
-) -> Action | None:
-    """What a call on `roots`, which reach `parameters`, needs of the optimizer first."""
+def following_edits(optimizer: OptimizerFields, roots: Sequence[object]) -> Action | None:
+    """What a call on `roots` needs of the optimizer first."""
     model = _model_to_follow(optimizer, roots)
-    if model is not None:
-        require_released(optimizer._store.variables)
-        return functools.partial(_sync, optimizer, model, parameters)
-    if _needs_role(optimizer, parameters):
-        return functools.partial(_note_role, optimizer)
-    return None
+    if model is None:
+        return None
+    require_released(optimizer._store.variables)
+    return functools.partial(following.sync, optimizer, model)
 
 
 def _model_to_follow(optimizer: OptimizerFields, roots: Sequence[object]) -> nnx.Module | None:
-    """The optimizer's own model if that was edited, or a copy of it. Any other model is left to `update`."""
+    """The optimizer's own model if that was edited, or the model of a copy. Any other is left to `update`."""
     link = link_of(optimizer)
-    if link is not None and link.model is not None and _is_among(link.model, roots):
-        found = Parameters(link.model, optimizer.wrt)
-        if following.is_up_to_date(optimizer, link, found):
-            return None
-        require_released(found.variables)
-        return link.model
-    if link is None or _is_among(optimizer, roots):
+    if link is None:
         return following.copy_among(optimizer, roots)
-    return None
-
-
-def _is_among(item: object, roots: Sequence[object]) -> bool:
-    return any(root is item for root in roots)
-
-
-def _sync(
-    optimizer: OptimizerFields, model: nnx.Module, parameters: Sequence[nnx.Variable[jax.Array]]
-) -> None:
-    following.sync(optimizer, model)
-    if _needs_role(optimizer, parameters):
-        _note_role(optimizer)
-
-
-def _needs_role(optimizer: OptimizerFields, parameters: Sequence[nnx.Variable[jax.Array]]) -> bool:
-    """Whether `update` may be given a larger model, and ask if it has stepped. A trace cannot read that."""
-    link = link_of(optimizer)
-    if link is None or link.role is not None:
-        return False
-    known = set(map(id, link.variables))
-    reaches_others = not known.issuperset(map(id, parameters))
-    return reaches_others and updates_made(optimizer) > 0
-
-
-def _note_role(optimizer: OptimizerFields) -> None:
-    set_link(optimizer, optimizer._link._replace(role="whole"))
+    register(optimizer)  # One that a compiled function has returned was made without a constructor.
+    if link.model is None or not any(root is link.model for root in roots):
+        return None
+    found = Parameters(link.model, optimizer.wrt)
+    if following.is_up_to_date(optimizer, link, found):
+        return None
+    require_released(found.variables)
+    return link.model
 
 
 def stacking(optimizer: OptimizerFields, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Action | None:

@@ -97,3 +97,4 @@ class Edited(Immutable):
 
     grown: bool = False  # parameters have joined since the first step
     reordered: bool = False  # the parameters no longer lie in the order in which they did
+    stranded: bool = False  # some parameter has state that does not fit it, until `reset` or `set_state`

@@ -13,7 +13,7 @@ from layerseq.arrays import on_device, placed_as
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
-from layerseq.optim import accumulate, copies, initial
+from layerseq.optim import accumulate, copies, initial, scales
 from layerseq.optim.masks import Mask, unless, where_active
 from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
@@ -23,7 +23,7 @@ from layerseq.paths import Keywords
 from layerseq.runtime.jit import jit
 
 # The slots that we keep beside Optax's state.
-_OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS})
+OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS, *scales.SLOTS})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,14 +211,17 @@ def _update(
     old: Mapping[Bucket, jax.Array],
 ) -> tuple[list[jax.Array], dict[Bucket, jax.Array]]:
     """The new weights, with Optax's new state and the new copies of the weights."""
-    optax_state = {bucket: array for bucket, array in old.items() if bucket.slot not in _OWN_SLOTS}
-    updated = _run_optax(settings, tx, extra, groups, optax_state)
+    optax_state = {bucket: array for bucket, array in old.items() if bucket.slot not in OWN_SLOTS}
+    factors = scales.factors(old, settings.order, settings.groups)
+    updated = _run_optax(settings, tx, extra, groups, optax_state, factors)
     new = dict(zip(optax_state, updated.state, strict=True))
+    new.update(scales.advanced(old, settings.order, settings.groups, [group.active for group in groups]))
     decay = settings.options.ema or 0
     for group, value in zip(groups, updated.values, strict=True):
         new.update(_rows_by_bucket(group.paths, value, copies.MASTER, old))
+        before = dict(_rows_by_bucket(group.paths, group.value, copies.AVERAGE, old))
         for bucket, weights in _rows_by_bucket(group.paths, value, copies.AVERAGE, old):
-            new[bucket] = copies.averaged(old[bucket], weights, decay)
+            new[bucket] = copies.averaged(copies.started(old[bucket], before[bucket]), weights, decay)
     return updated.values, new
 
 
@@ -228,10 +231,11 @@ def _run_optax(
     extra: Keywords,
     groups: list[GroupArrays],
     state: Mapping[Bucket, jax.Array],
+    factors: list[jax.Array] | None,
 ) -> Updated:
     """Optax's update, or an error if it ties parameters together in a way that these cannot go on in."""
     counters = dict(settings.options.counters)
-    updated = Update(settings.skeleton, groups, state, counters).run(tx, settings.order, extra)
+    updated = Update(settings.skeleton, groups, state, counters).run(tx, settings.order, extra, factors)
     if updated.joins and settings.edited.reordered:
         _require_no_joined_state(state)
     if not updated.couples:
@@ -243,7 +247,7 @@ def _run_optax(
 
     # The flags come from the values of a tangent that JAX rebuilt, so they are checked when the step runs.
     certain = [group._replace(active=True) for group in groups]
-    updated = Update(settings.skeleton, certain, state, counters).run(tx, settings.order, extra)
+    updated = Update(settings.skeleton, certain, state, counters).run(tx, settings.order, extra, factors)
     # A lone zero may well be used, so parameters of one number do not count.
     counts = [jnp.sum(~group.active) for group in doubtful if group.value.size > len(group.paths)]
     if not counts:

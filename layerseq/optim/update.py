@@ -94,8 +94,17 @@ class Update:
             return first
         return jnp.concatenate(list(map(jnp.broadcast_to, masks, counts)))
 
-    def run(self, tx: optax.GradientTransformation, order: Sequence[str], extra: Keywords) -> Updated:
-        """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays."""
+    def run(
+        self,
+        tx: optax.GradientTransformation,
+        order: Sequence[str],
+        extra: Keywords,
+        factors: Sequence[jax.Array] | None = None,
+    ) -> Updated:
+        """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays.
+
+        `factors` multiply the steps: a vector for each group, with an entry for each row.
+        """
         try:
             merged, steps, pieces = self._merge(tx, order, extra, self._stand_ins(tx))
         except StandInError:
@@ -103,8 +112,10 @@ class Update:
         results = Evaluation(merged, [*steps.values(), *pieces.values()], self.active)
 
         values = []
-        for group in self.groups:
+        for number, group in enumerate(self.groups):
             step = _array_of(results, [steps[path] for path in group.paths])
+            if factors is not None:
+                step = step * _for_rows(factors[number], step, group.stacked)
             moved = (group.value + step).astype(group.value.dtype)
             values.append(where_active(group.active, moved, group.value, group.stacked))
         state = []
@@ -249,6 +260,12 @@ def _settle_global(merged: MergedUpdate, value: Operand, leaf: StateLeaf, old: O
     if result != old:
         merged.couples |= result.vertex.tainted or leaf.beside
     return result
+
+
+def _for_rows(factors: jax.Array, step: jax.Array, stacked: bool) -> jax.Array:
+    if stacked:
+        return factors.astype(step.dtype).reshape(-1, *[1] * (step.ndim - 1))
+    return factors[0].astype(step.dtype)
 
 
 def _active_rows(group: GroupArrays, picked: list[int]) -> Mask:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from layerseq.graph.specs import Spec
 from layerseq.keys import Key, Private
-from layerseq.runtime import lifetimes, notices
+from layerseq.runtime import lifetimes
 from layerseq.runtime.call import Call
 from layerseq.runtime.state import State
 from layerseq.runtime.tracing import Trace, is_same_trace
@@ -61,7 +61,7 @@ class Traces(Private):
         lifetimes.register(self)
 
     def find(self, state: State, form: Form) -> Trace | None:
-        """The known trace. Its warnings are given again, once for each state."""
+        """The known trace, if there is one."""
         owned = self._owned.get(state.owner_ids)
         if owned is None:
             return None
@@ -70,15 +70,11 @@ class Traces(Private):
             trace = owned.by_state.get(key, {}).get(form)
             if trace is not None:
                 owned.by_state.move_to_end(key)
-                for message in sorted(trace.warnings - state.warned):
-                    notices.warn(message)
-                state.warned |= trace.warnings
                 return trace
         return None
 
     def keep(self, state: State, form: Form, trace: Trace) -> None:
         """Lets `trace` serve every call of this form on this state."""
-        state.warned |= trace.warnings
         # The tracers of a transform around the call end with it.
         if state.has_tracers or any(map(traces.is_tracer, trace.program.jaxpr.consts)):
             return

@@ -22,10 +22,8 @@ class Follower:
 
     __slots__ = ()
 
-    def _following_edits(
-        self, roots: Sequence[object], parameters: Sequence[nnx.Variable[jax.Array]]
-    ) -> Action | None:
-        """What brings it up to date for a call on `roots`, which reach these `nnx.Param`s."""
+    def _following_edits(self, roots: Sequence[object]) -> Action | None:
+        """What brings it up to date for a call on `roots`."""
         raise NotImplementedError
 
     def _stacking(self, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Action | None:
@@ -54,8 +52,7 @@ def _followers(state: State) -> list[Follower]:
 
 
 def _following_edits(state: State, roots: Sequence[object]) -> list[Action]:
-    parameters = [variable for variable in state.graph.variables.values() if isinstance(variable, nnx.Param)]
-    actions = [follower._following_edits(roots, parameters) for follower in _followers(state)]
+    actions = [follower._following_edits(roots) for follower in _followers(state)]
     return list(filter(None, actions))
 
 

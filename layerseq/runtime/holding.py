@@ -173,9 +173,14 @@ def copy_error(what: str, holder: str) -> UsageError:
     )
 
 
+def is_held(variable: nnx.Variable[jax.Array]) -> bool:
+    """Whether a Variable has a placeholder."""
+    return type(flax.value_of(variable)) is Held
+
+
 def require_released(variables: Iterable[nnx.Variable[jax.Array]]) -> None:
     """Raises `HeldError` if one of these Variables is held. `ls.jit` then tries again without holding."""
-    if any(type(flax.value_of(variable)) is Held for variable in variables):
+    if any(map(is_held, variables)):
         raise HeldError
 
 

@@ -44,7 +44,6 @@ class State:
         self.key = key_for((graph.key(), self._stamps, self.layout, pack, held_twice))
         self._owners = owners_in(graph)
         self.owner_ids = tuple(id(graph.nodes[number]) for number in self._owners)
-        self.warned: set[str] = set()
         self.has_tracers = any(map(is_tracer, graph.nodes))
         self._root_ids = tuple(map(id, roots))
         self._detachable = [

@@ -56,10 +56,8 @@ class Trace(NamedTuple):
     program: Program
     effects: Effects
     is_personal: bool  # whether the program calls a user's function when it runs
-    warnings: frozenset[str] = frozenset()
-    is_repeat: bool = (
-        False  # whether the function's own writes to Python objects have been seen not to matter
-    )
+    # Whether the function's own writes to Python objects have been seen not to matter.
+    is_repeat: bool = False
 
     def renumbered(self, old: State, new: State) -> "Trace":
         """The trace for another state of the same modules."""

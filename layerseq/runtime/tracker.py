@@ -14,7 +14,7 @@ from layerseq.arrays import require_not_held, type_of
 from layerseq.keys import Identity, Private
 from layerseq.packs.runs import Pack
 from layerseq.paths import is_node
-from layerseq.runtime import collector, lifetimes, noise, notices, tracing
+from layerseq.runtime import collector, lifetimes, noise, tracing
 from layerseq.runtime.cache import Form, Traces
 from layerseq.runtime.call import Call
 from layerseq.runtime.following import state_after_following
@@ -89,12 +89,9 @@ class Tracker(Private):
 
     @collector.paused()
     def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
-        with notices.recorded() as warnings:
-            once = functools.partial(tracing.trace, state, call, form.types, form.order)
-            trace = noise.trace_without_noise(state, self.slowness.name, once)
-        trace = trace._replace(
-            warnings=frozenset(warnings), is_repeat=self._traces.repeats(state, form, trace)
-        )
+        once = functools.partial(tracing.trace, state, call, form.types, form.order)
+        trace = noise.trace_without_noise(state, self.slowness.name, once)
+        trace = trace._replace(is_repeat=self._traces.repeats(state, form, trace))
         if state.has_same_objects():
             self._traces.keep(state, form, trace)
             return Traced(state, form, trace, arrays)

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.tree import Place, tree
 from layerseq.arrays import Leaf, PyTree, is_inexact
+from layerseq.containers.tree import Place, tree
 from layerseq.graph.graph import Graph
 from layerseq.inspection.observe import Observation, observe
 from layerseq.upstream.traces import is_tracer

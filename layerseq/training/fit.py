@@ -10,7 +10,6 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.autodiff.closures import closed_over_by
 from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
 from layerseq.errors import BadTypeError, BadValueError, require_choice
@@ -236,7 +235,7 @@ def _member(model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, 
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if isinstance(optimizer, Optimizer):
-        parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt), closed_over_by(loss_fn))
+        parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
         catch_up(optimizer)
     else:
         optimizer = Optimizer(model, optimizer)

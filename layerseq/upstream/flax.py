@@ -71,3 +71,24 @@ def require_writable(node: Any) -> None:
         node._check_valid_context(lambda: f"Cannot mutate '{type(node).__name__}' from different trace level")
     elif issubclass(type(node), nnx.Variable):
         node._check_can_update()
+
+
+class SeesFlattening:
+    """The base of a Flax pytree that is told when Flax or JAX takes it apart. It comes first in the bases."""
+
+    __slots__ = ()
+
+    def _before_flattening(self) -> None:
+        raise NotImplementedError
+
+    def _graph_node_flatten(self) -> Any:
+        self._before_flattening()
+        return super()._graph_node_flatten()  # type: ignore[misc]
+
+    def _pytree__flatten(self) -> Any:
+        self._before_flattening()
+        return super()._pytree__flatten()  # type: ignore[misc]
+
+    def _pytree__flatten_with_paths(self) -> Any:
+        self._before_flattening()
+        return super()._pytree__flatten_with_paths()  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -55,6 +56,11 @@ def is_own_counter(state: Any, field: str) -> bool | None:
     if package_of(type(state).__module__) != "optax" or field == "inner_state":
         return None
     return (type(state).__name__, field) in _COUNTERS
+
+
+def without_labels(slot: str) -> str:
+    """A slot, with a star for each label of `optax.partition` in it."""
+    return re.sub(r"(^|/)inner_states/.*?/inner_state(?=/|$)", r"\1inner_states/*/inner_state", slot)
 
 
 def keywords(tx: optax.GradientTransformation) -> frozenset[str]:

@@ -203,3 +203,15 @@ def test_the_table_of_a_node_is_the_one_that_flax_reads():
     flax.table_of(layer)["note"] = "module"
     flax.table_of(layer.kernel)["note"] = "variable"
     assert (layer.note, layer.kernel.get_metadata("note"), flax.table_of(3)) == ("module", "variable", {})
+
+
+@pytest.mark.parametrize("flatten", [nnx.split, jax.tree.flatten, jax.tree.flatten_with_path])
+def test_a_pytree_is_told_before_it_is_taken_apart(flatten):
+    told = []
+
+    class Listening(flax.SeesFlattening, nnx.Pytree):
+        def _before_flattening(self):
+            told.append(self)
+
+    flatten(node := Listening())
+    assert node in told

@@ -4,6 +4,7 @@ All of it is compared within a tolerance, so that a run may move to another mach
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq import paths
 from layerseq.arrays import Array
 from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.optim import editing, trials
 from layerseq.optim.clock import updates_made
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Signature
-from layerseq.paths import Keywords
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
 from layerseq.training.trainer.evaluator import Evaluator
@@ -30,7 +31,6 @@ from layerseq.training.trainer.placement import Placement, put
 from layerseq.training.trainer.steps import probe_step
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Equation
-from layerseq.upstream.optax import is_uniform, keywords
 
 _SAMPLED_WEIGHTS = 1 << 14  # of each array
 
@@ -41,6 +41,7 @@ class Portrait(NamedTuple):
     weights: list[Sketch]
     frozen: list[str]
     hyperparams: list[Sketch]
+    scales: list[Sketch]
 
     @classmethod
     def of(cls, model: nnx.Module, optimizer: Optimizer) -> "Portrait":
@@ -49,12 +50,13 @@ class Portrait(NamedTuple):
             weights=[sketch_of(_readable(value), _SAMPLED_WEIGHTS) for value in found.values()],
             frozen=frozen_paths(model),
             hyperparams=[sketch_of(_readable(value), 1) for value in optimizer.hyperparams.values()],
+            scales=[sketch_of(vector, _SAMPLED_WEIGHTS) for vector in editing.scale_settings(optimizer)],
         )
 
     @classmethod
     def from_json(cls, items: Sequence[list[Any]]) -> "Portrait":
-        weights, frozen, hyperparams = items
-        return cls(from_json(weights), frozen, from_json(hyperparams))
+        weights, frozen, hyperparams, scales = items
+        return cls(from_json(weights), frozen, from_json(hyperparams), from_json(scales))
 
     def difference(self, known: Sequence["Portrait"]) -> str | None:
         """In words, what keeps this from being one of the known ones; None if it is one."""
@@ -66,6 +68,8 @@ class Portrait(NamedTuple):
             return frozen_difference(self.frozen, alike[0].frozen)
         if not any(all_match(self.hyperparams, other.hyperparams) for other in frozen_alike):
             return "the optimizer has other hyperparameters, such as its learning rate"
+        if not any(all_match(self.scales, other.scales) for other in frozen_alike):
+            return "optimizer.scale has set other factors"
         return None
 
 
@@ -141,45 +145,21 @@ _UPDATE_TOLERANCE = 1e-3  # Adam's first bias corrections magnify the last bit o
 
 def sketches_of_updates(tx: optax.GradientTransformation, signature: Signature) -> list[Sketch]:
     """What a transformation makes of some fixed gradients, for small parameters with these paths."""
-    shapes = {
-        path: shape for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True)
-    }
-    small = {path: tuple(min(size, 2) for size in shape) for path, shape in shapes.items()}
-    if is_uniform(tx):
-        small = {"": (2, 2)}
-    with jax.debug_nans(False), jax.debug_infs(False), jax.default_matmul_precision("highest"):
-        try:
-            updates = _trial_updates(tx, small)
-        except (TypeError, ValueError):  # It holds arrays of the parameters' own shapes, such as masks.
-            updates = _trial_updates(tx, shapes)
+    updates = trials.on_small_parameters(functools.partial(_trial_updates, tx), tx, signature)
     sketches = [sketch_of(update, _SAMPLED_WEIGHTS, _UPDATE_TOLERANCE) for update in updates]
     floor = 1e-4 * max(sketch.slack for sketch in sketches)  # for a schedule that has all but ended
     return [sketch._replace(slack=sketch.slack + floor) for sketch in sketches]
 
 
-def _trial_updates(tx: optax.GradientTransformation, shapes: dict[str, tuple[int, ...]]) -> list[np.ndarray]:
-    state = tx.init(_waves(shapes, 1.0, 0))
+def _trial_updates(tx: optax.GradientTransformation, shapes: trials.Shapes) -> list[np.ndarray]:
+    state = tx.init(trials.waves(shapes, 1.0, 0))
     updates = []
     for number, (count, gradient_size, weight_size) in enumerate(_TRIALS):
-        gradients = _waves(shapes, gradient_size, number + 1)
-        offered: Keywords = {"value": jnp.ones(()), "grad": gradients, "value_fn": _bowl}
-        extra = {name: offered[name] for name in keywords(tx)}
-        update, state = tx.update(gradients, _at_count(state, count), _waves(shapes, weight_size, 0), **extra)
+        gradients = trials.waves(shapes, gradient_size, number + 1)
+        weights = trials.waves(shapes, weight_size, 0)
+        update, state = tx.update(gradients, _at_count(state, count), weights, **trials.extras(tx, gradients))
         updates.append(np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(update))]))
     return updates
-
-
-def _waves(shapes: dict[str, tuple[int, ...]], size: float, phase: int) -> dict[str, jax.Array]:
-    arrays = {}
-    for number, (path, shape) in enumerate(shapes.items()):
-        angles = np.arange(1, np.prod(shape, dtype=int) + 1).reshape(shape) ** 2 + number + phase
-        arrays[path] = np.asarray(size * (0.5 + np.sin(angles)), np.float32)
-    return jax.device_put(arrays)
-
-
-def _bowl(parameters: dict[str, jax.Array]) -> jax.Array:
-    """A loss for a line search."""
-    return jnp.asarray(sum(jnp.sum(array**2) for array in parameters.values()))
 
 
 def _at_count(state: optax.OptState, count: int) -> optax.OptState:

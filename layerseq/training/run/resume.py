@@ -17,6 +17,7 @@ from layerseq.autodiff.structure import is_frozen
 from layerseq.checkpoint import api, compare, embedded, file
 from layerseq.checkpoint.decode import require_plain
 from layerseq.errors import BadValueError, CheckpointError, StructureError
+from layerseq.optim import editing
 from layerseq.optim.clock import catch_up, updates_made
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
@@ -58,6 +59,7 @@ class _Member:
         self.given = Portrait.of(*self.pair)
         self.given_updates = updates_made(self.pair[1])
         self.given_hyperparams = dict(self.pair[1].hyperparams)
+        self.given_scales = editing.scale_settings(self.pair[1])
         variables = [node for _, node in paths.walk(self.pair[0]) if isinstance(node, nnx.Variable)]
         self.given_flags = [(variable, is_frozen(variable)) for variable in variables]
         self.saved: Saved = {}
@@ -99,7 +101,7 @@ class Resumption:
         return is_finished
 
     def _go_to_last_state(self, member: _Member) -> None:
-        """With "anyway", a frozen set or an injected rate that the run never had is this call's wish."""
+        """With "anyway", a frozen set, rate or scale that the run never had is this call's wish."""
         starts = self._known_starts(member)
         known = [Portrait.of(*member.pair), *(starts or ())]
         self._state(member, member.saved["last"]).restore()
@@ -113,6 +115,8 @@ class Resumption:
             for name, value in member.given_hyperparams.items():
                 with contextlib.suppress(BadValueError):  # One that follows a schedule is nobody's to set.
                     member.pair[1].hyperparams[name] = value
+        if not any(all_match(member.given.scales, other.scales) for other in known):
+            editing.take_scale_settings(member.pair[1], member.given_scales)
 
     # The file's contents.
 

@@ -57,7 +57,7 @@ def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
     """Whether the loss is known to use none of the optimizer's parameters."""
     link = link_of(optimizer)
     flags = tangent._flags
-    if link is not None and len(link.variables) < len(flags):
+    if link is not None and link.model is not model:
         own = set(map(id, link.variables))
         variables = Parameters(model, optimizer.wrt).variables
         flags = [flag for flag, variable in zip(flags, variables, strict=True) if id(variable) in own]

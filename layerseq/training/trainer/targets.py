@@ -9,7 +9,6 @@ import jax
 from layerseq.errors import BadValueError
 from layerseq.rolling import scope
 from layerseq.rolling.scope import Scope
-from layerseq.runtime import notices
 from layerseq.runtime.call import Call
 from layerseq.runtime.state import State
 from layerseq.runtime.tracing import observe
@@ -70,7 +69,7 @@ def _traced(state: State, call: Call, types: Sequence[ArrayType]) -> Jaxpr:
             return observe(state, call, arrays)[0]
 
     try:
-        with notices.recorded(), traces.fresh_caches():
+        with traces.fresh_caches():
             return jax.make_jaxpr(function)(*types)
     finally:
         if not state.has_same_objects():

@@ -1,0 +1,254 @@
+"""Takes every optimizer's state along when units are pruned, reordered, added or reset."""
+
+import dataclasses
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from layerseq.arrays import require_not_held
+from layerseq.errors import StructureError
+from layerseq.moves import FRESH, Change, moved, placed_like
+from layerseq.optim import copies, initial, trials
+from layerseq.optim.fields import OptimizerFields, replace_state, serving
+from layerseq.optim.settings import Signature
+from layerseq.optim.slots import PieceKey, Pieces, Skeleton, dissect
+from layerseq.optim.step import OWN_SLOTS
+from layerseq.upstream.optax import is_uniform
+from layerseq.upstream.traces import is_tracer
+
+Shape = tuple[int, ...]
+
+
+class _Habits(NamedTuple):
+    """What a transformation has been seen to keep in its slots."""
+
+    starts: dict[str, float]  # those that start at one number everywhere
+    weights: frozenset[str]  # those that start at the weights
+    sizes: frozenset[str]  # those that measure how large gradients are, whatever their sign
+
+
+_HABITS: weakref.WeakKeyDictionary[Skeleton, tuple[optax.GradientTransformation, _Habits]]
+_HABITS = weakref.WeakKeyDictionary()
+
+
+def study(variables: Sequence[nnx.Variable[jax.Array]]) -> None:
+    """Observes the optimizers of these Variables now, so that `prepare` need not compile for that."""
+    for optimizer in _optimizers_of(variables):
+        _habits_of(optimizer)
+
+
+def prepare(changes: Sequence[Change]) -> Callable[[], None]:
+    """Checks that every optimizer can follow these changes. The function returned lets them."""
+    variables = [change.variable for change in changes]
+    try:
+        writes = [_Reshaping(optimizer, changes).write() for optimizer in _optimizers_of(variables)]
+    except StructureError:
+        writes = None
+    if writes is None:
+        gc.collect()  # An optimizer that the user has dropped may live on in a cycle, and must not refuse.
+        writes = [_Reshaping(optimizer, changes).write() for optimizer in _optimizers_of(variables)]
+
+    def write_all() -> None:
+        for write in writes:
+            write()
+
+    return write_all
+
+
+def _optimizers_of(variables: Sequence[nnx.Variable[jax.Array]]) -> list[OptimizerFields]:
+    """One that was made inside a transform has ended with it."""
+    return [each for each in serving(variables) if not any(map(is_tracer, each._store.arrays()))]
+
+
+class _Reshaping:
+    """The new state of one optimizer. It goes by the paths that the optimizer last saw."""
+
+    def __init__(self, optimizer: OptimizerFields, changes: Sequence[Change]):
+        self._optimizer = optimizer
+        self._store = optimizer._store
+        require_not_held(self._store.arrays())
+        signature = optimizer._signature
+        self._names = signature.structure.paths
+        path_of = dict(zip(map(id, optimizer._link.variables), self._names, strict=True))
+        self._changes = {path_of[id(each.variable)]: each for each in changes if id(each.variable) in path_of}
+        self._shapes = {path: shape for path, (shape, _) in zip(self._names, signature.shapes, strict=True)}
+        self._new_shapes = self._shapes | {path: change.value.shape for path, change in self._changes.items()}
+        for path, change in self._changes.items():
+            if np.shape(change.variable.get_raw_value()) != self._shapes[path]:
+                raise StructureError(
+                    f"'{path}' was resized by hand, and one of its optimizers still has state for the old "
+                    "shape. Call optimizer.set_state or optimizer.reset for it first."
+                )
+
+    def write(self) -> Callable[[], None]:
+        """The function that puts the new state in."""
+        stuck = self._stuck()
+        pieces = self._remade(stuck)
+        rows: dict[PieceKey, np.ndarray] = {}
+        for bucket, array in zip(self._store.index.buckets, self._store.arrays(), strict=True):
+            for row, (slot, owner) in enumerate(bucket.pieces()):
+                if owner not in self._changes or (slot, owner) in stuck:
+                    continue
+                if array.shape[bucket.stacked :] == self._shapes[owner]:
+                    piece = np.asarray(array)[row] if bucket.stacked else np.asarray(array)
+                    rows[slot, owner] = self._moved(slot, piece, self._changes[owner])
+        if self._new_shapes == self._shapes and not pieces:
+            return self._in_place(rows)
+        return self._anew(rows, pieces)
+
+    def _moved(self, slot: str, piece: np.ndarray, change: Change) -> np.ndarray:
+        if not any((sources == FRESH).any() for _, sources in change.moves):
+            return moved(piece, change.moves, np.zeros(()))
+        habits = _habits_of(self._optimizer)
+        if slot in copies.SLOTS or slot in habits.weights:
+            return moved(piece, change.moves, np.asarray(change.value))
+        if slot not in habits.sizes:
+            return moved(piece, change.moves, np.asarray(habits.starts.get(slot, 0)))
+        # Zeros beside an old count would make a new unit's first steps 3 to 6 times too large. It takes the
+        # largest of the old units' values, since its own gradients are not known yet.
+        for move in change.moves:
+            piece = moved(piece, [move], piece.max(move.axis, keepdims=True))
+        return piece
+
+    def _stuck(self) -> list[PieceKey]:
+        """The pieces that depend on the units, and do not have an entry for each weight."""
+        if is_uniform(self._optimizer.tx):
+            return []
+        # With one unit more, a piece that only happens to have the parameter's shape shows itself.
+        wider = dict(self._shapes)
+        for path, change in self._changes.items():
+            shape = list(self._shapes[path])
+            for axis, _ in change.moves:
+                shape[axis] += 1
+            wider[path] = tuple(shape)
+        variants = [self._shapes, wider, self._new_shapes]
+        try:
+            states = list(map(self._piece_shapes, variants))
+        except (TypeError, ValueError) as error:
+            raise StructureError(
+                f"an optimizer of '{next(iter(self._changes))}' has a transformation that holds arrays of the "
+                "present sizes, so it cannot follow. Delete it, and build a new Optimizer after the edit."
+            ) from error
+        stuck = []
+        for key in states[0]:
+            found = [state.get(key) for state in states]
+            owner = key[1]
+            is_fixed = found.count(found[0]) == len(found)
+            follows = owner is not None and found == [shapes[owner] for shapes in variants]
+            if not (is_fixed or follows):
+                stuck.append(key)
+        return stuck
+
+    def _piece_shapes(self, shapes: Mapping[str, Shape]) -> dict[PieceKey, Shape]:
+        optimizer = self._optimizer
+        dtypes = [dtype for _, dtype in optimizer._signature.shapes]
+        values = [
+            jax.ShapeDtypeStruct(shapes[path], dtype) for path, dtype in zip(self._names, dtypes, strict=True)
+        ]
+        _, types = initial.described(optimizer.tx, optimizer._options, optimizer._wide, self._names, values)
+        return {key: kind.shape for key, kind in types.items() if key[0] not in OWN_SLOTS}
+
+    def _remade(self, stuck: Sequence[PieceKey]) -> Pieces:
+        """New pieces for those that cannot follow. Raises unless they are still as they started."""
+        if not stuck:
+            return {}
+        present = dict(self._store.pieces())
+        stuck = [key for key in stuck if present[key].shape != initial.DEFERRED]
+        values = [variable.get_raw_value() for variable in self._optimizer._link.variables]
+        first = self._fresh(values)
+        for slot, owner in stuck:
+            if not np.array_equal(present[slot, owner], first[slot, owner]):  # type: ignore[arg-type]
+                whose = f"of '{owner}'" if owner else "of all parameters together"
+                raise StructureError(
+                    f"the optimizer's state '{slot}' {whose} does not have an entry for each weight, so it "
+                    "cannot follow the units. Call optimizer.reset(model) first to start it afresh, or reset "
+                    f"only {list(self._changes)} if the transformation allows that."
+                )
+        for number, path in enumerate(self._names):
+            if path in self._changes:
+                values[number] = self._changes[path].value
+        fresh = self._fresh(values)
+        return {key: fresh[key] for key in stuck}
+
+    def _fresh(self, values: list[jax.Array]) -> Pieces:
+        optimizer = self._optimizer
+        return initial.fresh(optimizer.tx, optimizer._options, optimizer._wide, self._names, values)[1]
+
+    def _in_place(self, rows: Mapping[PieceKey, np.ndarray]) -> Callable[[], None]:
+        """Keeps the state stacked as it is, so that nothing is traced or compiled again."""
+        arrays = self._store.arrays()
+        for number, bucket in enumerate(self._store.index.buckets):
+            changed = [(row, rows[key]) for row, key in enumerate(bucket.pieces()) if key in rows]
+            if not changed:
+                continue
+            values = np.array(arrays[number])
+            for row, piece in changed:
+                values[row if bucket.stacked else ...] = piece
+            arrays[number] = placed_like(values, arrays[number])
+        return functools.partial(self._store.assign, arrays)
+
+    def _anew(self, rows: Mapping[PieceKey, np.ndarray], remade: Pieces) -> Callable[[], None]:
+        optimizer = self._optimizer
+        present = dict(self._store.pieces())
+        try:
+            placed = {key: placed_like(piece, present[key]) for key, piece in rows.items()}
+        except ValueError as error:
+            raise StructureError(
+                f"the optimizer's state for {list(self._changes)} is sharded in a way that does not divide "
+                "the new size. Choose a size that the mesh divides."
+            ) from error
+        dtypes = [dtype for _, dtype in optimizer._signature.shapes]
+        shapes = tuple(
+            (self._new_shapes[path], dtype) for path, dtype in zip(self._names, dtypes, strict=True)
+        )
+        signature = dataclasses.replace(optimizer._signature, shapes=shapes)
+        pieces: Pieces = {**present, **placed, **remade}
+        return functools.partial(
+            replace_state, optimizer, signature, optimizer._skeleton, pieces, optimizer._edited
+        )
+
+
+def _habits_of(optimizer: OptimizerFields) -> _Habits:
+    known = _HABITS.get(optimizer._skeleton)
+    if known is None or known[0] is not optimizer.tx:
+        known = optimizer.tx, _observe(optimizer.tx, optimizer._signature)
+        _HABITS[optimizer._skeleton] = known
+    return known[1]
+
+
+def _observe(tx: optax.GradientTransformation, signature: Signature) -> _Habits:
+    """A size is what two steps change, and leave the same when all weights and gradients change sign."""
+
+    def pieces_of(state: optax.OptState, shapes: trials.Shapes) -> dict[PieceKey, np.ndarray]:
+        _, pieces = dissect(state, tuple(shapes), {})
+        own = {(slot, path): piece for (slot, path), piece in pieces.items() if path is not None}
+        return {key: np.asarray(piece) for key, piece in own.items() if np.shape(piece) == shapes[key[1]]}
+
+    def after_two_steps(shapes: trials.Shapes, sign: float) -> dict[PieceKey, np.ndarray]:
+        weights = trials.waves(shapes, sign, 0)
+        state = tx.init(weights)
+        for phase in (1, 2):
+            gradients = trials.waves(shapes, sign, phase)
+            _, state = tx.update(gradients, state, weights, **trials.extras(tx, gradients))
+        return pieces_of(state, shapes)
+
+    def trial(shapes: trials.Shapes) -> _Habits:
+        weights = trials.waves(shapes, 1.0, 0)
+        first = pieces_of(tx.init(weights), shapes)
+        copied = {slot for (slot, path), piece in first.items() if np.array_equal(piece, weights[str(path)])}
+        starts = {slot: piece.flat[0].item() for (slot, _), piece in first.items() if piece.size}
+        try:
+            plus, minus = after_two_steps(shapes, 1.0), after_two_steps(shapes, -1.0)
+        except TypeError:  # It needs an argument that only the user has.
+            plus = minus = first
+        is_size = lambda key: np.allclose(plus[key], minus[key], 1e-3, 0) and (plus[key] != first[key]).any()  # noqa: E731
+        return _Habits(starts, frozenset(copied), frozenset(key[0] for key in filter(is_size, first)))
+
+    return trials.on_small_parameters(trial, tx, signature)

@@ -73,3 +73,9 @@ def test_bayesian_mlp_fits_to_the_noise_under_each_chain_method(run):
     errors = run("bayesian_mlp", r"draws, error (\S+)")
     assert len(errors) == 3
     assert max(errors) < (0.2,)
+
+
+def test_grow_and_prune_recovers_from_pruning_either_way(run):
+    results = run("grow_and_prune", r"(\S+) after pruning, (\S+) at the end; test accuracy (\S+)%")
+    assert len(results) == 2
+    assert all(last < pruned and accuracy > 85 for pruned, last, accuracy in results)

@@ -32,7 +32,7 @@ ORDER = [
     ),
     *("containers", "autodiff", "optim", "checkpoint", "training", "addressing"),
 ]
-LEAVES = ["flows", "inspection", "testing"]
+LEAVES = ["flows", "inspection", "resizing", "testing"]
 PACKAGES = [ls, ls.flows, ls.testing]
 
 

@@ -133,8 +133,8 @@ class _Reshaping:
             states = list(map(self._piece_shapes, variants))
         except (TypeError, ValueError) as error:
             raise StructureError(
-                f"an optimizer of '{next(iter(self._changes))}' has a transformation that holds arrays of the "
-                "present sizes, so it cannot follow. Delete it, and build a new Optimizer after the edit."
+                f"an optimizer of '{next(iter(self._changes))}' has a transformation that holds arrays of "
+                "the present sizes, so it cannot follow. Delete it, and build a new Optimizer after the edit."
             ) from error
         stuck = []
         for key in states[0]:

@@ -141,9 +141,12 @@ def test_an_optimizer_does_not_shrink_to_the_module_that_it_is_given(part, way_o
     assert not np.array_equal(both[0].bias[...], linear(0).bias[...])
 
 
-def test_a_new_list_without_some_layers_is_an_edit():
+def test_a_new_list_without_some_layers_needs_sync():
     model = ls.Sequential(linear(0), linear(1))
     optimizer = ls.Optimizer(model, optax.adam(0.1))
     step(model, optimizer)
-    step(model[:1], optimizer)
+    with pytest.raises(ls.StructureError, match="'1/bias'"):
+        step(model[:1], optimizer)
+    optimizer.sync(shorter := model[:1])
+    step(shorter, optimizer)
     assert optimizer.state_of("0/bias")["0/count"] == 2

@@ -20,7 +20,6 @@ from tests.helpers import (
     inputs,
     linear,
     siblings,
-    square,
     train_step,
 )
 
@@ -207,8 +206,8 @@ def test_inside_another_jit_an_edit_needs_sync(edit):
 def test_state_follows_layers_into_a_new_container():
     model, optimizer = trained()
     longer = ls.Sequential(linear()) + model
-    with pytest.warns(UserWarning, match=r"optimizer\.sync\(model\)"):
-        STEP(longer, optimizer, inputs())
+    optimizer.sync(longer)
+    STEP(longer, optimizer, inputs())
     assert [int(optimizer.state_of(path)["0/count"]) for path in ("0/bias", "1/linear/bias")] == [1, 4]
 
 
@@ -220,4 +219,4 @@ def test_copies_go_by_path_and_an_unrelated_model_is_refused():
     assert_same_bits(twin, model)
     other = blocks(5)
     with pytest.raises(ls.StructureError, match="4 layers at the top level, but the model has 5"):
-        optimizer.update(other, ls.grad(square)(other, inputs()))
+        optimizer.sync(other)

@@ -114,7 +114,7 @@ def test_training_that_can_move_nothing_is_refused_every_time():
     for _ in range(2):
         model = network()
         with pytest.raises(ValueError, match="matches no parameter"):
-            ls.fit(model, square, (inputs(),), ls.Optimizer(model, TX, wrt=nnx.LoRAParam))
+            train_step(model, ls.Optimizer(model, TX, wrt=nnx.LoRAParam), inputs())
         with pytest.raises(ls.UsageError, match="uses no parameter"):
             ls.fit(model, lambda _, x, model=model: square(model, x), (inputs(),), TX)
         ls.freeze(model)

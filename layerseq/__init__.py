@@ -31,6 +31,7 @@ from layerseq.inspection.explain import explain
 from layerseq.inspection.nonfinite import first_nonfinite
 from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
+from layerseq.resizing.api import Units, units
 from layerseq.runtime.hold import hold
 from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
@@ -81,6 +82,9 @@ __all__ = [  # noqa: RUF022 (The API reference has this order.)
     "replace",
     "assign",
     "capture",
+    # Units
+    "units",
+    "Units",
     # Files
     "save",
     "load",

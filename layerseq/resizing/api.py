@@ -1,0 +1,317 @@
+"""`ls.units`. An edit computes and checks everything, and only then writes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from layerseq.arrays import Leaf, describe, require_not_held
+from layerseq.errors import BadIndexError, BadTypeError, BadValueError, UsageError, require_count
+from layerseq.graph.graph import Graph
+from layerseq.moves import FRESH, Change, Move, moved, placed_like
+from layerseq.optim import reshaping
+from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
+from layerseq.resizing.group import Group
+from layerseq.resizing.index import Index, chosen
+from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
+from layerseq.resizing.places import kernel_at
+from layerseq.resizing.retracing import changed_number, trial_at
+from layerseq.resizing.sizes import resized_bare_norms
+from layerseq.resizing.steps import Shape
+from layerseq.resizing.tracing import Attributes, Example
+from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.tracker import LOCK
+from layerseq.upstream import flax
+from layerseq.upstream.traces import is_tracing
+
+
+def units(
+    model: nnx.Module,
+    path: str,
+    /,
+    *inputs: Any,
+    axis: int = -1,
+    call: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> "Units":
+    """A layer's output units, to prune, reorder, grow or reset in every array that carries them.
+
+    >>> rngs, x = nnx.Rngs(0), jnp.ones((1, 2))
+    >>> model = ls.Sequential(nnx.Linear(2, 8, rngs=rngs), nnx.relu, nnx.Linear(8, 1, rngs=rngs))
+    >>> units = ls.units(model, "0", x)
+    >>> len(units), units.paths
+    (8, ('0/bias', '0/kernel', '2/kernel'))
+
+    The arrays are found from a trace of the call, which computes nothing and changes nothing.
+
+    Args:
+        model: Any NNX module.
+        path: The path of a layer with a kernel or an embedding table, or of a Variable.
+        *inputs: Arguments for the call. Of arrays, only the shapes and dtypes matter.
+        axis: The axis of that kernel on which the units lie. An attention's heads are axis 1 of its `query`.
+        call: `call(model, *inputs, **kwargs)` is traced in place of the model's own call. With it, one trace
+            can reach layers that no single call does.
+        **kwargs: Keywords for the call.
+
+    Raises:
+        StructureError: If the units reach the model's input or output, a constant, or an operation without
+            a rule, or if a layer that the call does not reach may read them.
+        UsageError: Inside a transform or `ls.hold`.
+    """
+    if not isinstance(model, nnx.Module):
+        raise BadTypeError(f"the model must be an NNX module, got {describe(model)}.")
+    if call is not None and not callable(call):
+        raise BadTypeError(f"call must be a function of the model and the inputs, got {describe(call)}.")
+    if call is None and not callable(model):
+        raise BadTypeError(f"{type(model).__name__} cannot be called. Pass call=lambda model, x: ...")
+    _require_eager()
+    kernel = kernel_at(model, path)
+    require_not_held([flax.value_of(kernel)])
+    rank = np.ndim(flax.value_of(kernel))
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise BadTypeError(f"axis must be a whole number, got {axis!r}.")
+    if not -rank <= axis < rank:
+        raise BadIndexError(f"axis {axis} is out of range for '{path}', whose array has {rank} axes.")
+    return Units(Example(model, call, inputs, kwargs), kernel, int(axis) % rank, path)
+
+
+class Units:
+    """The units of one layer, as `ls.units` gives them. Its edits change the model in place.
+
+    >>> rngs, x = nnx.Rngs(0), jnp.ones((1, 2))
+    >>> model = ls.Sequential(nnx.Linear(2, 8, rngs=rngs), nnx.relu, nnx.Linear(8, 1, rngs=rngs))
+    >>> units = ls.units(model, "0", x)
+    >>> units.keep(units.norms().argsort()[-4:])
+    >>> units.grow(2, rngs=rngs)
+    >>> len(units), model[2].in_features
+    (6, 6)
+
+    Every `ls.Optimizer` of the parameters follows. An edit that fails changes nothing. The object stays with
+    its layer through other edits of the model, after which it traces the call again.
+    """
+
+    def __init__(self, example: Example, kernel: nnx.Variable[Any], axis: int, path: str):
+        self._example, self._kernel, self._axis, self._path = example, kernel, axis, path
+        with LOCK:
+            self._find()
+            self._graph.forget_values()
+        variables = [self._group.places[leaf].variable for leaf in self._group.members]
+        reshaping.study([variable for variable in variables if variable is not None])
+
+    def __len__(self) -> int:
+        with self._current():
+            return self._count
+
+    def __repr__(self) -> str:
+        return f"<units of '{self._path}'>"
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The path of each array that carries the units, in the model's order. A tied one has its first."""
+        with self._current() as group:
+            return tuple(place.path for leaf, place in group.places.items() if leaf in group.members)
+
+    def norms(self) -> np.ndarray:
+        """For each unit, the L2 norm of its incoming weights times that of its outgoing ones.
+
+        >>> model = ls.Sequential(nnx.Linear(1, 2, rngs=nnx.Rngs(0)), nnx.Linear(2, 1, rngs=nnx.Rngs(1)))
+        >>> model[0].kernel[...], model[1].kernel[...] = jnp.array([[2.0, 3]]), jnp.array([[4.0], [0]])
+        >>> ls.units(model, "0", jnp.ones(1)).norms().tolist()
+        [8.0, 0.0]
+
+        It is zero for a unit that nothing reads, and stays the same if one side is scaled up and the other
+        down. Incoming weights are kernels and tables, without biases, norm scales and statistics. Where the
+        units have only one of the sides, it is that side's norm.
+        """
+        with self._current() as group:
+            sides: dict[bool, np.ndarray] = {}
+            for leaf, layouts in group.members.items():
+                for axis, layout in layouts.items():
+                    is_outgoing = (leaf, axis) in group.roles.outgoing
+                    if is_outgoing or is_drawn(group, leaf) or (leaf, axis) == group.start:
+                        squares = _squares(self._graph.leaves[leaf], axis, labels_of(layout, self._count))
+                        sides[is_outgoing] = sides.get(is_outgoing, 0) + squares
+            return np.sqrt(np.prod(list(sides.values()), axis=0))
+
+    def keep(self, index: Index, *, exact: bool = True) -> None:
+        """Keeps these units, in this order, and removes the others.
+
+        >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
+        >>> ls.units(model, "0", jnp.ones(1)).keep([3, 0])
+        >>> model[1].kernel.shape
+        (2, 1)
+
+        A LayerNorm, a softmax or a mean across the units then covers those that remain.
+
+        Args:
+            index: Positions without repeats, a Boolean mask, or a slice. At least one unit must remain.
+            exact: With False, the code may also compute other numbers from the width, such as
+                `1 / sqrt(width)`, which changes what the remaining units give.
+        """
+        with self._current():
+            kept = chosen(index, self._count)
+            if not len(kept):
+                raise BadValueError("keep must leave at least one unit.")
+            self._edit(kept, None, exact)
+
+    def grow(self, n: int, *, rngs: nnx.Rngs, exact: bool = True) -> None:
+        """Adds units at the end, with fresh incoming and zero outgoing weights, which keeps the function.
+
+        >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
+        >>> ls.units(model, "0", jnp.ones(1)).grow(2, rngs=nnx.Rngs(2))
+        >>> model[1].kernel[4:].tolist()
+        [[0.0], [0.0]]
+
+        Args:
+            n: How many.
+            rngs: Its `params` stream gives one key.
+            exact: With False, the function may change, as it must with a LayerNorm across the units.
+        """
+        n = require_count("n", n, least=0)
+        _require_rngs(rngs)
+        with self._current():
+            if n:
+                self._edit(np.append(np.arange(self._count), np.full(n, FRESH)), rngs, exact)
+
+    def reset(self, index: Index, *, rngs: nnx.Rngs, exact: bool = True) -> None:
+        """Makes these units new ones, as `grow` would. The model then computes what it would without them.
+
+        >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
+        >>> ls.units(model, "0", jnp.ones(1)).reset([1], rngs=nnx.Rngs(2))
+        >>> model[1].kernel[1].tolist()
+        [0.0]
+
+        No shape changes, so nothing is traced or compiled again, and it can run every few steps.
+
+        Args:
+            index: Positions without repeats, a Boolean mask, or a slice. It may choose none.
+            rngs: Its `params` stream gives one key.
+            exact: With False, the fresh weights may affect the output, as they must with a LayerNorm across
+                the units.
+        """
+        _require_rngs(rngs)
+        with self._current():
+            sources = np.arange(self._count)
+            sources[chosen(index, self._count)] = FRESH
+            if FRESH in sources:
+                self._edit(sources, rngs, exact)
+
+    def _find(self) -> None:
+        graph = self._example.graph()
+        require_not_held(graph.leaves)
+        self._group = Group(self._example, graph, self._kernel, self._axis, self._path)
+        self._count = self._group.count
+        # A step whose numbers depend on the width. It is remembered, because a return to the group's own
+        # width does not show it.
+        self._scaling: int | None = None
+        self._watch_over(graph)
+
+    def _watch_over(self, graph: Graph) -> None:
+        self._graph = graph
+        self._watch = self._graph.watch()
+        self._shapes = _shapes_in(self._graph)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Group]:
+        """The group of the model as it is now. Outside the block, the graph keeps no weights alive."""
+        _require_eager()
+        with LOCK:
+            try:
+                self._graph.read_values()
+                require_not_held(self._graph.leaves)
+                if self._watch.changed() or _shapes_in(self._graph) != self._shapes:
+                    self._find()
+                yield self._group
+            finally:
+                self._graph.forget_values()
+
+    def _edit(self, sources: np.ndarray, rngs: nnx.Rngs | None, exact: bool) -> None:
+        """`sources` has, for each unit after the edit, its present position or `FRESH`."""
+        group, fresh = self._group, None
+        if rngs is not None:
+            if exact:
+                self._require_silent_start()
+            fresh = Fresh(group, nnx.clone(rngs).params())  # The stream moves only if the edit is made.
+        values, changes = {}, []
+        for leaf, layouts in group.members.items():
+            moves = tuple(Move(axis, sources_of(one, self._count, sources)) for axis, one in layouts.items())
+            values[leaf] = value = self._moved(leaf, moves, len(sources), fresh)
+            variable = group.places[leaf].variable
+            if variable is not None:
+                changes.append(Change(variable, moves, value))
+        attributes: Attributes = ()
+        if len(sources) != self._count:
+            attributes = self._checked_sizes(values, len(sources), exact)
+        write_optimizers = reshaping.prepare(changes)
+        with uninterrupted():
+            if rngs is not None:
+                rngs.params()
+            write_optimizers()
+            self._graph.replace(values)
+            for module, sizes in attributes:
+                vars(module).update(sizes)
+            if len(sources) != self._count or self._watch.changed():
+                self._count = len(sources)
+                self._graph.forget_values()  # The group may still refer to it.
+                self._watch_over(self._example.graph())
+
+    def _moved(self, leaf: int, moves: tuple[Move, ...], count: int, fresh: Fresh | None) -> Any:
+        old: Any = self._graph.leaves[leaf]
+        array, entries = np.asarray(old), np.zeros(())
+        if fresh is not None:
+            entries = fresh.entries(leaf, array, moves, self._group.shape(leaf, count))
+        array = moved(array, moves, entries)
+        if not isinstance(old, jax.Array):
+            return array
+        try:
+            return placed_like(array, old)
+        except ValueError as error:
+            path = self._group.places[leaf].path
+            problem = f"'{path}' would have the shape {array.shape}, which its sharding cannot divide"
+            advice = f"Choose a number of units that fits {old.sharding}."
+            raise self._group.refusal(problem, advice) from error
+
+    def _checked_sizes(self, values: dict[int, Leaf], count: int, exact: bool) -> Attributes:
+        example, graph, group = self._example, self._graph, self._group
+        trial = trial_at(example, graph, group, count)._replace(leaves=values)
+        step = changed_number(example, graph, group, count, trial)
+        if step is not None:
+            self._scaling = step
+        if exact and self._scaling is not None:
+            self._refuse_inexact(self._scaling, "uses a number that the code computes from the width")
+        return [*trial.attributes, *resized_bare_norms(example, graph, trial)]
+
+    def _require_silent_start(self) -> None:
+        if self._group.roles.mixing:
+            self._refuse_inexact(self._group.roles.mixing[0], "combines the new units with the others")
+        if not has_incoming(self._group):
+            problem = "their incoming weights are also their outgoing ones, and at zero they could not learn"
+            raise self._group.refusal(problem, "Pass exact=False for fresh ones, which change the output.")
+
+    def _refuse_inexact(self, step: int, problem: str) -> None:
+        where = self._example.describe(self._graph, step)
+        raise self._group.refusal(f"{where} {problem}", "Pass exact=False to let that change the output.")
+
+
+def _shapes_in(graph: Graph) -> list[Shape]:
+    return [getattr(leaf, "shape", ()) for leaf in graph.leaves]
+
+
+def _squares(array: Leaf, axis: int, labels: np.ndarray) -> np.ndarray:
+    """For each unit, the sum of the squares of its entries."""
+    sizes = np.moveaxis(abs(np.asarray(array)).astype(np.float64), axis, 0).reshape(len(labels), -1)
+    has_unit = labels != NO_UNIT
+    return np.bincount(labels[has_unit], (sizes**2).sum(1)[has_unit])
+
+
+def _require_eager() -> None:
+    if is_tracing():
+        raise UsageError("units cannot be used inside jit or another transform. Edit them between calls.")
+
+
+def _require_rngs(rngs: object) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")

@@ -1,0 +1,134 @@
+"""The group of a layer's units: the axes of the model's arrays that carry them, from the trace of a call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from layerseq.arrays import is_inexact
+from layerseq.errors import StructureError
+from layerseq.graph.graph import Graph
+from layerseq.paths import Visit, join
+from layerseq.resizing.layouts import Layout, length_of
+from layerseq.resizing.places import Place, places_in, visits
+from layerseq.resizing.roles import Roles
+from layerseq.resizing.rules import Relations
+from layerseq.resizing.siblings import Region, bare_branches
+from layerseq.resizing.sizes import NORMS, is_depthwise
+from layerseq.resizing.spread import ObstacleError, Spread
+from layerseq.resizing.steps import Axis, Shape
+from layerseq.resizing.tracing import Example, Traced
+
+
+def relations_of(traced: Traced) -> Relations:
+    """Those of the steps, and those between each Variable and what the call writes to it."""
+    relations = Relations(traced.steps)
+    for leaf, value in traced.written.items():
+        if len(relations.shapes[leaf]) == len(relations.shapes[value]):
+            relations.pass_on(leaf, value, ())
+    return relations
+
+
+class Group:
+    """It is right for any number of units. `count` and `traced` stay as they were when it was found."""
+
+    def __init__(self, example: Example, graph: Graph, kernel: nnx.Variable[Any], axis: int, path: str):
+        self._example, self._graph, self._name = example, graph, path
+        everything = list(visits(example.model))
+        self.places = places_in(everything, graph)
+        self.start = self._start(kernel, axis)
+        self.traced = example.trace(graph)
+        relations = relations_of(self.traced)
+        try:
+            spread = Spread(relations, self.start)
+        except ObstacleError as obstacle:
+            raise self.refusal(obstacle.problem.format(example.describe(graph, obstacle.step))) from None
+        self.count, self.layouts = spread.count, spread.layouts
+        # For each leaf with units, the layout of each axis that has them.
+        self.members: dict[int, dict[int, Layout]] = {}
+        for value, number in sorted(self.layouts):
+            if value in self.places:
+                self.members.setdefault(value, {})[number] = self.layouts[value, number]
+        self._require_enclosed()
+        self._require_all_readers(everything)
+        self.roles = Roles(self.traced.steps, relations, self.layouts, self._weights(), self.traced.inputs)
+        self.depthwise = {id(place.module) for place in self.places.values() if is_depthwise(place.module)}
+
+    def refusal(self, problem: str, advice: str = "") -> StructureError:
+        """The error for an edit that is not possible."""
+        return StructureError(f"the units of '{self._name}' cannot be edited: {problem}. {advice}".rstrip())
+
+    def shape(self, value: int, count: int) -> Shape:
+        """The shape of a leaf or of another value of the trace, with this many units."""
+        shape = list(self.traced.steps.shapes[value])
+        for axis in range(len(shape)):
+            if (value, axis) in self.layouts:
+                shape[axis] = length_of(self.layouts[value, axis], count)
+        return tuple(shape)
+
+    def _start(self, kernel: nnx.Variable[Any], axis: int) -> Axis:
+        leaves = [index for index, place in self.places.items() if place.variable is kernel]
+        if not leaves:
+            raise self.refusal("the model no longer has that layer's array", "Call ls.units again.")
+        if kernel.shape[axis] < 2:
+            raise self.refusal(
+                "there is only one, and a trace cannot tell its axis from one that is broadcast"
+            )
+        return leaves[0], axis
+
+    def _weights(self) -> Mapping[int, bool]:
+        """A norm's scale is left out: with that and the next kernel at zero, neither would get a gradient."""
+        places = {leaf: self.places[leaf] for leaf in self.members}
+        return {
+            leaf: isinstance(place.variable, nnx.Param)
+            for leaf, place in places.items()
+            if not isinstance(place.module, NORMS)
+        }
+
+    def _require_enclosed(self) -> None:
+        """Raises if the units lie on something that an edit of the model cannot change."""
+        traced, carriers = self.traced, {value for value, _ in self.layouts}
+        fixed = {value for value in carriers if value < len(self._graph.leaves)} - self.members.keys()
+        fixed.update(carriers.intersection(traced.steps.constants))
+        if not carriers.isdisjoint(traced.inputs):
+            where = self._step_with(carriers.intersection(traced.inputs))
+            raise self.refusal(f"they reach the model's input, at {where}")
+        if not carriers.isdisjoint(traced.outputs):
+            where = self._step_with(carriers.intersection(traced.outputs))
+            raise self.refusal(f"they reach the model's output, at {where}")
+        if fixed:
+            problem = f"at {self._step_with(fixed)}, they meet a constant that is no array of the model"
+            raise self.refusal(problem, "Keep it in an nnx.Variable of the layer.")
+
+    def _step_with(self, values: set[int]) -> str:
+        for number, step in enumerate(self.traced.steps.steps):
+            if not values.isdisjoint(step.inputs + step.outputs):
+                return self._example.describe(self._graph, number)
+        return "an array that the call returns"
+
+    def _require_all_readers(self, everything: list[Visit]) -> None:
+        reached = {value for step in self.traced.steps.steps for value in step.inputs}
+        reached.update(self.traced.outputs, self.traced.written)
+        advice = (
+            "Give a call that reaches every layer: pass a Switch its index as an array, or pass call=, such "
+            "as call=lambda model, x: (model(x), model.other_head(x))."
+        )
+        if self.start[0] not in reached:
+            raise self.refusal("this call does not reach that layer", advice)
+        lengths = {self.traced.steps.size(axis) for axis in self.layouts}
+        region = Region([v for leaf in self.members for v in self.places[leaf].visits], self.count, lengths)
+        for leaf, place in self.places.items():
+            array = self._graph.leaves[leaf]
+            if leaf in reached or not is_inexact(array) or _is_record(place):
+                continue
+            if any(region.may_read(visit, self.traced.steps.shapes[leaf]) for visit in place.visits):
+                raise self.refusal(f"this call does not reach '{place.path}', which may read them", advice)
+        branches = {join(branch.parts) for branch in bare_branches(everything) if region.contains(branch)}
+        if branches:
+            branches -= self._example.called_layers(self._graph).keys()
+        if branches:
+            raise self.refusal(f"this call does not reach '{min(branches)}', which may pass them on", advice)
+
+
+def _is_record(place: Place) -> bool:
+    return isinstance(place.variable, nnx.Intermediate)

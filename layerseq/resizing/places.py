@@ -1,0 +1,79 @@
+"""Where in a model each leaf of its graph lies."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.errors import BadKeyError, BadTypeError, BadValueError
+from layerseq.graph.graph import Graph
+from layerseq.paths import Visit
+
+
+class Place(NamedTuple):
+    """An array of the model."""
+
+    path: str
+    name: paths.Label
+    module: Any  # what holds it
+    variable: nnx.Variable[Any] | None
+    visits: list[Visit]  # one for each of its paths
+
+
+def visits(model: nnx.Module) -> Iterator[Visit]:
+    """All that is in the model, at each of its paths."""
+    return paths.traverse(model, _below, each_path=True)
+
+
+def _below(visit: Visit) -> Sequence[paths.Child]:
+    if isinstance(visit.value, nnx.Variable | jax.Array | np.ndarray):
+        return ()
+    return paths.children(visit.value)
+
+
+def places_in(everything: Sequence[Visit], graph: Graph) -> dict[int, Place]:
+    """The place of each leaf that has a path, in the model's order."""
+    holders = collections.defaultdict(list)
+    for index, leaf in enumerate(graph.leaves):
+        holders[id(graph.variables.get(index, leaf))].append(index)
+    places: dict[int, Place] = {}
+    for visit in everything:
+        indices = holders.get(id(visit.value), [])
+        if not indices or visit.above is None:
+            continue
+        # One plain array may be several leaves, each in another module.
+        own = [index for index in indices if graph.nodes[graph.owners[index]] is visit.above.value]
+        for index in own or indices:
+            variable = graph.variables.get(index)
+            place = Place(paths.join(visit.parts), visit.parts[-1], visit.above.value, variable, [])
+            places.setdefault(index, place).visits.append(visit)
+    return places
+
+
+def kernel_at(model: nnx.Module, path: str) -> nnx.Variable[Any]:
+    """The Variable at a path, or the kernel of the layer there."""
+    if not isinstance(path, str):
+        raise BadTypeError(f"the path must be a string, such as 'body/0'; got {type(path).__name__}.")
+    known = {paths.join(visit.parts): visit.value for visit in visits(model)}
+    if path not in known:
+        raise BadKeyError(f"the model has nothing at '{path}'.{paths.suggestion(path, known)}")
+    layer = known[path]
+    if isinstance(layer, nnx.Variable):
+        return layer
+    own = {name: child for name, child in paths.children(layer) if isinstance(child, nnx.Variable)}
+    for name in ("kernel", "embedding"):
+        if name in own:
+            return own[name]
+    matrices = [child for child in own.values() if isinstance(child, nnx.Param) and child.ndim > 1]
+    if len(matrices) == 1:
+        return matrices[0]
+    inner = [parts for parts, node in paths.walk(layer) if isinstance(node, nnx.Param)]
+    advice = "Name a layer that has one."
+    if inner:
+        example = max(inner, key=lambda parts: parts[-1] == "kernel")
+        advice = f"Name a layer or a Variable in it, such as '{paths.join((path, *example)).lstrip('/')}'."
+    raise BadValueError(f"'{path}' ({paths.name_of(layer)}) has no one kernel of its own. {advice}")

@@ -1,0 +1,128 @@
+"""Traces the model at a new width, and checks that it takes the same steps, at the expected shapes."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from layerseq.arrays import is_key, type_of
+from layerseq.graph.graph import Graph
+from layerseq.resizing.group import Group, relations_of
+from layerseq.resizing.sizes import resized
+from layerseq.resizing.spread import ObstacleError, Spread
+from layerseq.resizing.steps import Step, Steps
+from layerseq.resizing.tracing import Example, Traced, Trial
+
+_ADVICE = "Let the code take that size from the shape of an array."
+# Numbers among the parameters of primitives. All others say which axes or what shapes.
+_NUMBERS = ("y", "fill_value")
+
+
+def trial_at(example: Example, graph: Graph, group: Group, count: int) -> Trial:
+    """The model's types and sizes with this many units."""
+    leaves, shapes = {}, {}
+    for leaf in group.members:
+        kind, shape = type_of(graph.leaves[leaf]), group.shape(leaf, count)
+        leaves[leaf] = jax.ShapeDtypeStruct(shape, kind.dtype, weak_type=kind.weak_type)
+        shapes[id(group.places[leaf].variable)] = shape
+    return Trial(leaves, resized(example.model, shapes, group.depthwise))
+
+
+def changed_number(example: Example, graph: Graph, group: Group, count: int, trial: Trial) -> int | None:
+    """The first step with a number that depends on the width, but for the divisor of a mean of the units.
+
+    Raises if the code does not follow to `count` units.
+    """
+    traced = _trace(example, graph, group, count, trial)
+    if count == 1:
+        # JAX takes other steps for an axis of one, so the steps are compared at another width.
+        _require_like_outputs(group, traced)
+        other = group.count + 1
+        return changed_number(example, graph, group, other, trial_at(example, graph, group, other))
+    number = _first_difference(group, traced, count)
+    if number is not None:
+        where = example.describe(graph, number, trial)
+        raise group.refusal(f"with {count} units, {where} meets a size that the code has fixed", _ADVICE)
+    _require_like_outputs(group, traced)
+    return _first_changed_number(group, traced.steps)
+
+
+def _trace(example: Example, graph: Graph, group: Group, count: int, trial: Trial) -> Traced:
+    try:
+        return example.trace(graph, trial)
+    except Exception as error:
+        layer = example.failing_layer(graph, trial)
+        cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        problem = f"with {count} units, {layer} meets a size that the code has fixed ({cause})"
+        raise group.refusal(problem, _ADVICE) from error
+
+
+def _require_like_outputs(group: Group, traced: Traced) -> None:
+    old, new = ([one.steps.shapes[value] for value in one.outputs] for one in (group.traced, traced))
+    if old != new:
+        raise group.refusal(f"the shapes of the model's output would change from {old} to {new}")
+
+
+def _first_difference(group: Group, traced: Traced, count: int) -> int | None:
+    old, new = group.traced.steps, traced.steps
+    for number, (before, after) in enumerate(zip(old.steps, new.steps, strict=False)):
+        if (before.name, before.inputs, before.outputs) != (after.name, after.inputs, after.outputs):
+            return number
+        if any(new.shapes[value] != group.shape(value, count) for value in after.inputs + after.outputs):
+            return number
+    if len(old.steps) != len(new.steps):
+        return min(len(old.steps), len(new.steps))
+    # Shapes do not show where a slice begins.
+    try:
+        layouts = Spread(relations_of(traced), group.start).layouts
+    except ObstacleError as obstacle:
+        return obstacle.step
+    moved = {value for (value, _), _ in layouts.items() ^ group.layouts.items()}
+    return next((number for number, step in enumerate(new.steps) if not moved.isdisjoint(step.outputs)), None)
+
+
+def _first_changed_number(group: Group, new: Steps) -> int | None:
+    old = group.traced.steps
+    sums = [old.steps[number] for number in group.roles.mixing if old.steps[number].name == "reduce_sum"]
+    terms = {(_terms(old, step), _terms(new, step)) for step in sums}
+    totals = {step.outputs[0] for step in sums}
+    for number, (before, after) in enumerate(zip(old.steps, new.steps, strict=True)):
+        if (
+            before.name in ("broadcast_in_dim", "convert_element_type", "reshape")
+            and before.inputs[0] in totals
+        ):
+            totals.add(before.outputs[0])
+        if any(not _is_same(before.params.get(name), after.params.get(name)) for name in _NUMBERS):
+            return number
+        for value in before.inputs:
+            if _is_same(old.constants.get(value), new.constants.get(value)):
+                continue
+            if (
+                old.shapes[value]
+                or value not in new.constants
+                or not _counts_terms(before, value, totals, old)
+            ):
+                return number
+            if (float(old.constants[value]), float(new.constants[value])) not in terms:
+                return number
+    return None
+
+
+def _counts_terms(step: Step, value: int, totals: set[int], steps: Steps) -> bool:
+    """Whether `value` stands where a mean or a variance has its number of terms."""
+    if step.name == "sub":  # A variance subtracts its correction first.
+        return step.inputs[0] == value and not steps.shapes[step.outputs[0]]
+    return step.name == "div" and step.inputs[0] in totals
+
+
+def _terms(steps: Steps, step: Step) -> float:
+    return math.prod(steps.shapes[step.inputs[0]][axis] for axis in step.params["axes"])
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, jax.Array) and is_key(first):
+        first, second = jax.random.key_data(first), jax.random.key_data(second)
+    return np.asarray(first).tobytes() == np.asarray(second).tobytes()

@@ -1,0 +1,357 @@
+"""What each primitive asks of the axes of its operands and results.
+
+A rule must account for every axis of every operand: it is joined, linked, reduced or closed. A primitive
+without a rule closes them all, so units never pass an operation unnoticed.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from layerseq.resizing.steps import Axis, Step, Steps
+
+
+class Link(NamedTuple):
+    """Position `here[i]` of one axis is position `there[i]` of the axis `other`."""
+
+    here: np.ndarray
+    other: Axis
+    there: np.ndarray
+    step: int
+
+
+class Product(NamedTuple):
+    """An axis that a reshape makes of several, or splits into several."""
+
+    whole: Axis
+    factors: list[Axis]
+    step: int
+
+
+class Reduction(NamedTuple):
+    """An axis that a step does away with. With several, they are multiplied first."""
+
+    axes: tuple[Axis, ...]
+    is_sum: bool
+    step: int
+
+
+class Relations:
+    """What all the steps of a trace ask of its axes."""
+
+    def __init__(self, steps: Steps):
+        self.shapes = steps.shapes
+        self.same: dict[Axis, list[Axis]] = collections.defaultdict(list)
+        self.made_from: dict[Axis, list[Axis]] = collections.defaultdict(list)  # of a result, its operands'
+        self.links: dict[Axis, list[Link]] = collections.defaultdict(list)
+        self.products: dict[Axis, list[Product]] = collections.defaultdict(list)
+        self.reductions: list[Reduction] = []
+        self.closed: dict[Axis, int] = {}  # with the first step that cannot take units there
+        self.number = 0  # of the step whose rule runs
+        self._results: list[int] = []
+        for number, step in enumerate(steps.steps):
+            self.number, self._results = number, step.outputs
+            _RULES.get(step.name, _unknown)(self, step)
+
+    def axes(self, value: int, but: Collection[int] = ()) -> list[Axis]:
+        """The axes of a value."""
+        return [(value, axis) for axis in range(len(self.shapes[value])) if axis not in but]
+
+    def size(self, axis: Axis) -> int:
+        """The length of an axis."""
+        return self.shapes[axis[0]][axis[1]]
+
+    def join(self, first: Iterable[Axis], second: Iterable[Axis]) -> None:
+        """Each pair of axes has one size and order, unless one of the two is broadcast."""
+        for one, other in zip(first, second, strict=True):
+            if self.size(one) == self.size(other) > 1:
+                self.same[one].append(other)
+                self.same[other].append(one)
+                if other[0] in self._results:
+                    self.made_from[other].append(one)
+
+    def link(self, part: Axis, whole: Axis, positions: np.ndarray) -> None:
+        """Position `i` of `part` is position `positions[i]` of `whole`."""
+        own = np.arange(len(positions))
+        self.links[part].append(Link(own, whole, positions, self.number))
+        self.links[whole].append(Link(positions, part, own, self.number))
+
+    def reduce(self, *axes: Axis, is_sum: bool = True) -> None:
+        """The step combines all the positions of these axes."""
+        self.reductions.append(Reduction(axes, is_sum, self.number))
+
+    def close(self, axes: Iterable[Axis]) -> None:
+        """Units cannot lie on these axes."""
+        for axis in axes:
+            self.closed.setdefault(axis, self.number)
+
+    def pass_on(self, operand: int, result: int, but: Collection[int]) -> None:
+        """Joins the axes of two values of one rank, and closes those in `but`."""
+        self.join(self.axes(operand, but), self.axes(result, but))
+        self.close([(value, axis) for value in (operand, result) for axis in but])
+
+
+def _unknown(found: Relations, step: Step) -> None:
+    for value in step.inputs + step.outputs:
+        found.close(found.axes(value))
+
+
+def _nothing(found: Relations, step: Step) -> None:
+    pass
+
+
+def _elementwise(found: Relations, step: Step) -> None:
+    for value in step.inputs:
+        if found.shapes[value]:
+            found.join(found.axes(value), found.axes(step.outputs[0]))
+
+
+def _bitcast(found: Relations, step: Step) -> None:
+    if found.shapes[step.inputs[0]] == found.shapes[step.outputs[0]]:
+        _elementwise(found, step)
+    else:
+        _unknown(found, step)
+
+
+def _pairwise(found: Relations, step: Step) -> None:
+    for operand, result in zip(step.inputs, step.outputs, strict=False):
+        found.pass_on(operand, result, ())
+
+
+def _random(found: Relations, step: Step) -> None:
+    keys = found.axes(step.inputs[0])
+    found.close(keys + found.axes(step.outputs[0])[: len(keys)])
+
+
+def _iota(found: Relations, step: Step) -> None:
+    found.close([(step.outputs[0], step.params["dimension"])])
+
+
+def _dot(found: Relations, step: Step) -> None:
+    left, right = step.inputs
+    (left_summed, right_summed), (left_batch, right_batch) = step.params["dimension_numbers"]
+    for one, other in zip(left_summed, right_summed, strict=True):
+        found.join([(left, one)], [(right, other)])
+        found.reduce((right, other), (left, one))
+    batch = [(left, axis) for axis in left_batch]
+    found.join(batch, [(right, axis) for axis in right_batch])
+    free = found.axes(left, (*left_summed, *left_batch)) + found.axes(right, (*right_summed, *right_batch))
+    found.join(batch + free, found.axes(step.outputs[0]))
+
+
+def _convolution(found: Relations, step: Step) -> None:
+    if step.params["batch_group_count"] != 1:
+        _unknown(found, step)
+        return
+    specs = zip(step.inputs + step.outputs, step.params["dimension_numbers"], strict=True)
+    image, kernel, result = ([(value, axis) for axis in spec] for value, spec in specs)
+    found.close(image[2:] + kernel[2:] + result[2:])
+    found.join([image[0], kernel[0]], result[:2])
+    groups = step.params["feature_group_count"]
+    if groups == 1:
+        found.join([image[1]], [kernel[1]])
+        found.reduce(kernel[1], image[1])
+    elif groups == found.size(image[1]):  # depthwise
+        filters = found.size(kernel[0])
+        found.link(kernel[0], image[1], np.arange(filters) // (filters // groups))
+    else:
+        found.close([image[1], *kernel])
+
+
+def _broadcast(found: Relations, step: Step) -> None:
+    targets = [(step.outputs[0], axis) for axis in step.params["broadcast_dimensions"]]
+    found.join(found.axes(step.inputs[0]), targets)
+
+
+def _transpose(found: Relations, step: Step) -> None:
+    found.join([(step.inputs[0], axis) for axis in step.params["permutation"]], found.axes(step.outputs[0]))
+
+
+def _squeeze(found: Relations, step: Step) -> None:
+    found.join(found.axes(step.inputs[0], step.params["dimensions"]), found.axes(step.outputs[0]))
+
+
+def _reshape(found: Relations, step: Step) -> None:
+    operand, result = step.inputs[0], step.outputs[0]
+    if step.params["dimensions"] is not None or 0 in found.shapes[operand]:
+        _unknown(found, step)
+        return
+    old = [axis for axis in found.axes(operand) if found.size(axis) > 1]
+    new = [axis for axis in found.axes(result) if found.size(axis) > 1]
+    while old:
+        # The fewest leading axes of each side that have the same number of elements.
+        taken, made = [old.pop(0)], [new.pop(0)]
+        while difference := math.prod(map(found.size, taken)) - math.prod(map(found.size, made)):
+            if difference < 0:
+                taken.append(old.pop(0))
+            else:
+                made.append(new.pop(0))
+        few, many = sorted([taken, made], key=len)
+        if len(many) == 1:
+            found.join(few, many)
+        elif len(few) == 1:
+            for axis in few + many:
+                found.products[axis].append(Product(few[0], many, found.number))
+        else:
+            found.close(few + many)
+
+
+def _reduce(found: Relations, step: Step) -> None:
+    operand, axes = step.inputs[0], step.params["axes"]
+    found.join(found.axes(operand, axes), found.axes(step.outputs[0]))
+    for axis in axes:
+        if step.name in ("argmax", "argmin"):  # Their result is a position.
+            found.close([(operand, axis)])
+        else:
+            found.reduce((operand, axis), is_sum=step.name == "reduce_sum")
+
+
+def _window(found: Relations, step: Step) -> None:
+    names = "window_dimensions", "window_strides", "base_dilation", "padding"
+    settings = zip(*(step.params[name] for name in names), strict=True)
+    pooled = [axis for axis, setting in enumerate(settings) if setting != (1, 1, 1, (0, 0))]
+    found.pass_on(step.inputs[0], step.outputs[0], pooled)
+
+
+def _pad(found: Relations, step: Step) -> None:
+    padded = [axis for axis, amounts in enumerate(step.params["padding_config"]) if any(amounts)]
+    found.pass_on(step.inputs[0], step.outputs[0], padded)
+
+
+def _along(parameter: str) -> Callable[[Relations, Step], None]:
+    """The rule of an operation that works along the axes that this parameter names."""
+
+    def rule(found: Relations, step: Step) -> None:
+        axes = np.atleast_1d(step.params.get(parameter, -1)) % len(found.shapes[step.inputs[0]])
+        for operand in step.inputs:
+            for result in step.outputs:
+                found.pass_on(operand, result, axes.tolist())
+
+    return rule
+
+
+def _pieces(found: Relations, whole: int, pieces: list[int], axis: int) -> None:
+    start = 0
+    for piece in pieces:
+        size = found.size((piece, axis))
+        found.join(found.axes(piece, [axis]), found.axes(whole, [axis]))
+        found.link((piece, axis), (whole, axis), np.arange(start, start + size))
+        start += size
+
+
+def _concatenate(found: Relations, step: Step) -> None:
+    _pieces(found, step.outputs[0], step.inputs, step.params["dimension"])
+
+
+def _split(found: Relations, step: Step) -> None:
+    _pieces(found, step.inputs[0], step.outputs, step.params["axis"])
+
+
+def _stack(found: Relations, step: Step) -> None:
+    (whole,), rows = step.outputs, step.inputs
+    _rows(found, whole, rows, step.params.get("axis", 0))
+
+
+def _unstack(found: Relations, step: Step) -> None:
+    _rows(found, step.inputs[0], step.outputs, step.params.get("axis", 0))
+
+
+def _rows(found: Relations, whole: int, rows: list[int], axis: int) -> None:
+    found.close([(whole, axis)])
+    for row in rows:
+        found.join(found.axes(row), found.axes(whole, [axis]))
+
+
+def _cut(found: Relations, step: Step, positions: Callable[[int, int], np.ndarray]) -> None:
+    """`positions(axis, size)` gives the operand's position for each of the result's."""
+    for operand, result in zip(found.axes(step.inputs[0]), found.axes(step.outputs[0]), strict=True):
+        if found.size(operand) == found.size(result):
+            found.join([operand], [result])
+        else:
+            found.link(result, operand, positions(result[1], found.size(result)))
+
+
+def _slice(found: Relations, step: Step) -> None:
+    starts = step.params["start_indices"]
+    strides = step.params["strides"] or (1,) * len(starts)
+    _cut(found, step, lambda axis, size: starts[axis] + strides[axis] * np.arange(size))
+
+
+def _tile(found: Relations, step: Step) -> None:
+    shape = found.shapes[step.inputs[0]]
+    _cut(found, step, lambda axis, size: np.arange(size) % shape[axis])
+
+
+def _dynamic_slice(found: Relations, step: Step) -> None:
+    operand, part = step.inputs[0], step.outputs[0]
+    if step.name == "dynamic_update_slice":
+        found.pass_on(operand, part, ())
+        part = step.inputs[1]
+    sizes = zip(found.shapes[operand], found.shapes[part], strict=True)
+    found.pass_on(operand, part, [axis for axis, (old, new) in enumerate(sizes) if old != new])
+
+
+def _gather(found: Relations, step: Step) -> None:
+    numbers = step.params["dimension_numbers"]
+    _indexed(found, step, step.outputs[0], *numbers)
+
+
+def _scatter(found: Relations, step: Step) -> None:
+    found.pass_on(step.inputs[0], step.outputs[0], ())
+    _indexed(found, step, step.inputs[2], *step.params["dimension_numbers"])
+
+
+def _indexed(found: Relations, step: Step, taken: int, *numbers: tuple[int, ...]) -> None:
+    """`taken` holds windows of the first operand, at the indices in the second."""
+    table, indices = step.inputs[:2]
+    window, dropped, indexed, table_batch, indices_batch = numbers
+    *index_axes, index_vector = found.axes(indices)
+    found.close([index_vector, *((table, axis) for axis in dropped)])
+    found.join(index_axes, found.axes(taken, window))
+    found.join([(table, axis) for axis in table_batch], [(indices, axis) for axis in indices_batch])
+    for source, axis in zip(found.axes(table, (*dropped, *table_batch)), window, strict=True):
+        if source[1] in indexed or found.size(source) != found.size((taken, axis)):
+            found.close([source, (taken, axis)])
+        else:
+            found.join([source], [(taken, axis)])
+
+
+_NAMES: dict[Callable[[Relations, Step], None], str] = {
+    _elementwise: (
+        "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj "
+        "convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag "
+        "integer_pow is_finite join le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter "
+        "not or pow real reduce_precision rem reshard round rsqrt select_n sharding_constraint shift_left "
+        "shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
+    ),
+    _pairwise: "device_put layerseq_alarm layerseq_gate optimization_barrier",
+    _nothing: "debug_callback debug_print",
+    _random: "random_bits",
+    _iota: "iota",
+    _dot: "dot_general",
+    _convolution: "conv_general_dilated",
+    _broadcast: "broadcast_in_dim",
+    _transpose: "transpose",
+    _squeeze: "squeeze",
+    _reshape: "reshape",
+    _reduce: "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum",
+    _window: "reduce_window_max reduce_window_min reduce_window_sum",
+    _pad: "pad",
+    _along("axis"): "cumlogsumexp cummax cummin cumprod cumsum top_k",
+    _along("dimension"): "sort",
+    _along("dimensions"): "rev",
+    _concatenate: "concatenate",
+    _split: "split",
+    _stack: "rows stack",
+    _unstack: "row unstack",
+    _slice: "slice",
+    _tile: "tile",
+    _dynamic_slice: "dynamic_slice dynamic_update_slice",
+    _gather: "gather",
+    _scatter: "scatter scatter-add scatter-max scatter-min",
+    _bitcast: "bitcast_convert_type",
+}
+_RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}

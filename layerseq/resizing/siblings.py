@@ -1,0 +1,70 @@
+"""Finds an array that a call did not reach, and that another call may apply to the units.
+
+A trace says nothing of code that did not run. So this goes by what is certain: layerseq's containers hand a
+layer only whole outputs, while a user's module may hand anything to anything.
+"""
+
+from collections.abc import Collection, Iterable
+
+from flax import nnx
+
+from layerseq.containers.branches import Parallel, Zip
+from layerseq.containers.sequential import Residual, Sequential
+from layerseq.containers.switch import Switch
+from layerseq.paths import Visit, walk
+from layerseq.resizing.steps import Shape
+
+_CONTAINERS = (Sequential, Residual, Parallel, Zip, Switch)
+
+
+class Region:
+    """The smallest part of a model that holds all the arrays with the units."""
+
+    def __init__(self, members: Iterable[Visit], count: int, lengths: Collection[int]):
+        """`lengths` are those of the axes that carry the `count` units."""
+        self._count, self._lengths = count, lengths
+        lines = [_line(visit) for visit in members]
+        self._shared = lines[0][:-1]  # from the model down to the part
+        for line in lines:
+            self._shared = self._shared[: _in_common(self._shared, line)]
+        children = [line[len(self._shared)].number for line in lines]
+        self._span = range(min(children), max(children) + 1)
+
+    def contains(self, visit: Visit) -> bool:
+        """Whether this lies in the part; in a `Sequential`, from the first to the last layer with units."""
+        depth = len(self._shared)
+        if self._depth(visit) < depth or visit is self._shared[-1]:
+            return False
+        return type(self._shared[-1].value) is not Sequential or _line(visit)[depth].number in self._span
+
+    def _depth(self, visit: Visit) -> int:
+        return _in_common(self._shared, _line(visit))
+
+    def may_read(self, array: Visit, shape: Shape) -> bool:
+        """Whether the units may reach an array at this place, and of this shape."""
+        if self.contains(array):  # They may come flattened, or beside others.
+            return any(size >= self._count for size in shape)
+        if all(type(visit.value) in _CONTAINERS for visit in self._shared[: self._depth(array)]):
+            return False
+        return any(size in self._lengths or size % self._count == 0 for size in shape)
+
+
+def bare_branches(everything: Iterable[Visit]) -> list[Visit]:
+    """The branches of each `Switch` that have no parameters, so that no array tells whether they ran."""
+    branches = [visit for visit in everything if visit.above and isinstance(visit.above.value, Switch)]
+    return [
+        branch
+        for branch in branches
+        if callable(branch.value) and not any(isinstance(node, nnx.Param) for _, node in walk(branch.value))
+    ]
+
+
+def _line(visit: Visit) -> list[Visit]:
+    line = [visit]
+    while line[-1].above is not None:
+        line.append(line[-1].above)
+    return line[::-1]
+
+
+def _in_common(first: list[Visit], second: list[Visit]) -> int:
+    return sum(one is other for one, other in zip(first, second, strict=False))

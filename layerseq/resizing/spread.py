@@ -1,0 +1,122 @@
+"""Follows the positions of one axis through the relations of a trace, forwards and backwards."""
+
+import numpy as np
+
+from layerseq.resizing.layouts import NO_UNIT, Layout, layout_of
+from layerseq.resizing.rules import Link, Product, Relations
+from layerseq.resizing.steps import Axis
+
+
+class ObstacleError(Exception):
+    """Units cannot pass a step. `problem` has a place for the step's name and layer."""
+
+    def __init__(self, step: int, problem: str):
+        super().__init__(problem)
+        self.step = step
+        self.problem = problem
+
+
+class _Bundle:
+    """Axes of one size and order, and for each position the one of the first axis that it goes with."""
+
+    def __init__(self, axes: list[Axis], size: int, step: int):
+        self.axes = axes
+        self.labels = np.full(size, NO_UNIT)
+        self.step = step  # the one that led here
+
+
+class Spread:
+    """Finds `layouts`, for each axis that carries the units of `start`, and their `count`.
+
+    Positions of `start` that meet, as the halves of a gate do, are one unit.
+    """
+
+    def __init__(self, relations: Relations, start: Axis):
+        self._relations = relations
+        self._bundles: dict[Axis, _Bundle] = {}
+        self._units = np.arange(relations.size(start))  # for each position, the first of its unit
+        self._products: dict[tuple[Axis, int], Product] = {}
+        first = self._bundle(start, 0)
+        first.labels = self._units.copy()
+        self._pending = [first]
+        while self._pending:
+            while self._pending:
+                self._follow(self._pending.pop())
+            # Only now, since which factor of a reshape has the units may be known from elsewhere.
+            for product in list(self._products.values()):
+                self._cross(product)
+        self._require_one_factor_each()
+        firsts, self._numbers = np.unique(self._units, return_inverse=True)
+        self.count = len(firsts)
+        self.layouts = self._layouts()
+
+    def _bundle(self, axis: Axis, step: int) -> _Bundle:
+        if axis not in self._bundles:
+            bundle = self._bundles[axis] = _Bundle([axis], self._relations.size(axis), step)
+            for member in bundle.axes:
+                for other in self._relations.same.get(member, ()):
+                    if other not in self._bundles:
+                        self._bundles[other] = bundle
+                        bundle.axes.append(other)
+        return self._bundles[axis]
+
+    def _follow(self, bundle: _Bundle) -> None:
+        for axis in bundle.axes:
+            for link in self._relations.links.get(axis, ()):
+                self._carry(bundle, link)
+            for product in self._relations.products.get(axis, ()):
+                self._products[product.whole, product.step] = product
+
+    def _carry(self, source: _Bundle, link: Link) -> None:
+        labels = source.labels[link.here]
+        there, labels = link.there[labels != NO_UNIT], labels[labels != NO_UNIT]
+        if not len(labels):
+            return
+        target = self._bundle(link.other, link.step)
+        is_new = target.labels[there] == NO_UNIT
+        if is_new.any():
+            target.labels[there[is_new]] = labels[is_new]
+            self._pending.append(target)
+        met = target.labels[there]
+        differs = self._units[met] != self._units[labels]
+        for pair in zip(met[differs], labels[differs], strict=True):
+            low, high = sorted(self._units[list(pair)])
+            self._units[self._units == high] = low
+
+    def _factors_with_units(self, product: Product) -> list[int]:
+        return [number for number, factor in enumerate(product.factors) if factor in self._bundles]
+
+    def _cross(self, product: Product) -> None:
+        sizes = [self._relations.size(factor) for factor in product.factors]
+        chosen = self._factors_with_units(product)
+        if not chosen:
+            labels = self._bundles[product.whole].labels
+            grid = np.where(labels == NO_UNIT, NO_UNIT, self._units[labels]).reshape(sizes)
+            chosen = [axis for axis in range(len(sizes)) if np.diff(grid, axis=axis).any()]
+        if len(chosen) != 1:
+            return
+        factor = product.factors[chosen[0]]
+        whole = np.arange(self._relations.size(product.whole))
+        part = np.unravel_index(whole, sizes)[chosen[0]]
+        if factor in self._bundles:
+            self._carry(self._bundles[factor], Link(part, product.whole, whole, product.step))
+        self._carry(self._bundles[product.whole], Link(whole, factor, part, product.step))
+
+    def _require_one_factor_each(self) -> None:
+        for product in self._products.values():
+            if len(self._factors_with_units(product)) != 1:
+                raise ObstacleError(product.step, "{} spreads them over several axes")
+
+    def _layouts(self) -> dict[Axis, Layout]:
+        layouts: dict[Axis, Layout] = {}
+        # The last first: the step that led to it says more than that of the first axis, which has none.
+        for bundle in reversed(dict.fromkeys(self._bundles.values())):
+            labels = np.where(bundle.labels == NO_UNIT, NO_UNIT, self._numbers[bundle.labels])
+            layout = layout_of(labels, self.count)
+            if layout is None or self.count == 1:
+                raise ObstacleError(bundle.step, "{} treats some of them differently from the others")
+            layouts.update(dict.fromkeys(bundle.axes, layout))
+        closed = [step for axis, step in self._relations.closed.items() if axis in layouts]
+        if closed:
+            raise ObstacleError(min(closed), "they meet {}, which has no rule for units on that axis")
+        return layouts

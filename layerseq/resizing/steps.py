@@ -1,0 +1,118 @@
+"""A jaxpr as one flat list of steps, with calls, branches and loops opened.
+
+Values are numbered. Control flow leaves three steps of our own: `join`, whose operands and result are one
+value at different times or in different branches, and `row` and `rows`, which lead into and out of a scan.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
+
+Shape = tuple[int, ...]
+Axis = tuple[int, int]  # a value, and one of its axes
+
+
+class LayerMark(str):
+    """The name of a `jax.named_scope` that is the path of a layer."""
+
+
+class Step(NamedTuple):
+    """One operation."""
+
+    name: str
+    params: Mapping[str, Any]
+    inputs: list[int]
+    outputs: list[int]
+    layer: str  # the innermost `LayerMark`
+
+
+class Steps:
+    """The steps of a jaxpr. Its arguments are the first values."""
+
+    def __init__(self, jaxpr: Jaxpr):
+        self.shapes: list[Shape] = []
+        self.steps: list[Step] = []
+        self.constants: dict[int, Any] = {}
+        self._layer = ""
+        self.results = self._open(jaxpr, self._like(Body.of(jaxpr).invars))
+
+    def size(self, axis: Axis) -> int:
+        """The length of an axis."""
+        return self.shapes[axis[0]][axis[1]]
+
+    def _new(self, shape: Shape) -> int:
+        self.shapes.append(shape)
+        return len(self.shapes) - 1
+
+    def _like(self, atoms: Sequence[jaxprs.Atom]) -> list[int]:
+        return [self._new(getattr(atom.aval, "shape", ())) for atom in atoms]  # A token has no shape.
+
+    def _constant(self, array: Any) -> int:
+        value = self._new(getattr(array, "shape", ()))
+        self.constants[value] = array
+        return value
+
+    def _own(self, name: str, inputs: Sequence[int], shape: Shape) -> int:
+        output = self._new(shape)
+        self.steps.append(Step(name, {}, list(inputs), [output], self._layer))
+        return output
+
+    def _join(self, *values: int) -> int:
+        return self._own("join", values, self.shapes[values[0]])
+
+    def _open(self, jaxpr: Jaxpr, arguments: Sequence[int]) -> list[int]:
+        return Body.of(jaxpr).interpret(arguments, self._apply, self._constant)
+
+    def _apply(self, equation: Equation, inputs: list[int]) -> list[int]:
+        outer = self._layer
+        self._layer = (outer, *jaxprs.scopes_of(equation, LayerMark))[-1]
+        outputs = self._outputs(equation, inputs)
+        self._layer = outer
+        return outputs
+
+    def _outputs(self, equation: Equation, inputs: list[int]) -> list[int]:
+        name, params = equation.primitive.name, equation.params
+        called = jaxprs.called_by(equation)
+        if called is not None:
+            return self._open(called, inputs)
+        if name == "cond":
+            branches = [self._open(branch, inputs[1:]) for branch in params["branches"]]
+            return [self._join(*values) for values in zip(*branches, strict=True)]
+        if name == "scan":
+            return self._scan(equation, inputs)
+        if name == "while":
+            return self._while(equation, inputs)
+        outputs = self._like(equation.outvars)
+        self.steps.append(Step(name, params, inputs, outputs, self._layer))
+        return outputs
+
+    def _scan(self, equation: Equation, inputs: list[int]) -> list[int]:
+        constants, start, stacks = (inputs[part] for part in jaxprs.scan_parts(equation))
+        rows = [self._own("row", [stack], self.shapes[stack][1:]) for stack in stacks]
+        last, emitted = self._loop(equation.params["jaxpr"], constants, start, rows)
+        length = equation.params["length"]
+        return last + [self._own("rows", [row], (length, *self.shapes[row])) for row in emitted]
+
+    def _while(self, equation: Equation, inputs: list[int]) -> list[int]:
+        body, skipped, carried = jaxprs.loop_parts(equation)
+        operands = inputs[skipped:]
+        last, _ = self._loop(body, operands[: carried.start], operands[carried], [])
+        self._open(equation.params["cond_jaxpr"], inputs[:skipped] + last)
+        return last
+
+    def _loop(
+        self, jaxpr: Jaxpr, constants: list[int], start: list[int], rows: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """The last carry, and the body's other results."""
+        body, carry = Body.of(jaxpr), []
+        for position, value in enumerate(start):
+            # Flax carries weights that the body only reads. They must still be known for weights.
+            if body.invars[len(constants) + position] is body.outvars[position]:
+                carry.append(value)
+            else:
+                carry.append(self._join(value))
+        results = self._open(jaxpr, constants + carry + rows)
+        last = [self._join(*pair) for pair in zip(carry, results, strict=False)]
+        return last, results[len(carry) :]

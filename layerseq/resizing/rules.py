@@ -72,6 +72,8 @@ class Relations:
                 self.same[other].append(one)
                 if other[0] in self._results:
                     self.made_from[other].append(one)
+                elif one[0] in self._results:
+                    self.made_from[one].append(other)
 
     def link(self, part: Axis, whole: Axis, positions: np.ndarray) -> None:
         """Position `i` of `part` is position `positions[i]` of `whole`."""

@@ -17,7 +17,7 @@ from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
-from layerseq.optim import clock, fields, following, initial, scales
+from layerseq.optim import clock, fields, following, initial, scales, young
 from layerseq.optim.fields import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Signature
@@ -209,6 +209,9 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         skeleton, shapes = _expected_state(optimizer.tx, options, signature, wide)
         if (scales.FACTOR, None) in entries:
             shapes.update({(slot, None): (len(signature.shapes),) for slot in scales.SLOTS})
+        for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True):
+            if (young.SLOT, path) in entries:
+                shapes[young.SLOT, path] = shape
         _require_same_shapes(entries, shapes)
         _require_same_steps(record, optimizer.tx)
     pieces = _decoded(entries, decode)

@@ -18,7 +18,7 @@ from layerseq.containers import locations
 from layerseq.containers.selection import all_layers, select
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError, UsageError, require_count
 from layerseq.moves import placed_like
-from layerseq.optim import following, initial, migration, scales, trials
+from layerseq.optim import following, initial, migration, scales, trials, young
 from layerseq.optim.fields import OptimizerFields, link_of, replace_state
 from layerseq.optim.hyperparams import is_injected
 from layerseq.optim.settings import Edited, Signature
@@ -192,7 +192,7 @@ def _ties_parameters(optimizer: OptimizerFields, found: Parameters) -> bool:
 
     try:
         jax.eval_shape(observe, found.values(), list(types.values()))
-    except TypeError:  # It needs an argument that only the user has, so only its state can tell.
+    except (TypeError, ValueError):  # It needs an argument of the user's, so only its state can tell.
         return any(leaf.beside for leaf in skeleton.leaves)
     return verdicts[0]
 
@@ -226,6 +226,8 @@ def set_state(optimizer: OptimizerFields, path: str, given: Mapping[str, ArrayLi
     for slot in given:
         if slot not in own:
             raise BadKeyError(f"'{path}' has no state {slot!r}. It has {sorted(own)}.")
+    if young.SLOT in kept and kept[young.SLOT].shape == variable.shape:
+        own[young.SLOT] = kept[young.SLOT]
     _replace_owned(optimizer, found, {path: own}, optimizer._edited)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from layerseq.arrays import type_of
 from layerseq.autodiff.structure import Parameters
 from layerseq.errors import LayerseqError, StructureError
-from layerseq.optim import copies, initial, scales
+from layerseq.optim import copies, initial, scales, young
 from layerseq.optim.fields import OptimizerFields, link_of, replace_state
 from layerseq.optim.settings import Edited, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton
@@ -138,6 +138,8 @@ def _take_over(
     path: str, kept: Own, fresh: Own, old_shape: tuple[int, ...], shape: tuple[int, ...]
 ) -> str | None:
     """Puts one parameter's state into `fresh`, or says why that cannot be done."""
+    steps_left = kept.get(young.SLOT)
+    kept = {slot: piece for slot, piece in kept.items() if slot != young.SLOT}
     # Under `optax.multi_transform` a slot has the label in it, and an edit may give a layer another one.
     ours = {slot: piece for slot, piece in kept.items() if slot not in copies.SLOTS}
     places = dict(zip(sorted(kept, key=without_labels), sorted(fresh, key=without_labels), strict=False))
@@ -163,6 +165,8 @@ def _take_over(
     for slot, piece in kept.items():
         if slot in places and np.shape(piece) != initial.DEFERRED:
             fresh[places[slot]] = piece
+    if steps_left is not None:
+        fresh[young.SLOT] = steps_left
     return None
 
 

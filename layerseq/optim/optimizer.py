@@ -26,6 +26,7 @@ from layerseq.optim import (
     migration,
     omissions,
     preparation,
+    young,
 )
 from layerseq.optim.apply import apply
 from layerseq.optim.averages import averages, has_average
@@ -129,6 +130,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             raise StructureError(f"the optimizer has no parameter '{path}'.")
         require_not_held(self._store.arrays())
         state = self._store.pieces_of(path)
+        state.pop(young.SLOT, None)
         shape, _ = self._signature.shapes[index[path]]
         deferred = [slot for slot, piece in state.items() if initial.is_deferred(jnp.shape(piece), shape)]
         if deferred:  # A frozen parameter shows the state that it will start with.

@@ -14,8 +14,8 @@ from flax import nnx
 
 from layerseq.arrays import require_not_held
 from layerseq.errors import StructureError
-from layerseq.moves import FRESH, Change, moved, placed_like
-from layerseq.optim import copies, initial, trials
+from layerseq.moves import FRESH, Change, Move, moved, placed_like
+from layerseq.optim import copies, initial, trials, young
 from layerseq.optim.fields import OptimizerFields, replace_state, serving
 from layerseq.optim.settings import Signature
 from layerseq.optim.slots import PieceKey, Pieces, Skeleton, dissect
@@ -92,30 +92,44 @@ class _Reshaping:
         stuck = self._stuck()
         pieces = self._remade(stuck)
         rows: dict[PieceKey, np.ndarray] = {}
-        for bucket, array in zip(self._store.index.buckets, self._store.arrays(), strict=True):
-            for row, (slot, owner) in enumerate(bucket.pieces()):
-                if owner not in self._changes or (slot, owner) in stuck:
-                    continue
-                if array.shape[bucket.stacked :] == self._shapes[owner]:
-                    piece = np.asarray(array)[row] if bucket.stacked else np.asarray(array)
-                    rows[slot, owner] = self._moved(slot, piece, self._changes[owner])
+        for path, own in self._following(stuck).items():
+            rows.update({(slot, path): piece for slot, piece in self._moved(path, own).items()})
         if self._new_shapes == self._shapes and not pieces:
             return self._in_place(rows)
         return self._anew(rows, pieces)
 
-    def _moved(self, slot: str, piece: np.ndarray, change: Change) -> np.ndarray:
-        if not any((sources == FRESH).any() for _, sources in change.moves):
-            return moved(piece, change.moves, np.zeros(()))
+    def _following(self, stuck: Sequence[PieceKey]) -> dict[str, dict[str, np.ndarray]]:
+        """For each changed parameter, its pieces that have an entry for each weight."""
+        found: dict[str, dict[str, np.ndarray]] = {path: {} for path in self._changes}
+        for bucket, array in zip(self._store.index.buckets, self._store.arrays(), strict=True):
+            for row, (slot, owner) in enumerate(bucket.pieces()):
+                if owner not in found or (slot, owner) in stuck:
+                    continue
+                if array.shape[bucket.stacked :] == self._shapes[owner]:
+                    found[owner][slot] = np.asarray(array)[row if bucket.stacked else ...]
+        return found
+
+    def _moved(self, path: str, own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        _, moves, value = self._changes[path]
+        if not any((sources == FRESH).any() for _, sources in moves):
+            return {slot: moved(piece, moves, np.zeros(())) for slot, piece in own.items()}
         habits = _habits_of(self._optimizer)
-        if slot in copies.SLOTS or slot in habits.weights:
-            return moved(piece, change.moves, np.asarray(change.value))
-        if slot not in habits.sizes:
-            return moved(piece, change.moves, np.asarray(habits.starts.get(slot, 0)))
-        # Zeros beside an old count would make a new unit's first steps 3 to 6 times too large. It takes the
-        # largest of the old units' values, since its own gradients are not known yet.
-        for move in change.moves:
-            piece = moved(piece, [move], piece.max(move.axis, keepdims=True))
-        return piece
+        # A transformation with weights of its own would not see that a step was held back.
+        can_hold = not habits.weights and any(own[slot].any() for slot in habits.sizes & own.keys())
+        # New state means a new program, which a new shape needs anyway. `reset` must do without.
+        if can_hold and young.SLOT not in own and value.shape != self._shapes[path]:
+            own = {**own, young.SLOT: np.zeros(self._shapes[path], young.STEPS.dtype)}
+        new = {}
+        for slot, piece in own.items():
+            if slot == young.SLOT:
+                new[slot] = moved(piece, moves, np.asarray(young.STEPS))
+            elif slot in copies.SLOTS or slot in habits.weights:
+                new[slot] = moved(piece, moves, np.asarray(value))
+            elif slot in habits.sizes and young.SLOT not in own:
+                new[slot] = _with_mean_of_old(piece, moves)
+            else:
+                new[slot] = moved(piece, moves, np.asarray(habits.starts.get(slot, 0)))
+        return new
 
     def _stuck(self) -> list[PieceKey]:
         """The pieces that depend on the units, and do not have an entry for each weight."""
@@ -198,7 +212,10 @@ class _Reshaping:
         optimizer = self._optimizer
         present = dict(self._store.pieces())
         try:
-            placed = {key: placed_like(piece, present[key]) for key, piece in rows.items()}
+            placed = {
+                key: placed_like(piece, present.get(key, self._changes[str(key[1])].value))
+                for key, piece in rows.items()
+            }
         except ValueError as error:
             raise StructureError(
                 f"the optimizer's state for {list(self._changes)} is sharded in a way that does not divide "
@@ -213,6 +230,13 @@ class _Reshaping:
         return functools.partial(
             replace_state, optimizer, signature, optimizer._skeleton, pieces, optimizer._edited
         )
+
+
+def _with_mean_of_old(piece: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
+    """Second moments for new units whose steps are not held, and would be too large with zeros."""
+    for move in moves:
+        piece = moved(piece, [move], piece.mean(move.axis, keepdims=True))
+    return piece
 
 
 def _habits_of(optimizer: OptimizerFields) -> _Habits:
@@ -246,7 +270,7 @@ def _observe(tx: optax.GradientTransformation, signature: Signature) -> _Habits:
         starts = {slot: piece.flat[0].item() for (slot, _), piece in first.items() if piece.size}
         try:
             plus, minus = after_two_steps(shapes, 1.0), after_two_steps(shapes, -1.0)
-        except TypeError:  # It needs an argument that only the user has.
+        except (TypeError, ValueError):  # It needs an argument that only the user has.
             plus = minus = first
         is_size = lambda key: np.allclose(plus[key], minus[key], 1e-3, 0) and (plus[key] != first[key]).any()  # noqa: E731
         return _Habits(starts, frozenset(copied), frozenset(key[0] for key in filter(is_size, first)))

@@ -71,3 +71,11 @@ def advanced(
         in_order = np.argsort(np.concatenate(_positions(order, groups)))
         steps = jnp.minimum(steps + jnp.concatenate(flags)[in_order], warmup)
     return {Bucket(slot, (None,)): array for slot, array in zip(SLOTS, (factor, warmup, steps), strict=True)}
+
+
+def scaled(step: jax.Array, factors: jax.Array, stacked: bool) -> jax.Array:
+    """A group's step, with each row multiplied by its factor."""
+    factors = factors.astype(step.dtype)
+    if stacked:
+        return step * factors.reshape(-1, *[1] * (step.ndim - 1))
+    return step * factors[0]

@@ -13,17 +13,17 @@ from layerseq.arrays import on_device, placed_as
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
 from layerseq.keys import Immutable
-from layerseq.optim import accumulate, copies, initial, scales
+from layerseq.optim import accumulate, copies, initial, scales, young
 from layerseq.optim.masks import Mask, unless, where_active
 from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
 from layerseq.optim.store import Bucket, Groups
-from layerseq.optim.update import GroupArrays, Update, Updated
+from layerseq.optim.update import Adjust, GroupArrays, Update, Updated
 from layerseq.paths import Keywords
 from layerseq.runtime.jit import jit
 
 # The slots that we keep beside Optax's state.
-OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS, *scales.SLOTS})
+OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS, *scales.SLOTS, young.SLOT})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _for_optax(
     value = on_device(own.value)
     gradient = on_device(own.gradient)
     stacked = len(paths) > 1
-    master = _master_of(paths, state)
+    master = _for_group(paths, copies.MASTER, state)
     if master is not None:
         value = copies.current_master(master, value, stacked)
     if settings.options.unused == "skip":
@@ -157,12 +157,12 @@ def _buckets_of(paths: tuple[str, ...], slot: str, state: Mapping[Bucket, jax.Ar
     return [bucket for bucket in state if bucket.slot == slot and bucket.owners[0] in members]
 
 
-def _master_of(paths: tuple[str, ...], state: Mapping[Bucket, jax.Array]) -> jax.Array | None:
-    """The float32 copy of a group's weights, if it has one."""
-    buckets = _buckets_of(paths, copies.MASTER, state)
+def _for_group(paths: tuple[str, ...], slot: str, state: Mapping[Bucket, jax.Array]) -> jax.Array | None:
+    """What a group has in one slot, with zeros for a row that has nothing there; None if no row has."""
+    buckets = _buckets_of(paths, slot, state)
     if not buckets:
         return None
-    if len(buckets) == 1:
+    if buckets[0].owners == paths:
         return state[buckets[0]]
     by_path: dict[str, jax.Array] = {}
     for bucket in buckets:
@@ -170,7 +170,8 @@ def _master_of(paths: tuple[str, ...], state: Mapping[Bucket, jax.Array]) -> jax
             by_path.update(zip(bucket.paths, state[bucket], strict=True))
         else:
             by_path[bucket.paths[0]] = state[bucket]
-    return jnp.stack([by_path[path] for path in paths])
+    zeros = jnp.zeros_like(next(iter(by_path.values())))
+    return jnp.stack([by_path.get(path, zeros) for path in paths])
 
 
 def _rows_by_bucket(
@@ -213,9 +214,23 @@ def _update(
     """The new weights, with Optax's new state and the new copies of the weights."""
     optax_state = {bucket: array for bucket, array in old.items() if bucket.slot not in OWN_SLOTS}
     factors = scales.factors(old, settings.order, settings.groups)
-    updated = _run_optax(settings, tx, extra, groups, optax_state, factors)
+    steps_left = [_for_group(group.paths, young.SLOT, old) for group in groups]
+
+    def adjust(number: int, step: jax.Array) -> jax.Array:
+        left, stacked = steps_left[number], groups[number].stacked
+        if left is not None:
+            step = young.held(step, left, stacked)
+        if factors is not None:
+            step = scales.scaled(step, factors[number], stacked)
+        return step
+
+    updated = _run_optax(settings, tx, extra, groups, optax_state, adjust)
     new = dict(zip(optax_state, updated.state, strict=True))
     new.update(scales.advanced(old, settings.order, settings.groups, [group.active for group in groups]))
+    for group, left in zip(groups, steps_left, strict=True):
+        if left is not None:
+            left = where_active(group.active, young.older(left), left, group.stacked)
+            new.update(_rows_by_bucket(group.paths, left, young.SLOT, old))
     decay = settings.options.ema or 0
     for group, value in zip(groups, updated.values, strict=True):
         new.update(_rows_by_bucket(group.paths, value, copies.MASTER, old))
@@ -231,11 +246,11 @@ def _run_optax(
     extra: Keywords,
     groups: list[GroupArrays],
     state: Mapping[Bucket, jax.Array],
-    factors: list[jax.Array] | None,
+    adjust: Adjust,
 ) -> Updated:
     """Optax's update, or an error if it ties parameters together in a way that these cannot go on in."""
     counters = dict(settings.options.counters)
-    updated = Update(settings.skeleton, groups, state, counters).run(tx, settings.order, extra, factors)
+    updated = Update(settings.skeleton, groups, state, counters).run(tx, settings.order, extra, adjust)
     if updated.joins and settings.edited.reordered:
         _require_no_joined_state(state)
     if not updated.couples:
@@ -247,7 +262,7 @@ def _run_optax(
 
     # The flags come from the values of a tangent that JAX rebuilt, so they are checked when the step runs.
     certain = [group._replace(active=True) for group in groups]
-    updated = Update(settings.skeleton, certain, state, counters).run(tx, settings.order, extra, factors)
+    updated = Update(settings.skeleton, certain, state, counters).run(tx, settings.order, extra, adjust)
     # A lone zero may well be used, so parameters of one number do not count.
     counts = [jnp.sum(~group.active) for group in doubtful if group.value.size > len(group.paths)]
     if not counts:

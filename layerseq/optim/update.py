@@ -1,7 +1,7 @@
 """One Optax update over packed parameters and state, leaving out the parameters that are idle."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,6 +18,9 @@ from layerseq.optim.store import Bucket
 from layerseq.paths import Keywords
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
 from layerseq.upstream.optax import GATHERING, is_uniform
+
+# A function of a group's number and its step.
+Adjust = Callable[[int, jax.Array], jax.Array]
 
 
 class GroupArrays(NamedTuple):
@@ -99,11 +102,11 @@ class Update:
         tx: optax.GradientTransformation,
         order: Sequence[str],
         extra: Keywords,
-        factors: Sequence[jax.Array] | None = None,
+        adjust: Adjust = lambda number, step: step,
     ) -> Updated:
         """Traces `tx` with the parameters in `order`, and applies it to the stacked arrays.
 
-        `factors` multiply the steps: a vector for each group, with an entry for each row.
+        `adjust` may change the step of each group.
         """
         try:
             merged, steps, pieces = self._merge(tx, order, extra, self._stand_ins(tx))
@@ -114,8 +117,7 @@ class Update:
         values = []
         for number, group in enumerate(self.groups):
             step = _array_of(results, [steps[path] for path in group.paths])
-            if factors is not None:
-                step = step * _for_rows(factors[number], step, group.stacked)
+            step = adjust(number, step)
             moved = (group.value + step).astype(group.value.dtype)
             values.append(where_active(group.active, moved, group.value, group.stacked))
         state = []
@@ -260,12 +262,6 @@ def _settle_global(merged: MergedUpdate, value: Operand, leaf: StateLeaf, old: O
     if result != old:
         merged.couples |= result.vertex.tainted or leaf.beside
     return result
-
-
-def _for_rows(factors: jax.Array, step: jax.Array, stacked: bool) -> jax.Array:
-    if stacked:
-        return factors.astype(step.dtype).reshape(-1, *[1] * (step.ndim - 1))
-    return factors[0].astype(step.dtype)
 
 
 def _active_rows(group: GroupArrays, picked: list[int]) -> Mask:

@@ -120,6 +120,20 @@ def test_a_new_units_steps_are_no_larger_than_an_old_ones(name, edit):
     assert 0.3 * max(old) < new <= 1.001 * max(old)
 
 
+def test_grown_units_keep_pace_with_the_old_ones_in_real_training_also_in_a_pack():
+    optimizer = ls.Optimizer(model := deep(), ADAM)
+    ls.units(model, "0/0/0", X).keep([0, 1, 2])  # After growing, it is one row among four that never have.
+    ls.fit(model, error, (X,), optimizer, steps=500)
+    ls.units(model, "0/0/0", X).grow(3, rngs=nnx.Rngs(1))
+    kernels = []
+    note = lambda _, model, history: kernels.append(model[0][0][0].kernel[...])  # noqa: E731
+    ls.fit(model, error, (X,), optimizer, steps=30, every=1, callbacks=[note])
+    steps = np.abs(np.diff(kernels, axis=0))
+    old, new = steps[..., :3], steps[..., 3:]
+    assert (new.max((1, 2)) <= old.max((1, 2)) + 1e-6).all()
+    assert 0.5 < np.linalg.norm(new) / np.linalg.norm(old) < 1.01
+
+
 def test_every_optimizer_follows_with_its_average_masters_accumulator_and_scales():
     model = network(jnp.bfloat16)
     whole = ls.Optimizer(model, ADAM, ema=0.5, accumulate=2)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, ValuesView
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ from layerseq.upstream.optax import SCHEDULE_FREE, is_uniform
 from layerseq.upstream.traces import is_tracing
 
 # A module, a Variable, a class of layers, a path or a glob, or a list of these.
-Where = nnx.Module | nnx.Variable[Any] | type | str | Sequence[Any]
+Where = nnx.Module | nnx.Variable[Any] | type | str | Iterable[Any]
 
 
 def _followed(optimizer: OptimizerFields, action: str) -> Parameters:
@@ -49,7 +49,11 @@ def _followed(optimizer: OptimizerFields, action: str) -> Parameters:
 
 def _positions(optimizer: OptimizerFields, found: Parameters, where: Where) -> list[int]:
     """The positions of the optimizer's parameters that `where` means."""
-    entries = where if isinstance(where, list | tuple) else [where]
+    entries: list[object] = [where]
+    if isinstance(where, dict):  # As from `ls.layers`.
+        entries = list(where.values())
+    elif isinstance(where, list | tuple | ValuesView):
+        entries = list(where)
     if not entries:
         raise BadKeyError("where is an empty list, which matches no layer.")
     position = {id(variable): number for number, variable in enumerate(found.variables)}

@@ -164,7 +164,9 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             editing.set_state(self, path, state)
 
     def reset(self, where: Where) -> None:
-        """Gives some parameters fresh state and a count of zero. Their scales, and any schedule, go on.
+        """Gives some parameters fresh state and a count of zero.
+
+        Their average starts again too. Their scales, and any schedule, go on.
 
         Args:
             where: As for `scale`.

@@ -182,8 +182,8 @@ class _Reshaping:
                 whose = f"of '{owner}'" if owner else "of all parameters together"
                 raise StructureError(
                     f"the optimizer's state '{slot}' {whose} does not have an entry for each weight, so it "
-                    "cannot follow the units. Call optimizer.reset(model) first to start it afresh, or reset "
-                    f"only {list(self._changes)} if the transformation allows that."
+                    "cannot follow the units. Call optimizer.reset(model) first, which starts it afresh, and "
+                    f"any average too. Or reset only {list(self._changes)}, if the transformation allows."
                 )
         for number, path in enumerate(self._names):
             if path in self._changes:

@@ -9,7 +9,14 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import Leaf, describe, require_not_held
-from layerseq.errors import BadIndexError, BadTypeError, BadValueError, UsageError, require_count
+from layerseq.errors import (
+    BadIndexError,
+    BadTypeError,
+    BadValueError,
+    StructureError,
+    UsageError,
+    require_count,
+)
 from layerseq.graph.graph import Graph
 from layerseq.moves import FRESH, Change, Move, moved, placed_like
 from layerseq.optim import reshaping
@@ -17,8 +24,9 @@ from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import Group
 from layerseq.resizing.index import Index, chosen
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
-from layerseq.resizing.places import kernel_at
+from layerseq.resizing.places import is_users_layer, kernel_at
 from layerseq.resizing.retracing import changed_number, trial_at
+from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
 from layerseq.resizing.steps import Shape
 from layerseq.resizing.tracing import Attributes, Example
@@ -33,7 +41,7 @@ def units(
     path: str,
     /,
     *inputs: Any,
-    axis: int = -1,
+    axis: int | None = None,
     call: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> "Units":
@@ -51,7 +59,8 @@ def units(
         model: Any NNX module.
         path: The path of a layer with a kernel or an embedding table, or of a Variable.
         *inputs: Arguments for the call. Of arrays, only the shapes and dtypes matter.
-        axis: The axis of that kernel on which the units lie. An attention's heads are axis 1 of its `query`.
+        axis: The axis of that kernel on which the units lie: by default the last, or the first in a layer of
+            your own that reads its input with the last. An attention's heads are axis 1 of its `query`.
         call: `call(model, *inputs, **kwargs)` is traced in place of the model's own call. With it, one trace
             can reach layers that no single call does.
         **kwargs: Keywords for the call.
@@ -71,11 +80,32 @@ def units(
     kernel = kernel_at(model, path)
     require_not_held([flax.value_of(kernel)])
     rank = np.ndim(flax.value_of(kernel))
+    example = Example(model, call, inputs, kwargs)
+    if axis is None and rank > 1 and is_users_layer(model, path):
+        return _output_units(example, kernel, rank, path)
+    if axis is None:
+        axis = -1
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise BadTypeError(f"axis must be a whole number, got {axis!r}.")
     if not -rank <= axis < rank:
         raise BadIndexError(f"axis {axis} is out of range for '{path}', whose array has {rank} axes.")
-    return Units(Example(model, call, inputs, kwargs), kernel, int(axis) % rank, path)
+    return Units(example, kernel, int(axis) % rank, path)
+
+
+def _output_units(example: Example, kernel: nnx.Variable[Any], rank: int, path: str) -> "Units":
+    """A user's kernel may have its outputs last, as in Flax, or first, as in PyTorch. The trace tells."""
+    refusals = []
+    for axis in (rank - 1, 0):
+        try:
+            found = Units(example, kernel, axis, path)
+        except StructureError as error:
+            refusals.append(f"On axis {axis} of its kernel: {error}")
+            continue
+        group = found._group
+        if group.start not in group.roles.outgoing or len(group.members[group.start[0]]) > 1:
+            return found
+        refusals.append(f"Axis {axis} of its kernel reads units: if you mean those, pass axis={axis}.")
+    raise StructureError(f"'{path}' has no output units that can be edited. " + " ".join(refusals))
 
 
 class Units:
@@ -245,6 +275,7 @@ class Units:
         attributes: Attributes = ()
         if len(sources) != self._count:
             attributes = self._checked_sizes(values, len(sources), exact)
+        require_unshared(self._example.model, [change.variable for change in changes], self._path)
         write_optimizers = reshaping.prepare(changes)
         with uninterrupted():
             if rngs is not None:

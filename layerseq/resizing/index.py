@@ -15,6 +15,8 @@ def chosen(index: Index, count: int) -> np.ndarray:
     """The positions that `index` names among `count` units, in its order. There may be none."""
     if isinstance(index, slice):
         return np.arange(count)[index]
+    if isinstance(index, tuple) and len(index) == 1:  # As from `np.where`.
+        index = index[0]
     wrong = f"units are chosen by a list of integers, a Boolean mask or a slice; got {describe(index)}."
     try:
         array = np.atleast_1d(np.asarray(index))

@@ -11,6 +11,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError
 from layerseq.graph.graph import Graph
+from layerseq.packages import package_of
 from layerseq.paths import Visit
 
 
@@ -77,3 +78,12 @@ def kernel_at(model: nnx.Module, path: str) -> nnx.Variable[Any]:
         example = max(inner, key=lambda parts: parts[-1] == "kernel")
         advice = f"Name a layer or a Variable in it, such as '{paths.join((path, *example)).lstrip('/')}'."
     raise BadValueError(f"'{path}' ({paths.name_of(layer)}) has no one kernel of its own. {advice}")
+
+
+def is_users_layer(model: nnx.Module, path: str) -> bool:
+    """Whether a path names a layer that is not Flax's, so that the layout of its kernel is unknown."""
+    layer = next(visit.value for visit in visits(model) if paths.join(visit.parts) == path)
+    if not isinstance(layer, nnx.Module):
+        return False
+    own_classes = set(type(layer).__mro__) - set(nnx.Module.__mro__)
+    return not any(package_of(cls.__module__) == "flax" for cls in own_classes)

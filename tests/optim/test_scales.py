@@ -95,6 +95,7 @@ def test_where_takes_modules_variables_classes_paths_globs_and_lists():
         ]
 
     assert moved(lambda m: m) == moved(lambda m: nnx.Linear) == [0.5, 0.5, 0.5]
+    assert moved(lambda m: ls.layers(m, "head")) == [1, 1, 0.5]
     assert moved(lambda m: m["body"][:1]) == moved(lambda m: "body/0/linear/bias") == [0.5, 1, 1]
     assert moved(lambda m: "body/*/linear") == moved(lambda m: "body/**/bias") == [0.5, 0.5, 1]
     assert moved(lambda m: [m["head"].bias, "body/1"]) == [1, 0.5, 0.5]

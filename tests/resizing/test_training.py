@@ -238,3 +238,35 @@ def test_early_stopping_restores_the_width_of_the_best_and_the_run_resumes(tmp_p
         history = edited_run(saved["model"], saved["optimizer"], epochs, tmp_path / "run")
     assert_same_bits(history, whole)
     assert_same_bits([arrays(saved["model"]), arrays(saved["optimizer"])], [arrays(model), arrays(optimizer)])
+
+
+def test_a_trunk_that_another_trained_model_shares_is_edited_only_inside_or_with_both_heads():
+    rngs = nnx.Rngs(0)
+    trunk = ls.mlp([4, 5, 3], rngs=rngs)
+    first, second = (ls.Sequential(trunk, nnx.Linear(3, 2, rngs=rngs)) for _ in range(2))
+    optimizer, before = ls.Optimizer(second, ADAM), second(X)
+    with pytest.raises(ls.StructureError, match="another model shares, and its '1/bias'"):
+        ls.units(first, "0/2", X).keep([2, 0, 1])
+    ls.units(first, "0/0", X).keep([4, 3, 2, 1, 0])
+    ls.units(ls.Parallel(first, second), "0/0/2", X).keep(np.where([True, True, True]))
+    ls.units(ls.Parallel(first, second), "0/0/2", X).grow(1, rngs=rngs)
+    assert_close(second(X), before)
+    assert optimizer.state_of("1/kernel")["0/mu"].shape == (4, 2)
+
+
+class OutputsFirst(nnx.Module):
+    def __init__(self, seed):
+        self.weight = nnx.Param(jnp.asarray(inputs(4, 4, seed=seed)))
+
+    def __call__(self, x):
+        return jnp.tanh(x @ self.weight[...].T)
+
+
+def test_a_kernel_with_its_outputs_first_gives_its_own_units():
+    model = ls.Sequential(list(map(OutputsFirst, range(3))))
+    assert [ls.units(model, path, X).paths for path in "01"] == [
+        ("0/weight", "1/weight"),
+        ("1/weight", "2/weight"),
+    ]
+    with pytest.raises(ls.StructureError, match=r"pass axis=1.*the model's output"):
+        ls.units(model, "2", X)

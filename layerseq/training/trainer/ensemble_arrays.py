@@ -71,7 +71,10 @@ class EnsembleArrays:
 
     def _unlike(self, number: int) -> StructureError:
         found = difference(Graph(self.members[0].model), Graph(self.members[number].model))
-        found = found or "their optimizers differ (to vary a rate, use optax.inject_hyperparams)"
+        found = found or (
+            "their optimizers differ (to vary a rate, use optax.inject_hyperparams, or call "
+            "optimizer.scale on every one)"
+        )
         return StructureError(
             f'members 0 and {number} are not alike: {found}. Use method="sequential" for unlike members.'
         )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -51,8 +51,10 @@ class Tokens:
     keys tell whether two traces agree, and not whether one can serve for the other.
     """
 
-    def __init__(self, by_code: bool = False) -> None:
+    def __init__(self, by_code: bool = False, stand_ins: Mapping[tuple[int, int], Hashable] | None = None):
         self._by_code = by_code
+        # What counts in place of some literals, by the id of their equation and their position there.
+        self._stand_ins = stand_ins or {}
         self.is_personal = False  # whether a key holds a user's function or a reference by its identity
         # Whether a derivative rule must run as its function is called: it refers to a value of some trace,
         # or reads a variable.
@@ -105,8 +107,15 @@ class Tokens:
                     return atom.aval, self._constant(body.constants[atom])
                 return numbers.setdefault(atom, len(numbers))
 
+            def operands(equation: Equation) -> Iterator[Hashable]:
+                for position, atom in enumerate(equation.invars):
+                    if type(atom) is Literal and (id(equation), position) in self._stand_ins:
+                        yield atom.aval, self._stand_ins[id(equation), position]
+                    else:
+                        yield name(atom)
+
             live = body.pruned().eqns
-            steps = [(self.equation(e, order), *map(name, e.invars), *map(name, e.outvars)) for e in live]
+            steps = [(self.equation(e, order), *operands(e), *map(name, e.outvars)) for e in live]
             self._note_unused(body, live)
             key = tuple(v.aval for v in body.invars), tuple(steps), tuple(map(name, body.outvars))
             self._known[id(jaxpr), order] = jaxpr, key

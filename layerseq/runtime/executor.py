@@ -84,16 +84,17 @@ class Launch(NamedTuple):
             if holding.is_worth_reusing
         }
         if not reused:
-            return trace.program.jitted()(*arrays, *self.leaves)
+            return trace.program.jitted()(*arrays, *self.leaves, *trace.numbers)
         spares = [holding.take_spare() for holding in reused.values()]
-        return trace.program.writing_into(tuple(reused))(spares, *arrays, *self.leaves)
+        return trace.program.writing_into(tuple(reused))(spares, *arrays, *self.leaves, *trace.numbers)
 
     def _in_place(self) -> list[jax.Array]:
         arrays = self.traced.arrays
         for number, holding in self.held.items():
             holding.own()
             arrays[number] = holding.array
-        return self.traced.trace.program.jitted(donated=tuple(self.held))(*arrays, *self.leaves)
+        trace = self.traced.trace
+        return trace.program.jitted(donated=tuple(self.held))(*arrays, *self.leaves, *trace.numbers)
 
 
 def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:

@@ -14,7 +14,8 @@ from types import FrameType
 Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = sorted(int(number) for number in signal.valid_signals() if isinstance(number, signal.Signals))
-_OPEN: list[bool] = []  # Not empty while the main thread is in a block.
+# Not empty while the main thread is in a block. The last entry says whether signals pass all the same.
+_OPEN: list[bool] = []
 
 # Room for a `struct sigaction`, whose layout differs between systems. Linux's has 152 bytes.
 _Action = ctypes.c_uint64 * 64
@@ -27,15 +28,21 @@ if os.name == "posix":
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Runs the Python handler of a signal that arrives during the block when the block has ended."""
-    if _OPEN or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
         yield
+        return
+    if _OPEN:
+        with _letting_through(False):
+            yield
         return
     handlers = _python_handlers()
     waiting: dict[int, FrameType | None] = {}
     is_open = True
 
     def defer(number: int, frame: FrameType | None) -> None:
-        if is_open:
+        if is_open and _OPEN and _OPEN[-1]:
+            handlers[number](number, frame)
+        elif is_open:
             waiting[number] = frame
         else:  # One handler raised while the others were being put back.
             _set_python_handler(number, handlers[number])
@@ -44,7 +51,7 @@ def uninterrupted() -> Iterator[None]:
     try:
         for number in handlers:
             _set_python_handler(number, defer)
-        _OPEN.append(True)
+        _OPEN.append(False)
         yield
     finally:
         try:
@@ -55,6 +62,23 @@ def uninterrupted() -> Iterator[None]:
             is_open = False
         for arrived, frame in waiting.items():
             handlers[arrived](arrived, frame)
+
+
+def interruptible() -> contextlib.AbstractContextManager[None]:
+    """Lets signals through in a part of an `uninterrupted` block. The caller must catch what they raise."""
+    if _OPEN and threading.current_thread() is threading.main_thread():
+        return _letting_through(True)
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _letting_through(passes: bool) -> Iterator[None]:
+    before = _OPEN[-1]
+    try:
+        _OPEN[-1] = passes
+        yield
+    finally:
+        _OPEN[-1] = before
 
 
 def _python_handlers() -> dict[int, Handler]:

@@ -71,7 +71,7 @@ class Jitted(Generic[Arguments, Result]):
         with LOCK, self._trackers.of(call.roots) as tracker:
             traced = tracker.trace(call, tracker.current(call.roots).read())
             traced.take_back()
-        lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves)
+        lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves, *traced.trace.numbers)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: Keywords, opens_batches: bool = True) -> Call:

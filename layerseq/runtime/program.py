@@ -12,6 +12,7 @@ from layerseq.keys import Key, key_for
 from layerseq.paths import is_node
 from layerseq.rolling.tokens import Tokens
 from layerseq.runtime import lifetimes
+from layerseq.runtime.numbers import Numbers, with_numbers_as_arguments
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import Jaxpr
 from layerseq.upstream.xla import compiler_options
@@ -23,7 +24,7 @@ _MOST_BYTES_OF_A_RECENT = 64 << 10
 
 
 class Program:
-    """A jaxpr from the groups of a state and the leaves of a call, to new groups and other leaves."""
+    """A jaxpr from a state's groups, the leaves of a call and its numbers, to new groups and leaves."""
 
     def __init__(self, jaxpr: Jaxpr, name: str, user_objects: Sequence[object]):
         self.jaxpr = jaxpr
@@ -86,12 +87,13 @@ _PROGRAMS: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictiona
 _RECENT: collections.OrderedDict[Key, Program] = collections.OrderedDict()
 
 
-def shared_program(jaxpr: Jaxpr, tokens: Tokens, order: int, name: str) -> Program:
-    """The one program for all jaxprs that compute the same, and have the same derivatives up to `order`."""
+def shared_program(jaxpr: Jaxpr, numbers: Numbers, tokens: Tokens, order: int, name: str) -> Program:
+    """The one program for all jaxprs that differ only in `numbers`, with derivatives up to `order`."""
     key = key_for((tokens.jaxpr(jaxpr, order), name, traces.configuration()))
     program = _PROGRAMS.get(key)
     if program is None:
-        program = _PROGRAMS[key] = Program(jaxprs.with_own_constants(jaxpr), name, tokens.user_objects)
+        jaxpr = jaxprs.with_own_constants(with_numbers_as_arguments(jaxpr, numbers))
+        program = _PROGRAMS[key] = Program(jaxpr, name, tokens.user_objects)
     if tokens.constant_bytes <= _MOST_BYTES_OF_A_RECENT and not program.keeps_data_alive():
         _RECENT[key] = program
         _RECENT.move_to_end(key)

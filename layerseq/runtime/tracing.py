@@ -16,6 +16,7 @@ from layerseq.rolling.run import run
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.runtime.call import Call
+from layerseq.runtime.numbers import Numbers, numbers_in
 from layerseq.runtime.program import Program, shared_program
 from layerseq.runtime.state import State
 from layerseq.upstream import traces
@@ -54,6 +55,7 @@ class Trace(NamedTuple):
     """What a call computes, and what it does with that."""
 
     program: Program
+    numbers: tuple[jax.Array, ...]  # the program's last arguments
     effects: Effects
     is_personal: bool  # whether the program calls a user's function when it runs
     # Whether the function's own writes to Python objects have been seen not to matter.
@@ -65,6 +67,11 @@ class Trace(NamedTuple):
         return self._replace(effects=self.effects._replace(numbers=tuple(numbers)))
 
 
+def has_same_numbers(a: Trace, b: Trace) -> bool:
+    """Whether two traces give their programs the same numbers."""
+    return list(map(constant_key, a.numbers)) == list(map(constant_key, b.numbers))
+
+
 def is_same_trace(a: Trace, b: Trace) -> bool:
     """Whether two traces of one function compute and return the same, whatever their callbacks close over."""
     ours, theirs = a.effects, b.effects
@@ -73,6 +80,8 @@ def is_same_trace(a: Trace, b: Trace) -> bool:
         theirs.changes.result,
         theirs.constants,
     ):
+        return False
+    if not has_same_numbers(a, b):
         return False
     if a.program is b.program:
         return True
@@ -138,6 +147,8 @@ def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> T
     plan = Planner(settings).plan(jaxpr)
     if not plan.is_plain:
         jaxpr = jax.make_jaxpr(rolled)(*types)
-    tokens = Tokens()
-    program = shared_program(jaxpr, tokens, order, call.name)
-    return Trace(program, observed[0], tokens.is_personal)
+    # Inside another transform, it is that one's owner who compiles.
+    numbers = Numbers() if order else numbers_in(jaxpr)
+    tokens = Tokens(stand_ins=numbers.entries)
+    program = shared_program(jaxpr, numbers, tokens, order, call.name)
+    return Trace(program, jax.device_put(numbers.vectors), observed[0], tokens.is_personal)

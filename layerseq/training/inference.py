@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -164,9 +165,11 @@ def _results(
     draws: np.ndarray | None = None,
 ) -> Iterator[tuple[Chunk, Any]]:
     require_module(member.model)
-    evaluator = Evaluator(ModelArrays(member, placement_for(mesh, "data"), holds=False), step, draws)
+    arrays = ModelArrays(member, placement_for(mesh, "data"), holds=False)
     progress = Progress(wanted, source.steps, 0, only_if_long=True)
+    evaluator = Evaluator(arrays, step, draws, progress.show_compiling)
     try:
+        evaluator.compile_ahead(source.forms(math.inf))
         for chunk in source.whole():
             for (results,) in evaluator.run(chunk):
                 yield chunk, results

@@ -1,5 +1,6 @@
 """Reads and replays jaxprs in the same way on every supported JAX version."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -39,6 +40,7 @@ WITHOUT_DERIVATIVE = frozenset({"stop_gradient", "floor", "ceil", "round", "sign
 # Operations that hand their operands to their "jaxpr", and have its derivative.
 PLAIN_CALLS = frozenset({"jit", "remat2", "shard_map"})
 _MOST_COPIED_BYTES = 64 << 10
+_JAX_FOLDER = os.path.join(os.path.dirname(jax.__file__), "")
 
 
 class Body(NamedTuple):
@@ -228,6 +230,29 @@ def with_own_constants(jaxpr: Jaxpr) -> Jaxpr:
 def scopes_of(equation: Equation, kind: type[Name]) -> tuple[Name, ...]:
     """The names of this class that `jax.named_scope` was given around an equation, outermost first."""
     return tuple([scope.name for scope in equation.source_info.name_stack.stack if type(scope.name) is kind])
+
+
+def source_of(equation: Equation) -> str:
+    """The place in the source, outside JAX, that an equation came from."""
+    return source_info_util.summarize(equation.source_info)
+
+
+def is_jaxs_own(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr is that of a function in JAX's library."""
+    inner: Any = getattr(jaxpr, "jaxpr", jaxpr)
+    return (inner.debug_info.func_filename or "").startswith(_JAX_FOLDER)
+
+
+def kept_apart(equation: Equation, operands: list[jax.Array]) -> list[jax.Array]:
+    """A checkpoint's operands, as it lowers them: behind a barrier, if XLA must not undo its recomputing."""
+    flags = equation.params["prevent_cse"]
+    if not isinstance(flags, tuple):
+        flags = (flags,) * len(operands)
+    chosen = {number: operands[number] for number, flag in enumerate(flags) if flag}
+    if not equation.params["differentiated"] or not chosen:
+        return operands
+    chosen = jax.lax.optimization_barrier(chosen)
+    return [chosen.get(number, operand) for number, operand in enumerate(operands)]
 
 
 def with_weak_type(array: jax.Array, wanted: ArrayType) -> Any:

@@ -1,5 +1,6 @@
 """Batches that are cut from arrays."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,6 +63,8 @@ class Arrays(Source):
         self._room = self._most_steps(total_bytes)
         self._on_device: list[Array] | None = None
         self._is_exposed = False
+        self._left = 0  # of the present `read`
+        self._next: Chunk | None = None  # its next chunk, if that was prepared ahead
         self._sketches: list[Sketch] | None = None
         self._orders: dict[int, np.ndarray] = {}  # by epoch
 
@@ -91,10 +94,13 @@ class Arrays(Source):
     def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
         if self._is_exposed:  # The copy on the device may be out of date.
             self._on_device = None
+        self._next = None
         left = int(min(most, (until - self.epoch) * self.steps - self.index))
         while left > 0:
-            chunk = self._chunk(left)
+            chunk = self._next or self._chunk(left)
+            self._next = None
             left -= chunk.steps
+            self._left = left
             epochs, index = divmod(self.index + chunk.steps, self.steps)
             self.seek(self.epoch + epochs, index, self.done + chunk.steps)
             if self._seed is not None:
@@ -121,6 +127,24 @@ class Arrays(Source):
         if self.steps > 1:
             for epoch in range(self.epoch, self.epoch + math.ceil(steps / self.steps)):
                 self._order_of(epoch)
+        if self._is_streamed and self._left and self._next is None:
+            # A file may have numbers that do not fit. That error comes again in its turn.
+            with contextlib.suppress(Exception):
+                self._next = self._chunk(self._left)
+
+    def forms(self, steps: float) -> list[Chunk]:
+        if steps < 1:
+            return []
+        index = self.index
+        short_index = self.size // self._batch_size
+        try:
+            forms = [self._chunk(1)]
+            if index < short_index < min(self.steps, index + steps):
+                self.index = short_index
+                forms.append(self._chunk(1))
+        finally:
+            self.index = index
+        return forms
 
     def _chunk(self, most: int) -> Chunk:
         """The next like batches. A short last batch keeps its own size, and so is a chunk of its own."""

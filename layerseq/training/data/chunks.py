@@ -98,6 +98,10 @@ class Source:
         """The first batch of the next epoch, without using it up."""
         raise NotImplementedError
 
+    def forms(self, steps: float) -> list[Chunk]:
+        """A chunk of each form among the next so many batches, as far as that is known without reading."""
+        return []
+
     def example(self) -> Chunk | None:
         """One batch that is the same for every start of a run, if there is one by now."""
         raise NotImplementedError
@@ -117,7 +121,7 @@ class Source:
         """Tells that no read will be longer than this."""
 
     def look_ahead(self, steps: int) -> None:
-        """Uses the time in which the device works to prepare about as many steps, if that reads no data."""
+        """Uses the time in which the device works on so many steps to prepare the next of this `read`."""
 
     def close(self) -> None:
         """Ends any reading ahead."""

@@ -26,7 +26,7 @@ _SAMPLED_BATCHES = 64
 
 
 class Batches(Source):
-    """Any other iterable of batches. It is read ahead only by `prefetch` batches."""
+    """Any other iterable of batches. It is read ahead by `prefetch` batches, or by one within a `read`."""
 
     def __init__(self, name: str, data: Iterable[Any], prefetch: int):
         self.given = data
@@ -37,6 +37,7 @@ class Batches(Source):
         self._data = data
         self._prefetch = prefetch
         self._open: ReadAhead[Chunk] | None = None  # the rest of the present epoch
+        self._stop: float = 0  # where the present `read` ends
         self._last: Chunk | None = None  # the batch that `_open` gave last
         try:
             self.steps = len(data)  # type: ignore[arg-type]
@@ -46,8 +47,8 @@ class Batches(Source):
             raise BadValueError(f"{name} is empty: it has no batches.")
 
     def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
-        stop = self.done + most
-        while self.done < stop and self.epoch < until:
+        self._stop = self.done + most
+        while self.done < self._stop and self.epoch < until:
             chunk = self._next()
             if chunk is not None:
                 self.seek(self.epoch, self.index + 1, self.done + 1)
@@ -60,6 +61,10 @@ class Batches(Source):
                 self.seek(self.epoch + 1, 0, self.done)
             else:
                 raise self._empty()
+
+    def look_ahead(self, steps: int) -> None:
+        if self._open is not None and self.done < self._stop:
+            self._open.read_one_ahead()
 
     def _next(self) -> Chunk | None:
         if self._open is None:
@@ -164,6 +169,7 @@ class Batches(Source):
         if isinstance(leaf, jax.Array):
             return leaf
         array = conversion.narrowed(np.asarray(leaf), self._name)
-        if self._prefetch:  # The source may refill the same array before this batch has its turn.
+        # The source may refill the same array while this batch waits, or the device reads it.
+        if np.may_share_memory(array, leaf):
             return array.copy()
         return array

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
+from layerseq.runtime.interrupts import interruptible
+
 Batch = TypeVar("Batch")
 
 
@@ -37,6 +39,16 @@ class ReadAhead(Iterator[Batch]):
                 error, self._error = self._error, None
                 raise error
         return next(self._items)
+
+    def read_one_ahead(self) -> None:
+        """Without a thread, reads the next item now. Whatever that raises, even Ctrl-C, comes in its turn."""
+        if self.count or self._ready or self._thread is not None or self._error is not None:
+            return
+        try:
+            with interruptible():  # The source may be waiting for something that never comes.
+                self._ready.append(next(self._items))
+        except BaseException as error:
+            self._error = error
 
     def put_back(self, item: Batch) -> None:
         """Makes this the next item."""

@@ -21,7 +21,9 @@ class Progress:
         if wanted and jax.process_index() == 0:
             from tqdm.auto import tqdm  # In a notebook, importing it loads the widgets.
 
-            self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True, delay=delay)
+            self._bar = tqdm(
+                total=total, initial=done, unit="step", dynamic_ncols=True, delay=delay, miniters=0
+            )
 
     def advance(self, steps: int, **values: float) -> None:
         """Moves the bar on, and shows these values beside it."""
@@ -29,6 +31,14 @@ class Progress:
             self._shown.update((name, f"{value:.4g}") for name, value in values.items())
             self._bar.set_postfix(self._shown, refresh=False)
             self._bar.update(steps)
+
+    def show_compiling(self, seconds: float | None) -> None:
+        """Shows for how long a program has been compiling, or with None that it is through."""
+        if self._bar is not None:
+            self._bar.set_description_str(
+                "" if seconds is None else f"compiling, {seconds:.0f} s: ", refresh=False
+            )
+            self._bar.update(0)
 
     def close(self) -> None:
         """Ends the bar's line."""

@@ -40,7 +40,9 @@ class Run:
     def __init__(self, schedule: Schedule, arrays: Sequence[MemberArrays], skips: bool, is_ensemble: bool):
         self._schedule = schedule
         self._is_ensemble = is_ensemble
-        self._trainers = [Trainer(own, self._record, schedule.train.look_ahead) for own in arrays]
+        self._trainers = [
+            Trainer(own, self._record, schedule.train.look_ahead, self._on_wait) for own in arrays
+        ]
         self._members = [member for own in arrays for member in own.members]
         self.logs = {member: Log(member, skips) for member in self._members}
         self._callbacks = Callbacks(schedule.callbacks)
@@ -151,6 +153,19 @@ class Run:
                 names = set(self._trainers[0].metric_names(train_step, chunk)) - {IDLE}
                 require_monitored(stopper, names | self._validation_names)
 
+    def _compile_ahead(self, first: Chunk) -> None:
+        schedule = self._schedule
+        if is_on("disable_jit"):
+            return
+        later = schedule.train.forms((schedule.total or math.inf) - schedule.train.done)
+        others = [chunk for chunk in later if chunk.lengths != first.lengths]
+        validation = schedule.validation.forms(math.inf) if schedule.validation else []
+        if others or validation:
+            self._trainers[0].compile_ahead([first, *others], validation)
+
+    def _on_wait(self, seconds: float | None) -> None:
+        self._progress.show_compiling(seconds)
+
     def _require_training_mode(self) -> None:
         if not self._schedule.allow_eval:
             for log in self._running():
@@ -180,6 +195,7 @@ class Run:
             for chunk in schedule.until_pause(self._seat_members()):
                 if not self._has_trained:
                     self._check_first(chunk)
+                    self._compile_ahead(chunk)
                 self._train_on(chunk)
                 if not self._running():
                     return
@@ -274,7 +290,9 @@ class Run:
     def _validate(self, chunks: Iterable[Chunk], members: Sequence[Member]) -> None:
         means = {member: Means() for member in members}
         trainers = [trainer for trainer in self._trainers if not means.keys().isdisjoint(trainer.members)]
-        evaluators = [Evaluator(trainer.arrays, validation_step) for trainer in trainers]
+        evaluators = [
+            Evaluator(trainer.arrays, validation_step, on_wait=self._on_wait) for trainer in trainers
+        ]
         weights = BatchWeights("validation")
         for chunk in chunks:
             weight = weights.of(chunk.lengths)

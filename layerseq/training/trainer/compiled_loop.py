@@ -1,8 +1,9 @@
 """`CompiledLoop`: runs a traced step on many batches of a chunk in one call."""
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,17 @@ from layerseq.containers import checks
 from layerseq.errors import LayerseqError
 from layerseq.graph.specs import decode
 from layerseq.training.data.chunks import Chunk
+from layerseq.training.trainer.compiling import Compilation
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
-from layerseq.training.trainer.loop_program import Check, LoopOptions, LoopState, make_loop
+from layerseq.training.trainer.loop_program import Check, LoopOptions, LoopState, first_progress, make_loop
 from layerseq.training.trainer.model_arrays import Ready
+from layerseq.upstream import jaxprs
+from layerseq.upstream.jaxprs import Jaxpr
 
 _MOST_LOG_BYTES = 16 << 20
+# Off the CPU: the steps of one launch, of which fewer than this many are wasted at the end of a call.
+_STRIDE = 16
+_MOST_BYTES_IN_STRIDES = 16 << 20
 
 
 class Started(NamedTuple):
@@ -40,7 +47,7 @@ class Finished(NamedTuple):
 
 
 class CompiledLoop:
-    """The loop for one step and one chunk. Making it compiles, if need be, so that Ctrl-C works meanwhile."""
+    """The loop for one step and one chunk. Making it starts its `compilation`, if need be."""
 
     def __init__(self, arrays: MemberArrays, ready: Ready, chunk: Chunk, check: Check):
         self._arrays = arrays
@@ -55,6 +62,7 @@ class CompiledLoop:
             changed=changed,
             check=check,
             room=self.room,
+            stride=_stride(program.jaxpr, min(self.room, chunk.steps)),
             has_members=arrays.width is not None,
             shardings=tuple(ready.shardings[number] for number in changed),
             replicated=arrays.placement.replicated(ready.shardings),
@@ -62,16 +70,23 @@ class CompiledLoop:
         self._function = program.variant(options, lambda: make_loop(program.jaxpr, options))
         rows_shape = None if chunk.rows is None else chunk.rows.shape
         data_types = [(leaf.shape, leaf.dtype, spread_of(leaf)) for leaf in chunk.leaves]
-        program.variant((options, arrays.width, rows_shape, *data_types), self._compile)
+        key = options, arrays.width, rows_shape, *data_types
+        self.compilation = program.variant(key, self._compile)
 
-    def _compile(self) -> None:
+    def _compile(self) -> Compilation:
         with self._context():
-            self._function.lower(*self._arguments(0, 0)).compile()
+            return Compilation(self._function.lower(*self._arguments(0, 0)))
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
-        # Those two switches would blame the whole loop.
-        with self._arrays.placement.context(), jax.debug_nans(False), jax.debug_infs(False):
+        with (
+            self._arrays.placement.context(),
+            # Those two switches would blame the whole loop.
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            # A few indices go with each call. As NumPy arrays they are sooner there than by `jax.device_put`.
+            jax.transfer_guard_host_to_device("allow"),
+        ):
             yield
 
     def _arguments(self, start: int, steps: int) -> tuple[Any, ...]:
@@ -81,10 +96,11 @@ class CompiledLoop:
         seeds = self._per_member([member.seed for member in members], members[0].seed)
         alive = self._per_member([not member.stopped for member in members], False)
         span = np.array([start, start + steps, chunk.first + start], np.int32)
-        indices: Sequence[Any] = seeds, chunk.rows, span, alive
-        if self._options.replicated is None:
-            indices = _sent(*indices)
-        return changing, list(fixed.values()), indices[0], chunk.leaves, *indices[1:]
+        progress = None
+        if self._options.stride:
+            progress = first_progress(self._ready.trace.program.jaxpr, self._options, alive)
+        numbers = self._ready.trace.numbers
+        return changing, progress, list(fixed.values()), numbers, seeds, chunk.leaves, chunk.rows, span, alive
 
     def _per_member(self, values: list[Any], padding: object) -> np.ndarray:
         if self._arrays.width is None:
@@ -97,7 +113,11 @@ class CompiledLoop:
         with checks.collecting() as failures:
             began = time.perf_counter()
             with self._context():
-                state = self._function(*self._arguments(start, steps))
+                changing, progress, *rest = self._arguments(start, steps)
+                # No launch waits for the one before it.
+                for _ in range(math.ceil(steps / (self._options.stride or steps))):
+                    state = self._function(changing, progress, *rest)
+                    changing, progress = state.arrays, state.progress
             yield Started(state, failures, began)
 
     def finish(self, started: Started) -> Finished:
@@ -118,10 +138,15 @@ class CompiledLoop:
         return [decode(spec, (log[:, number] for log in logs), ()) for number in range(len(call.finite))]
 
 
-_as_arrays = jax.jit(lambda *arrays: arrays)
+def _stride(jaxpr: Jaxpr, steps: int) -> int | None:
+    """The fixed number of steps in one launch; None on a CPU, where a loop may end when it is done.
 
-
-def _sent(*indices: np.ndarray | None) -> tuple[jax.Array | None, ...]:
-    """Small arrays on the device, several times sooner than by `jax.device_put`."""
-    with jax.transfer_guard_host_to_device("allow"):
-        return _as_arrays(*indices)
+    Elsewhere XLA waits for the device after each step of a loop whose length it does not know.
+    """
+    if jax.default_backend() == "cpu":
+        return None
+    # A wasted step would repeat an effect. And beside a large step, a launch costs nothing.
+    is_large = sum(map(bytes_of, jaxpr.in_avals)) > _MOST_BYTES_IN_STRIDES
+    if steps < 4 * _STRIDE or is_large or jaxpr.effects or jaxprs.contains(jaxpr, jaxprs.is_callback):
+        return 1
+    return _STRIDE

@@ -12,6 +12,7 @@ from layerseq.graph.difference import difference
 from layerseq.graph.graph import Graph
 from layerseq.packs import storage
 from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.tracing import has_same_numbers
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.trainer.member import Member
 from layerseq.training.trainer.model_arrays import ModelArrays, Ready
@@ -52,6 +53,7 @@ class EnsembleArrays:
                 other = one.tracker.trace(calls[number], own[number]).trace
                 if (
                     other.program is not traced.trace.program
+                    or not has_same_numbers(other, traced.trace)
                     or other.effects.changed != traced.trace.effects.changed
                 ):
                     raise self._unlike(number)

@@ -1,7 +1,7 @@
 """`Evaluator`: runs a step on the members without changing them. Their state advances in a copy."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -12,6 +12,7 @@ from layerseq.packs import storage
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.compiled_loop import CompiledLoop
+from layerseq.training.trainer.compiling import OnWait
 from layerseq.training.trainer.draws import new_keys
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.model_arrays import ModelArrays, Ready
@@ -25,7 +26,14 @@ Item = TypeVar("Item")
 class Evaluator:
     """One pass of `step` over some data. With `seed`, the random streams draw by that too."""
 
-    def __init__(self, arrays: MemberArrays, step: StepFunction, seed: np.ndarray | None = None):
+    def __init__(
+        self,
+        arrays: MemberArrays,
+        step: StepFunction,
+        seed: np.ndarray | None = None,
+        on_wait: OnWait = lambda seconds: None,
+    ):
+        self._on_wait = on_wait
         self._seed = seed
         self.members = arrays.members
         self._arrays = arrays
@@ -33,6 +41,17 @@ class Evaluator:
         self._advanced: dict[int, jax.Array] = {}  # the groups that the steps so far have changed
         # Real copies of the members, once a step has changed more than the values of arrays.
         self._copies: list[ModelArrays] = []
+
+    def compile_ahead(self, chunks: Sequence[Chunk]) -> None:
+        """Starts compiling for chunks that will come, so that their programs compile side by side."""
+        if len(chunks) < 2 or is_on("disable_jit"):
+            return
+        for chunk in map(self._arrays.placement.chunk, chunks):
+            ready = self._arrays.ready(self._step, chunk.abstract_batch())
+            ready.traced.take_back()
+            if not (ready.is_repeatable and ready.trace.effects.changes_only_values):
+                return
+            CompiledLoop(self._arrays, ready, chunk, check=None)
 
     def run(self, chunk: Chunk) -> Iterator[list[PyTree]]:
         """For some of the batches at a time, each member's results, with a row for each batch."""
@@ -65,6 +84,7 @@ class Evaluator:
 
     def _looped_steps(self, ready: Ready, chunk: Chunk, start: int) -> tuple[int, list[PyTree]]:
         loop = CompiledLoop(self._arrays, ready, chunk, check=None)
+        loop.compilation.wait(self._on_wait)
         with loop.running(start, min(loop.most_steps, chunk.steps - start)) as started:
             call = loop.finish(started)
         if call.failure:

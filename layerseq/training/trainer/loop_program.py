@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from layerseq.arrays import Leaf, Spread, on_device
 from layerseq.training.trainer.persistence import overwritten
@@ -27,6 +28,7 @@ class LoopOptions(NamedTuple):
     changed: tuple[int, ...]  # the groups of the state that a step replaces
     check: Check
     room: int  # the most steps in a call
+    stride: int | None  # the fixed length of a loop without branches, of which a call launches several
     has_members: bool  # whether the state has a leading axis of members
     shardings: tuple[Spread, ...]  # of the changed groups
     replicated: Spread
@@ -39,6 +41,21 @@ class LoopState(NamedTuple):
     logs: list[jax.Array]
     steps: jax.Array
     finite: jax.Array  # for each member; with the check "step", only the last step can have failed
+
+    @property
+    def progress(self) -> "Progress":
+        """All but the arrays, which alone may be donated."""
+        return self.logs, self.steps, self.finite
+
+
+Progress = tuple[list[Any], Any, Any]
+
+
+def first_progress(jaxpr: Jaxpr, options: LoopOptions, alive: np.ndarray) -> Progress:
+    """The progress before a call's first launch."""
+    types = jaxpr.out_avals[len(options.changed) :]
+    logs = [np.zeros((options.room, *alive.shape, *kind.shape), kind.dtype) for kind in types]
+    return jax.device_put((logs, np.int32(0), alive), options.replicated)
 
 
 def is_finite(new: Sequence[jax.Array], old: Sequence[Leaf], loss: jax.Array) -> jax.Array:
@@ -59,16 +76,19 @@ def is_finite(new: Sequence[jax.Array], old: Sequence[Leaf], loss: jax.Array) ->
 
 
 def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
-    """A compiled `run(changing, fixed, seeds, data, rows, span, alive)`.
+    """A compiled `run(changing, progress, fixed, numbers, seeds, data, rows, span, alive)`.
 
     It takes the steps from `span[0]` up to `span[1]`, of which the first is the run's batch `span[2]`. Step i
-    gets `data[rows[i]]`, or `data[i]` if `rows` is None.
+    gets `data[rows[i]]`, or `data[i]` if `rows` is None. With a stride it takes at most so many of them, and
+    goes on from the `progress` of the launch before.
     """
     watched = overwritten(jaxpr, options.changed) if options.check == "end" else []
 
     def run(
         changing: list[jax.Array],
+        progress: Progress | None,
         fixed: list[jax.Array],
+        numbers: list[jax.Array],
         seeds: jax.Array,
         data: list[jax.Array],
         rows: jax.Array | None,
@@ -78,8 +98,13 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
         start, stop, position = span
 
         def body(state: LoopState) -> LoopState:
-            batch = [_batch(leaf, rows, start + state.steps) for leaf in data]
-            step = functools.partial(_step, jaxpr, options, watched, [position + state.steps, *batch])
+            number = start + state.steps
+            if options.stride:  # A wasted step must not read past the end.
+                number = jnp.minimum(number, stop - 1)
+            batch = [_batch(leaf, rows, number) for leaf in data]
+            step = functools.partial(
+                _step, jaxpr, options, watched, [position + state.steps, *batch, *numbers]
+            )
             arrays, results, finite = _for_members(step, jaxpr, options)(
                 state.arrays, fixed, seeds, state.finite
             )
@@ -95,11 +120,21 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
                 return has_more & (state.finite == alive).all()
             return has_more
 
-        result_types = jaxpr.out_avals[len(options.changed) :]
-        logs = [
-            jax.lax.broadcast(jnp.zeros_like(kind), (options.room, *alive.shape)) for kind in result_types
-        ]
-        last = jax.lax.while_loop(goes_on, body, LoopState(changing, logs, jnp.int32(0), alive))
+        def body_or_nothing(state: LoopState, _: None) -> tuple[LoopState, None]:
+            is_on = goes_on(state)
+            if options.check == "step":  # It keeps the old arrays of a member that is not alive.
+                new = body(state._replace(finite=state.finite & is_on))
+                kept = jax.tree.map(functools.partial(jax.lax.select, is_on), new.progress, state.progress)
+                return LoopState(new.arrays, *kept), None
+            return jax.tree.map(functools.partial(jax.lax.select, is_on), body(state), state), None
+
+        if progress is None:
+            result_types = jaxpr.out_avals[len(options.changed) :]
+            shape = options.room, *alive.shape
+            logs = [jax.lax.broadcast(jnp.zeros_like(kind), shape) for kind in result_types]
+            last = jax.lax.while_loop(goes_on, body, LoopState(changing, logs, jnp.int32(0), alive))
+        else:
+            last, _ = jax.lax.scan(body_or_nothing, LoopState(changing, *progress), length=options.stride)
         if options.check == "end":
             return _checked(last, changing, options)
         return last
@@ -137,6 +172,9 @@ def _step(
         return outputs[:count], outputs[count:], alive
     outputs, recompute = with_tail(jaxpr, inputs, count)
     is_kept = alive & is_finite(outputs[:count], changing, loss=outputs[count])
+    if options.stride:
+        chosen = [jax.lax.select(is_kept, new, old) for new, old in zip(recompute(), changing, strict=True)]
+        return chosen, outputs[count:], is_kept
     return jax.lax.cond(is_kept, recompute, lambda: changing), outputs[count:], is_kept
 
 

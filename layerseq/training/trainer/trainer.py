@@ -7,7 +7,7 @@ fails, such as a Switch's of its index (`failure`); or the new state is not `fin
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -21,12 +21,13 @@ from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.compiled_loop import CompiledLoop, Finished
+from layerseq.training.trainer.compiling import OnWait
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
-from layerseq.training.trainer.loop_program import is_finite
+from layerseq.training.trainer.loop_program import Check, is_finite
 from layerseq.training.trainer.member import Member
 from layerseq.training.trainer.model_arrays import Ready
 from layerseq.training.trainer.placement import put
-from layerseq.training.trainer.steps import StepFunction, train_step
+from layerseq.training.trainer.steps import StepFunction, train_step, validation_step
 from layerseq.training.trainer.targets import require_matching_targets
 from layerseq.upstream.traces import is_on
 
@@ -51,17 +52,25 @@ class _Pace:
         self.steps = max(1, int(steps))
 
 
+def _check_for(ready: Ready) -> Check:
+    changed_types = ready.trace.program.jaxpr.out_avals[: len(ready.trace.effects.changed)]
+    return "step" if is_large(changed_types) else "end"
+
+
 class Trainer:
     """Trains one model, or the members of a vectorized ensemble.
 
     `meanwhile` is called with a number of steps while the device works on those.
     """
 
-    def __init__(self, arrays: MemberArrays, record: Recorder, meanwhile: Callable[[int], None]):
+    def __init__(
+        self, arrays: MemberArrays, record: Recorder, meanwhile: Callable[[int], None], on_wait: OnWait
+    ):
         self.arrays = arrays
         self.members = arrays.members
         self._record = record
         self._meanwhile = meanwhile
+        self._on_wait = on_wait
 
     @property
     def has_stopped(self) -> bool:
@@ -74,6 +83,19 @@ class Trainer:
         require_matching_targets(self.arrays, step, chunk, ready)
         ready.traced.take_back()
         return list(decode(ready.trace.effects.changes.result, itertools.repeat(0), ()))
+
+    def compile_ahead(self, chunks: Iterable[Chunk], validation: Iterable[Chunk]) -> None:
+        """Starts compiling for chunks that will come, so that all programs compile side by side."""
+        wanted = [(train_step, chunk) for chunk in chunks] + [
+            (validation_step, chunk) for chunk in validation
+        ]
+        for step, chunk in wanted:
+            chunk = self.arrays.placement.chunk(chunk)
+            ready = self.arrays.ready(step, chunk.abstract_batch())
+            ready.traced.take_back()
+            if not (ready.is_repeatable and ready.trace.effects.changes_only_values):
+                return  # What comes later depends on this step.
+            CompiledLoop(self.arrays, ready, chunk, _check_for(ready) if step is train_step else None)
 
     def train(self, chunk: Chunk) -> Iterator[int]:
         """Takes the chunk's steps. After each call, it yields how many that were."""
@@ -93,13 +115,14 @@ class Trainer:
         if not effects.changes_only_values:
             ready.traced.take_back()
             return self._single_step(chunk, start, eagerly=False)
-        if is_large(ready.trace.program.jaxpr.out_avals[: len(effects.changed)]):
-            return self._donated_steps(ready, chunk, start)
-        return self._kept_steps(ready, chunk, start)
+        loop = CompiledLoop(self.arrays, ready, chunk, _check_for(ready))
+        loop.compilation.wait(self._on_wait)
+        if _check_for(ready) == "step":
+            return self._donated_steps(loop, ready, chunk, start)
+        return self._kept_steps(loop, ready, chunk, start)
 
-    def _kept_steps(self, ready: Ready, chunk: Chunk, start: int) -> int:
+    def _kept_steps(self, loop: CompiledLoop, ready: Ready, chunk: Chunk, start: int) -> int:
         """Steps that leave the old state as it is. A call that fails is dropped, and half of it tried."""
-        loop = CompiledLoop(self.arrays, ready, chunk, check="end")
         steps = min(self._pace(ready).steps, loop.most_steps, chunk.steps - start)
         if ready.trace.program.jaxpr.effects:  # A second try would repeat them.
             steps = 1
@@ -128,9 +151,8 @@ class Trainer:
             self._accept(loop, ready, call)
             return True
 
-    def _donated_steps(self, ready: Ready, chunk: Chunk, start: int) -> int:
+    def _donated_steps(self, loop: CompiledLoop, ready: Ready, chunk: Chunk, start: int) -> int:
         """Steps that overwrite the state. The loop itself checks each, and ends at one that fails."""
-        loop = CompiledLoop(self.arrays, ready, chunk, check="step")
         steps = min(self._pace(ready).steps, loop.most_steps, chunk.steps - start)
         with uninterrupted():
             call = self._call(loop, ready, start, steps, donate=True)

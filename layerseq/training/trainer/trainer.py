@@ -115,9 +115,10 @@ class Trainer:
         if not effects.changes_only_values:
             ready.traced.take_back()
             return self._single_step(chunk, start, eagerly=False)
-        loop = CompiledLoop(self.arrays, ready, chunk, _check_for(ready))
+        check = _check_for(ready)
+        loop = CompiledLoop(self.arrays, ready, chunk, check)
         loop.compilation.wait(self._on_wait)
-        if _check_for(ready) == "step":
+        if check == "step":
             return self._donated_steps(loop, ready, chunk, start)
         return self._kept_steps(loop, ready, chunk, start)
 

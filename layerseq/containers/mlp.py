@@ -1,13 +1,25 @@
 """`mlp`: a multilayer perceptron as a flat Sequential."""
 
+import collections
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 from flax import nnx
+from jax.typing import DTypeLike
 
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError, require_count
+from layerseq.packs import host
+from layerseq.upstream import draws
+
+# A longer kernel is drawn by Flax, which makes no copies of it.
+_LONGEST_DRAW = 1 << 22
+# Drawing this many numbers in vain takes less than the 0.4 s in which a draw of another length compiles.
+_MOST_WASTED = 1 << 23
 
 
 def mlp(
@@ -49,12 +61,39 @@ def mlp(
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {type(rngs).__name__}.")
     if isinstance(norm, nnx.Module):
         raise BadTypeError(f"norm must be a class, such as nnx.{type(norm).__name__}, not an instance.")
+    kernel_init = functools.partial(_kernel, _draw_lengths(widths))
+    linear = functools.partial(nnx.Linear, kernel_init=kernel_init, bias_init=_bias, rngs=rngs)
     layers: list[Any] = []
     for fan_in, fan_out in itertools.pairwise(widths[:-1]):
-        layers.append(nnx.Linear(fan_in, fan_out, rngs=rngs))
+        layers.append(linear(fan_in, fan_out))
         if norm is not None:
             layers.append(norm(fan_out, rngs=rngs))
         layers.append(activation)
         if dropout:
             layers.append(nnx.Dropout(dropout, rngs=rngs))
-    return Sequential(*layers, nnx.Linear(widths[-2], widths[-1], rngs=rngs))
+    return Sequential(*layers, linear(widths[-2], widths[-1]))
+
+
+def _draw_lengths(widths: list[int]) -> dict[int, int]:
+    """For each size of kernel, the length of the draw that it is cut from. Most models need one length."""
+    counts = collections.Counter(map(math.prod, itertools.pairwise(widths)))
+    sizes = sorted((size for size in counts if size <= _LONGEST_DRAW), reverse=True)
+    lengths = {}
+    length = max(sizes, default=0)
+    for size in sizes:
+        if (length - size) * counts[size] > _MOST_WASTED:
+            length = size
+        lengths[size] = length
+    return lengths
+
+
+def _kernel(lengths: dict[int, int], key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
+    """Flax's default kernel, without its two compilations for each shape."""
+    size = math.prod(shape)
+    if size in lengths and host.is_eager() and host.is_unplaced(key) and draws.can_cut(key):
+        return draws.lecun_normal(key, shape, lengths[size])
+    return nnx.initializers.lecun_normal()(key, shape, dtype)
+
+
+def _bias(key: jax.Array, shape: tuple[int], dtype: DTypeLike) -> jax.Array:
+    return host.full(shape, 0, dtype)

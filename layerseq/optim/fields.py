@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -17,6 +17,7 @@ from layerseq.keys import Unseen
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
+from layerseq.packs import host
 from layerseq.runtime.following import Follower
 from layerseq.upstream.flax import SeesFlattening
 
@@ -128,7 +129,7 @@ def serving(variables: Sequence[nnx.Variable[jax.Array]]) -> list[OptimizerField
 def clock_of(optimizer: OptimizerFields) -> nnx.Variable[jax.Array]:
     """The Variable that counts the updates. A copy that Flax made gets one at zero."""
     if not hasattr(optimizer, "_clock"):
-        object.__setattr__(optimizer, "_clock", nnx.OptState(jnp.zeros((), jnp.int32)))
+        object.__setattr__(optimizer, "_clock", nnx.OptState(host.full((), 0, np.int32)))
     return optimizer._clock
 
 

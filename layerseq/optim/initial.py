@@ -1,10 +1,12 @@
 """The state that an optimizer starts with."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
@@ -13,6 +15,7 @@ from layerseq.arrays import is_on_host, on_device, spread_of
 from layerseq.optim import accumulate, copies
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton, dissect, working
+from layerseq.packs import host
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.optax import INJECTED
@@ -68,17 +71,36 @@ def fresh(
     """A fresh state. The arrays of the parameters in `deferred` are left empty, and never computed."""
     is_abstract = any(isinstance(value, jax.ShapeDtypeStruct) for value in values)
     if not deferred and not is_abstract:
-        return _state(tx, options, wide, names, values)
+        return _whole(tx, options, wide, names, values)
     traced = _traced(tx, options, wide, names, values)
     pieces: Pieces = {}
     for (slot, path), kind in traced.types.items():
         if path in deferred and _can_defer(kind):
-            pieces[slot, path] = jnp.zeros(DEFERRED, kind.dtype)
+            pieces[slot, path] = host.full(DEFERRED, 0, kind.dtype)
         elif is_abstract:
             pieces[slot, path] = jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
     if not is_abstract:
         pieces.update(_computed(traced, values, skipped=pieces))
     return traced.skeleton, {key: pieces[key] for key in traced.types}
+
+
+def _whole(
+    tx: optax.GradientTransformation,
+    options: Options,
+    wide: bool,
+    names: Sequence[str],
+    values: list[jax.Array],
+) -> tuple[Skeleton, Pieces]:
+    """All of a fresh state. A trace shows which pieces are constants, and those need no compilation."""
+    # Only outside a trace does `zeros_like` follow a parameter to the place that was chosen for it.
+    if host.is_eager() and all(map(host.is_unplaced, values)):
+        traced = None
+        # An `init` may need concrete values. If it fails for another reason, it does so again below.
+        with contextlib.suppress(Exception):
+            traced = _traced(tx, options, wide, names, values)
+        if traced is not None:
+            return traced.skeleton, _computed(traced, values, skipped=())
+    return _state(tx, options, wide, names, values)
 
 
 def _can_defer(kind: ArrayType) -> bool:
@@ -160,5 +182,25 @@ def _computed(traced: _TracedInit, values: list[jax.Array], skipped: Collection[
     body = jaxprs.Body.of(traced.jaxpr)
     wanted = {key: atom for key, atom in zip(traced.types, body.outvars, strict=True) if key not in skipped}
     body = body._replace(outvars=list(wanted.values())).pruned()
-    outputs = body.interpret(values, jaxprs.bind)
-    return {key: jnp.asarray(output) for key, output in zip(wanted, outputs, strict=True)}
+    outputs = body.interpret(values, _apply)
+    return {key: _as_array(output, traced.types[key]) for key, output in zip(wanted, outputs, strict=True)}
+
+
+def _apply(equation: jaxprs.Equation, arguments: list[jax.Array]) -> list[jax.Array]:
+    """The outputs of an equation. One that only repeats a number, as `zeros_like` does, is not compiled."""
+    if equation.primitive.name == "broadcast_in_dim" and equation.params["sharding"] is None:
+        (kind,) = jaxprs.types_of(equation.outvars)
+        if _is_plain_number(arguments[0], kind):
+            return [host.full(kind.shape, np.asarray(arguments[0]), kind.dtype)]
+    return jaxprs.bind(equation, arguments)
+
+
+def _as_array(output: jax.Array, kind: ArrayType) -> jax.Array:
+    if _is_plain_number(output, kind):
+        return host.full((), np.asarray(output), kind.dtype)
+    return jnp.asarray(output)
+
+
+def _is_plain_number(value: object, kind: ArrayType) -> bool:
+    """Whether `value` is a scalar literal, and NumPy can express the type that is made of it."""
+    return not isinstance(value, jax.Array) and np.asarray(value).ndim == 0 and not kind.weak_type

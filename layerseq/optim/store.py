@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import is_on_host, kind_of
+from layerseq.arrays import is_key, is_on_host, kind_of
 from layerseq.keys import Immutable
 from layerseq.optim.slots import ArrayOrStruct, PieceKey
-from layerseq.packs import rows
+from layerseq.packs import host, rows
 from layerseq.paths import OwnPytree
 from layerseq.upstream.traces import is_tracing
 
 # The paths of the parameters in each group.
 Groups = tuple[tuple[str, ...], ...]
-_copy = jax.jit(jnp.copy)  # Quicker than without jit.
+_compiled_copy = jax.jit(jnp.copy)  # Quicker than without jit.
 
 
 class Bucket(NamedTuple):
@@ -197,7 +197,7 @@ def _stacked_buckets(variables: _ByBucket, groups: Groups) -> list[Bucket]:
 
 def _unshared(arrays: Iterable[ArrayOrStruct]) -> list[ArrayOrStruct]:
     """The arrays, with copies of those that occur again. `nnx.jit` cannot donate one twice."""
-    result = []
+    result: list[ArrayOrStruct] = []
     seen = set()
     for array in arrays:
         if id(array) in seen and isinstance(array, jax.Array) and not is_tracing():
@@ -206,6 +206,12 @@ def _unshared(arrays: Iterable[ArrayOrStruct]) -> list[ArrayOrStruct]:
             result.append(array)
             seen.add(id(array))
     return result
+
+
+def _copy(array: jax.Array) -> jax.Array:
+    if host.is_eager() and host.is_unplaced(array) and not is_key(array):
+        return jax.device_put(array, may_alias=False)  # That compiles nothing.
+    return _compiled_copy(array)
 
 
 def _variable(value: ArrayOrStruct) -> nnx.Variable[jax.Array]:

@@ -1,6 +1,8 @@
 """A layer list for Flax NNX: edited like a list, trained like a scan."""
 
-from layerseq import flows, testing
+import importlib as _importlib
+import typing as _typing
+
 from layerseq.addressing.assign import assign
 from layerseq.addressing.capture import capture
 from layerseq.addressing.layers import layers, replace
@@ -38,6 +40,22 @@ from layerseq.training.fit import fit, fit_ensemble
 from layerseq.training.inference import evaluate, predict
 from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
+
+# These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.
+_LAZY = ("flows", "testing")
+
+if _typing.TYPE_CHECKING:
+    from layerseq import flows, testing
+else:  # A type checker that saw `__getattr__` would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'layerseq' has no attribute {name!r}")
+        return _importlib.import_module(f"layerseq.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
 
 __version__ = "0.2.0"
 

@@ -111,6 +111,20 @@ def test_importing_layerseq_loads_no_extra():
     assert "flax" in loaded
     extras = {"equinox", "hypothesis", "matplotlib", "numpyro", "sklearn", "torch", "transformers"}
     assert extras.isdisjoint(loaded)
+    assert {"layerseq.flows", "layerseq.testing"}.isdisjoint(loaded)
+
+
+def test_names_that_load_on_first_use_act_like_the_others(tmp_path):
+    path = tmp_path / "flow.safetensors"
+    ls.save(path, ls.Sequential(ls.flows.Cumsum()))
+    script = f"""
+import layerseq as ls
+assert set(ls.__all__) <= set(dir(ls)) and not hasattr(ls, "sumary")
+print(type(ls.load({str(path)!r})[0]).__name__)
+from layerseq import *
+print(flows.__name__, testing.__name__)
+"""
+    assert run_python("-c", script).split()[-3:] == ["Cumsum", "layerseq.flows", "layerseq.testing"]
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)

@@ -1,6 +1,7 @@
 """The fixed table of classes and functions that a file may name. Nothing is imported by a file's word."""
 
 import functools
+import importlib
 import inspect
 import sys
 import types
@@ -187,6 +188,7 @@ class Resolver:
     """Finds the objects for a file's names, in the table and among those that the caller allows."""
 
     def __init__(self, wanted: list[str], allow: Iterable[Any]):
+        importlib.import_module("layerseq.flows")  # It adds its classes to the table when it is first used.
         allowed = _allowed_items(allow)
         needs_numpyro = any(name.startswith(_NUMPYRO) for name in wanted)
         table = _table(needs_numpyro).items

@@ -10,6 +10,7 @@ from flax import nnx
 
 import layerseq as ls
 from benchmarks.workloads import ADAMW, drop_rates, mse
+from layerseq.upstream.xla import compiler_options
 
 
 def functional(workload):
@@ -60,7 +61,7 @@ def by_hand(workload):
         np.random.default_rng(0),
     )
 
-    @functools.partial(jax.jit, donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0, compiler_options=compiler_options())
     def epoch(state, data, order):
         return jax.lax.scan(lambda state, rows: step(state, [array[rows] for array in data]), state, order)
 

@@ -44,7 +44,8 @@ def current_master(master: jax.Array, value: jax.Array, stacked: bool) -> jax.Ar
 def started(average: jax.Array, value: jax.Array) -> jax.Array:
     """The average, which is the weight itself until the first step."""
     is_waiting = (average == 0) & jnp.signbit(jnp.real(average))
-    return jnp.where(is_waiting, value.astype(average.dtype), average)
+    # As a sum, it is seen to pass an infinity on, and `fit` need not check it after each step.
+    return average + jnp.where(is_waiting, value.astype(average.dtype), 0)
 
 
 def averaged(old: jax.Array, new: jax.Array, decay: float) -> jax.Array:

@@ -1,17 +1,21 @@
 """Set-up shared by the tests and the doctests."""
 
 import gc
+import math
 import os
 from importlib.metadata import version
+from unittest import mock
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Lowering need not copy pytest's deep stack.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share one GPU.
 # Half of the suite's time goes to compiling tiny programs, and good machine code does not pay for those.
 # Set XLA_FLAGS, even to nothing, to test with the compiler's own settings.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     " --xla_cpu_parallel_codegen_split_count=1"
+    " --xla_gpu_deterministic_ops=true"  # Many tests compare the bits of two runs.
     + " --xla_cpu_use_fusion_emitters=false"
     * version("jaxlib").startswith("0.10."),
 )
@@ -24,6 +28,11 @@ from flax import nnx
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 4)
+# A GPU multiplies float32 with 10 bits by default, and the tests' tolerances are for 23. The variable is for
+# the processes that tests start.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 
 import layerseq as ls  # noqa: E402
 from tests.helpers import compilations  # noqa: E402
@@ -32,6 +41,37 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "devices(count): needs so many devices of the default backend")
+    config.addinivalue_line("markers", "cpu(reason): holds only where the default backend is the CPU")
+
+
+def pytest_runtest_setup(item):
+    backend = jax.default_backend()
+    for mark in item.iter_markers("devices"):
+        if jax.device_count() < mark.args[0]:
+            pytest.skip(f"needs {mark.args[0]} devices, and the {backend} backend has {jax.device_count()}")
+    for mark in item.iter_markers("cpu"):
+        if backend != "cpu":
+            pytest.skip(f"needs the CPU backend: {mark.args[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skips a test at the point where it asks for a larger mesh than there are devices for."""
+    if jax.default_backend() == "cpu":
+        return (yield)
+    make_mesh = jax.make_mesh
+
+    def make_or_skip(shape, *args, **kwargs):
+        if math.prod(shape) > jax.device_count():
+            pytest.skip(f"needs a mesh of {math.prod(shape)} devices, and there are {jax.device_count()}")
+        return make_mesh(shape, *args, **kwargs)
+
+    with mock.patch.object(jax, "make_mesh", make_or_skip):
+        return (yield)
 
 
 @pytest.fixture(autouse=True, scope="session")

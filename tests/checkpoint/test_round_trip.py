@@ -263,6 +263,7 @@ def test_abstract_loading_reads_no_weights(path):
     ]
 
 
+@pytest.mark.devices(4)
 def test_loading_onto_a_device_or_a_sharding(path):
     model, sharding = blocks(2, dropout=0.5), NamedSharding(jax.make_mesh((4,), ("x",)), PartitionSpec("x"))
     loaded = again(path, model, allow=[Block], device=jax.devices()[2])

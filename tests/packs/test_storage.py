@@ -13,7 +13,7 @@ ROWS = {
     "bool": lambda i: jnp.array(i % 3 == 0),
     "weak": lambda i: jnp.asarray(float(i)),
     "keys": jax.random.key,
-    "on another device": lambda i: jax.device_put(np.float32([i]), jax.devices()[1]),
+    "on another device": lambda i: jax.device_put(np.float32([i]), jax.devices()[-1]),
 }
 
 

@@ -105,6 +105,7 @@ def test_variables_keep_their_identity_dtype_and_metadata():
     assert (kernel.shape, kernel.dtype, kernel.get_metadata()) == ((3, 6), jnp.bfloat16, metadata)
 
 
+@pytest.mark.devices(2)
 def test_a_sharding_is_kept_and_a_size_that_it_cannot_divide_is_refused():
     model = between()
     sharding = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("a",)), PartitionSpec("a", None))

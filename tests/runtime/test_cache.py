@@ -116,6 +116,7 @@ def test_hold_keeps_the_weights_once_and_unstacks_only_at_the_end():
     assert (live_bytes() - before) // size == 3
 
 
+@pytest.mark.cpu("only there do calls write into spare arrays")
 def test_hold_takes_turns_between_two_arrays_and_overwrites_none_that_it_gave_out():
     def address():
         return flax.value_of(model[0].kernel).holding.array.unsafe_buffer_pointer()

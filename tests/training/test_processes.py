@@ -65,6 +65,7 @@ def cluster(folder, kill_at):
     )
 
 
+@pytest.mark.cpu("its processes have virtual CPU devices, joined by Gloo")
 def test_two_processes_survive_a_kill_and_equal_one_device(tmp_path):
     (output, survivor), (_, killed) = cluster(tmp_path / "a", (-1, 2))
     assert killed == -signal.SIGKILL, output

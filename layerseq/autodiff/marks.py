@@ -11,8 +11,11 @@ import jax.numpy as jnp
 @jax.custom_jvp
 def _with_signs(array: jax.Array, used: jax.Array) -> jax.Array:
     position = jax.lax.iota(jnp.int32, array.size).reshape(array.shape)
-    zeros = jnp.where(used & (position == 0), 0.0, -0.0).astype(array.dtype)
-    return jnp.where(used & jnp.any(array != 0), array, zeros)
+    # Under Explicit axes, the operands of `where` must be sharded alike, so each is made like the array.
+    nowhere = jnp.zeros_like(array, bool)
+    is_positive = nowhere | (used & (position == 0))
+    zeros = jnp.where(is_positive, jnp.zeros_like(array), jnp.full_like(array, -0.0))
+    return jnp.where(nowhere | (used & jnp.any(array != 0)), array, zeros)
 
 
 _with_signs.defjvps(lambda direction, *_: direction, None)  # Only signs of zeros change.

@@ -12,6 +12,7 @@ from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure
 from layerseq.autodiff.tangent import Used
 from layerseq.errors import BadValueError
+from layerseq.optim import devices
 from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.masks import Mask, as_vector, summarise
 from layerseq.optim.step import Inputs, Settings, compiled_step, step
@@ -67,7 +68,7 @@ def _like_groups(names: tuple[str, ...], values: list[jax.Array], frozen: list[b
     alike: dict[tuple[Hashable, bool, int], list[str]] = collections.defaultdict(list)
     for path, value, is_frozen in zip(names, values, frozen, strict=True):
         if not is_on_host(value):
-            alike[kind_of(value), is_frozen, bytes_of(type_of(value))].append(path)
+            alike[(kind_of(value), devices.of(value)), is_frozen, bytes_of(type_of(value))].append(path)
     groups = []
     for (_, _, size), paths in alike.items():
         if not runs.obstacle("auto", len(paths), size, 0, held_twice=True):
@@ -174,6 +175,22 @@ def _step_eagerly(
         used = as_vector(given.used, len(paths))
         frozen = as_vector(given.frozen, len(paths))
         arguments.append(given._replace(used=used, frozen=frozen))
+    if len({devices.of(given.value) for given in inputs}) > 1:
+        return _step_on_one_device(settings, tx, extra, arguments, state)
     # Wait, so that a step that fails raises before anything is written.
     packs, new_state = jax.block_until_ready(compiled_step(settings, tx, extra, arguments, state))
     return as_sharded(packs, [given.value for given in inputs]), as_sharded(new_state, state)
+
+
+def _step_on_one_device(
+    settings: Settings,
+    tx: optax.GradientTransformation,
+    extra: Keywords,
+    inputs: list[Inputs],
+    state: list[jax.Array],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The step for layers on several devices. A transformation may need them all at once, as for a norm."""
+    old = [given.value for given in inputs], state
+    extra, inputs, state = devices.gathered((extra, inputs, state), beside=inputs[0].value)
+    new = compiled_step(settings, tx, extra, inputs, state)
+    return jax.block_until_ready(jax.tree.map(devices.put_back, new, old))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Array, PyTree, describe, is_key
+from layerseq.arrays import Array, PyTree, describe, is_key, is_on_host
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.graph import batches
 from layerseq.packages import package_of
@@ -111,8 +111,10 @@ def column_of(value: object, name: str, stream: bool) -> Array:
         require_fitting(array, name)
     if isinstance(array, np.ndarray) or is_key(array):
         return array
-    is_free = isinstance(array, jax.Array) and array.sharding.num_devices == 1 and not array.committed
-    if is_free and not stream:
+    is_on_one_device = (
+        isinstance(array, jax.Array) and array.sharding.num_devices == 1 and not is_on_host(array)
+    )
+    if is_on_one_device and not stream:  # `Placement` moves it if the model is elsewhere.
         return array
     return np.asarray(array)
 
@@ -159,7 +161,7 @@ def narrowed(array: Array, name: str) -> Array:
 
 
 def to_device(array: Array) -> jax.Array:
-    """An array on the default device, where later writes to a NumPy array do not show."""
+    """An array on its own device or the default one. Later writes to a NumPy array do not show in it."""
     if not isinstance(array, np.ndarray) or jax.default_backend() != "cpu":
         return jax.device_put(array)
     # On a CPU, JAX takes aligned memory as it is. NumPy copies several times faster, into huge pages.

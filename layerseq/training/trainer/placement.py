@@ -2,17 +2,24 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from layerseq.arrays import Array, Spread, is_key, spread_of
+from layerseq import paths
+from layerseq.arrays import Array, Spread, is_key, is_on_host, spread_of
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.packs import storage
+from layerseq.runtime.holding import Held
 from layerseq.training.data.chunks import Chunk
+from layerseq.training.trainer import explicit
+from layerseq.upstream.traces import is_tracer
+
+Result = TypeVar("Result")
 
 
 class Placement:
@@ -20,6 +27,26 @@ class Placement:
 
     members_multiple = 1
     is_shared = False  # with other processes
+
+    def __init__(self) -> None:
+        self._devices: set[jax.Device] = set()  # those that the models are committed to
+        # By id, the last arrays that were moved, each with its copy. Many chunks share one data set.
+        self._moved: dict[int, tuple[Array, Array]] = {}
+
+    def note_model(self, model: nnx.Pytree) -> None:
+        """Learns where a model lies, so that its data can go there."""
+        for _, node in paths.walk(model):
+            if isinstance(node, nnx.Variable):
+                value = node.get_raw_value()
+                if type(value) is Held and not value.holding.is_lost:
+                    value = getattr(value.holding, "array", None)  # One that was released has none.
+                if isinstance(value, jax.Array) and not is_tracer(value) and value.committed:
+                    self._devices.update(value.sharding.device_set)
+
+    def traced(self, trace: Callable[[], Result]) -> Result:
+        """The result of `trace`, which traces a step, in the context."""
+        with self.context():
+            return trace()
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which to trace and run."""
@@ -29,7 +56,10 @@ class Placement:
         """For each array of the state, its sharding, or None to leave it."""
         own = list(map(spread_of, arrays))
         replicated = self.replicated(own)
-        return [sharding or replicated for sharding in own]
+        if replicated is None:
+            return own
+        pairs = zip(arrays, own, strict=True)
+        return [sharding or _in_memory_of(array, replicated) for array, sharding in pairs]
 
     def replicated(self, shardings: Sequence[Spread]) -> NamedSharding | None:
         """Where small results go when the state has these shardings."""
@@ -40,7 +70,23 @@ class Placement:
 
     def chunk(self, chunk: Chunk) -> Chunk:
         """A chunk, placed."""
-        return chunk
+        moved = {
+            id(leaf): self._moved.get(id(leaf)) or (leaf, self._beside_model(leaf)) for leaf in chunk.leaves
+        }
+        self._moved = {key: (leaf, copy) for key, (leaf, copy) in moved.items() if copy is not leaf}
+        return chunk._replace(leaves=[moved[id(leaf)][1] for leaf in chunk.leaves])
+
+    def _beside_model(self, leaf: Array) -> Array:
+        """Data in a form that JAX can use with the model, without a transfer for each call."""
+        if not isinstance(leaf, jax.Array) or leaf.sharding.num_devices > 1:
+            return leaf
+        if leaf.sharding.device_set == self._devices:
+            return leaf
+        if len(self._devices) == 1:
+            return jax.device_put(leaf, *self._devices)
+        if leaf.committed:  # It would clash with the model's devices, or draw the model to its own.
+            return through_host(leaf, jax.device_put)
+        return leaf
 
     def local(self, chunk: Chunk) -> Chunk:
         """Undoes `chunk`, for a member that takes a step by itself."""
@@ -57,6 +103,8 @@ class OnMesh(Placement):
     def __init__(self, mesh: Mesh, shard: str):
         if not isinstance(mesh, Mesh):
             raise BadTypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}.")
+        super().__init__()
+        self._ways = explicit.ways_for(mesh)
         # With Explicit axes, every layer would have to say how its output is sharded.
         self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._shard = shard
@@ -65,13 +113,32 @@ class OnMesh(Placement):
         self._final_mesh = mesh if shard == "data" or in_context else self.mesh
         self.is_shared = mesh.is_multi_process
 
+    @contextlib.contextmanager
+    def _in_mesh(self) -> Iterator[None]:
+        with jax.set_mesh(self.mesh), explicit.calling(self._ways[0]):
+            yield
+
     def context(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.set_mesh(self.mesh)
+        return self._in_mesh()
+
+    def traced(self, trace: Callable[[], Result]) -> Result:
+        """Only a trace can tell whether the user's code needs Explicit axes, so each way is tried."""
+        errors = []
+        for _ in self._ways:
+            try:
+                return super().traced(trace)
+            except Exception as error:
+                errors.append(error)
+                self._ways = [*self._ways[1:], self._ways[0]]
+        first, last = errors[0], errors[-1]
+        if repr(last) != repr(first):
+            first.add_note(f"With the mesh's axes taken in another way, it fails too: {last!r}")
+        raise first
 
     def final(self, array: jax.Array) -> jax.Array:
         if self._final_mesh == self.mesh or not isinstance(array.sharding, NamedSharding):
             return array
-        return put(array, NamedSharding(self._final_mesh, array.sharding.spec))
+        return put(array, _in_memory_of(array, NamedSharding(self._final_mesh, array.sharding.spec)))
 
     def _split(self, axis: int | None) -> NamedSharding:
         """The sharding that splits one axis over all devices, or none."""
@@ -80,7 +147,8 @@ class OnMesh(Placement):
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
 
     def state(self, arrays: Sequence[Array], are_packs: Sequence[bool]) -> list[Spread]:
-        return [self._state(array, is_pack) for array, is_pack in zip(arrays, are_packs, strict=True)]
+        pairs = zip(arrays, are_packs, strict=True)
+        return [_in_memory_of(array, self._state(array, is_pack)) for array, is_pack in pairs]
 
     def _state(self, array: Array, is_pack: bool) -> NamedSharding:
         own = spread_of(array)
@@ -115,6 +183,7 @@ class AcrossMembers(OnMesh):
             mesh = Mesh(np.array(jax.devices()), ("members",))
         super().__init__(mesh, "data")
         self.members_multiple = self.mesh.size
+        self._ways = [None]  # A member sees no mesh.
 
     def _state(self, array: Array, is_pack: bool) -> NamedSharding:
         return self._split(0)
@@ -137,6 +206,13 @@ def placement_for(mesh: Mesh | None, shard: str) -> Placement:
             'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
         )
     return Placement() if mesh is None else OnMesh(mesh, shard)
+
+
+def _in_memory_of(array: Array, sharding: NamedSharding) -> NamedSharding:
+    """`sharding`, in the host's memory if the user has put the array there."""
+    if isinstance(array, jax.Array) and is_on_host(array) and array.sharding.memory_kind:
+        return sharding.with_memory_kind(array.sharding.memory_kind)
+    return sharding
 
 
 def put(array: Array, sharding: jax.sharding.Sharding) -> jax.Array:

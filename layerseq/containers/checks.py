@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -41,7 +41,9 @@ def checked(
         if failed:
             raise error(message.format(detail))
         return value
-    failed = alarm_p.bind(failed, jnp.asarray(detail), report=functools.partial(_report, error, message))
+    make_error = functools.partial(_error, error, message)
+    report = functools.partial(_report, make_error)
+    failed = alarm_p.bind(failed, jnp.asarray(detail), report=report, error=make_error)
 
     def spoil(leaf: object) -> object:  # While failures are collected, NaN keeps the step from being applied.
         if not isinstance(leaf, jax.Array) or is_key(leaf):
@@ -52,8 +54,12 @@ def checked(
     return jax.tree.map(spoil, value)
 
 
-def _report(error: type[LayerseqError], message: str, detail: np.ndarray) -> None:
-    failure = error(message.format(detail))
+def _error(error: type[LayerseqError], message: str, detail: np.ndarray) -> LayerseqError:
+    return error(message.format(detail))
+
+
+def _report(make_error: Callable[[np.ndarray], LayerseqError], detail: np.ndarray) -> None:
+    failure = make_error(detail)
     if not _collectors:
         raise failure
     _collectors[-1].append(failure)

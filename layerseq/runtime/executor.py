@@ -15,13 +15,16 @@ from layerseq.arrays import Leaf, spread_of
 from layerseq.errors import UsageError
 from layerseq.graph.specs import decode
 from layerseq.packs import beside, storage
-from layerseq.runtime import tracing
+from layerseq.runtime import flights, tracing, verdicts
 from layerseq.runtime.call import Call
+from layerseq.runtime.flights import Flight
 from layerseq.runtime.holding import Held, HeldError, Holding, is_large
 from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.program import Program
 from layerseq.runtime.state import State
 from layerseq.runtime.tracing import Effects
 from layerseq.runtime.tracker import Traced
+from layerseq.runtime.verdicts import Judged, Verdict
 from layerseq.upstream.traces import is_tracing
 
 
@@ -34,6 +37,7 @@ class Outcome(NamedTuple):
     new: list[jax.Array]  # their new values
     others: list[jax.Array]
     write: Callable[[], None]  # puts `new` in
+    flight: Flight | None = None  # if the device may still be working on the call
 
     def preview(self) -> tuple[Any, list[jax.Array]]:
         """The result, which must hold no new object, and the arrays that are written besides `new`."""
@@ -52,6 +56,8 @@ class Outcome(NamedTuple):
         with uninterrupted():
             result = effects.changes.apply(state.graph, leaves, effects.nodes(state))
             self.write()
+            if self.flight is not None:
+                self.flight.start()
         return result
 
 
@@ -62,39 +68,89 @@ class Launch(NamedTuple):
     leaves: Sequence[Leaf]
     held: dict[int, Holding]  # the held groups that the call changes
     is_in_place: bool  # whether it overwrites those, so that its outcome must be committed
+    earlier: list[Flight]  # the calls that it builds on, and that may yet fail
 
-    def run(self) -> Outcome:
-        """Runs the call. If that changes anything, a failure on the device shows here."""
+    def run(self, may_return_early: bool = False) -> Outcome:
+        """Runs the call. If that changes anything, a failure on the device shows here.
+
+        With `may_return_early`, it may instead show when the outcome's `flight` is settled.
+        """
         trace = self.traced.trace
-        outputs = self._in_place() if self.is_in_place else self._beside()
+        judged = self._judged()
+        program = trace.program if judged is None else judged.program
+        is_early = may_return_early and self._can_return_early(has_checks=judged is not None)
+        # A call that can be dropped without a trace is queued behind the earlier ones, so the device never
+        # waits for the host.
+        if self.is_in_place or not is_early:
+            flights.settle(self.earlier)
+        try:
+            outputs = self._in_place(program) if self.is_in_place else self._beside(program, is_early)
+        finally:
+            flights.settle(self.earlier)
+
+        verdict = None
+        if judged is not None:
+            verdict = Verdict(outputs.pop(), judged.errors)
         outcome = _outcome(self.traced.state, trace.effects, self.traced.arrays, outputs, self.held)
-        if not is_tracing() and (trace.effects.changes_anything or trace.is_personal):
-            jax.block_until_ready(outputs)
-            if trace.is_personal:
-                jax.effects_barrier()
+        if is_early:
+            return outcome._replace(flight=Flight(self.held.values(), outputs, verdict))
+        if not is_tracing() and (trace.effects.changes_anything or trace.is_personal or verdict):
+            self._wait(outcome, outputs, verdict)
         return outcome
 
-    def _beside(self) -> list[jax.Array]:
+    def _judged(self) -> Judged | None:
+        """The program that returns the verdict of its checks, if it has any and is to run by itself."""
+        if is_tracing():
+            return None
+        trace = self.traced.trace
+        return verdicts.judged(trace.program, kept=trace.effects.changed if self.is_in_place else ())
+
+    def _can_return_early(self, has_checks: bool) -> bool:
+        """Whether putting back the arrays of its holdings undoes the call."""
+        # A CPU computes with the host's own cores, and its calls write into the arrays that would be kept.
+        if not self.held or jax.default_backend() == "cpu":
+            return False
+        trace = self.traced.trace
+        effects = trace.effects
+        if len(self.held) < len(effects.changed) or effects.changes.edits or effects.changes.targets:
+            return False
+        if trace.is_personal or trace.program.jaxpr.effects:
+            return False
+        return not (self.is_in_place and has_checks)
+
+    def _wait(self, outcome: Outcome, outputs: list[jax.Array], verdict: Verdict | None) -> None:
+        jax.block_until_ready(outputs)
+        if self.traced.trace.is_personal:
+            jax.effects_barrier()
+        failure = None if verdict is None else verdict.failure()
+        if failure is None:
+            return
+        if self.is_in_place:  # The old arrays are gone, but the new ones have their values.
+            for number, array in zip(outcome.effects.changed, outcome.new, strict=True):
+                if number in self.held:
+                    self.held[number].replace(array)
+        raise failure
+
+    def _beside(self, program: Program, is_early: bool) -> list[jax.Array]:
         trace, arrays = self.traced.trace, self.traced.arrays
         # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault.
         # Writing into the arrays of the step before the last took one step from 61 to 45 ms.
         reused = {
             trace.effects.changed.index(number): holding
             for number, holding in self.held.items()
-            if holding.is_worth_reusing
+            if holding.is_worth_reusing and not is_early
         }
         if not reused:
-            return trace.program.jitted()(*arrays, *self.leaves, *trace.numbers)
+            return program.jitted()(*arrays, *self.leaves, *self.traced.trace.numbers)
         spares = [holding.take_spare() for holding in reused.values()]
-        return trace.program.writing_into(tuple(reused))(spares, *arrays, *self.leaves, *trace.numbers)
+        return program.writing_into(tuple(reused))(spares, *arrays, *self.leaves, *self.traced.trace.numbers)
 
-    def _in_place(self) -> list[jax.Array]:
+    def _in_place(self, program: Program) -> list[jax.Array]:
         arrays = self.traced.arrays
         for number, holding in self.held.items():
             holding.own()
             arrays[number] = holding.array
-        trace = self.traced.trace
-        return trace.program.jitted(donated=tuple(self.held))(*arrays, *self.leaves, *trace.numbers)
+        return program.jitted(donated=tuple(self.held))(*arrays, *self.leaves, *self.traced.trace.numbers)
 
 
 def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
@@ -105,11 +161,13 @@ def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
     held = state.holdings(effects.changed)
     if held and is_tracing():
         raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
-    return Launch(traced, leaves, held, is_large(holding.type for holding in held.values()))
+    is_in_place = is_large(holding.type for holding in held.values())
+    return Launch(traced, leaves, held, is_in_place, flights.behind(state))
 
 
 def run_eagerly(state: State, call: Call, leaves: Sequence[Leaf]) -> Outcome:
     """As a launch's `run`, but the function's Python runs on values. It needs the lock."""
+    flights.settle(flights.behind(state))
     arrays = state.read()
     outputs, effects = tracing.observe(state, call, list(map(jnp.asarray, [*arrays, *leaves])))
     return _outcome(state, effects, arrays, outputs, state.holdings(effects.changed))

@@ -29,7 +29,8 @@ def hold(*objects: nnx.Pytree) -> Iterator[None]:
     ...         step(model, optimizer)
 
     In the block, calls write nothing back and large weights are not held twice. On every way out of it, the
-    objects are current.
+    objects are current. Off the CPU, a call returns while the device still works on it. If it then fails, the
+    next call or the end of the block raises its error, and the objects have the step before.
 
     Args:
         *objects: Any NNX modules and optimizers.
@@ -74,9 +75,9 @@ def _end(holder: Holder) -> None:
 def suspended() -> Iterator[None]:
     """Ends every `hold` for the time of the block."""
     holders = list(_OPEN)
-    for holder in holders:
-        holder.release()
     try:
+        for holder in holders:
+            holder.release()
         yield
     finally:
         for holder in holders:

@@ -7,6 +7,7 @@ from flax import nnx
 
 from layerseq.graph.watch import Watch
 from layerseq.packs import beside, storage
+from layerseq.runtime import flights
 from layerseq.runtime.holding import Holding, is_large
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.state import State
@@ -18,6 +19,7 @@ class Holder:
     """Holds arrays that lie in `objects` themselves, and none that their code merely refers to."""
 
     def __init__(self, objects: Sequence[nnx.Pytree], name: str):
+        flights.settle(flights.of_this_thread())  # `fit` in `ls.hold` must not begin on a failed step.
         self.objects = objects
         self._name = name
         self._holdings: list[Holding] = []
@@ -25,6 +27,7 @@ class Holder:
 
     def take(self, state: State, groups: Iterable[int]) -> None:
         """Holds those of these groups that are its own, one at a time, so that none is ever there twice."""
+        flights.settle(flights.behind(state))
         free = [number for number in groups if state.holding(number) is None]
         if not free:
             return
@@ -57,8 +60,18 @@ class Holder:
                 holding.array = place(holding.array)
 
     def release(self, keep_packs: bool = False) -> None:
-        """Makes the Variables current. With `keep_packs`, taking them again stacks nothing."""
-        with LOCK, uninterrupted():
+        """Makes the Variables current. With `keep_packs`, taking them again stacks nothing.
+
+        If a call that was still running fails, they get the step before it, and its error is raised.
+        """
+        with uninterrupted():
+            try:
+                flights.settle(flights.of(self._holdings))
+            finally:
+                self._give_back(keep_packs)
+
+    def _give_back(self, keep_packs: bool) -> None:
+        with LOCK:
             while self._holdings:
                 holding = self._holdings.pop()
                 self.found_copies |= holding.has_copies()

@@ -5,7 +5,7 @@ A placeholder belongs to one Variable and one step. Flax copies it like an array
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,8 @@ class Holding:
         # Whether nobody else has the array, so that it may be donated.
         self.is_owned = self.is_pack and beside.forget(rows)
         self.is_lost = False
+        # While the call that makes the array may still fail, this waits for it. See `flights.py`.
+        self.settle: Callable[[], None] | None = None
         self._spare: jax.Array | None = None
         self._keeps_spare = False  # whether a call is writing into the spare
         self._row_type = type_of(rows[0])
@@ -191,6 +193,8 @@ def current_value(variable: nnx.Variable[jax.Array]) -> jax.Array:
         return value
     if not value.is_in(variable):
         value.refuse()
+    if value.holding.settle is not None:
+        value.holding.settle()
     value.holding.is_owned = False
     return value.holding.array
 
@@ -199,6 +203,8 @@ def set_current_value(variable: nnx.Variable[jax.Array], array: jax.Array) -> No
     """Sets the array of a Variable that is in no pack. It stays held if it can."""
     value = flax.value_of(variable)
     if type(value) is Held and value.is_in(variable) and value.type == type_of(array):
+        if value.holding.settle is not None:
+            value.holding.settle()
         value.holding.replace(array, is_owned=False)
         value.holding.renew(value.holding.new_placeholders())
     else:

@@ -17,7 +17,7 @@ from layerseq.graph.graph import Graph
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
-from layerseq.runtime import turns
+from layerseq.runtime import turns, verdicts
 from layerseq.runtime.batches import apply_writes
 from layerseq.runtime.call import Call
 from layerseq.runtime.executor import Launch, Outcome, prepare
@@ -71,7 +71,11 @@ class Jitted(Generic[Arguments, Result]):
         with LOCK, self._trackers.of(call.roots) as tracker:
             traced = tracker.trace(call, tracker.current(call.roots).read())
             traced.take_back()
-        lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves, *traced.trace.numbers)
+        program = traced.trace.program
+        judged = verdicts.judged(program, kept=())
+        if judged is not None:
+            program = judged.program
+        lowered = program.jitted().lower(*traced.arrays, *call.leaves, *traced.trace.numbers)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: Keywords, opens_batches: bool = True) -> Call:
@@ -119,7 +123,7 @@ class Jitted(Generic[Arguments, Result]):
             launch = self._prepare(call)
             # The old arrays of a call in place are gone, so nothing may come between it and its commit.
             with uninterrupted() if launch.is_in_place else contextlib.nullcontext():
-                return self._commit(call, launch, launch.run())
+                return self._commit(call, launch, launch.run(may_return_early=True))
         finally:
             turns.end()
 

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 # the backward pass, where `autodiff.usage` reads its flag. Under vmap the flag is true if any example's is.
 gate_p = Primitive("layerseq_gate")
 # The identity on a flag. When compiled code finds the flag set, it calls `report(detail)` on the host.
+# With the parameter `error`, `runtime.verdicts` can raise `error(detail)` afterwards instead.
 alarm_p = Primitive("layerseq_alarm")
 
 
@@ -37,7 +38,9 @@ ad.primitive_transposes[gate_p] = _transpose_gate
 batching.fancy_primitive_batchers[gate_p] = _batch_gate
 
 
-def _sound(failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray], None]) -> jax.Array:
+def _sound(
+    failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray], None], **_: Any
+) -> jax.Array:
     if np.any(failed):
         report(np.asarray(detail)[np.asarray(failed)][0])
     return failed
@@ -52,11 +55,29 @@ def _lower_alarm(context: Any, *operands: Any, **params: Any) -> Any:
     def check(failed: jax.Array, detail: jax.Array) -> jax.Array:
         def call() -> jax.Array:
             flags = jax.ShapeDtypeStruct(failed.shape, bool)
-            return failed | jax.pure_callback(lambda *a: _sound(*a, report=report), flags, failed, detail)
+            return jax.pure_callback(lambda *a: _sound(*a, report=report), flags, failed, detail)
 
-        return jax.lax.cond(failed.any(), call, lambda: failed)
+        return failed | jax.lax.cond(failed.any(), call, lambda: jnp.zeros(failed.shape, bool))
 
-    return mlir.lower_fun(check, multiple_results=False)(context, failed, detail)
+    return mlir.lower_fun(_wholly_manual(check), multiple_results=False)(context, failed, detail)
+
+
+def _wholly_manual(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """JAX refuses a callback where only some axes are manual, so this makes the others manual too."""
+
+    def call(*flags: jax.Array) -> jax.Array:
+        mesh = jax.sharding.get_abstract_mesh()
+        others = set(mesh.axis_names) - set(mesh.manual_axes)
+        if not mesh.manual_axes or not others:
+            return function(*flags)
+        whole = jax.sharding.PartitionSpec()
+        if mesh.explicit_axes:
+            flags = jax.reshard(flags, whole)
+        return jax.shard_map(function, in_specs=whole, out_specs=whole, axis_names=others, check_vma=False)(
+            *flags
+        )
+
+    return call
 
 
 def _batch_alarm(axis: Any, arguments: jax.Array, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
@@ -67,6 +88,6 @@ def _batch_alarm(axis: Any, arguments: jax.Array, dimensions: Any, **params: Any
 
 
 alarm_p.def_impl(_sound)
-alarm_p.def_abstract_eval(lambda failed, detail, report: failed)
+alarm_p.def_abstract_eval(lambda failed, detail, **params: failed)
 mlir.register_lowering(alarm_p, _lower_alarm, cacheable=False)
 batching.fancy_primitive_batchers[alarm_p] = _batch_alarm

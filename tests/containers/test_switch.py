@@ -113,9 +113,7 @@ def test_an_index_out_of_range_is_an_error(index):
     with pytest.raises(IndexError, match=f"index {index} is out of range for 3"):
         model(inputs(), index=index)
     optimizer, before, step = ls.Optimizer(model, optax.sgd(0.1)), arrays(model), ls.jit(train_step)
-    with pytest.raises(
-        (ValueError, jax.errors.JaxRuntimeError), match=f"index {index} is out of range for 3"
-    ):
+    with pytest.raises(IndexError, match=f"index {index} is out of range for 3"):
         step(model, optimizer, inputs(), index=index)
     assert_same_bits(model, before)
     assert np.isfinite(step(model, optimizer, inputs(), index=0))

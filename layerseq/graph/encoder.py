@@ -25,7 +25,8 @@ from layerseq.paths import Node
 from layerseq.upstream import flax
 
 _EXACT = frozenset({type(None), bool, str, bytes, type(...), type(functions.MISSING)})
-ATOMS = _EXACT | {int, float, complex}
+_NUMBERS = frozenset({int, float, complex})
+ATOMS = _EXACT | _NUMBERS
 _MARSHALLED = ATOMS - {type(functions.MISSING)}
 _MANY = 64
 
@@ -82,12 +83,26 @@ class Encoder:
             if flax.is_mutable_array(node):
                 raise mutable_array_error(node)
             specs = [self.encode(items[0], Mode.TREE), *[self.encode(i, Mode.OUTSIDE) for i in items[1:]]]
+        elif type(kind) is kinds.Module and not _NUMBERS.isdisjoint(map(type, items)):
+            specs = self._attributes(node, contents)
         elif len(items) > _MANY and _MARSHALLED.issuperset(map(type, items)):
             return Record(kind.head(node), self._names(names), (Many(items, marshal.dumps(items, 2)),))
         else:
             inner = Mode.MODULE if type(kind) is kinds.Module else mode
             specs = [self.encode(item, inner) for item in items]
         return Record(kind.head(node), self._names(names), tuple(specs))
+
+    def _attributes(self, module: Any, contents: Contents) -> list[Spec]:
+        """The specs of what a module holds. A number that is marked with `nnx.data` is a leaf, as in Flax."""
+        names, items = contents
+        marked = _marked_numbers(module, names, items)
+        specs = []
+        for position, item in enumerate(items):
+            if position in marked:
+                specs.append(self.leaf(item))
+            else:
+                specs.append(self.encode(item, Mode.MODULE))
+        return specs
 
     def _names(self, names: tuple[Any, ...]) -> Spec:
         return (str, names) if all(type(name) is str for name in names) else self.encode(names, Mode.OUTSIDE)
@@ -233,6 +248,18 @@ class Encoder:
         specs = self.encode((type(value), static), Mode.STATIC), *[self.encode(c, mode) for c in children]
         self._entered.discard(id(value))
         return Branch(Const(lambda parts: build(parts[1:]), type(value)), specs)
+
+
+def _marked_numbers(module: Any, names: tuple[Any, ...], items: list[Any]) -> set[int]:
+    """The positions of the attributes that are numbers, and that the user has marked as data."""
+    if isinstance(module, nnx.List | nnx.Dict):  # These mark all of their items, such as a list of sizes.
+        return set()
+    flags = next((item for item in items if type(item) is flax.DataFlags), None)
+    if flags is None:
+        return set()
+    is_data = dict(flax.flags_of(flags))
+    pairs = enumerate(zip(names, items, strict=False))
+    return {position for position, (name, item) in pairs if type(item) in _NUMBERS and is_data.get(name)}
 
 
 def _open(value: Any) -> paths.Opened | None:

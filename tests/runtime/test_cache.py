@@ -103,6 +103,7 @@ def live_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
+@pytest.mark.cpu("elsewhere the arrays from before a step in flight are kept too")
 def test_hold_keeps_the_weights_once_and_unstacks_only_at_the_end():
     before, step = live_bytes(), ls.jit(train_step)
     (model, optimizer), x = pair(8, width=64), inputs(2, 64)

@@ -134,7 +134,6 @@ FAULTS = {
 
 @pytest.mark.parametrize("way", ["fit", "jit", "hold"])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.cpu("elsewhere a step in ls.hold fails later, as test_flights.py has it")
 def test_a_failure_on_the_device_leaves_the_last_good_step(fault, way):
     run = build()
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError)) as caught:

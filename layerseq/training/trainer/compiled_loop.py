@@ -13,6 +13,7 @@ from layerseq.arrays import PyTree, bytes_of, spread_of
 from layerseq.containers import checks
 from layerseq.errors import LayerseqError
 from layerseq.graph.specs import decode
+from layerseq.runtime import verdicts
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.compiling import Compilation
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
@@ -127,6 +128,8 @@ class CompiledLoop:
         finite = np.reshape(finite, -1)[: len(self._arrays.members)]
         self._arrays.note_callbacks(self._ready)
         failure = next(iter(started.failures), None)
+        if failure is None and state.verdict is not None:
+            failure = state.verdict.failure()
         return Finished(state.arrays, logs, int(steps), finite, failure, time.perf_counter() - started.began)
 
     def results(self, call: Finished) -> list[PyTree]:
@@ -144,6 +147,8 @@ def _stride(jaxpr: Jaxpr, steps: int) -> int | None:
     Elsewhere XLA waits for the device after each step of a loop whose length it does not know.
     """
     if jax.default_backend() == "cpu":
+        return None
+    if verdicts.has_checks(jaxpr):  # It has a traced Switch, for whose branch XLA waits anyway.
         return None
     # A wasted step would repeat an effect. And beside a large step, a launch costs nothing.
     is_large = sum(map(bytes_of, jaxpr.in_avals)) > _MOST_BYTES_IN_STRIDES

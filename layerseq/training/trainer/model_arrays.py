@@ -56,6 +56,7 @@ class ModelArrays:
         self.member = member
         self.members = [member]
         self.placement = placement
+        placement.note_model(member.model)
         self.tracker = Tracker(_TRACES, Slowness("the loss"), member.pack, held_twice=not holds)
         self._holder = Holder([member.model, member.optimizer] if holds and member.optimizer else [], "fit")
         self._roots: list[object] = []
@@ -82,8 +83,7 @@ class ModelArrays:
             arrays = self.read(call)
             shardings = self.placement.state(arrays, [len(group) > 1 for group in self.state.groups])
             self._place(arrays, shardings)
-            with self.placement.context():
-                return Ready(self.tracker.trace(call, arrays), arrays, shardings)
+            return Ready(self.placement.traced(lambda: self.tracker.trace(call, arrays)), arrays, shardings)
 
     def _place(self, arrays: list[jax.Array], shardings: list[Spread]) -> None:
         moves = {

@@ -18,6 +18,7 @@ from layerseq.optim.fields import clock_of, link_of
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Keywords
+from layerseq.training.trainer import explicit
 from layerseq.training.trainer.views import averaged, evaluating
 from layerseq.upstream.optax import keywords
 
@@ -93,7 +94,7 @@ def prediction_step(
 ) -> PyTree:
     """The model's output in eval mode, each array as one output of the program."""
     with evaluating(model):
-        return jax.tree.map(jnp.copy, call(model, *batch))
+        return jax.tree.map(jnp.copy, explicit.call(call, model, batch, {}))
 
 
 def _wanted_keywords(loss_fn: Loss) -> list[str]:
@@ -130,7 +131,7 @@ def _loss_and_metrics(
     loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
 ) -> tuple[jax.Array, Metrics]:
     """The loss, and a dict of it and the metrics."""
-    result = loss_fn(model, *batch, **keywords)
+    result = explicit.call(loss_fn, model, batch, keywords)
     loss = result
     metrics: Metrics = {}
     if isinstance(result, tuple) and len(result) == 2:

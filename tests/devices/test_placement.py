@@ -99,3 +99,13 @@ def test_an_eager_update_leaves_layers_on_their_devices(homes, depth):
     for path, array in ls.parameters(model).items():
         assert (array.devices(), array.committed) == places[path]
         assert optimizer.state_of(path)["1/0/mu"].devices() == array.devices()
+
+
+def test_numpy_data_goes_straight_to_the_models_device():
+    x, seen = np.ones((23, 4), np.float32), set()
+
+    def look(*_):
+        seen.update(d.id for array in jax.live_arrays() if array.shape == x.shape for d in array.devices())
+
+    ls.fit(moved(linear(), 1), square, (x,), optax.sgd(0.1), batch_size=8, callbacks=[look])
+    assert seen == {1}

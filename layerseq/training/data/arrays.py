@@ -198,7 +198,7 @@ class Arrays(Source):
             arrays = [array[None] for array in arrays]
         arrays = [conversion.narrowed(array, self._name) for array in arrays]
         if not self._is_streamed:
-            arrays = self._on_device = list(map(conversion.to_device, arrays))
+            arrays = self._on_device = [conversion.to_device(array, self.device) for array in arrays]
         return arrays
 
     def _gathered(self, leaf: Array, rows: np.ndarray, steps: int) -> Array:

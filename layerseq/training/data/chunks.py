@@ -71,6 +71,7 @@ class Source:
     size: int | None = None  # examples
     steps: int | None = None  # batches in an epoch
     is_indexed = False  # whether any batch can be had without reading those before it
+    device: jax.Device | None = None  # where to keep the data, if not on the default device
     epoch = index = done = 0
 
     def seek(self, epoch: int, index: int, done: int) -> None:

@@ -160,16 +160,16 @@ def narrowed(array: Array, name: str) -> Array:
         return np.asarray(array).astype(narrow_dtype(array), copy=False)
 
 
-def to_device(array: Array) -> jax.Array:
-    """An array on its own device or the default one. Later writes to a NumPy array do not show in it."""
+def to_device(array: Array, device: jax.Device | None) -> jax.Array:
+    """An array on `device`, or else on its own or the default one. Later writes to it do not show there."""
     if not isinstance(array, np.ndarray) or jax.default_backend() != "cpu":
-        return jax.device_put(array)
+        return jax.device_put(array, device)
     # On a CPU, JAX takes aligned memory as it is. NumPy copies several times faster, into huge pages.
     memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     aligned = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     aligned[...] = array
-    return jax.device_put(aligned, may_alias=True)
+    return jax.device_put(aligned, device, may_alias=True)
 
 
 def map_leaves(

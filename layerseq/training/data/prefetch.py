@@ -20,7 +20,9 @@ class ReadAhead(Iterator[Batch]):
         self.count = count
         self._items = items
         self._ready: collections.deque[Batch] = collections.deque()
-        self._error: BaseException | None = None  # what comes after those, if only `StopIteration`
+        self._error: BaseException | None = None  # what comes after those
+        # The StopIteration itself is not kept: its traceback would keep the whole run alive, in a cycle.
+        self._has_ended = False
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_paused = False
@@ -28,7 +30,7 @@ class ReadAhead(Iterator[Batch]):
     def __next__(self) -> Batch:
         with self._changed:
             self._is_paused = False
-            if self.count and self._thread is None and self._error is None:
+            if self.count and self._thread is None and not self._is_spent():
                 self._thread = threading.Thread(target=self._work, name="layerseq prefetch", daemon=True)
                 self._thread.start()
             self._changed.wait_for(lambda: self._ready or self._thread is None)
@@ -38,15 +40,19 @@ class ReadAhead(Iterator[Batch]):
             if self._error is not None:
                 error, self._error = self._error, None
                 raise error
+            if self._has_ended:
+                raise StopIteration
         return next(self._items)
 
     def read_one_ahead(self) -> None:
         """Without a thread, reads the next item now. Whatever that raises, even Ctrl-C, comes in its turn."""
-        if self.count or self._ready or self._thread is not None or self._error is not None:
+        if self.count or self._ready or self._thread is not None or self._is_spent():
             return
         try:
             with interruptible():  # The source may be waiting for something that never comes.
                 self._ready.append(next(self._items))
+        except StopIteration:
+            self._has_ended = True
         except BaseException as error:
             self._error = error
 
@@ -80,11 +86,17 @@ class ReadAhead(Iterator[Batch]):
             self._read_one()
 
     def _must_end(self) -> bool:
-        return self._is_paused or not self.count or self._error is not None
+        return self._is_paused or not self.count or self._is_spent()
+
+    def _is_spent(self) -> bool:
+        return self._has_ended or self._error is not None
 
     def _read_one(self) -> None:
         try:
             item = next(self._items)
+        except StopIteration:
+            self._has_ended = True
+            return
         except BaseException as error:
             self._error = error
             return

@@ -75,6 +75,9 @@ class Run:
                 vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
                 self._save_on_the_way_out(error)
                 raise
+            finally:
+                # They refer back to the run, and that cycle would keep the data on the device.
+                self._trainers = []
 
     def _train(self) -> None:
         try:
@@ -99,6 +102,7 @@ class Run:
         self._callbacks.begin()
         for each in schedule.sources:
             each.expose_to(self._callbacks.others)
+            each.device = self._trainers[0].arrays.each()[0].placement.device
         if self._file and self._file.trail and isinstance(source, Batches):
             source.on_batch = self._file.trail.note
         if self._file and schedule.resume != "never" and self._file.path.exists():

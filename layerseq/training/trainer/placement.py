@@ -43,6 +43,13 @@ class Placement:
                 if isinstance(value, jax.Array) and not is_tracer(value) and value.committed:
                     self._devices.update(value.sharding.device_set)
 
+    @property
+    def device(self) -> jax.Device | None:
+        """The one device that the models are committed to, if there is one."""
+        if len(self._devices) != 1:
+            return None
+        return next(iter(self._devices))
+
     def traced(self, trace: Callable[[], Result]) -> Result:
         """The result of `trace`, which traces a step, in the context."""
         with self.context():
@@ -82,8 +89,8 @@ class Placement:
             return leaf
         if leaf.sharding.device_set == self._devices:
             return leaf
-        if len(self._devices) == 1:
-            return jax.device_put(leaf, *self._devices)
+        if self.device is not None:
+            return jax.device_put(leaf, self.device)
         if leaf.committed:  # It would clash with the model's devices, or draw the model to its own.
             return through_host(leaf, jax.device_put)
         return leaf

@@ -1,12 +1,18 @@
-"""Brings arrays from several devices together for an eager update, and takes the results back."""
+"""Keeps an update's arrays together: state follows a moved model, and several devices meet on one."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from layerseq.arrays import is_key
+from layerseq.arrays import is_key, is_on_host
+from layerseq.autodiff.structure import Parameters
+from layerseq.optim.fields import OptimizerFields, clock_of
+from layerseq.packs.storage import stacked_sharding
+from layerseq.upstream.traces import is_tracer, is_tracing
 
 Tree = TypeVar("Tree")
 
@@ -16,11 +22,60 @@ def of(array: jax.Array) -> frozenset[jax.Device]:
     return frozenset(array.sharding.device_set)
 
 
+def _is_committed(value: object) -> bool:
+    return isinstance(value, jax.Array) and not is_tracer(value) and value.committed
+
+
+def _replicated(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding
+
+
+def left_behind(optimizer: OptimizerFields, found: Parameters) -> list[nnx.Variable[jax.Array]]:
+    """The state that is committed to other devices than those that all parameters are committed to."""
+    values = [variable.get_raw_value() for variable in found.variables]
+    if is_tracing() or not all(map(_is_committed, values)):
+        return []
+    homes = set(map(of, values))
+    if len(homes) != 1:
+        return []
+    state = [*optimizer._store.variables, clock_of(optimizer)]
+    committed = [variable for variable in state if _is_committed(variable.get_raw_value())]
+    return [variable for variable in committed if of(variable.get_raw_value()) not in homes]
+
+
+def follow_parameters(optimizer: OptimizerFields, found: Parameters) -> None:
+    """Moves the state that is `left_behind`. What has its parameter's shape is split as that is."""
+    variables = left_behind(optimizer, found)
+    if not variables:
+        return
+    store = optimizer._store
+    parameters = dict(zip(found.structure.paths, found.values(), strict=True))
+    buckets = dict(zip(map(id, store.variables), store.index.buckets, strict=True))
+    for variable in variables:
+        array = variable.get_raw_value()
+        bucket = buckets.get(id(variable))
+        owners = [parameters[path] for path in bucket.paths] if bucket else []
+        target = _sharding_for(array, owners, anywhere=next(iter(parameters.values())))
+        if is_on_host(array) and array.sharding.memory_kind:
+            target = target.with_memory_kind(array.sharding.memory_kind)
+        variable.set_raw_value(jax.device_put(array, target))
+
+
+def _sharding_for(
+    state: jax.Array, owners: Sequence[jax.Array], anywhere: jax.Array
+) -> jax.sharding.Sharding:
+    if len(owners) == 1 and state.shape == owners[0].shape:
+        return owners[0].sharding
+    if owners and state.shape == (len(owners), *owners[0].shape):
+        return stacked_sharding(owners[0].sharding) or owners[0].sharding
+    return _replicated(anywhere.sharding)
+
+
 def gathered(tree: Tree, beside: jax.Array) -> Tree:
     """`tree` with every array on the devices of `beside`."""
-    target = beside.sharding
-    if isinstance(target, NamedSharding):
-        target = NamedSharding(target.mesh, PartitionSpec())
+    target = _replicated(beside.sharding)
 
     def move(leaf: object) -> object:
         if isinstance(leaf, jax.Array) and of(leaf) != of(beside):

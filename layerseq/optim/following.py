@@ -12,7 +12,7 @@ from layerseq import paths
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.errors import StructureError
-from layerseq.optim import migration
+from layerseq.optim import devices, migration
 from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, link_of, set_link
 from layerseq.optim.settings import Signature
 from layerseq.runtime.holding import is_held
@@ -117,6 +117,7 @@ def _follow(
         return found
     if link is None or not is_own_model or not link.is_of(found.variables):
         set_link(optimizer, Link(model, tuple(found.variables)))
+    devices.follow_parameters(optimizer, found)
     return found
 
 
@@ -131,7 +132,9 @@ def is_up_to_date(optimizer: OptimizerFields, link: Link, found: Parameters) -> 
     """Whether the state fits the present parameters of the optimizer's own module."""
     if not link.is_of(found.variables) or Signature.of(found) != optimizer._signature:
         return False
-    return not (optimizer._edited.stranded or migration.has_thawed(optimizer, found))
+    if optimizer._edited.stranded or migration.has_thawed(optimizer, found):
+        return False
+    return not devices.left_behind(optimizer, found)
 
 
 def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:

@@ -97,6 +97,11 @@ class Store(OwnPytree):
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.set_raw_value(array)
 
+    def stacked_variables(self) -> list[nnx.Variable[jax.Array]]:
+        """The Variables whose first axis goes over parameters."""
+        pairs = zip(self.index.buckets, self.variables, strict=True)
+        return [variable for bucket, variable in pairs if bucket.stacked]
+
     def variable(self, slot: str) -> nnx.Variable[jax.Array]:
         """The Variable of a global slot."""
         return self.variables[self.index.buckets.index(Bucket(slot, (None,)))]

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import layerseq as ls
-from tests.helpers import arrays, assert_close, batch_norm, blocks, inputs, linear, square
+from tests.helpers import arrays, assert_close, batch_norm, blocks, inputs, linear, square, train_step
 
 pytestmark = pytest.mark.devices(4)
 
@@ -109,3 +109,41 @@ def test_numpy_data_goes_straight_to_the_models_device():
 
     ls.fit(moved(linear(), 1), square, (x,), optax.sgd(0.1), batch_size=8, callbacks=[look])
     assert seen == {1}
+
+
+def _fit(model, optimizer, x):
+    ls.fit(model, square, (x,), optimizer)
+
+
+def _synced_step(model, optimizer, x):
+    optimizer.sync(model)
+    ls.jit(train_step)(model, optimizer, x)
+
+
+@pytest.mark.parametrize("step", [_fit, train_step, _synced_step])
+@pytest.mark.parametrize("start", ["device", "mesh"])
+def test_optimizer_state_follows_a_model_that_is_moved(step, start):
+    model, twin, x = blocks(4), blocks(4), np.asarray(inputs(8, 4))
+    optimizer, plain = ls.Optimizer(model, optax.adam(0.1)), ls.Optimizer(twin, optax.adam(0.1))
+    if start == "mesh":
+        ls.fit(model, square, (x,), optimizer, mesh=jax.make_mesh((4,), ("a",)), shard="fsdp")
+    else:
+        ls.fit(moved(model, 0), square, (x,), optimizer)
+    step(moved(model, 1), optimizer, x)
+    ls.fit(twin, square, (x,), plain, epochs=2)
+    assert_close(model, twin, 1e-4)
+    assert optimizer.state_of("0/linear/kernel")["0/mu"].devices() == {jax.devices()[1]}
+
+
+def test_fsdp_does_not_split_state_along_the_parameters_that_it_stacks():
+    """Four parameters have a vector of four step counts, which four devices would divide."""
+    mesh, x = jax.make_mesh((4,), ("a",)), np.asarray(inputs(8, 4))
+    with jax.set_mesh(mesh):
+        model = ls.mlp([4, 8, 4], rngs=nnx.Rngs(0))
+        optimizer = ls.Optimizer(model, optax.adam(0.01))
+        ls.fit(model, square, (x,), optimizer, mesh=mesh, shard="fsdp")
+        assert optimizer.state_of("0/kernel")["0/count"] == 1
+        ls.units(model, "0", x).keep([0, 1, 2, 3])
+        model.append(linear())
+        ls.fit(model, square, (x,), optimizer, mesh=mesh, shard="fsdp")
+        assert optimizer.state_of("0/kernel")["0/count"] == 2

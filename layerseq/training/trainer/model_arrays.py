@@ -81,9 +81,16 @@ class ModelArrays:
         call = self.member.call(step, batch)
         with LOCK:
             arrays = self.read(call)
-            shardings = self.placement.state(arrays, [len(group) > 1 for group in self.state.groups])
+            shardings = self.placement.state(arrays, self._are_stacked())
             self._place(arrays, shardings)
             return Ready(self.placement.traced(lambda: self.tracker.trace(call, arrays)), arrays, shardings)
+
+    def _are_stacked(self) -> list[bool]:
+        """For each group, whether its first axis goes over layers: a pack, or stacked optimizer state."""
+        optimizer, state = self.member.optimizer, self.state
+        stacked = set(map(id, optimizer._store.stacked_variables())) if optimizer else set()
+        groups = enumerate(state.groups)
+        return [len(group) > 1 or id(state.owner_of(number)) in stacked for number, group in groups]
 
     def _place(self, arrays: list[jax.Array], shardings: list[Spread]) -> None:
         moves = {

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import signal
 from importlib.metadata import version
 from unittest import mock
 
@@ -44,6 +45,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     config.addinivalue_line("markers", "devices(count): needs so many devices of the default backend")
     config.addinivalue_line("markers", "cpu(reason): holds only where the default backend is the CPU")
 

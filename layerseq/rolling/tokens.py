@@ -194,7 +194,7 @@ class Tokens:
             return kind, self._key((value.start, value.stop, value.step), order)
         if isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):
             return kind, self._constant(value)
-        if isinstance(value, type | jax.sharding.Mesh):
+        if isinstance(value, type | np.dtype | jax.sharding.Mesh):
             return kind, value
         if id(value) in self._entered:  # It refers to itself.
             return self._by_identity(value)

@@ -121,7 +121,7 @@ class Launch(NamedTuple):
     def _wait(self, outcome: Outcome, outputs: list[jax.Array], verdict: Verdict | None) -> None:
         jax.block_until_ready(outputs)
         if self.traced.trace.is_personal:
-            jax.effects_barrier()
+            wait_for_callbacks(has_outputs=bool(outputs))
         failure = None if verdict is None else verdict.failure()
         if failure is None:
             return
@@ -195,3 +195,13 @@ def as_sharded(new: Sequence[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]
         if sharding is not None and placed[number].sharding != sharding:
             placed[number] = jax.device_put(placed[number], sharding)
     return placed
+
+
+def wait_for_callbacks(has_outputs: bool = True) -> None:
+    """Waits for the host callbacks of a call whose outputs, if it has any, have been waited for."""
+    try:
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError:
+        # The call's own failure has shown in its outputs. JAX repeats an earlier call's at each barrier.
+        if not has_outputs:
+            raise

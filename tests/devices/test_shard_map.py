@@ -37,3 +37,13 @@ def test_a_bad_index_is_an_error_where_only_some_axes_are_manual():
     function = jax.jit(mapped(lambda x, i: model(x, index=i), "a", True, P()))
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="index 5 is out of range"):
         jax.block_until_ready(function(jnp.ones(2), jnp.int32(5)))
+
+    # That failure is none of a later call with a callback of its own.
+    seen = []
+    noisy = ls.jit(lambda x: (jax.debug.callback(lambda x: seen.append(float(x)), x), 2 * x)[1])
+    assert (noisy(1.0), seen) == (2.0, [1.0])
+
+    # JAX raises it again at every barrier, until each device has had another call with an effect.
+    for device in jax.devices():
+        jax.jit(lambda x: jax.debug.callback(lambda _: None, x))(jax.device_put(1.0, device))
+    jax.effects_barrier()

@@ -14,7 +14,7 @@ from flax import nnx
 
 import layerseq as ls
 from layerseq.packs import storage
-from layerseq.runtime import tracing
+from layerseq.runtime import executor, tracing
 from layerseq.upstream import flax
 from tests.helpers import (
     arrays,
@@ -23,6 +23,7 @@ from tests.helpers import (
     blocks,
     compilations,
     inputs,
+    linear,
     moments,
     square,
     train_step,
@@ -43,12 +44,12 @@ def test_a_change_is_traced_and_only_another_program_is_compiled():
     function = ls.jit(lambda model, x: settings.scale * square(model, x) if settings.note else None)
     model, x, counts = blocks(5), inputs(), []
     function(model, x)
-    for change in ({}, {"note": "b"}, {"unread": 1}, {"scale": 2.0}, {"scale": 1.0}):
+    for change in ({}, {"note": "b"}, {"unread": 1}, {"scale": 2.0}, {"scale": 0.0}, {"scale": 1.0}):
         vars(settings).update(change)
         with compilations() as compiled, counting(tracing, "trace") as traced:
             function(model, x)
         counts.append((traced.call_count, len(compiled)))
-    assert counts == [(0, 0), (1, 0), (0, 0), (1, 1), (0, 0)]
+    assert counts == [(0, 0), (1, 0), (0, 0), (1, 0), (1, 1), (0, 0)]
 
 
 def test_each_model_is_traced_once_for_each_mode_and_like_ones_compile_nothing():
@@ -235,3 +236,14 @@ def test_a_failed_trace_leaves_the_collector_as_it_was(is_on):
         assert gc.isenabled() == is_on
     finally:
         gc.enable()
+
+
+def test_a_bfloat16_step_is_shared_like_any_other():
+    def train(seed):
+        model = linear(seed, param_dtype=jnp.bfloat16)
+        ls.jit(train_step)(model, ls.Optimizer(model, optax.adam(0.1)), inputs())
+
+    train(0)
+    with compilations() as compiled, counting(executor, "wait_for_callbacks") as waited:
+        train(1)
+    assert (compiled, waited.call_count) == ([], 0)

@@ -14,7 +14,7 @@ import scipy.sparse
 from flax import nnx
 
 import layerseq as ls
-from layerseq.training.trainer import compiled_loop
+from layerseq.training.trainer.compiled_loop import CompiledLoop
 from tests.helpers import arrays, assert_close, assert_same_bits, blocks, compilations, inputs, linear, square
 
 X = np.array([[1.0, 0], [2, 1], [3, 1]])
@@ -117,10 +117,15 @@ def test_a_steady_epoch_moves_only_indices_and_metrics(monkeypatch):
     def noting(move):
         return lambda *arrays, **options: (moved.extend(jax.tree.leaves(arrays)), move(*arrays, **options))[1]
 
+    def noting_numpy(*args, original=CompiledLoop._arguments):
+        arguments = original(*args)
+        moved.extend(leaf for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array))
+        return arguments
+
     def guard(epoch, *_):
         if epoch == 0:
             monkeypatch.setattr(jax, "device_put", noting(jax.device_put))
-            monkeypatch.setattr(compiled_loop, "_sent", noting(compiled_loop._sent))
+            monkeypatch.setattr(CompiledLoop, "_arguments", noting_numpy)
             stack.enter_context(jax.transfer_guard("disallow"))
 
     with contextlib.ExitStack() as stack:

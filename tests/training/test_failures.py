@@ -99,7 +99,6 @@ def test_ctrl_c_as_hold_ends_leaves_nothing_held(place, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return original(*args)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     run = build()
     with pytest.raises(KeyboardInterrupt), ls.hold(*run):
         train("jit", total, [(np.ones(1),)], *run)

@@ -223,7 +223,6 @@ def test_ctrl_c_in_the_middle_of_a_compiled_call():
 
     (model, optimizer), (twin, plain) = make(), make()
     x = np.tile(X, (500, 1))  # Batch statistics of only two examples would magnify rounding errors.
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     with pytest.raises(KeyboardInterrupt):
         ls.fit(model, loss, (x, np.arange(5000) // 10), optimizer, batch_size=10, shuffle=False)
     done = int(optimizer.state_of("0/linear/bias")["0/count"])
@@ -259,12 +258,12 @@ def test_a_step_that_is_not_finite_is_not_applied(spoil, cause, accumulate):
     assert_same_bits((arrays(model), arrays(optimizer)), (arrays(twin), arrays(plain)))
 
 
-def test_a_data_source_is_not_read_ahead_and_never_sees_stale_weights():
+def test_a_data_source_is_read_one_batch_ahead_and_never_sees_stale_weights():
     model, optimizer = make()
     teacher, read = linear(), []
 
     def data():
-        for x in (X, X, X * np.nan, X):
+        for x in (X, X, X * np.nan, X, X):
             if read:
                 for look in (
                     lambda: model(X),
@@ -278,7 +277,7 @@ def test_a_data_source_is_not_read_ahead_and_never_sees_stale_weights():
 
     with pytest.raises(ls.DivergenceError):
         ls.fit(model, mse, data(), optimizer)
-    assert len(read) == 3
+    assert len(read) == 4
 
 
 @pytest.mark.parametrize("change", [lambda m: m.eval(), lambda m: m[0].linear.bias.set_value(jnp.ones(4))])

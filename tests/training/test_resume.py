@@ -224,9 +224,10 @@ def test_a_long_run_is_saved_between_pauses(tmp_path, monkeypatch):
     def batches():
         for number in itertools.count(1):
             yield from numbered([number])
-            weights.append(ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...])
+            if number > 1:  # This runs during step `number`.
+                weights.append(ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...])
 
-    seen(batches(), tmp_path / "run", 4)
+    seen(batches(), tmp_path / "run", 5)
     assert weights == [1, 3, 6]
 
 

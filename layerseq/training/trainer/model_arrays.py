@@ -153,7 +153,7 @@ class ModelArrays:
     def note_callbacks(self, ready: Ready) -> None:
         """Tells that a step has run, so that what its host callbacks wrote is no reason to trace again."""
         if ready.trace.is_personal:
-            jax.effects_barrier()
+            executor.wait_for_callbacks()
             with LOCK:
                 self.tracker.note_callbacks(self._roots, ready.traced)
 

@@ -12,6 +12,7 @@ import layerseq as ls
 from benchmarks.clock import in_turns, ratio, timed
 from benchmarks.ways import functional
 from benchmarks.workloads import ADAMW, WORKLOADS, Workload, mse
+from layerseq.upstream.xla import compiler_options
 
 CASES = ["predict, MLP 8-32-32-1", "predict, MLP 784-256-256-10", "predict, blocks 64 x 256", "16 members"]
 
@@ -19,7 +20,7 @@ CASES = ["predict, MLP 8-32-32-1", "predict, MLP 784-256-256-10", "predict, bloc
 def predicting(workload):
     workload = workload._replace(batch=256, steps=100 if len(workload.sizes) > 1 else 20)
     model, x, (weights, network) = workload.model(), workload.data()[0], functional(workload)
-    forward = jax.jit(network)
+    forward = jax.jit(network, compiler_options=compiler_options())
 
     def by_hand():
         return np.concatenate([forward(weights, None, part) for part in np.split(x, workload.steps)])
@@ -48,7 +49,9 @@ def ensemble():
 
         return jax.lax.scan(step, state, order)
 
-    epoch = jax.jit(jax.vmap(member_epoch, (0, None, None)), donate_argnums=0)
+    epoch = jax.jit(
+        jax.vmap(member_epoch, (0, None, None)), donate_argnums=0, compiler_options=compiler_options()
+    )
 
     def by_hand():
         nonlocal state

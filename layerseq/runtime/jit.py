@@ -17,7 +17,7 @@ from layerseq.graph.graph import Graph
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
-from layerseq.runtime import turns, verdicts
+from layerseq.runtime import collector, turns, verdicts
 from layerseq.runtime.batches import apply_writes
 from layerseq.runtime.call import Call
 from layerseq.runtime.executor import Launch, Outcome, prepare
@@ -118,6 +118,8 @@ class Jitted(Generic[Arguments, Result]):
             return self._execute(call)
         raise UsageError("this call changes the form of arrays that fit holds. Use a callback.")
 
+    # Each held row gets a new placeholder before its old one goes. A collection then would age them.
+    @collector.paused()
     def _execute(self, call: Call) -> Any:
         try:
             launch = self._prepare(call)

@@ -18,10 +18,12 @@ test: install
 	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 # Generated programs, and sequences of calls of fit, against plain JAX and Optax. Each of two processes tries FUZZ
-# programs and RUNS sequences, with new random seeds.
+# programs and RUNS sequences, with new random seeds. Last, the gradient check on 200 hard inputs for each of
+# eight sound layers.
 fuzz: install
 	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
 	LAYERSEQ_RUNS=$(RUNS) $(BIN)/python -m pytest -q -n 2 -rP tests/training/test_laws.py
+	LAYERSEQ_SEEDS=200 $(BIN)/python -m pytest -q -n 2 tests/testing/test_gradients.py -k no_false_alarm
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from flax import nnx
 
 from layerseq.containers.branches import Parallel, Splat, Zip
 from layerseq.containers.layers import DropPath, flatten
-from layerseq.containers.merges import add, agree, concat
+from layerseq.containers.merges import add, agree, concat, first
 from layerseq.containers.sequential import Residual, Sequential
 from layerseq.containers.switch import Switch
 from layerseq.errors import BadTypeError, CheckpointError
@@ -34,6 +34,7 @@ _REGISTERED: dict[str, Any] = {
         add,
         agree,
         concat,
+        first,
         DropPath,
         flatten,
     )

@@ -12,7 +12,7 @@ _MOST_INLINE = 4
 
 def list_repr(container: paths.Container) -> str:
     """One line per layer, with repeats folded and the middle of a long list left out."""
-    texts = [_brief(layer, nested=False) for layer in paths.layers_of(container)]
+    texts = [brief(layer) for layer in paths.layers_of(container)]
     labels = paths.labels_of(container)
     runs = {run.start: run for run in find_runs(texts) if run.repeats > 2}
     lines, position = [], 0
@@ -35,13 +35,14 @@ def _inline(texts: list[str]) -> str:
     return ", ".join(texts[:_MOST_INLINE] + ["..."] * (len(texts) > _MOST_INLINE))
 
 
-def _brief(layer: Layer, nested: bool) -> str:
+def brief(layer: Layer, nested: bool = False) -> str:
+    """A layer in one line. A container that is `nested` shows only how long it is."""
     name = paths.name_of(layer)
     if isinstance(layer, paths.Container):
         inner = paths.layers_of(layer)
         if nested or len(inner) > _MOST_INLINE:
             return f"{name}({len(inner)} layers)"
-        return f"{name}({_inline([_brief(item, nested=True) for item in inner])})"
+        return f"{name}({_inline([brief(item, nested=True) for item in inner])})"
     if isinstance(layer, nnx.Linear):
         return f"{name}({layer.in_features} -> {layer.out_features})"
     return name

@@ -35,6 +35,11 @@ def add(outputs: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *terms: functools.reduce(operator.add, terms), *outputs)
 
 
+def first(outputs: Sequence[PyTree]) -> PyTree:
+    """The first output, which leaves the other branches unused. Generated models have this merge."""
+    return outputs[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class concat:
     """A merge that concatenates along `axis` and broadcasts the other axes.

@@ -4,7 +4,7 @@ import inspect
 
 from flax import nnx
 
-from layerseq import functions
+from layerseq import functions, paths
 from layerseq.upstream.statistics import has_frozen_statistics
 
 MODE_FLAGS = ("deterministic", "use_running_average")
@@ -20,6 +20,15 @@ def set_view(layer: object, evaluating: bool) -> None:
     flags = {name: evaluating for name in MODE_FLAGS if takes_any or name in parameters}
     if flags:
         method(**flags)
+
+
+def set_eval(model: nnx.Pytree) -> None:
+    """Puts a model in eval mode, in both of Flax's ways."""
+    modules = [node for _, node in paths.walk(model) if isinstance(node, nnx.Pytree)]
+    if isinstance(model, nnx.Module):
+        model.eval()
+    for module in reversed(modules):  # As in `nnx.view`, a module has the last word on its layers.
+        set_view(module, evaluating=True)
 
 
 def is_evaluating(layer: object) -> bool | None:

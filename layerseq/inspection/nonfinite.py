@@ -34,7 +34,7 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
         UsageError: Inside a transform, where there are no values.
     """
     if is_tracing():
-        raise UsageError("first_nonfinite needs values. Observation it outside jit and other transforms.")
+        raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
     found: list[paths.Parts] = []
 
     def check(call: Observation) -> None:

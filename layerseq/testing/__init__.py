@@ -1,6 +1,7 @@
 """Tools for testing your own layers."""
 
-from layerseq.testing.gradients import check_gradients
-from layerseq.testing.strategies import sequentials
+from layerseq.testing.checks import check_gradients, check_layer
+from layerseq.testing.models import sequentials
+from layerseq.testing.values import inputs
 
-__all__ = ["check_gradients", "sequentials"]
+__all__ = ["check_gradients", "check_layer", "inputs", "sequentials"]

@@ -1,169 +1,254 @@
-"""`check_gradients`: reverse mode and forward mode against finite differences, layer by layer."""
+"""Reverse mode and forward mode against finite differences, for one layer, in float64 on the CPU."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from layerseq import paths
-from layerseq.arrays import Leaf, PyTree, is_inexact
-from layerseq.containers.tree import Place, tree
-from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Observation, observe
-from layerseq.upstream.traces import is_tracer
+from layerseq.arrays import Array
+from layerseq.testing import precision
+from layerseq.testing.sites import NEEDS_VALUES, Site
+from layerseq.testing.vectors import Point, Pure, VectorFunction, as_vector, cpu, pullback_of
 
 _POINTS = 3
 _JITTER = 1e-3
-_STEPS = (1e-6, 1e-4, 1e-3, 1e-2)  # The large ones serve layers that round to float32 inside.
+_STEPS = (1e-6, 1e-4, 1e-3, 1e-2)  # The large ones serve layers that round to float32 in a callback.
 _TOLERANCE = 1e-6
 _MOST_UNCERTAINTY = 5e-3
 _ROUNDING = 1e-14
+_LEAST_SLOPE = 1e-12  # Below this, a slope is the rounding error of terms that cancel.
+_TOLERANCE_AT_THE_INPUT = 1e-3
+_TRIALS_OF_LINEARITY = 8
 
 
-def check_gradients(model: nnx.Module, x: PyTree, **kwargs: Any) -> None:
-    """Raises an `AssertionError` that names the first layer whose derivatives are wrong.
+class NoDerivativeError(Exception):
+    """JAX could not take a derivative. Its cause says why."""
 
-    >>> testing.check_gradients(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0), dropout=0.5), jnp.ones((3, 2)))
 
-    Each layer of a float64 copy is checked near the input that `model(x, **kwargs)` gives it, with its random
-    masks held fixed. A layer with only a `custom_vjp` rule is checked in reverse mode alone. A gradient that
-    is wrong on purpose, as behind `stop_gradient`, fails too.
+class _Derivatives(NamedTuple):
+    """A function of float64 arrays, with its two modes."""
 
-    Args:
-        model: A callable NNX module. It is left as it was.
-        x: Its input.
-        **kwargs: Keywords for the call.
+    value: VectorFunction
+    reverse: Callable[[Point, Array], list[jax.Array]]
+    forward: Callable[[Point, Point], jax.Array] | None  # None where there is only a rule for reverse mode
+
+
+def fault_of(site: Site, order: int, checked: Collection[int] = ()) -> str | None:
+    """What is wrong with the derivatives of this order, or None.
+
+    The parameters with the ids in `checked` have passed in a layer further in, and are taken together.
     """
-    with jax.enable_x64(True):
-        graph = Graph((model, (x,), kwargs))
-        leaves = [_widened(leaf) for leaf in graph.leaves]
-        pristine, watched = (graph.copy(leaves) for _ in range(2))
-        for node in [node for _, node in paths.walk((pristine, watched))]:
-            if isinstance(node, nnx.Module) and vars(node).get("dtype") is not None:
-                vars(node)["dtype"] = _widened(jnp.zeros((), vars(node)["dtype"])).dtype
-        calls: dict[paths.Parts, Observation] = {}
-        observe(lambda call: calls.update({call.parts: calls.get(call.parts, call)}), *watched)
-        places = {place.parts: place for place in tree(pristine[0]).everything()}
-        random, checked = np.random.default_rng(0), False
-        for parts, call in calls.items():  # Innermost first, so that the blame falls on the cause.
-            if not any(map(is_tracer, jax.tree.leaves((call.args, call.kwargs, call.output)))):
-                checked |= _check_layer(places[parts], call, calls, random)
-    if not checked and len(calls) > 1:
-        raise AssertionError("there is nothing to check: no layer maps floats or parameters to floats.")
+    with _on_cpu_in_float64():
+        function = Pure(site, np.float64)
+        derivatives = _derivatives(site, function, order)
+        origin = [np.asarray(value) for value in function.origin]
+        names = list(function.names)
+        first_parameter = len(names) - len(function.parameters)
+        for position, variable in enumerate(function.parameters.values(), first_parameter):
+            if id(variable) in checked:
+                names[position] = "its layers' parameters"
+        random = np.random.default_rng(0)
+        kind = "derivative" if order == 1 else "second derivative"
+        for name in dict.fromkeys(names):
+            chosen = [other == name for other in names]
+            fault = _fault_nearby(derivatives, origin, chosen, random)
+            if fault:
+                return f"has a wrong {kind} by {name}: {fault}. {_CAUSES[order]}"
+            if order == 1:
+                fault = _fault_at(derivatives, origin, chosen, random)
+            if fault:
+                return f"is smooth at this input, but has a wrong {kind} by {name}: {fault}. {_AT_INPUT}"
+    return None
 
 
-def _widened(leaf: Leaf) -> Any:
-    return jnp.asarray(leaf, complex if jnp.iscomplexobj(leaf) else float) if is_inexact(leaf) else leaf
+_CAUSES = {
+    1: "The likely cause is a custom rule, or a stop_gradient",
+    2: "The likely cause is a custom rule that uses a stop_gradient, or a value that JAX cannot follow",
+}
+_AT_INPUT = "The likely cause is a `where`, `abs` or `maximum` that changes its branch exactly here"
 
 
-def _check_layer(
-    place: Place, call: Observation, calls: dict[paths.Parts, Observation], random: np.random.Generator
-) -> bool:
-    """Checks the derivatives by the inputs and by the layer's own parameters; False if there are none."""
-    graph = Graph((place.layer, call.args, call.kwargs))
-    starts = dict(zip(map(id, graph.nodes), graph.starts, strict=False))
-    done = {
-        id(node)
-        for child in place.children
-        if child.parts in calls and not any(map(is_tracer, jax.tree.leaves(calls[child.parts].output)))
-        for _, node in paths.walk(child.layer)
-    }
-    parameters = {
-        starts[id(node)]: (
-            f"its parameter '{paths.join(parts)}'" if id(node) not in done else "its layers' parameters"
-        )
-        for parts, node in paths.walk(place.layer)
-        if isinstance(node, nnx.Param) and is_inexact(node.get_raw_value())
-    }
-    inputs = {index: "its input" for index in range(graph.starts[0]) if is_inexact(graph.leaves[index])}
-    subjects = inputs | parameters
-    if not subjects or not any(map(is_inexact, jax.tree.leaves(call.output))):
-        return False
-
-    def function(values: Sequence[Leaf]) -> jax.Array:
-        replaced = dict(zip(subjects, values, strict=True))
-        layer, args, kwargs = graph.copy([replaced.get(i, v) for i, v in enumerate(graph.leaves)])
-        floats = [jnp.ravel(leaf) for leaf in jax.tree.leaves(layer(*args, **kwargs)) if is_inexact(leaf)]
-        halves = [half for v in floats for half in ((v.real, v.imag) if jnp.iscomplexobj(v) else (v,))]
-        return jnp.concatenate([half.astype(float) for half in halves])
-
-    origin = [np.asarray(_widened(graph.leaves[index])) for index in subjects]
-    if not np.isfinite(function(origin)).all() and all(np.isfinite(value).all() for value in origin):
-        _blame(place, "gives an output that is not finite, so it has no derivative here")
-    pending: dict[str, str] = dict.fromkeys(subjects.values(), "")
-    for attempt in range(_POINTS):
-        # Away from the exact kinks of relu and the like; upwards at last, to stay in the domain of a root.
-        noise = [_noise(value, random) for value in origin]
-        point = [
-            v + _JITTER * (n if attempt < _POINTS - 1 else np.abs(n))
-            for v, n in zip(origin, noise, strict=True)
-        ]
-        output, pullback = jax.vjp(function, point)
-        weights = random.normal(size=output.shape)
-        (gradient,) = pullback(weights)
-        for subject in list(pending):
-            direction = [
-                _noise(v, random) * (s == subject) for v, s in zip(point, subjects.values(), strict=True)
-            ]
-            if fault := _compare(function, point, direction, weights, gradient):
-                pending[subject] = fault
-            else:
-                del pending[subject]
-        if not pending:
-            return True
-    subject, fault = next(iter(pending.items()))
-    _blame(place, f"has a wrong derivative by {subject}: {fault}")
-    return True
+@contextlib.contextmanager
+def _on_cpu_in_float64() -> Iterator[None]:
+    """A TPU has no float64, and most GPUs are slow in it."""
+    with (
+        jax.default_device(cpu()),
+        jax.enable_x64(True),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
-def _blame(place: Place, problem: str) -> None:
-    name = paths.name_of(place.layer)
-    who = f"layer '{paths.join(place.parts)}' ({name})" if place.parts else f"the model ({name})"
-    raise AssertionError(f"{who} {problem}.")
+def _derivatives(site: Site, function: Pure, order: int) -> _Derivatives:
+    try:
+        try:
+            return _modes(function, order, is_traced=True)
+        except NEEDS_VALUES:
+            return _modes(function, order, is_traced=False)
+    except Exception:  # Its code may insist on float32, as a scan does whose first carry has that dtype.
+        pass
+    try:
+        with jax.enable_x64(False):
+            narrow = Pure(site, np.float32)
+        return _modes(narrow, order, is_traced=True)
+    except Exception as error:
+        raise NoDerivativeError from error
+
+
+def _modes(pure: Pure, order: int, is_traced: bool) -> _Derivatives:
+    """The function to check is the layer at the first order, and a gradient of it at the second."""
+    origin = pure.origin
+
+    def prepared(function: Callable[..., Any], *arguments: object) -> Callable[..., Any]:
+        if is_traced:
+            return precision.traced(function, arguments, widens=True)
+        function(*arguments)  # So that it fails now, if it does.
+        return function
+
+    def finite_part(point: Point) -> jax.Array:
+        output = pure(point)
+        return jnp.where(jnp.isinf(output), 0, output)  # A layer may mask with -inf.
+
+    def gradient(point: Point) -> jax.Array:
+        def weighted(point: Point) -> jax.Array:
+            output = finite_part(point)
+            return output @ np.random.default_rng(1).normal(size=output.shape).astype(output.dtype)
+
+        return as_vector(jax.grad(weighted)(list(point)))
+
+    def push(point: Point, direction: Point) -> jax.Array:
+        return jax.jvp(function, (list(point),), (list(direction),))[1]
+
+    function = finite_part if order == 1 else gradient
+    value = prepared(function, origin)
+    wide = [precision.with_floats(array, np.float64) for array in origin]
+    weights = np.zeros(value(wide).shape, jnp.finfo(origin[0].dtype).dtype)
+    reverse = prepared(pullback_of(function), origin, weights)
+    try:
+        forward = prepared(push, origin, origin)
+        forward(wide, wide)  # JAX refuses a custom_vjp only when the operation runs.
+    except (TypeError, NotImplementedError):  # Reverse mode has worked, so this is a rule for it alone.
+        return _Derivatives(value, reverse, None)
+    return _Derivatives(value, reverse, forward)
 
 
 def _noise(value: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    real = random.normal(size=value.shape)
-    return np.asarray(real + 1j * random.normal(size=value.shape) if np.iscomplexobj(value) else real)
+    noise = random.normal(size=value.shape)
+    if np.iscomplexobj(value):
+        return np.asarray(noise + 1j * random.normal(size=value.shape))
+    return np.asarray(noise)
 
 
-def _compare(
-    function: Callable[..., Any],
-    point: list[np.ndarray],
-    direction: list[np.ndarray],
-    weights: np.ndarray,
-    gradient: list[jax.Array],
+def _direction(point: Point, chosen: list[bool], random: np.random.Generator) -> list[np.ndarray]:
+    pairs = zip(point, chosen, strict=True)
+    return [np.asarray(_noise(np.asarray(value), random) * is_chosen) for value, is_chosen in pairs]
+
+
+def _moved(point: Point, direction: Point, step: float) -> list[np.ndarray]:
+    return [np.asarray(value + step * change) for value, change in zip(point, direction, strict=True)]
+
+
+def _jittered(origin: list[np.ndarray], is_upwards: bool, random: np.random.Generator) -> list[np.ndarray]:
+    """A point off the exact kinks of relu and the like. Upwards, it stays in the domain of a root."""
+    changes = []
+    for value in origin:
+        noise = _noise(value, random)
+        size = np.where(np.isfinite(value), np.maximum(1, np.abs(value)), 0)
+        changes.append(size * (np.abs(noise) if is_upwards else noise))
+    return _moved(origin, changes, _JITTER)
+
+
+class _Slope(NamedTuple):
+    """A central difference, and how far it can be trusted."""
+
+    vector: np.ndarray
+    uncertainty: float  # how much it changes with twice the step
+    rounding: float
+
+    @property
+    def size(self) -> float:
+        return float(np.linalg.norm(self.vector))
+
+
+def _slope(function: VectorFunction, point: Point, direction: Point, step: float) -> _Slope:
+    def value(step: float) -> np.ndarray:
+        return np.asarray(function(_moved(point, direction, step)))
+
+    above = value(step / 2)
+    fine = (above - value(-step / 2)) / step
+    coarse = (value(step) - value(-step)) / (2 * step)
+    rounding = 2 * _ROUNDING * float(np.linalg.norm(above)) / step + _LEAST_SLOPE
+    return _Slope(fine, float(np.linalg.norm(fine - coarse)), rounding)
+
+
+class _Claim:
+    """What the two modes give along one direction."""
+
+    def __init__(
+        self, derivatives: _Derivatives, point: Point, direction: Point, random: np.random.Generator
+    ):
+        self._weights = random.normal(size=derivatives.value(point).shape)
+        pairs = zip(derivatives.reverse(point, self._weights), direction, strict=True)
+        self._reverse = sum(float(np.sum(np.asarray(gradient) * change).real) for gradient, change in pairs)
+        self._forward = None
+        if derivatives.forward is not None:
+            self._forward = np.asarray(derivatives.forward(point, direction))
+
+    def against(self, slope: _Slope, allowed: float) -> str | None:
+        """How it differs from a slope by more than `allowed`, or None."""
+        expected = float(self._weights @ slope.vector)
+        truth = f"but finite differences give {expected:.6g}"
+        if not abs(self._reverse - expected) <= allowed:
+            return f"reverse mode gives {self._reverse:.6g}, {truth}"
+        if self._forward is not None and not np.linalg.norm(self._forward - slope.vector) <= allowed:
+            return f"forward mode gives {self._weights @ self._forward:.6g}, {truth}"
+        return None
+
+
+def _fault_nearby(
+    derivatives: _Derivatives, origin: list[np.ndarray], chosen: list[bool], random: np.random.Generator
 ) -> str | None:
-    """What is wrong with the derivative along `direction`, or None if some step size confirms it."""
-    reverse = sum(float(np.sum(np.asarray(g) * d).real) for g, d in zip(gradient, direction, strict=True))
-    try:
-        forward = np.asarray(jax.jvp(function, (point,), (direction,))[1])
-    except (TypeError, NotImplementedError):  # Reverse mode has worked, so this is a rule for it alone.
-        forward = None
-
-    def slope(step: float) -> tuple[np.ndarray, float]:
-        a, b = (
-            np.asarray(function([p + h * d for p, d in zip(point, direction, strict=True)]))
-            for h in (step, -step)
-        )
-        return (a - b) / (2 * step), _ROUNDING * float(np.linalg.norm(a)) / step
-
+    """None if some step confirms the derivative at some point. Any one of them may straddle a kink."""
     faults = []
-    for step in _STEPS:
-        with np.errstate(all="ignore"):
-            (coarse, _), (fine, rounding) = slope(step), slope(step / 2)
-            scale, uncertainty = np.linalg.norm(fine), np.linalg.norm(fine - coarse)
-            allowed = _TOLERANCE * scale + 4 * min(uncertainty, _MOST_UNCERTAINTY * scale) + rounding
-            expected = float(weights @ fine)
-            if not abs(reverse - expected) <= allowed:
-                faults.append(f"reverse mode gives {reverse:.6g}, but finite differences give {expected:.6g}")
-            elif forward is not None and not np.linalg.norm(forward - fine) <= allowed:
-                faults.append(
-                    f"forward mode gives {weights @ forward:.6g}, but finite differences give {expected:.6g}"
-                )
-            else:
+    for attempt in range(_POINTS):
+        point = _jittered(origin, attempt == _POINTS - 1, random)
+        direction = _direction(point, chosen, random)
+        claim = _Claim(derivatives, point, direction, random)
+        for step in _STEPS:
+            slope = _slope(derivatives.value, point, direction, step)
+            uncertainty = min(slope.uncertainty, _MOST_UNCERTAINTY * slope.size)
+            fault = claim.against(slope, _TOLERANCE * slope.size + 4 * uncertainty + slope.rounding)
+            if fault is None:
                 return None
+            faults.append(fault)
     return faults[0]
+
+
+def _fault_at(
+    derivatives: _Derivatives, origin: list[np.ndarray], chosen: list[bool], random: np.random.Generator
+) -> str | None:
+    """None unless the layer is seen to be smooth at the point itself, with another slope than it claims."""
+    function, step = derivatives.value, _STEPS[0]
+    direction = _direction(origin, chosen, random)
+    slope = _slope(function, origin, direction, step)
+    above, at, below = (np.asarray(function(_moved(origin, direction, h))) for h in (step, 0, -step))
+    kink = float(np.linalg.norm(above - 2 * at + below)) / step
+    allowed = _TOLERANCE_AT_THE_INPUT * slope.size + 10 * (kink + slope.uncertainty + slope.rounding)
+    is_measured = slope.size > 0 and kink + slope.uncertainty <= _TOLERANCE_AT_THE_INPUT * slope.size
+    if not is_measured:
+        return None
+    fault = _Claim(derivatives, origin, direction, random).against(slope, allowed)
+    if fault is None:
+        return None
+    # A median of ties has no kink along any line, and yet no derivative: its slopes do not add up.
+    for _ in range(_TRIALS_OF_LINEARITY):
+        other = _direction(origin, chosen, random)
+        alone, both = (
+            _slope(function, origin, way, step).vector for way in (other, _moved(direction, other, 1))
+        )
+        if not np.linalg.norm(both - alone - slope.vector) <= allowed:
+            return None
+    return fault

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from flax import nnx
 
 from layerseq import paths
-from layerseq.containers.modes import set_view
+from layerseq.containers.modes import set_eval
 from layerseq.optim.averages import averages
 from layerseq.optim.optimizer import Optimizer
 
@@ -32,10 +32,7 @@ def evaluating(model: nnx.Module) -> Iterator[None]:
     before = [dict(vars(module)) for module in modules]
     values = [variable.get_raw_value() for variable in variables]
 
-    if isinstance(model, nnx.Module):
-        model.eval()
-    for module in reversed(modules):  # As in `nnx.view`, a module has the last word on its layers.
-        set_view(module, evaluating=True)
+    set_eval(model)
 
     # A layer may keep its mode in any attribute, or in a Variable.
     modes = [_replaced(old, vars(module)) for module, old in zip(modules, before, strict=True)]

@@ -1,0 +1,175 @@
+"""`check_gradients` and `check_layer`: which layer is to blame, and under which law."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.addressing.layers import layers
+from layerseq.arrays import describe
+from layerseq.containers.selection import Where
+from layerseq.errors import BadTypeError, BadValueError, UsageError
+from layerseq.paths import Keywords, Layer
+from layerseq.testing import finite, gradients, laws, transformed
+from layerseq.testing.laws import DoesNotApplyError
+from layerseq.testing.sites import Site, floats_in, innermost_first
+from layerseq.testing.vectors import Pure
+from layerseq.upstream.traces import is_tracing
+
+
+def check_gradients(fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = (), **kwargs: Any) -> None:
+    """Raises an `AssertionError` that names the innermost layer whose derivatives are wrong or not finite.
+
+    >>> testing.check_gradients(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0), dropout=0.5), jnp.ones((3, 2)))
+    >>> testing.check_gradients(jnp.arctan2, jnp.ones(3), jnp.arange(3.0), order=2)
+
+    The gradients must be finite at the very input. Then each layer is compared with finite differences, by
+    each of its parameters and float arrays, with its random masks held fixed. That runs in float64 on the
+    CPU. A layer with only a `custom_vjp` rule is checked in reverse mode alone.
+
+    Args:
+        fn: A function, or a callable NNX module. It is left as it was.
+        *inputs: Its arguments, which may be any pytrees and modules. Integers are held fixed.
+        order: 1, or 2 to check the second derivatives too.
+        skip: Layers whose gradient is wrong on purpose, as for `ls.layers`. They count as constants.
+        **kwargs: Keywords for the call.
+    """
+    if order not in (1, 2):
+        raise BadValueError(f"order must be 1 or 2, got {order!r}.")
+    root = _root(fn, inputs, kwargs)
+    skipped = []
+    if not isinstance(skip, list | tuple) or skip:
+        if not isinstance(fn, nnx.Module):
+            raise BadTypeError("skip names the layers of a module, but a function has none.")
+        skipped = list(layers(fn, skip))
+    sites = list(innermost_first(root, skipped))
+    fault = _blamed(finite.fault_of, sites)
+    for each_order in range(1, order + 1):
+        try:
+            fault = fault or _wrong_derivative(each_order, sites, may_lack=False)
+        except DoesNotApplyError:
+            is_empty = isinstance(fn, paths.Container) and not paths.layers_of(fn)
+            if not is_empty:
+                fault = "there is nothing to check: no layer maps floats or parameters to floats"
+    if fault:
+        raise AssertionError(f"{fault}.")
+
+
+def check_layer(layer: Layer, /, *inputs: Any, skip: str | Iterable[str] = (), **kwargs: Any) -> list[str]:
+    """Raises an `AssertionError` that names the first law that is broken, and the innermost layer to blame.
+
+    >>> testing.check_layer(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jnp.ones((4, 2)), skip="second_order")
+    ['finite', 'eval', 'batch', 'gradients', 'used', 'dtype', 'jit', 'remat', 'save']
+
+    | law | what holds |
+    |---|---|
+    | finite | the output and the gradients are finite at the very input |
+    | eval | in eval mode, two calls agree and no state changes |
+    | batch | in eval mode, an example's output does not depend on the others |
+    | gradients, second_order | the derivatives equal finite differences, as in `check_gradients` |
+    | used | every parameter that is not frozen gets a gradient |
+    | dtype | with bfloat16 weights and input, no output is wider |
+    | jit, stack, remat | compiled, scanned and recomputed, it equals the plain call, state included |
+    | save | it comes back from a file with the same output |
+
+    Args:
+        layer: Any callable NNX module, or a function. It is left as it was.
+        *inputs: Its arguments. The first has the examples along its first axis.
+        skip: The names of laws to leave out.
+        **kwargs: Keywords for the call.
+
+    Returns:
+        The laws that ran. One that cannot apply is left out, as "stack" is where the shape changes.
+    """
+    skipped = [skip] if isinstance(skip, str) else list(skip)
+    for name in skipped:
+        if name not in _LAWS:
+            raise BadValueError(f"there is no law {name!r}. The laws are {', '.join(_LAWS)}.")
+    sites = list(innermost_first(_root(layer, inputs, kwargs)))
+    ran = []
+    for name, law in _LAWS.items():
+        if name in skipped:
+            continue
+        try:
+            fault = law(sites)
+        except DoesNotApplyError:
+            continue
+        if fault:
+            raise AssertionError(f"the law '{name}' fails: {fault}. If this is meant, pass skip=['{name}'].")
+        ran.append(name)
+    return ran
+
+
+def _root(layer: Layer, inputs: tuple[Any, ...], kwargs: Keywords) -> Site:
+    if not callable(layer) or isinstance(layer, type):
+        raise BadTypeError(f"the layer must be a function or a callable NNX module, got {describe(layer)}.")
+    if is_tracing():
+        raise UsageError("the checks need values. Call them outside jit and other transforms.")
+    args = tuple(jnp.asarray(value) if isinstance(value, float) else value for value in inputs)
+    site = Site((), layer, args, kwargs)
+    # JAX narrows NumPy's float64 at the first operation, and the laws compare dtypes.
+    floats = {
+        name: jnp.asarray(leaf) for name, leaf in site.float_inputs().items() if isinstance(leaf, np.ndarray)
+    }
+    site = site.with_inputs(floats)
+    site.output()  # An error of the plain call is no broken law.
+    return site
+
+
+def _blamed(fault_of: Callable[[Site], str | None], sites: Sequence[Site]) -> str | None:
+    """If the whole breaks a law, the innermost layer that does. A part may break one for the whole's sake."""
+    *inner, root = sites
+    fault = fault_of(root)
+    if fault is None:
+        return None
+    for site in inner:
+        try:
+            inner_fault = fault_of(site)
+        except DoesNotApplyError:
+            continue
+        if inner_fault:
+            return f"{site.name} {inner_fault}"
+    return f"{root.name} {fault}"
+
+
+def _wrong_derivative(order: int, sites: Sequence[Site], may_lack: bool) -> str | None:
+    """Every layer is checked by itself, since a small error would drown in the whole."""
+    checked: set[int] = set()
+    has_run = False
+    for site in sites:
+        if not (Pure(site).origin and floats_in(site.output())):
+            continue
+        try:
+            fault = gradients.fault_of(site, order, checked)
+        except gradients.NoDerivativeError as error:
+            if may_lack:
+                raise DoesNotApplyError from None
+            assert isinstance(error.__cause__, Exception)
+            fault = f"has no derivative of order {order}: {finite.summary_of(error.__cause__)}"
+        if fault:
+            return f"{site.name} {fault}"
+        checked.update(map(id, site.variables().values()))
+        has_run = True
+    if not has_run:
+        raise DoesNotApplyError
+    return None
+
+
+# In the order in which they run. A layer that draws in eval mode would confuse the later ones.
+_LAWS: dict[str, Callable[[Sequence[Site]], str | None]] = {
+    "finite": functools.partial(_blamed, finite.fault_of),
+    "eval": functools.partial(_blamed, laws.in_eval),
+    "batch": functools.partial(_blamed, laws.batch),
+    "gradients": functools.partial(_wrong_derivative, 1, may_lack=False),
+    "second_order": functools.partial(_wrong_derivative, 2, may_lack=True),
+    "used": functools.partial(_blamed, laws.used),
+    "dtype": functools.partial(_blamed, laws.dtype),
+    "jit": functools.partial(_blamed, transformed.jit),
+    "stack": functools.partial(_blamed, transformed.stack),
+    "remat": functools.partial(_blamed, transformed.remat),
+    "save": functools.partial(_blamed, laws.save),
+}

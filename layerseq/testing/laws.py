@@ -1,0 +1,214 @@
+"""The laws that need only plain calls. Each gives what is wrong with a layer, or None."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.arrays import PyTree, describe, is_inexact
+from layerseq.autodiff.closures import require_paths
+from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.transforms import grad
+from layerseq.checkpoint import api
+from layerseq.checkpoint.encode import Description
+from layerseq.containers.modes import MODE_FLAGS, set_eval
+from layerseq.errors import LayerseqError, StructureError
+from layerseq.testing import precision
+from layerseq.testing.comparison import difference, first_difference
+from layerseq.testing.finite import summary_of
+from layerseq.testing.sites import Site, floats_in, is_float_array
+from layerseq.testing.vectors import as_vector, set_dtypes
+
+# The usual keywords for the mode, with their values in eval mode.
+_EVAL_KEYWORDS = dict.fromkeys(MODE_FLAGS, True) | dict.fromkeys(("train", "training", "is_training"), False)
+
+
+class DoesNotApplyError(Exception):
+    """The law says nothing about this call."""
+
+
+def used(site: Site) -> str | None:
+    """Every parameter that is not frozen gets a gradient."""
+    if not isinstance(site.layer, nnx.Module):
+        raise DoesNotApplyError
+    try:
+        require_paths(site.layer, nnx.Param, "never train")
+    except StructureError as error:
+        return f"has weights that it does not own: {str(error).rstrip('.')}"
+    found = Parameters(site.layer, nnx.Param)
+    trained = [path for path, frozen in zip(found.structure.paths, found.frozen(), strict=True) if not frozen]
+    if not trained:
+        raise DoesNotApplyError
+    gradient = grad(lambda layer: as_vector(site._replace(layer=layer).call()).sum())
+    unused = site.undone(lambda site: gradient(site.layer).unused)
+    forgotten = [path for path in trained if path in unused]
+    if not forgotten:
+        return None
+    return (
+        f"gives no gradient to its parameter '{forgotten[0]}'. The likely cause is that the call forgets "
+        "it, or drops its result"
+    )
+
+
+def _in_eval_mode(site: Site) -> Site:
+    """Puts the site's own layer in eval mode."""
+    if isinstance(site.layer, nnx.Module):
+        set_eval(site.layer)
+    flags = {name: value for name, value in _EVAL_KEYWORDS.items() if type(site.kwargs.get(name)) is bool}
+    return site._replace(kwargs=site.kwargs | flags)
+
+
+def _lasting_state(site: Site) -> dict[str, PyTree]:
+    """What a layer remembers. What it sows is a result, and a random stream shows in the output."""
+    state = {
+        f"'{path}'": variable.get_raw_value()
+        for path, variable in site.variables().items()
+        if not isinstance(variable, nnx.Intermediate | nnx.RngState)
+    }
+    for parts, node in paths.walk(site.layer):
+        if isinstance(node, nnx.Module):
+            numbers = {name: value for name, value in vars(node).items() if _is_number(value)}
+            state.update({f"'{paths.join((*parts, name))}'": value for name, value in numbers.items()})
+    return state
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.ndarray | jax.Array)
+
+
+def in_eval(site: Site) -> str | None:
+    """In eval mode, two calls agree and no state changes."""
+
+    def check(site: Site) -> str | None:
+        site = _in_eval_mode(site)
+        before = _lasting_state(site)
+        first, second = site.call(), site.call()
+        moved = first_difference(_lasting_state(site), before, is_exact=True)
+        if moved:
+            return (
+                f"changes its state in eval mode: {moved}. The likely cause is an update that does not look "
+                "at `use_running_average`"
+            )
+        varies = difference(second, first)
+        if varies:
+            return (
+                f"gives another output at a second call in eval mode: it {varies}. The likely cause is a "
+                "random draw that does not look at `deterministic`"
+            )
+        return None
+
+    return site.undone(check)
+
+
+def batch(site: Site) -> str | None:
+    """In eval mode, an example's output does not depend on the others. The first input has the examples."""
+    first = site._replace(args=site.args[:1], kwargs={}).inputs()
+    names = list(site.inputs())[: len(first)]
+    arrays = {name: leaf for name, leaf in zip(names, first.values(), strict=True) if np.ndim(leaf) >= 2}
+    count = min(map(len, arrays.values()), default=0)
+    if count < 2:
+        raise DoesNotApplyError
+
+    def rows_of(inputs: dict[str, Any], example: int) -> list[jax.Array]:
+        output = site.with_inputs(inputs).undone(lambda site: _in_eval_mode(site).call())
+        return [leaf[example] for leaf in jax.tree.leaves(output) if np.shape(leaf)[:1] == (count,)]
+
+    for example in (0, count - 1):
+        expected = rows_of({}, example)
+        if not expected:
+            raise DoesNotApplyError
+        others = {
+            name: _with_other_examples(array, example)
+            for name, array in arrays.items()
+            if len(array) == count
+        }
+        changed = difference(rows_of(others, example), expected)
+        if changed:
+            return (
+                f"mixes examples: when the others change, the output of example {example} {changed}. The "
+                "likely cause is a mean, a softmax or a reshape over the wrong axis"
+            )
+    return None
+
+
+def _with_other_examples(array: Any, kept: int) -> jax.Array:
+    """Each other example becomes a shrunk copy of the kept one, which stays in the domain of most layers."""
+    array = jnp.asarray(array)
+    others = jnp.broadcast_to(array[kept], array.shape)
+    if is_inexact(array):
+        others = others * np.random.default_rng(0).uniform(0.25, 0.75, array.shape).astype(array.dtype)
+    return others.at[kept].set(array[kept])
+
+
+def _narrowed(value: Any) -> Any:
+    is_real = is_float_array(value) and not jnp.iscomplexobj(value)
+    return precision.with_floats(value, jnp.bfloat16) if is_real else value
+
+
+def dtype(site: Site) -> str | None:
+    """With bfloat16 weights and input, nothing is promoted to a wider output."""
+    # Flax keeps running statistics in float32, whatever `param_dtype` is.
+    variables = [
+        variable
+        for variable in site.variables().values()
+        if is_float_array(variable.get_raw_value()) and not isinstance(variable, nnx.BatchStat)
+    ]
+    if not (variables or site.float_inputs()):
+        raise DoesNotApplyError
+
+    def call(site: Site) -> PyTree:
+        for variable in variables:
+            variable.set_raw_value(_narrowed(variable.get_raw_value()))
+        set_dtypes([node for _, node in paths.walk(site.layer)], jnp.bfloat16)
+        return site.with_inputs({name: _narrowed(leaf) for name, leaf in site.float_inputs().items()}).call()
+
+    cause = (
+        "The likely cause is a NumPy number, a running statistic, or an array made without the input's dtype"
+    )
+    try:
+        output = site.undone(call)
+    except NotImplementedError:  # LAPACK, for one, has no bfloat16.
+        raise DoesNotApplyError from None
+    except Exception as error:
+        return f"fails in bfloat16: {summary_of(error)}. {cause}"
+    for leaf in floats_in(output):
+        if not jnp.iscomplexobj(leaf) and leaf.dtype.itemsize > 2 and not jax.typeof(leaf).weak_type:
+            return f"gives {describe(leaf)} for bfloat16 weights and input. {cause}"
+    return None
+
+
+def save(site: Site) -> str | None:
+    """It comes back from a file with the same output."""
+    if not isinstance(site.layer, nnx.Module):
+        raise DoesNotApplyError
+    try:
+        loaded = _round_trip(site.copy().layer)
+    except LayerseqError as error:
+        return f"does not come back from a file: {summary_of(error)}"
+    cause = "The likely cause is state that is kept outside its attributes"
+    try:
+        changed = difference(site._replace(layer=loaded).output(), site.output())
+    except Exception as error:
+        return f"fails once it is loaded from a file: {summary_of(error)}. {cause}"
+    if changed:
+        return f"gives another output once it is loaded from a file: it {changed}. {cause}"
+    return None
+
+
+def _round_trip(layer: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "layer.safetensors")
+        needs_into = api.write(path, layer)
+        if not needs_into:
+            return api.load(
+                path, allow=[item for name, item in Description(layer).named.items() if ":" in name]
+            )
+        for _, node in paths.walk(layer):
+            if isinstance(node, nnx.Variable) and is_float_array(node.get_raw_value()):
+                node.set_raw_value(jnp.zeros_like(node.get_raw_value()))
+        return api.load(path, into=layer)

@@ -1,0 +1,103 @@
+"""A layer's call as a pure function, from its float inputs and parameters to one real vector."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from layerseq import paths
+from layerseq.arrays import Array, PyTree, is_inexact
+from layerseq.graph.difference import place_of
+from layerseq.graph.loan import Loan
+from layerseq.testing import precision
+from layerseq.testing.sites import Site, floats_in
+
+Point = Sequence[Array]  # an array for each input and parameter
+VectorFunction = Callable[[Point], jax.Array]
+
+
+def cpu() -> jax.Device:
+    """The device for float64."""
+    return jax.local_devices(backend="cpu")[0]
+
+
+def as_vector(tree: PyTree) -> jax.Array:
+    """All floats of a tree in a row. A complex number counts as two."""
+    parts = [jnp.zeros(0, jnp.float32)]
+    for leaf in floats_in(tree):
+        parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
+    return jnp.concatenate([part.ravel() for part in parts])
+
+
+class Pure:
+    """The call at a site. Random layers draw the same numbers each time.
+
+    Given `real`, it computes in that dtype on the CPU, as far as the layer lets it.
+    """
+
+    def __init__(self, site: Site, real: DTypeLike | None = None):
+        self._site = site
+        self._real = real
+        self._graph = graph = site.graph()
+        inputs = site.float_inputs()
+        self._inputs = list(inputs)
+        path_of = {id(variable): f"'{path}'" for path, variable in site.variables().items()}
+        self.parameters = {
+            index: variable
+            for index, variable in graph.variables.items()
+            if isinstance(variable, nnx.Param) and is_inexact(graph.leaves[index])
+        }
+        places = [
+            path_of.get(id(variable)) or place_of(graph, graph.owners[index])
+            for index, variable in self.parameters.items()
+        ]
+        # The words for each array of a point, and the point of the call itself.
+        self.names = [*inputs, *(f"its parameter {place}" for place in places)]
+        values = [*inputs.values(), *(graph.leaves[index] for index in self.parameters)]
+        self.origin = [jnp.asarray(self._converted(value)) for value in values]
+        self._leaves = list(map(self._converted, graph.leaves))
+        arrays = {name: leaf for name, leaf in site.inputs().items() if isinstance(leaf, jax.Array)}
+        self._arrays = {name: self._converted(leaf) for name, leaf in arrays.items()}
+
+    def _converted(self, leaf: Any) -> Any:
+        if self._real is None or not hasattr(leaf, "shape"):
+            return leaf
+        if isinstance(leaf, jax.Array):
+            leaf = jax.device_put(leaf, cpu())
+        return precision.with_floats(leaf, self._real)
+
+    def __call__(self, point: Point) -> jax.Array:
+        count = len(self._inputs)
+        leaves = list(self._leaves)
+        for index, value in zip(self.parameters, point[count:], strict=True):
+            leaves[index] = value
+        site = self._site.with_inputs(self._arrays | dict(zip(self._inputs, point, strict=False)))
+        with Loan(self._graph, leaves):
+            if self._real is not None:
+                set_dtypes(self._graph.nodes, self._real)
+            return as_vector(site.call())
+
+
+def set_dtypes(nodes: Sequence[paths.Node], real: DTypeLike) -> None:
+    """Makes modules compute in `real` where they have one of Flax's two attributes for that."""
+    for node in nodes:
+        if not isinstance(node, nnx.Module):
+            continue
+        for name in ("dtype", "param_dtype"):
+            dtype = vars(node).get(name)
+            if isinstance(dtype, type | np.dtype) and jnp.issubdtype(dtype, jnp.inexact):
+                vars(node)[name] = precision.like(dtype, real)
+
+
+def pullback_of(function: VectorFunction) -> Callable[[Point, Array], list[jax.Array]]:
+    """The function from a point and weights to the gradient of the weighted output."""
+
+    def gradient(point: Point, weights: Array) -> list[jax.Array]:
+        output, pullback = jax.vjp(function, list(point))
+        return pullback(jnp.asarray(weights, output.dtype))[0]
+
+    return gradient

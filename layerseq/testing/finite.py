@@ -36,6 +36,8 @@ def fault_of(site: Site) -> str | None:
         with contextlib.suppress(*NEEDS_VALUES):
             gradient = precision.traced(gradient, (function.origin, weights), widens=False)
         arrays = gradient(function.origin, weights)
+    except NEEDS_VALUES as error:
+        return f"has no gradient: {summary_of(error)}. The likely cause is NumPy in place of jax.numpy"
     except Exception as error:
         return f"cannot be differentiated in reverse mode: {summary_of(error)}"
     for name, array in zip(function.names, arrays, strict=True):

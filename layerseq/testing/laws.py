@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import PyTree, describe, is_inexact
+from layerseq.arrays import PyTree, describe, is_array_type, is_inexact
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import grad
@@ -18,6 +18,7 @@ from layerseq.checkpoint import api
 from layerseq.checkpoint.encode import Description
 from layerseq.containers.modes import MODE_FLAGS, set_eval
 from layerseq.errors import LayerseqError, StructureError
+from layerseq.graph.loan import Loan
 from layerseq.testing import precision
 from layerseq.testing.comparison import difference, first_difference
 from layerseq.testing.finite import summary_of
@@ -34,31 +35,41 @@ class DoesNotApplyError(Exception):
 
 def used(site: Site) -> str | None:
     """Every parameter that is not frozen gets a gradient."""
-    if not isinstance(site.layer, nnx.Module):
-        raise DoesNotApplyError
+    modules = [leaf for leaf in (site.layer, *site.inputs().values()) if isinstance(leaf, nnx.Module)]
     try:
-        require_paths(site.layer, nnx.Param, "never train")
+        for module in modules:
+            require_paths(module, nnx.Param, "never train")
     except StructureError as error:
         return f"has weights that it does not own: {str(error).rstrip('.')}"
-    found = Parameters(site.layer, nnx.Param)
-    trained = [path for path, frozen in zip(found.structure.paths, found.frozen(), strict=True) if not frozen]
-    if not trained:
+    trained = [_trained_in(module) for module in modules]
+    if not any(trained):
         raise DoesNotApplyError
-    gradient = grad(lambda layer: as_vector(site._replace(layer=layer).call()).sum())
-    unused = site.undone(lambda site: gradient(site.layer).unused)
-    forgotten = [path for path in trained if path in unused]
-    if not forgotten:
-        return None
-    return (
-        f"gives no gradient to its parameter '{forgotten[0]}'. The likely cause is that the call forgets "
-        "it, or drops its result"
-    )
+    # The site is an argument too, so it has the very copy that is differentiated.
+    gradient = grad(lambda module, site: as_vector(site.call()).sum())
+    for module, names in zip(modules, trained, strict=True):
+        with Loan(site.graph()):
+            unused = gradient(module, site).unused
+        forgotten = [path for path in names if path in unused]
+        if forgotten:
+            return (
+                f"gives no gradient to its parameter '{forgotten[0]}'. The likely cause is that the call "
+                "forgets it, or drops its result"
+            )
+    return None
+
+
+def _trained_in(module: nnx.Module) -> list[str]:
+    found = Parameters(module, nnx.Param)
+    return [path for path, frozen in zip(found.structure.paths, found.frozen(), strict=True) if not frozen]
 
 
 def _in_eval_mode(site: Site) -> Site:
-    """Puts the site's own layer in eval mode."""
-    if isinstance(site.layer, nnx.Module):
-        set_eval(site.layer)
+    """Puts every module that the call can reach in eval mode."""
+    done: set[int] = set()
+    for node in site.graph().nodes:
+        if isinstance(node, nnx.Module) and id(node) not in done:
+            set_eval(node)
+            done |= paths.ids_under(node)
     flags = {name: value for name, value in _EVAL_KEYWORDS.items() if type(site.kwargs.get(name)) is bool}
     return site._replace(kwargs=site.kwargs | flags)
 
@@ -106,13 +117,9 @@ def in_eval(site: Site) -> str | None:
 
 
 def batch(site: Site) -> str | None:
-    """In eval mode, an example's output does not depend on the others. The first input has the examples."""
-    first = site._replace(args=site.args[:1], kwargs={}).inputs()
-    names = list(site.inputs())[: len(first)]
-    arrays = {name: leaf for name, leaf in zip(names, first.values(), strict=True) if np.ndim(leaf) >= 2}
-    count = min(map(len, arrays.values()), default=0)
-    if count < 2:
-        raise DoesNotApplyError
+    """In eval mode, an example's output does not depend on the others."""
+    arrays = _with_examples(site)
+    count = len(next(iter(arrays.values())))
 
     def rows_of(inputs: dict[str, Any], example: int) -> list[jax.Array]:
         output = site.with_inputs(inputs).undone(lambda site: _in_eval_mode(site).call())
@@ -122,11 +129,7 @@ def batch(site: Site) -> str | None:
         expected = rows_of({}, example)
         if not expected:
             raise DoesNotApplyError
-        others = {
-            name: _with_other_examples(array, example)
-            for name, array in arrays.items()
-            if len(array) == count
-        }
+        others = {name: _with_other_examples(array, example) for name, array in arrays.items()}
         changed = difference(rows_of(others, example), expected)
         if changed:
             return (
@@ -134,6 +137,18 @@ def batch(site: Site) -> str | None:
                 "likely cause is a mean, a softmax or a reshape over the wrong axis"
             )
     return None
+
+
+def _with_examples(site: Site) -> dict[str, Any]:
+    """The inputs whose first axis is that of the examples, as the first array among them tells."""
+    arrays = {name: leaf for name, leaf in site.inputs().items() if is_array_type(type(leaf))}
+    shape = np.shape(next(iter(arrays.values()), 0))
+    if len(shape) < 2 or shape[0] < 2:
+        raise DoesNotApplyError
+    if shape[0] in shape[1:]:  # Another input may be a mask or a table that all examples share.
+        first = next(iter(arrays))
+        return {first: arrays[first]}
+    return {name: leaf for name, leaf in arrays.items() if np.shape(leaf)[:1] == shape[:1]}
 
 
 def _with_other_examples(array: Any, kept: int) -> jax.Array:
@@ -164,11 +179,11 @@ def dtype(site: Site) -> str | None:
     def call(site: Site) -> PyTree:
         for variable in variables:
             variable.set_raw_value(_narrowed(variable.get_raw_value()))
-        set_dtypes([node for _, node in paths.walk(site.layer)], jnp.bfloat16)
+        set_dtypes(site.graph().nodes, jnp.bfloat16)
         return site.with_inputs({name: _narrowed(leaf) for name, leaf in site.float_inputs().items()}).call()
 
     cause = (
-        "The likely cause is a NumPy number, a running statistic, or an array made without the input's dtype"
+        "The likely cause is a NumPy number, a statistic, an FFT, or an array made without the input's dtype"
     )
     try:
         output = site.undone(call)

@@ -184,3 +184,27 @@ def test_bad_arguments_are_refused():
         testing.check_layer(nnx.Linear, X)
     with pytest.raises(TypeError, match="dot_general"):
         testing.check_layer(linear(nnx.Rngs(0)), jnp.ones((2, 5)))
+
+
+@pytest.mark.parametrize(
+    ("law", "cls"),
+    [("used", faulty.ForgetsBias), ("eval", faulty.MovesInEval), ("batch", faulty.FAULTS["batch"][0])],
+)
+def test_a_layer_that_is_passed_to_a_function_is_checked_too(law, cls):
+    with pytest.raises(AssertionError, match=f"the law '{law}' fails"):
+        testing.check_layer(lambda layer, x: layer(x), cls(nnx.Rngs(0)), X, skip=only(law))
+
+
+def test_eval_mode_reaches_the_modules_of_a_function():
+    rngs, laws = nnx.Rngs(0), ["eval", "batch"]
+    model = ls.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    for call in [(lambda model, x: model(x), model, X), (lambda x: model(x), X), (model.__call__, X)]:
+        assert testing.check_layer(*call, skip=only(*laws)) == laws
+    assert not model[1].deterministic
+
+
+def test_examples_that_are_mixed_through_a_mask_are_caught():
+    mask = jnp.arange(12).reshape(3, 4) % 3 > 0
+    testing.check_layer(lambda x, mask: x * mask, X + 1, mask=mask, skip=only("batch"))
+    with pytest.raises(AssertionError, match="mixes examples"):
+        testing.check_layer(lambda x, mask: x * mask[0], X + 1, mask=mask, skip=only("batch"))

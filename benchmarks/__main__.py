@@ -7,7 +7,7 @@ import multiprocessing
 import statistics
 from pathlib import Path
 
-PARTS = ["whole", "training", "first", "reach", "batched", "memory", "depth", "files", "units"]
+PARTS = ["whole", "training", "watch", "first", "reach", "batched", "memory", "depth", "files", "units"]
 
 
 def in_new_process(function, *arguments):

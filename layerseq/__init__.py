@@ -38,8 +38,10 @@ from layerseq.runtime.hold import hold
 from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
 from layerseq.training.inference import evaluate, predict
+from layerseq.training.mean import Mean
 from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
+from layerseq.training.stats import layer_stats
 
 # These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.
 _LAZY = ("flows", "testing")
@@ -80,6 +82,7 @@ __all__ = [  # noqa: RUF022 (The API reference has this order.)
     "evaluate",
     "predict",
     "History",
+    "Mean",
     "EarlyStopping",
     "Optimizer",
     "jit",
@@ -109,6 +112,7 @@ __all__ = [  # noqa: RUF022 (The API reference has this order.)
     # Looking inside
     "summary",
     "explain",
+    "layer_stats",
     "first_nonfinite",
     # Errors
     "LayerseqError",

@@ -30,7 +30,7 @@ ORDER = [
         "rolling",
         "runtime",
     ),
-    *("containers", "autodiff", "optim", "checkpoint", "training", "addressing"),
+    *("containers", "autodiff", "probes", "optim", "checkpoint", "training", "addressing"),
 ]
 LEAVES = ["flows", "inspection", "resizing", "testing"]
 PACKAGES = [ls, ls.flows, ls.testing]
@@ -53,8 +53,6 @@ def test_imports_point_down():
     for path in sources():
         part = path.relative_to(ROOT / "layerseq").parts[0].removesuffix(".py")
         allowed = {part, *(ORDER if part in LEAVES else ORDER[: ORDER.index(part)])}
-        if part == "testing":  # It watches layers as `summary` does.
-            allowed.add("inspection")
         own = [name for name in imports_of(path) if name.startswith(("layerseq", "."))]
         upward += [(path.name, name) for name in own if name.split(".")[1] not in allowed]
     assert not upward

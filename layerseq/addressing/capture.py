@@ -9,12 +9,12 @@ import jax
 from flax import nnx
 
 from layerseq.addressing.layers import layers
-from layerseq.addressing.taps import Hook, Tapped
 from layerseq.arrays import describe
 from layerseq.containers.selection import Where, select
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.keys import Identity, Private
-from layerseq.paths import name_of, walk
+from layerseq.paths import Keywords, name_of, walk
+from layerseq.probes.taps import Hook, Tapped
 from layerseq.upstream.traces import is_tracer, trace_id
 
 Patch = Callable[[Any], Any]
@@ -124,10 +124,11 @@ def _hook(
     patches: list[Patch],
     seen: _Outputs | None,
     visits: _Visits,
-    call: Callable[[], Any],
-    *_: Any,
+    call: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Keywords,
 ) -> Any:
-    output = call()
+    output = call(*args, **kwargs)
     for patch in patches:
         output = patch(output)
     visits.called.add(path)

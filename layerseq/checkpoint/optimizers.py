@@ -17,7 +17,7 @@ from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
-from layerseq.optim import clock, fields, following, initial, scales, young
+from layerseq.optim import accumulate, clock, fields, following, initial, scales, young
 from layerseq.optim.fields import Link
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Signature
@@ -212,9 +212,11 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True):
             if (young.SLOT, path) in entries:
                 shapes[young.SLOT, path] = shape
+        if (accumulate.WEIGHT, None) not in entries:
+            shapes.pop((accumulate.WEIGHT, None), None)
         _require_same_shapes(entries, shapes)
         _require_same_steps(record, optimizer.tx)
-    pieces = _decoded(entries, decode)
+    pieces = accumulate.with_weight(_decoded(entries, decode))
     updates = jnp.int32(operator.index(record["updates"]))
     offset, epoch_length = map(operator.index, record["bookmark"])
     edited = Edited(grown=bool(record["grown"]), reordered=record["reordered"] is True)

@@ -1,5 +1,6 @@
 """The short repr of a container."""
 
+import numpy as np
 from flax import nnx
 
 from layerseq import paths
@@ -45,4 +46,20 @@ def brief(layer: Layer, nested: bool = False) -> str:
         return f"{name}({_inline([brief(item, nested=True) for item in inner])})"
     if isinstance(layer, nnx.Linear):
         return f"{name}({layer.in_features} -> {layer.out_features})"
+    if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
+        return f"{name}({layer.in_features} -> {layer.out_features}, {_window_of(layer)})"
+    if isinstance(layer, nnx.Embed):
+        return f"{name}({layer.num_embeddings} -> {layer.features})"
+    if isinstance(layer, nnx.MultiHeadAttention):
+        return f"{name}({layer.in_features} -> {layer.out_features}, {layer.num_heads} heads)"
+    if isinstance(layer, nnx.Dropout):
+        return f"{name}({layer.rate})"
     return name
+
+
+def _window_of(layer: nnx.Conv | nnx.ConvTranspose) -> str:
+    size = "x".join(map(str, np.atleast_1d(layer.kernel_size)))
+    strides = np.atleast_1d(layer.strides or 1)
+    if (strides == 1).all():
+        return size
+    return f"{size}, stride {'x'.join(map(str, strides))}"

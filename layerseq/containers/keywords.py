@@ -12,6 +12,7 @@ from flax import linen, nnx
 from layerseq.errors import BadTypeError
 from layerseq.packages import package_of
 from layerseq.paths import Layer, name_of
+from layerseq.upstream.flax import InitSignature
 
 # Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.
 _NORMS = (
@@ -69,6 +70,8 @@ def union(parts: Iterable[Accepted]) -> Accepted:
 
 class Router(nnx.Module):
     """A layer that hands keywords on to the layers in it."""
+
+    __signature__ = InitSignature()
 
     def _receivers(self) -> list[Any]:
         raise NotImplementedError

@@ -8,6 +8,7 @@ from flax import nnx
 
 from layerseq.arrays import PyTree, describe
 from layerseq.errors import BadTypeError, BadValueError
+from layerseq.upstream.flax import InitSignature
 
 
 def flatten(x: PyTree) -> jax.Array:
@@ -43,6 +44,8 @@ class DropPath(nnx.Dropout):
     Raises:
         BadValueError: If the rate is out of range.
     """
+
+    __signature__ = InitSignature()
 
     def __init__(self, rate: float, *, rngs: nnx.Rngs):
         if not 0 <= rate < 1:

@@ -12,9 +12,9 @@ from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, describe
 from layerseq.containers.tree import Place, tree
 from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packs.runs import FEWEST_REPEATS, Run, find_runs
+from layerseq.probes.observe import Mark, observe
 from layerseq.rolling import scope
 from layerseq.rolling.flow import Seeds
 from layerseq.rolling.planner import Found, Planner

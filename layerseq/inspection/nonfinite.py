@@ -2,23 +2,22 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, PyTree, is_inexact
-from layerseq.errors import UsageError
-from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Observation, observe
-from layerseq.upstream.traces import is_tracer, is_tracing
+from layerseq.arrays import PyTree
+from layerseq.errors import BadTypeError, UsageError
+from layerseq.paths import Keywords
+from layerseq.probes import nonfinite
+from layerseq.upstream.traces import is_tracing
 
 
 def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> str | None:
-    """The path of the first layer whose output has NaN or inf, or None. It runs a copy of the model.
+    """The path of the first layer whose output, or else whose gradient, has NaN or inf. Nothing changes.
 
     >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.ones(2))
+    '1'
+    >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.zeros(2))  # in the gradient
     '1'
 
     Args:
@@ -35,18 +34,20 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
     """
     if is_tracing():
         raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
-    found: list[paths.Parts] = []
+    if not isinstance(model, nnx.Module) or not callable(model):
+        raise BadTypeError(f"the model must be a callable NNX module, got {type(model).__name__}.")
+    arguments = (x, *inputs), kwargs
+    found = nonfinite.in_forward_pass(_call, model, arguments)
+    if found is None:
+        try:
+            found = nonfinite.in_backward_pass(_call, model, arguments, nnx.Param, by_inputs=True)
+        except Exception:  # The call has worked, so the model has no backward pass, as one with NumPy in it.
+            return None
+    if found is None:
+        return None
+    return paths.join(found.place.parts) if found.place else ""
 
-    def check(call: Observation) -> None:
-        if not found and not all(map(_is_finite, jax.tree.leaves(call.output))):
-            found.append(call.parts)
 
-    observe(check, *Graph((model, (x, *inputs), kwargs)).copy())
-    return paths.join(found[0]) if found else None
-
-
-def _is_finite(leaf: Leaf) -> bool:
-    """Inside a layer's own jit or scan there are no values; that layer answers for what is in it."""
-    if is_tracer(leaf) or not is_inexact(leaf):
-        return True
-    return bool((jnp if isinstance(leaf, jax.Array) else np).isfinite(leaf).all())
+def _call(model: Any, arguments: tuple[tuple[Any, ...], Keywords]) -> PyTree:
+    args, kwargs = arguments
+    return model(*args, **kwargs)

@@ -17,9 +17,9 @@ from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.containers.modes import is_evaluating
 from layerseq.containers.tree import Place, tree
 from layerseq.graph.graph import Graph
-from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packs.runs import find_runs
+from layerseq.probes.observe import Observation, observe
 
 _FEWEST_FOLDED = 3
 

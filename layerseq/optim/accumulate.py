@@ -15,7 +15,8 @@ from layerseq.runtime.holding import current_value
 _SUM = "accumulate/sum"  # the sum of a parameter's gradients since the last update
 _USED = "accumulate/used"  # whether any of them was used
 _CALLS = "accumulate/calls"  # how many tangents there were
-SLOTS = (_SUM, _USED, _CALLS)
+WEIGHT = "accumulate/weight"  # the sum of their weights. It is also the key of one weight among the extras.
+SLOTS = (_SUM, _USED, _CALLS, WEIGHT)
 
 
 class Gathered(NamedTuple):
@@ -29,6 +30,7 @@ class Gathered(NamedTuple):
 def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
     """The empty accumulator for these parameters."""
     pieces: dict[PieceKey, jax.Array] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
+    pieces[WEIGHT, None] = jnp.zeros((), jnp.float32)
     unused = jnp.zeros((), bool)
     for path, value in values.items():
         dtype = jnp.promote_types(value.dtype, jnp.float32)  # A sum in 16 bits would lose small terms.
@@ -37,25 +39,42 @@ def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
     return pieces
 
 
+def with_weight(pieces: dict[PieceKey, jax.Array]) -> dict[PieceKey, jax.Array]:
+    """Loaded state with a sum of weights. In a file that has none, each tangent weighed 1."""
+    calls = pieces.get((_CALLS, None))
+    if not isinstance(calls, jax.Array):
+        return pieces
+    return {(WEIGHT, None): calls.astype(jnp.float32)} | pieces
+
+
 def waiting(store: Store) -> int:
     """How many tangents have been gathered and not yet applied."""
     return int(current_value(store.variable(_CALLS)).addressable_data(0))
 
 
 def gather(
-    groups: Sequence[GroupArrays], frozen: Sequence[Mask], state: Mapping[Bucket, jax.Array], every: int
+    groups: Sequence[GroupArrays],
+    frozen: Sequence[Mask],
+    state: Mapping[Bucket, jax.Array],
+    every: int,
+    weight: jax.Array | None,
 ) -> Gathered:
-    """Adds the groups' gradients to the accumulator in `state`."""
+    """Adds the groups' gradients to the accumulator in `state`. Without a `weight`, they weigh 1."""
     calls_bucket = Bucket(_CALLS, (None,))
     calls = state[calls_bucket] + 1
     due = calls == every
-    new = {calls_bucket: jnp.where(due, 0, calls)}
+    weight_bucket = Bucket(WEIGHT, (None,))
+    weights = state[weight_bucket] + (1 if weight is None else weight.astype(jnp.float32))
+    new = {calls_bucket: jnp.where(due, 0, calls), weight_bucket: jnp.where(due, 0, weights)}
+    divisor = jnp.where(weights == 0, 1, weights)
     means = []
     for group, is_frozen in zip(groups, frozen, strict=True):
         sum_bucket = Bucket(_SUM, group.paths)
         total = state[sum_bucket]
-        added = total + group.gradient.astype(total.dtype)
-        total = where_active(group.active, added, total, group.stacked)
+        gradient = group.gradient.astype(total.dtype)
+        if weight is not None:
+            gradient = gradient * weight.astype(total.dtype)
+        total = where_active(group.active, total + gradient, total, group.stacked)
 
         # A mask is a vector, but the stored flag of a lone parameter is a scalar.
         used_bucket = Bucket(_USED, group.paths)
@@ -64,7 +83,7 @@ def gather(
 
         new[sum_bucket] = jnp.where(due, 0, total)
         new[used_bucket] = used & ~due
-        mean = (total / every).astype(group.gradient.dtype)
+        mean = (total / divisor).astype(group.gradient.dtype)
         active = used.reshape(-1) & jnp.logical_not(is_frozen)
         means.append(group._replace(gradient=mean, active=active))
     return Gathered(means, due, new)

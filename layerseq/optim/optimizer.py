@@ -36,6 +36,7 @@ from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.settings import Counters, Edited, Options, Signature
 from layerseq.readonly import ReadOnly
 from layerseq.runtime.following import Action
+from layerseq.upstream.flax import InitSignature
 from layerseq.upstream.traces import is_tracing
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -71,6 +72,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
     """
 
     __slots__ = ()  # Flax would find those of the base, and refuse them.
+    __signature__ = InitSignature()
 
     def __init__(
         self,

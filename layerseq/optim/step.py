@@ -65,9 +65,11 @@ def step(
         _for_optax(settings, paths, own, old) for paths, own in zip(settings.groups, inputs, strict=True)
     ]
 
+    extra = dict(extra)
+    weight = extra.pop(accumulate.WEIGHT, None)
     if settings.options.accumulate > 1:
         frozen = [own.frozen for own in inputs]
-        gathered = accumulate.gather(groups, frozen, old, settings.options.accumulate)
+        gathered = accumulate.gather(groups, frozen, old, settings.options.accumulate, weight)
         groups = gathered.groups
         values, new = _update_if_due(settings, tx, extra, gathered, old)
     else:

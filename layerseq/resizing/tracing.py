@@ -9,12 +9,12 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.taps import Tapped
 from layerseq.arrays import Leaf, PyTree
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.keys import Private
 from layerseq.paths import Keywords
+from layerseq.probes.taps import Tapped
 from layerseq.resizing.places import visits
 from layerseq.resizing.steps import LayerMark, Shape, Steps
 from layerseq.upstream.traces import fresh_caches
@@ -109,11 +109,11 @@ class Example:
         return self._call(model, *inputs, **kwargs)
 
     def _run_marked(self, log: _Log, /, *inputs: Any, **kwargs: Any) -> PyTree:
-        def hook(path: str, call: Callable[[], Any], args: tuple[Any, ...], _: Keywords) -> PyTree:
+        def hook(path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
             log.called[path] = getattr(next(iter(args), None), "shape", ())
             try:
                 with jax.named_scope(LayerMark(path)):
-                    return call()
+                    return call(*args, **kwargs)
             except Exception:
                 log.failed.append(path)
                 raise

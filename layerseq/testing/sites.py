@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.taps import Tapped
 from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.containers.tree import tree
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
-from layerseq.inspection.observe import Observation, observe
 from layerseq.paths import Keywords, Layer
+from layerseq.probes.observe import Observation, observe
+from layerseq.probes.taps import Tapped
 from layerseq.upstream.traces import is_tracer
 
 Result = TypeVar("Result")
@@ -114,8 +114,8 @@ def floats_in(tree: PyTree) -> list[jax.Array]:
     return [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
 
 
-def _constant(seen: PyTree, call: Callable[[], PyTree], *_: object) -> PyTree:
-    output = call()
+def _constant(seen: PyTree, call: Layer, args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
+    output = call(*args, **kwargs)
     if not _has_shapes_of(seen, output):
         seen = jax.tree.map(jnp.ones_like, output)
 

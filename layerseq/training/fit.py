@@ -26,6 +26,7 @@ from layerseq.training.trainer.member import Member, seed_of
 from layerseq.training.trainer.model_arrays import ModelArrays
 from layerseq.training.trainer.placement import AcrossMembers, placement_for
 from layerseq.training.trainer.steps import Loss
+from layerseq.training.trainer.watching import Watch
 
 
 def fit(
@@ -42,6 +43,7 @@ def fit(
     seed: int = 0,
     validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
+    watch: Watch | None = None,
     checkpoint: FilePath | None = None,
     resume: Literal["same", "anyway", "never"] = "same",
     allow_eval: bool = False,
@@ -67,9 +69,9 @@ def fit(
 
     Args:
         model: Any NNX module.
-        loss_fn: A function of `(model, *batch)` that returns a scalar, or a scalar and a dict of metrics. If
-            it has keyword-only parameters `key` or `step` without defaults, it gets a new random key, and the
-            optimizer's count of steps.
+        loss_fn: A function of `(model, *batch)` that returns a scalar or an `ls.Mean`, alone or with a dict
+            of metrics. If it has keyword-only parameters `key` or `step` without defaults, it gets a new
+            random key, and the optimizer's count of steps.
         data: A tuple or a dict of arrays, or any other iterable of batches.
         optimizer: An `ls.Optimizer`, or an Optax transformation for a fresh one.
         epochs: How many passes over the data; 1 by default.
@@ -81,7 +83,10 @@ def fit(
         seed: Decides that order, and the `key`.
         validation: Data to compute the loss on, in eval mode, and with the averaged weights if there are any.
         callbacks: Functions of `(epoch, model, history)`, with the epoch from 0, or with `every` the number
-            of steps done. They may edit the model. Returning True stops the run.
+            of steps done. They may edit the model, and call `history.log`. Returning True stops
+            the run.
+        watch: A function of `(model, tangent, update)` that gives a dict of metrics, as `ls.layer_stats`
+            does. It runs in each compiled step, sees the model before the step, and changes nothing.
         checkpoint: A file to save to, and to resume from if it exists. The run's length is then its total.
         resume: With "same", a file of other data, loss, optimizer settings, first weights or frozen layers is
             an error. "anyway" goes on from the file's state all the same, and "never" starts afresh.
@@ -121,7 +126,7 @@ def fit(
     )
     placement = placement_for(mesh, shard)
     require_choice("nonfinite", nonfinite, "raise", "skip")
-    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack)
+    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, watch)
     run = Run(schedule, [ModelArrays(member, placement, holds=True)], nonfinite == "skip", is_ensemble=False)
     run.train()
     return run.logs[member].history()
@@ -142,6 +147,7 @@ def fit_ensemble(
     seed: int = 0,
     validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
+    watch: Watch | None = None,
     checkpoint: FilePath | None = None,
     resume: Literal["same", "anyway", "never"] = "same",
     allow_eval: bool = False,
@@ -206,7 +212,7 @@ def fit_ensemble(
         )
     require_choice("nonfinite", nonfinite, "raise", "skip")
     members = [
-        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack)
+        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack, watch)
         for number, (model, optimizer) in enumerate(pairs)
     ]
     arrays: list[MemberArrays]
@@ -228,10 +234,16 @@ def fit_ensemble(
     return histories
 
 
-def _member(model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, pack: Pack) -> Member:
+def _member(
+    model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, pack: Pack, watch: Watch | None
+) -> Member:
     require_pack(pack)
     if not callable(loss_fn):
         raise BadTypeError(f"loss_fn must be a function of (model, *batch), got {type(loss_fn).__name__}.")
+    if not (watch is None or callable(watch)):
+        raise BadTypeError(
+            f"watch must be a function of (model, tangent, update), got {type(watch).__name__}."
+        )
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if isinstance(optimizer, Optimizer):
@@ -239,7 +251,7 @@ def _member(model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, 
         catch_up(optimizer)
     else:
         optimizer = Optimizer(model, optimizer)
-    return Member(model, optimizer, loss_fn, seed, pack)
+    return Member(model, optimizer, loss_fn, seed, pack, watch)
 
 
 def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """How Flax stores modules and Variables, and ties each to the trace that may change it."""
 
+import inspect
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -92,3 +93,13 @@ class SeesFlattening:
     def _pytree__flatten_with_paths(self) -> Any:
         self._before_flattening()
         return super()._pytree__flatten_with_paths()  # type: ignore[misc]
+
+
+class InitSignature:
+    """A class's `__signature__`: that of `__init__`, which the `__call__` of Flax's metaclass hides."""
+
+    def __get__(self, instance: object, owner: Any) -> inspect.Signature:
+        if instance is not None:  # That of a layer is its call's.
+            raise AttributeError("__signature__")
+        signature = inspect.signature(owner.__init__)
+        return signature.replace(parameters=list(signature.parameters.values())[1:])

@@ -40,7 +40,15 @@ class Callbacks:
                 assert validated is not None
                 stopper._ledger.offers[id(model)] = Offer(validated, may_lack)
             in_order: list[Callback] = [*self.others, *self.listed_stoppers]
-            results = [callback(count, model, log.history()) for callback in in_order]
+            results = []
+            for callback in in_order:
+                history = log.history(is_writable=False)
+                try:
+                    with log.following_edits():
+                        results.append(callback(count, model, history))
+                        log.take_logged(history)
+                finally:
+                    history._is_closed = True
         finally:
             for stopper in self.stoppers:
                 stopper._ledger.offers.clear()

@@ -1,34 +1,94 @@
 """What `fit` returns."""
 
-import math
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from jax.typing import ArrayLike
 
-from layerseq.errors import DivergenceError, UsageError
+from layerseq.arrays import describe
+from layerseq.errors import BadTypeError, BadValueError, DivergenceError, UsageError
+from layerseq.training.run import plots
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-_WINDOWS = 100  # of a long curve
-_FEWEST_IN_WINDOW = 4
 
 
 class History(dict[str, np.ndarray]):
-    """A dict of NumPy arrays: `"loss"` and each metric per step, and `"val_..."` per validation.
+    """A read-only dict of NumPy arrays: `"loss"` and each metric per step, and `"val_..."` per validation.
 
     Attributes:
         skipped: The positions, from 0, of the batches that `nonfinite="skip"` left out. They have no entries.
         validated: For each validation, how many steps came before it.
+        logged: For each name that was given to `log`, how many steps came before each value.
         error: None, or the `DivergenceError` that stopped this member of an ensemble.
     """
 
-    skipped: Sequence[int] = ()
-    validated: Sequence[int] = ()
     error: DivergenceError | None = None
+    _is_closed = False  # whether it is a callback's, which has returned
+
+    def __init__(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        skipped: Sequence[int] = (),
+        validated: Sequence[int] = (),
+        logged: Mapping[str, Sequence[int]] | None = None,
+    ):
+        super().__init__(arrays)
+        self.skipped = list(skipped)
+        self.validated = list(validated)
+        self.logged = {name: list(steps) for name, steps in (logged or {}).items()}
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BadTypeError(
+            "the history is read-only. Call history.log(name, value) to add a value, or make a dict of it."
+        )
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, (dict(self), self.skipped, self.validated, self.logged), {"error": self.error}
+
+    def log(self, name: str, value: ArrayLike) -> None:
+        """Adds a value at the present step. In a callback it is saved, and `EarlyStopping` may monitor it.
+
+        >>> def callback(epoch, model, history):
+        ...     history.log("val_auc", 0.5 + epoch / 4)
+        >>> model, x = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), jnp.ones((4, 1))
+        >>> loss_fn = lambda model, x: model(x).sum()
+        >>> ls.fit(model, loss_fn, (x,), optax.sgd(0.1), epochs=2, callbacks=[callback])["val_auc"]
+        array([0.5 , 0.75])
+
+        Args:
+            name: Any name that the loss and `watch` do not use.
+            value: A number or an array. A second one at the same step replaces the first.
+
+        Raises:
+            BadValueError: If the name is taken, or the value has another shape than the earlier ones.
+            UsageError: If the callback that got this history has returned.
+        """
+        if self._is_closed:
+            raise UsageError(
+                "this history belongs to a callback that has returned, so the value would be lost."
+            )
+        if not isinstance(name, str):
+            raise BadTypeError(f"a metric's name must be a string, got {describe(name)}.")
+        if name in self and name not in self.logged:
+            raise BadValueError(f"'{name}' is a metric of the run itself. Log your value under another name.")
+        row = np.array(value)[None]
+        if row.dtype.kind in "OSUMm":
+            raise BadTypeError(f"the metric '{name}' must be a number or an array, got {describe(value)}.")
+        earlier = self.get(name, row[:0])
+        if earlier.shape[1:] != row.shape[1:]:
+            raise BadValueError(f"'{name}' has had the shape {earlier.shape[1:]}, got {row.shape[1:]}.")
+        step = len(self["loss"])
+        steps = [before for before in self.logged.get(name, ()) if before != step]
+        values = np.concatenate([earlier[: len(steps)], row])
+        values.flags.writeable = self["loss"].flags.writeable
+        super().__setitem__(name, values)
+        self.logged[name] = [*steps, step]
 
     def records(self) -> list[dict[str, Any]]:
         """One dict for each step, as `pandas.DataFrame` takes them.
@@ -52,6 +112,8 @@ class History(dict[str, np.ndarray]):
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draws the loss and each metric that is one number, with their validation results.
 
+        The results of `ls.layer_stats` are drawn as layers against steps.
+
         Args:
             path: A file to save the picture to.
 
@@ -61,52 +123,20 @@ class History(dict[str, np.ndarray]):
         Raises:
             UsageError: If Matplotlib is not installed.
         """
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise UsageError("history.plot needs Matplotlib: pip install matplotlib.") from error
-        scalars = [name for name, values in self.items() if values.ndim == 1]
-        names = list(dict.fromkeys(name.removeprefix("val_") for name in scalars))
-        columns = min(3, len(names))
-        rows = math.ceil(len(names) / columns)
-        size = 4.5 * columns, 3.5 * rows
-        figure, panels = pyplot.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
-        for axes, name in zip(panels.flat, names, strict=False):
-            self._draw(axes, name)
-        for axes in panels.flat[len(names) :]:
-            axes.remove()
+        curves = {
+            name: plots.Curve(np.array(self._steps_of(name)), values.astype(float))
+            for name, values in self.items()
+            if values.ndim == 1
+        }
+        figure = plots.figure_of(curves)
         if path is not None:
             figure.savefig(path, dpi=120)
         return figure
 
     def _steps_of(self, name: str) -> Sequence[int]:
         """For each value of a metric, how many steps had been taken."""
+        if name in self.logged:
+            return self.logged[name]
         if name.startswith("val_"):
             return self.validated
         return range(1, len(self[name]) + 1)
-
-    def _draw(self, axes: "Axes", name: str) -> None:
-        if name in self:
-            _draw_curve(axes, np.array(self._steps_of(name)), self[name].astype(float))
-        if f"val_{name}" in self:
-            axes.plot(self.validated, self[f"val_{name}"], ".-", color="C1", label="validation")
-        shown = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
-        if name == "loss" and len(shown) and shown.min() > 0 and shown.max() > 20 * shown.min():
-            axes.set_yscale("log")
-        axes.set_xlabel("step")
-        axes.set_ylabel(name, parse_math=False)
-        axes.legend()
-
-
-def _draw_curve(axes: "Axes", steps: np.ndarray, values: np.ndarray) -> None:
-    is_finite = np.isfinite(values)
-    steps, values = steps[is_finite], values[is_finite]
-    window = len(values) // _WINDOWS
-    if window >= _FEWEST_IN_WINDOW:
-        axes.plot(steps, values, color="C0", alpha=0.2, linewidth=0.5)
-        steps, values = _window_means(steps, window), _window_means(values, window)
-    axes.plot(steps, values, color="C0", marker="." if len(values) == 1 else "", label="training")
-
-
-def _window_means(values: np.ndarray, window: int) -> np.ndarray:
-    return values[: len(values) // window * window].reshape(-1, window).mean(1)

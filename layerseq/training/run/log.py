@@ -1,13 +1,15 @@
 """`Log`: collects one member's history, and stops the member when it diverges."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from layerseq.errors import DivergenceError
+from layerseq.errors import BadValueError, DivergenceError
 from layerseq.training.run.history import History
+from layerseq.training.run.layer_names import LayerNames
 from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.steps import IDLE
+from layerseq.training.trainer.metrics import IDLE, by_name
 
 _MOST_SKIPS = 100
 
@@ -27,6 +29,8 @@ class Log:
         self.error: DivergenceError | None = None
         self._skips = skips
         self._pieces: dict[str, list[np.ndarray]] = {}
+        self.logged: dict[str, list[int]] = {}  # for what callbacks have logged, the steps before each value
+        self._layer_names = LayerNames(member.model)
 
     @property
     def position(self) -> int:
@@ -39,7 +43,11 @@ class Log:
         return next((float(piece[0]) for piece in self._pieces.get("loss", ()) if len(piece)), 0.0)
 
     def restore(
-        self, values: Mapping[str, np.ndarray], skipped: Sequence[int], validated: Sequence[int]
+        self,
+        values: Mapping[str, np.ndarray],
+        skipped: Sequence[int],
+        validated: Sequence[int],
+        logged: Mapping[str, Sequence[int]],
     ) -> None:
         """Goes on from a saved history."""
         self._pieces = {name: [array] for name, array in values.items()}
@@ -47,13 +55,14 @@ class Log:
         self.is_idle = False
         self.skipped = list(skipped)
         self.validated = list(validated)
+        self.logged = {name: list(map(int, steps)) for name, steps in logged.items()}
 
     def add_steps(self, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
         """Appends some steps' loss and metrics. Unless it `is_finite`, the last step was not applied."""
         self.is_idle &= IDLE in metrics
         self.last_loss = float(metrics["loss"][-1])
         count = len(metrics["loss"]) if is_finite else len(metrics["loss"]) - 1
-        applied = {name: values[:count].copy() for name, values in metrics.items() if name != IDLE}
+        applied = by_name({name: values[:count].copy() for name, values in metrics.items()})
         self._add(applied, self.steps, is_validation=False)
         self.steps += count
         if not is_finite:
@@ -72,7 +81,7 @@ class Log:
             cause += f", for the {_MOST_SKIPS}th time in a row"
         self.fail(
             f"training diverged at step {self.steps}: {cause}. The model and the optimizer are as they "
-            "were before it. Try a lower learning rate or gradient clipping, and check the data for NaN."
+            "were before it."
         )
 
     def end(self) -> None:
@@ -95,22 +104,45 @@ class Log:
         # A metric that only some batches report is NaN at the others, so that all stay aligned.
         count = len(next(iter(metrics.values())))
         for name, pieces in self._pieces.items():
-            if name not in metrics and name.startswith("val_") == is_validation:
+            if name not in metrics and name not in self.logged and name.startswith("val_") == is_validation:
                 pieces.append(_gap(count, like=pieces[0]))
         for name, values in metrics.items():
+            if name in self.logged:
+                raise BadValueError(
+                    f"'{name}' is a metric of the loss, and a callback has logged it. Rename one."
+                )
             if name not in self._pieces and rows_before:
                 self._pieces[name] = [_gap(rows_before, like=values)]
             self._pieces.setdefault(name, []).append(values)
 
-    def history(self) -> History:
+    def take_logged(self, history: History) -> None:
+        """Keeps what a callback has logged in its history."""
+        for name, steps in history.logged.items():
+            self.logged[name] = list(steps)
+            self._pieces[name] = [history[name]]
+
+    @contextlib.contextmanager
+    def following_edits(self) -> Iterator[None]:
+        """After the block, each layer's statistics are under the path that the layer has then."""
+        self._layer_names.note(self._pieces)
+        try:
+            yield
+        finally:
+            self._rename(self._layer_names.after_edits(self.steps))
+
+    def _rename(self, names: Mapping[str, str]) -> None:
+        others = {name: pieces for name, pieces in self._pieces.items() if name not in names}
+        self._pieces = others | {new: self._pieces[old] for old, new in names.items()}
+        self.logged = {names.get(name, name): steps for name, steps in self.logged.items()}
+
+    def history(self, is_writable: bool = True) -> History:
         """All that has been logged, in arrays that the caller may keep."""
-        history = History({"loss": np.zeros(0, np.float32)})
+        arrays = {"loss": np.zeros(0, np.float32)}
         for name, pieces in self._pieces.items():
             pieces[:] = [np.concatenate(pieces)]
-            history[name] = pieces[0].copy()
-        history.skipped = list(self.skipped)
-        history.validated = list(self.validated)
-        return history
+            arrays[name] = pieces[0].copy()
+            arrays[name].flags.writeable = is_writable
+        return History(arrays, self.skipped, self.validated, self.logged)
 
 
 def _gap(rows: int, like: np.ndarray) -> np.ndarray:

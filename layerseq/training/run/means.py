@@ -1,4 +1,4 @@
-"""The mean of each metric over batches, in which every example counts alike."""
+"""The mean of each metric over batches, in which every example counts alike, or as a `Mean` weighs it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from layerseq.errors import BadValueError
+from layerseq.training.trainer.metrics import by_name, weight_of
 
 
 class BatchWeights:
@@ -33,15 +34,19 @@ class Means:
     """Sums metrics in double precision."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, tuple[Any, int]] = {}
+        self._sums: dict[str, tuple[Any, float]] = {}
 
-    def add(self, metrics: Mapping[str, np.ndarray], weight: int) -> None:
-        """Adds batches of one weight. Each metric has a row for each."""
-        for name, values in metrics.items():
+    def add(self, metrics: Mapping[str, np.ndarray], examples: int) -> None:
+        """Adds batches that each have so many examples. Each metric has a row for each."""
+        for name, values in by_name(metrics).items():
             total, count = self._sums.get(name, (0, 0))
-            wide = values.sum(0, np.result_type(values.dtype, np.float64))
-            self._sums[name] = total + weight * wide, count + weight * len(values)
+            wide = values.astype(np.result_type(values.dtype, np.float64))
+            weights = weight_of(name, metrics)
+            if weights is None:
+                self._sums[name] = total + examples * wide.sum(0), count + examples * len(values)
+            else:
+                self._sums[name] = total + wide @ weights, count + weights.sum(dtype=np.float64)
 
     def result(self) -> dict[str, Any]:
-        """The mean of each metric, over the batches that gave it."""
-        return {name: total / count for name, (total, count) in self._sums.items()}
+        """The mean of each metric, over the batches that gave it. That of no weight at all is NaN."""
+        return {name: total / (count or np.nan) for name, (total, count) in self._sums.items()}

@@ -13,7 +13,8 @@ from layerseq.optim.fields import link_of
 from layerseq.training.data.chunks import Chunk, Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.steps import IDLE, train_step
+from layerseq.training.trainer.metrics import IDLE
+from layerseq.training.trainer.steps import train_step
 from layerseq.training.trainer.trainer import Trainer
 
 

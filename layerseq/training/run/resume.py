@@ -148,7 +148,9 @@ class Resumption:
         if validated is None:  # Unknown, so each validation is taken to have ended an epoch.
             steps_per_epoch = len(history["loss"]) // max(1, saved["epochs"])
             validated = np.arange(1, len(history.get("val_loss", ())) + 1) * steps_per_epoch
-        log.restore(history, list(map(int, saved["skipped"])), list(map(int, validated)))
+        log.restore(
+            history, list(map(int, saved["skipped"])), list(map(int, validated)), saved.get("logged", {})
+        )
         log.paused_at = int(saved["paused_at"])
         if saved["error"] and self._is_strict:
             log.fail(str(saved["error"]))

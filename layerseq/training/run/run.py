@@ -17,6 +17,7 @@ from layerseq.training.data.chunks import Chunk
 from layerseq.training.data.iterables import Batches
 from layerseq.training.run import position, preflight
 from layerseq.training.run.callbacks import Callbacks
+from layerseq.training.run.diagnosis import diagnosis
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
 from layerseq.training.run.means import BatchWeights, Means
@@ -29,7 +30,8 @@ from layerseq.training.run.stopping import require_monitored
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.evaluator import Evaluator
 from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.steps import IDLE, train_step, validation_step
+from layerseq.training.trainer.metrics import names_in
+from layerseq.training.trainer.steps import train_step, validation_step
 from layerseq.training.trainer.trainer import Trainer
 from layerseq.upstream.traces import is_on
 
@@ -89,10 +91,15 @@ class Run:
                 trainer.arrays.give_back()
         finally:
             self._release()
-        for log in self.logs.values():
+        for member, log in self.logs.items():
+            if log.error and member.diverged_on:
+                log.fail(f"{log.error} {diagnosis(member)}")
             if log.error and not self._is_ensemble:
                 raise log.error
-        self._finish()
+        with contextlib.ExitStack() as stack:  # The best model may have its layers at other paths.
+            for log in self.logs.values():
+                stack.enter_context(log.following_edits())
+            self._finish()
 
     # The beginning.
 
@@ -142,7 +149,7 @@ class Run:
             chunk = schedule.validation.peek()
             for trainer in self._trainers:
                 names = trainer.metric_names(validation_step, chunk)
-                self._validation_names.update(f"val_{name}" for name in names)
+                self._validation_names.update(f"val_{name}" for name in names_in(names))
 
     def _check_first(self, chunk: Chunk) -> None:
         """Refuses what the first batch shows to be wrong, before its step."""
@@ -151,10 +158,12 @@ class Run:
         source = self._schedule.train
         for trainer in self._trainers:
             preflight.require_use(trainer, source, chunk)
+        if self._callbacks.others:  # They may log what a stopper monitors.
+            return
         for stopper in self._callbacks.listed_stoppers:
             # The batches of an iterable may each have metrics of their own.
             if isinstance(source, Arrays) or stopper.monitor.startswith("val_"):
-                names = set(self._trainers[0].metric_names(train_step, chunk)) - {IDLE}
+                names = set(names_in(self._trainers[0].metric_names(train_step, chunk)))
                 require_monitored(stopper, names | self._validation_names)
 
     def _compile_ahead(self, first: Chunk) -> None:

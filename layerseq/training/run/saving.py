@@ -99,6 +99,8 @@ class RunFile:
             "stopped": log.has_ended,
             "error": log.error and str(log.error),
         }
+        if log.logged:
+            progress["logged"] = {name: np.array(steps, int) for name, steps in log.logged.items()}
         model = log.member.model
         return Record(progress, [each._ledger.standings.get(id(model), Standing()) for each in self.stoppers])
 

@@ -34,6 +34,7 @@ class Started(NamedTuple):
     state: LoopState
     failures: list[LayerseqError]  # It fills with the checks that fail in compiled code.
     began: float
+    start: int  # the chunk's batch that it begins with
 
 
 class Finished(NamedTuple):
@@ -45,6 +46,7 @@ class Finished(NamedTuple):
     finite: np.ndarray  # for each member
     failure: LayerseqError | None
     seconds: float
+    start: int
 
 
 class CompiledLoop:
@@ -53,7 +55,7 @@ class CompiledLoop:
     def __init__(self, arrays: MemberArrays, ready: Ready, chunk: Chunk, check: Check):
         self._arrays = arrays
         self._ready = ready
-        self._chunk = chunk
+        self.chunk = chunk
         program, changed = ready.trace.program, ready.trace.effects.changed
         step_bytes = (arrays.width or 1) * sum(map(bytes_of, program.jaxpr.out_avals[len(changed) :]))
         self.room = max(1, min(chunk.room, _MOST_LOG_BYTES // max(1, step_bytes)))
@@ -91,7 +93,7 @@ class CompiledLoop:
             yield
 
     def _arguments(self, start: int, steps: int) -> tuple[Any, ...]:
-        chunk, members = self._chunk, self._arrays.members
+        chunk, members = self.chunk, self._arrays.members
         fixed = dict(enumerate(self._ready.arrays))
         changing = [fixed.pop(number) for number in self._options.changed]
         seeds = self._per_member([member.seed for member in members], members[0].seed)
@@ -119,7 +121,7 @@ class CompiledLoop:
                 for _ in range(math.ceil(steps / (self._options.stride or steps))):
                     state = self._function(changing, progress, *rest)
                     changing, progress = state.arrays, state.progress
-            yield Started(state, failures, began)
+            yield Started(state, failures, began, start)
 
     def finish(self, started: Started) -> Finished:
         """Waits for a call."""
@@ -130,7 +132,8 @@ class CompiledLoop:
         failure = next(iter(started.failures), None)
         if failure is None and state.verdict is not None:
             failure = state.verdict.failure()
-        return Finished(state.arrays, logs, int(steps), finite, failure, time.perf_counter() - started.began)
+        seconds = time.perf_counter() - started.began
+        return Finished(state.arrays, logs, int(steps), finite, failure, seconds, started.start)
 
     def results(self, call: Finished) -> list[PyTree]:
         """For each member, what the step returned, with a row for each step of the call."""

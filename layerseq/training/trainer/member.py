@@ -9,7 +9,9 @@ from layerseq.arrays import PyTree
 from layerseq.optim.optimizer import Optimizer
 from layerseq.packs.runs import Pack
 from layerseq.runtime.call import Call
-from layerseq.training.trainer.steps import Loss, StepFunction
+from layerseq.training.data.chunks import Chunk
+from layerseq.training.trainer.steps import Loss, StepFunction, train_step
+from layerseq.training.trainer.watching import Watch
 
 
 def seed_of(seed: int, member: int) -> np.ndarray:
@@ -26,7 +28,9 @@ class Member:
     loss_fn: Loss
     seed: np.ndarray
     pack: Pack = "auto"
+    watch: Watch | None = None
     stopped: bool = False  # whether it sits out the present batches
+    diverged_on: tuple[Chunk, int] | None = None  # the last batch whose step was not finite
 
     @property
     def pair(self) -> tuple[nnx.Module, Optimizer]:
@@ -36,4 +40,7 @@ class Member:
 
     def call(self, step: StepFunction, batch: PyTree) -> Call:
         """The call of a step. Its leaves are the seed, the position of the batch, and the batch's own."""
-        return Call.of(step, (self.model, self.optimizer, self.loss_fn, self.seed, np.int32(0), batch))
+        arguments = self.model, self.optimizer, self.loss_fn, self.seed, np.int32(0), batch
+        if step is train_step and self.watch is not None:
+            return Call.of(step, (*arguments, self.watch))
+        return Call.of(step, arguments)

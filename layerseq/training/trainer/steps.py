@@ -9,26 +9,27 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import PyTree, describe, is_array_type
+from layerseq.arrays import PyTree, describe
+from layerseq.autodiff.pure import call_with
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.tangent import Tangent
-from layerseq.autodiff.transforms import call_with, require_scalar, value_and_grad
-from layerseq.errors import BadTypeError, BadValueError
+from layerseq.autodiff.transforms import require_scalar, value_and_grad
+from layerseq.errors import BadTypeError
+from layerseq.optim import accumulate
 from layerseq.optim.fields import clock_of, link_of
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Keywords
+from layerseq.training.mean import Mean
 from layerseq.training.trainer import explicit
+from layerseq.training.trainer.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
 from layerseq.training.trainer.views import averaged, evaluating
+from layerseq.training.trainer.watching import Before, Watch
 from layerseq.upstream.optax import keywords
 
-Metrics = dict[str, jax.Array]
 Loss = Callable[..., Any]
 # A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
 StepFunction = Callable[..., Any]
-
-# An empty metric of a step that trains no parameter. As a result, it stays with a trace that is used again.
-IDLE = "val_: idle"
 
 
 def train_step(
@@ -38,20 +39,31 @@ def train_step(
     seed: jax.Array,
     position: jax.Array,
     batch: PyTree,
+    watch: Watch | None = None,
 ) -> Metrics:
     """Takes one step, and gives the loss and the metrics."""
-    supplied = _supplied(loss_fn, _count_of(optimizer), seed, None)
-    loss_of = functools.partial(_loss_and_metrics, loss_fn, supplied)
+    before = None if watch is None else Before(model)
+    loss_of = loss_of_step(loss_fn, optimizer, seed)
     (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
     offered: Keywords = {"value": loss, "grad": tangent}
     wanted = keywords(optimizer.tx)
     if "value_fn" in wanted:
         found = parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
         offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
-    optimizer.update(model, tangent, **{name: value for name, value in offered.items() if name in wanted})
+    extra = {name: value for name, value in offered.items() if name in wanted}
+    weight = weight_of("loss", metrics)
+    if weight is not None and optimizer.accumulate > 1:
+        extra[accumulate.WEIGHT] = weight
+    optimizer.update(model, tangent, **extra)
+    if before and watch:
+        metrics = flattened(before.watched(watch, tangent), taken=metrics)
+    # Optax leaves in its state the values that it has just used.
+    for name, value in optimizer.hyperparams.items():
+        if name.rpartition("/")[2] == "learning_rate":
+            metrics.setdefault(name, value)
     if _is_idle(model, optimizer, tangent):
         metrics[IDLE] = jnp.zeros(0)
-    return _loggable(metrics)
+    return loggable(metrics)
 
 
 def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
@@ -71,7 +83,7 @@ def probe_step(
     """The training loss after `count` steps, which tells one loss from another."""
     with jax.default_matmul_precision("highest"):  # So that a GPU agrees with a CPU.
         loss, _ = _loss_and_metrics(loss_fn, _supplied(loss_fn, count, seed, None), model, *batch)
-    return _loggable({"loss": loss})
+    return loggable({"loss": loss})
 
 
 def validation_step(
@@ -86,7 +98,7 @@ def validation_step(
     with averaged(model, optimizer), evaluating(model):
         supplied = _supplied(loss_fn, _count_of(optimizer), seed, position)
         _, metrics = _loss_and_metrics(loss_fn, supplied, model, *batch)
-    return _loggable(metrics)
+    return loggable(metrics)
 
 
 def prediction_step(
@@ -130,32 +142,21 @@ def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Ar
 def _loss_and_metrics(
     loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
 ) -> tuple[jax.Array, Metrics]:
-    """The loss, and a dict of it and the metrics."""
+    """The loss, and a flat dict of it and the metrics."""
     result = explicit.call(loss_fn, model, batch, keywords)
     loss = result
-    metrics: Metrics = {}
+    nested: Mapping[str, Any] = {}
     if isinstance(result, tuple) and len(result) == 2:
-        loss, metrics = result
-    if not isinstance(metrics, Mapping):
+        loss, nested = result
+    if not isinstance(nested, Mapping):
         raise BadTypeError(
             f"loss_fn returns a scalar, or a scalar and a dict of metrics; got {describe(result)}."
         )
-    require_scalar(loss)
-    for name, value in metrics.items():
-        if not isinstance(name, str) or name == "loss" or name.startswith("val_"):
-            raise BadValueError(
-                f"a metric cannot be called {name!r}: 'loss' and 'val_...' are the history's own."
-            )
-        if not is_array_type(type(value)):
-            raise BadTypeError(f"the metric '{name}' must be a number or an array, got {describe(value)}.")
-    return loss, {"loss": loss, **metrics}
+    require_scalar(loss.value if isinstance(loss, Mean) else loss)
+    metrics = flattened(nested, taken=entries_for("loss", loss))
+    return metrics["loss"], metrics
 
 
-def _loggable(metrics: Metrics) -> Metrics:
-    """Each value as a new array, so that each is one output of the program. The loss comes first."""
-    loggable = {}
-    for name in ("loss", *sorted(metrics.keys() - {"loss"})):
-        array = jnp.copy(jnp.asarray(metrics[name]))
-        is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
-        loggable[name] = array.astype(jnp.float32 if is_narrow else array.dtype)
-    return loggable
+def loss_of_step(loss_fn: Loss, optimizer: Optimizer, seed: jax.Array) -> Loss:
+    """The function of `(model, *batch)` that gives the loss and the metrics of the optimizer's next step."""
+    return functools.partial(_loss_and_metrics, loss_fn, _supplied(loss_fn, _count_of(optimizer), seed, None))

@@ -186,6 +186,8 @@ class Trainer:
     def _record_call(self, loop: CompiledLoop, call: Finished) -> None:
         for member, metrics, finite in zip(self.members, loop.results(call), call.finite, strict=True):
             if call.steps and not member.stopped:
+                if not finite:
+                    member.diverged_on = loop.chunk, call.start + call.steps - 1
                 self._record(member, metrics, bool(finite))
 
     def _pace(self, ready: Ready) -> _Pace:
@@ -205,6 +207,8 @@ class Trainer:
                 with LOCK, uninterrupted():
                     if finite:
                         outcome.commit()
+                    else:
+                        one.member.diverged_on = chunk, number
                     self._record(one.member, metrics, finite)
         return 1
 

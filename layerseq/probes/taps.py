@@ -14,8 +14,8 @@ from flax import nnx
 from layerseq import paths
 from layerseq.containers import locations
 
-# Takes the layer's call, with its arguments bound, and those arguments. Gives the output.
-Hook = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+# Takes the layer's call, and its positional and keyword arguments. Gives the output.
+Hook = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _Hooks = dict[tuple[str, ...], Hook]  # by the parts of their paths
 _HOOK = "_layerseq_hook"
 
@@ -46,10 +46,10 @@ class Tapped:
         for path, hook in hooks.items():
             parts = tuple(part for part in path.split("/") if part)
             by_parts[parts] = hook
-        self._model = self._tap(model, by_parts)
+        self.model = self._tap(model, by_parts)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        output = self._model(*args, **kwargs)
+        output = self.model(*args, **kwargs)
         for copy in self._copies:
             copy.write_back()
         return output
@@ -108,10 +108,10 @@ def _tapped_class(cls: Any, is_pytree: bool) -> Any:
     # The hook is an attribute, so that it reaches the copies that transforms make.
     @functools.wraps(cls.__call__)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        bound = functools.partial(cls.__call__, self, *args, **kwargs)
+        bound = functools.partial(cls.__call__, self)
         hook = vars(self).pop(_HOOK, None)  # The layer itself must not find it in `vars(self)`.
         if hook is None:
-            return bound()
+            return bound(*args, **kwargs)
         try:
             return hook(bound, args, kwargs)
         finally:
@@ -131,7 +131,7 @@ class _TappedFunction:
         self._hook = hook
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._hook(functools.partial(self.__wrapped__, *args, **kwargs), args, kwargs)
+        return self._hook(self.__wrapped__, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

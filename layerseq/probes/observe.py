@@ -8,13 +8,13 @@ import jax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.taps import Tapped
 from layerseq.arrays import PyTree
 from layerseq.containers.sequential import Chain
 from layerseq.containers.tree import tree
 from layerseq.errors import BadTypeError
 from layerseq.keys import Private
 from layerseq.paths import Keywords
+from layerseq.probes.taps import Tapped
 
 
 class Observation(NamedTuple):
@@ -42,10 +42,10 @@ class _Listener(Private):
         self._notify = notify
 
     def hook(
-        self, parts: paths.Parts, call: Callable[[], Any], args: tuple[Any, ...], kwargs: Keywords
+        self, parts: paths.Parts, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords
     ) -> Any:
         with jax.named_scope(Mark(parts)):
-            output = call()
+            output = call(*args, **kwargs)
         self._notify(Observation(parts, args, kwargs, output))
         return output
 

@@ -1,0 +1,1 @@
+"""Hooks around the layers of a running model."""

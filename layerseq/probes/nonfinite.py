@@ -1,0 +1,151 @@
+"""Finds where NaN or inf first appears: in a layer's output, or on the way back in its gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.arrays import Leaf, PyTree, is_inexact
+from layerseq.autodiff.structure import Filter, Parameters
+from layerseq.containers.sequential import Chain
+from layerseq.containers.tree import Place, tree
+from layerseq.graph.graph import Graph
+from layerseq.graph.loan import Loan
+from layerseq.paths import Keywords
+from layerseq.probes.taps import Tapped
+from layerseq.upstream.traces import is_tracer
+
+# Calls the model that it is given, with the other argument as its inputs.
+Use = Callable[[Any, PyTree], PyTree]
+Side = Literal["input", "output"]
+_Hook = Callable[[Place, Callable[..., Any], tuple[Any, ...], Keywords], PyTree]
+
+
+def is_finite(tree: PyTree) -> bool:
+    """Inside a layer's own jit or scan there are no values; that layer answers for what is in it."""
+    return all(map(_is_finite, jax.tree.leaves(tree)))
+
+
+def _is_finite(leaf: Leaf) -> bool:
+    if is_tracer(leaf) or not is_inexact(leaf):
+        return True
+    return bool((jnp if isinstance(leaf, jax.Array) else np).isfinite(leaf).all())
+
+
+class Found(NamedTuple):
+    """Where a value is first not finite. Without a place, that is in the code around the model."""
+
+    place: Place | None
+
+
+def _tapped(model: nnx.Module, hook: _Hook) -> Any:
+    """The model with a hook around each layer. It loses its `remat`, under which there are no values."""
+    places = list(tree(model).everything())
+    for place in places:
+        if isinstance(place.layer, Chain):
+            vars(place.layer)["remat"] = None
+    hooks = {
+        paths.join(place.parts): functools.partial(hook, place) for place in places if callable(place.layer)
+    }
+    return Tapped(model, hooks).model
+
+
+def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree) -> Found | None:
+    """The first layer whose output is not finite. Nothing changes."""
+    found: list[Place] = []
+
+    def hook(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
+        output = call(*args, **kwargs)
+        if not found and not is_finite(output):
+            found.append(place)
+        return output
+
+    with Loan(Graph((model, inputs, use), skip_data=True)):
+        result = use(_tapped(model, hook), inputs)
+    if found:
+        return Found(found[0])
+    return None if is_finite(result) else Found(None)
+
+
+def in_backward_pass(
+    use: Use, model: nnx.Module, inputs: PyTree, wrt: Filter, by_inputs: bool
+) -> Found | None:
+    """The first layer that turns a finite gradient into one that is not. Nothing changes."""
+    graph = Graph((model, inputs, use), skip_data=True)
+    parameters = Parameters(model, wrt)
+    trained = [number for number, is_frozen in enumerate(parameters.frozen()) if not is_frozen]
+    indices = [graph.starts[graph.numbers[id(parameters.variables[number])]] for number in trained]
+    events: list[tuple[Place, Side]] = []
+
+    def hook(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
+        args, kwargs = _probed((args, kwargs), lambda: events.append((place, "input")))
+        return _probed(call(*args, **kwargs), lambda: events.append((place, "output")))
+
+    leaves, structure = jax.tree.flatten(inputs, is_leaf=paths.is_node)
+    free = {
+        n: leaf for n, leaf in enumerate(leaves) if by_inputs and hasattr(leaf, "shape") and is_inexact(leaf)
+    }
+
+    def weighted(values: list[jax.Array], free: dict[int, jax.Array]) -> jax.Array:
+        lent = list(graph.leaves)
+        for index, value in zip(indices, values, strict=True):
+            lent[index] = value
+        given = jax.tree.unflatten(structure, [free.get(n, leaf) for n, leaf in enumerate(leaves)])
+        with Loan(graph, lent):
+            return _weighted_sum(use(_tapped(model, hook), given))
+
+    values = parameters.values()
+    gradients, _ = jax.grad(weighted, (0, 1))([values[number] for number in trained], free)
+    places = list(tree(model).everything())
+    if events:
+        place, side = events[0]
+        if side == "input":
+            return Found(place)
+        # What came after the layer is at fault, and is no layer itself.
+        return Found(_innermost(places, place.parts[:-1]) if place.parts else None)
+    for number, gradient in reversed(list(zip(trained, gradients, strict=True))):
+        if not is_finite(gradient):
+            return Found(_innermost(places, parameters.structure.paths[number].split("/")))
+    return None
+
+
+def _innermost(places: Sequence[Place], parts: Sequence[paths.Label]) -> Place:
+    """The innermost layer that has this path in it. The places come parents first."""
+    path = paths.join(parts) + "/"
+    around = [place for place in places if not place.parts or path.startswith(paths.join(place.parts) + "/")]
+    return around[-1]
+
+
+def _weighted_sum(output: PyTree) -> jax.Array:
+    """Equal weights would give a softmax no gradient."""
+    total = jnp.zeros(())
+    for leaf in filter(is_inexact, jax.tree.leaves(output)):
+        weights = np.random.default_rng(0).uniform(0.5, 1.5, np.shape(leaf)).astype(np.float32)
+        total += jnp.sum(weights * jnp.real(leaf))
+    return total
+
+
+def _probed(tree: PyTree, alarm: Callable[[], None]) -> PyTree:
+    """The same values. In the backward pass, a gradient by one of them that is not finite calls `alarm`."""
+
+    @jax.custom_vjp
+    def probe(array: jax.Array) -> jax.Array:
+        return array
+
+    def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
+        if not is_finite(gradient):
+            alarm()
+        return (gradient,)
+
+    probe.defvjp(lambda array: (array, None), backward)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=paths.is_node)
+    if not any(map(is_tracer, leaves)):
+        return tree
+    return jax.tree.unflatten(
+        structure, [probe(leaf) if is_tracer(leaf) and is_inexact(leaf) else leaf for leaf in leaves]
+    )

@@ -1,0 +1,104 @@
+"""Takes a step that was not finite again, without compiling, to say where it went wrong."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq import paths
+from layerseq.arrays import PyTree
+from layerseq.autodiff.structure import Parameters
+from layerseq.graph.graph import Graph
+from layerseq.graph.loan import Loan
+from layerseq.graph.specs import decode
+from layerseq.optim.optimizer import Optimizer
+from layerseq.probes import nonfinite
+from layerseq.probes.nonfinite import Found, is_finite
+from layerseq.training.trainer.member import Member
+from layerseq.training.trainer.placement import through_host
+from layerseq.training.trainer.steps import loss_of_step, train_step
+
+_SMALLER_STEPS = "Try a lower learning rate or gradient clipping."
+_UNKNOWN = "Try a lower learning rate or gradient clipping, and check the data for NaN."
+
+
+def diagnosis(member: Member) -> str:
+    """Some sentences on the member's last step that was not finite. The member must be as it was before."""
+    if member.diverged_on is None or jax.process_count() > 1:  # The other processes would not join in.
+        return _UNKNOWN
+    chunk, number = member.diverged_on
+    try:
+        arrays = [through_host(array, jnp.asarray) for array in chunk.arrays_of(number)]
+        return " ".join(_sentences(member, decode(chunk.spec, iter(arrays), chunk.objects))) or _UNKNOWN
+    except Exception as error:  # It may not fit in memory this way, and must not hide the divergence.
+        return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"
+
+
+def _sentences(member: Member, batch: PyTree) -> list[str]:
+    model, optimizer = member.pair
+    loss_of = loss_of_step(member.loss_fn, optimizer, jnp.asarray(member.seed))
+
+    def use(model: Any, batch: PyTree) -> jax.Array:
+        return loss_of(model, *batch)[0]
+
+    with Loan(Graph((model, batch, use), skip_data=True)):
+        has_finite_loss = is_finite(use(model, batch))
+    update = _first_bad_update(member, batch)
+    # With a finite loss, an infinite output does no harm, as that of a layer which masks.
+    forward = None if has_finite_loss else nonfinite.in_forward_pass(use, model, batch)
+    if forward:
+        advice = (
+            "If the loss was growing, try a lower learning rate or gradient clipping. Otherwise look there "
+            "for a logarithm, a root or a division."
+        )
+        if not is_finite(batch):
+            advice = "The batch itself has NaN or inf, so check the data."
+        return [f"The first output that is not finite is that of {_named(forward)}.", *update, advice]
+    backward = nonfinite.in_backward_pass(use, model, batch, optimizer.wrt, by_inputs=False)
+    if backward:
+        advice = "Look there for a root, a norm or a division at zero, also behind a `where`."
+        if not is_finite(batch):
+            advice = "The batch has NaN or inf. Replace them first, since they pass a mask on the way back."
+        return [f"The gradient is first not finite in {_named(backward)}.", *update, advice]
+    if update:
+        return ["The outputs and the gradients are finite.", *update, _SMALLER_STEPS]
+    return []
+
+
+def _named(found: Found) -> str:
+    if found.place is None:
+        return "the loss function's own code"
+    name = paths.name_of(found.place.layer)
+    if not found.place.parts:
+        return f"the model's own code ({name})"
+    return f"layer '{paths.join(found.place.parts)}' ({name})"
+
+
+def _first_bad_update(member: Member, batch: PyTree) -> list[str]:
+    """A sentence on the first value that the step makes not finite, if there is one."""
+    graph = Graph((*member.pair, member.loss_fn), skip_data=True)
+    with Loan(graph):  # The loss may reach state that is not copied.
+        model, optimizer, loss_fn = graph.copy()
+        was_finite = {name: is_finite(value) for name, value in _values(model, optimizer).items()}
+        train_step(model, optimizer, loss_fn, jnp.asarray(member.seed), jnp.int32(0), batch)
+        values = _values(model, optimizer)
+    for name, value in values.items():
+        if was_finite.get(name, True) and not is_finite(value):
+            return [f"The first update that is not finite is that of {name}."]
+    return []
+
+
+def _values(model: nnx.Module, optimizer: Optimizer) -> dict[str, PyTree]:
+    """By the words for them: the parameters, the model's other state, and the optimizer's."""
+    found = Parameters(model, optimizer.wrt)
+    values = {
+        f"the parameter '{path}'": value
+        for path, value in zip(found.structure.paths, found.values(), strict=True)
+    }
+    for parts, node in paths.walk(model):
+        if isinstance(node, nnx.Variable) and paths.join(parts) not in found.structure.index:
+            values[f"'{paths.join(parts)}'"] = node.get_raw_value()
+    for (slot, owner), piece in optimizer._store.pieces():
+        values[f"the optimizer's '{slot}'" + (f" for '{owner}'" if owner else "")] = piece
+    return values

@@ -1,0 +1,69 @@
+"""A `DivergenceError` says where the step went wrong."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import layerseq as ls
+from tests.helpers import arrays, assert_same_bits, blocks, inputs, linear, square
+
+X = np.asarray(inputs(8, 4))
+
+
+def unit(h):
+    return h / (jnp.linalg.norm(h, axis=-1, keepdims=True) + 1e-6)
+
+
+class Rooted(nnx.Module):
+    def __init__(self):
+        self.inner = linear()
+
+    def __call__(self, x):
+        return jnp.sqrt(0 * self.inner(x) ** 2)
+
+
+def padded():
+    first = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    return ls.Sequential({"first": first, "unit": unit, "body": blocks(4, dropout=0.1, remat="layer")})
+
+
+def message_of(model, loss=square, x=X, tx=None, **options):
+    before = arrays(model)
+    with pytest.raises(ls.DivergenceError) as raised:
+        ls.fit(model, loss, (x,), tx or optax.sgd(0.1), **options)
+    assert_same_bits(model, before)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("has_mesh", [False, True])
+def test_a_nan_gradient_names_its_layer_and_not_the_learning_rate(has_mesh):
+    x = X * (np.arange(8) != 3)[:, None]
+    message = message_of(padded(), x=x, mesh=jax.make_mesh((4,), ("a",)) if has_mesh else None)
+    assert "gradient is first not finite in layer 'unit' (unit)" in message
+    assert "that of the parameter 'first/bias'" in message
+    assert "learning rate" not in message
+    assert ls.first_nonfinite(padded(), x) == "unit"
+    assert ls.first_nonfinite(padded(), X) is None
+
+
+def test_each_other_place_is_named():
+    assert "output that is not finite is that of layer '1' (log)" in message_of(
+        ls.Sequential(linear(), jnp.log)
+    )
+    assert "not finite in layer '1' (Rooted)" in message_of(ls.Sequential(linear(), Rooted(), linear()))
+    assert "that of the loss function's own code" in message_of(linear(), lambda m, x: jnp.log(-square(m, x)))
+    assert "in the loss function's own code" in message_of(linear(), lambda m, x: jnp.sqrt(0 * square(m, x)))
+    assert "gradients are finite. The first update" in message_of(linear(), x=1e3 * X, tx=optax.sgd(1e38))
+    assert "optimizer's '0/nu' for " in message_of(
+        linear(), lambda m, x: 1e25 * square(m, x), tx=optax.adam(0.1)
+    )
+
+
+def test_the_very_batch_is_searched():
+    x = np.tile(X, (4, 1))
+    x[21] = np.nan
+    with pytest.raises(ls.DivergenceError, match=r"at step 5:.*The batch itself has NaN"):
+        ls.fit(blocks(2), square, (x,), optax.sgd(0.01), batch_size=4, shuffle=False)

@@ -38,10 +38,10 @@ from layerseq.runtime.hold import hold
 from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
 from layerseq.training.inference import evaluate, predict
-from layerseq.training.mean import Mean
 from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
-from layerseq.training.stats import layer_stats
+from layerseq.training.trainer.mean import Mean
+from layerseq.training.trainer.stats import layer_stats
 
 # These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.
 _LAZY = ("flows", "testing")

@@ -30,7 +30,7 @@ def closed_form(weights):
 @pytest.mark.parametrize("batch_size", [4, 7])
 def test_the_batch_size_changes_no_result(batch_size, has_mesh):
     model = linear()
-    loss, mae = closed_form((model.kernel[...], model.bias[...]))
+    loss, mae = map(float, closed_form((model.kernel[...], model.bias[...])))
     options = {"batch_size": batch_size, "mesh": jax.make_mesh((4,), ("a",)) if has_mesh else None}
     assert ls.evaluate(model, masked, DATA, **options) == pytest.approx(
         {"loss": loss, "mae": mae, "plain": X.mean()}, 1e-5

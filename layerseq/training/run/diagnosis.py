@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import PyTree
+from layerseq.arrays import PyTree, spread_of
 from layerseq.autodiff.structure import Parameters
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
@@ -30,7 +30,11 @@ def diagnosis(member: Member) -> str:
     chunk, number = member.diverged_on
     try:
         arrays = [through_host(array, jnp.asarray) for array in chunk.arrays_of(number)]
-        return " ".join(_sentences(member, decode(chunk.spec, iter(arrays), chunk.objects))) or _UNKNOWN
+        graph = Graph((*member.pair, member.loss_fn), skip_data=True)
+        # Outside its mesh, JAX cannot differentiate by an array with Explicit axes.
+        leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
+        with Loan(graph, leaves):
+            return " ".join(_sentences(member, decode(chunk.spec, iter(arrays), chunk.objects))) or _UNKNOWN
     except Exception as error:  # It may not fit in memory this way, and must not hide the divergence.
         return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"
 

@@ -1,12 +1,12 @@
 """Keeps each layer's statistics under the layer's present path, through edits of the model."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from flax import nnx
 
 from layerseq import paths
-from layerseq.training.stats import split_name
+from layerseq.training.trainer.stats import split_name
 
 _REMOVED = " (removed at step "
 
@@ -17,7 +17,7 @@ class LayerNames:
     def __init__(self, model: nnx.Module):
         self._model = model
         # By name: the statistic, the layer, and the rest of the path, as that of a parameter in the layer.
-        self._owners: dict[str, tuple[str, weakref.ref[nnx.Pytree], str]] = {}
+        self._owners: dict[str, tuple[str, Callable[[], nnx.Pytree | None], str]] = {}
         self._seen: set[str] = set()
 
     def _modules(self) -> dict[str, nnx.Pytree]:
@@ -35,7 +35,9 @@ class LayerNames:
                 continue
             statistic, path = parts
             holder, _, last = path.rpartition("/")
-            if path in modules:
+            if _REMOVED in name:  # It comes from a file.
+                self._owners[name] = statistic, lambda: None, ""
+            elif path in modules:
                 self._owners[name] = statistic, weakref.ref(modules[path]), ""
             elif holder in modules and hasattr(modules[holder], last):
                 self._owners[name] = statistic, weakref.ref(modules[holder]), f"/{last}"

@@ -20,8 +20,8 @@ from layerseq.optim.fields import clock_of, link_of
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Keywords
-from layerseq.training.mean import Mean
 from layerseq.training.trainer import explicit
+from layerseq.training.trainer.mean import Mean
 from layerseq.training.trainer.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
 from layerseq.training.trainer.views import averaged, evaluating
 from layerseq.training.trainer.watching import Before, Watch

@@ -37,7 +37,7 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
     if not isinstance(model, nnx.Module) or not callable(model):
         raise BadTypeError(f"the model must be a callable NNX module, got {type(model).__name__}.")
     arguments = (x, *inputs), kwargs
-    found = nonfinite.in_forward_pass(_call, model, arguments)
+    found = nonfinite.in_forward_pass(_call, model, arguments, forgives=False)
     if found is None:
         try:
             found = nonfinite.in_backward_pass(_call, model, arguments, nnx.Param, by_inputs=True)

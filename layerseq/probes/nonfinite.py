@@ -55,14 +55,19 @@ def _tapped(model: nnx.Module, hook: _Hook) -> Any:
     return Tapped(model, hooks).model
 
 
-def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree) -> Found | None:
-    """The first layer whose output is not finite. Nothing changes."""
+def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree, forgives: bool) -> Found | None:
+    """The first layer whose output is not finite. Nothing changes.
+
+    If it `forgives`, one does not count whose infinities a later layer takes in, as a softmax does a mask's.
+    """
     found: list[Place] = []
 
     def hook(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
         output = call(*args, **kwargs)
         if not found and not is_finite(output):
             found.append(place)
+        elif found and forgives and not is_finite(args) and is_finite(output):
+            found.clear()
         return output
 
     with Loan(Graph((model, inputs, use), skip_data=True)):

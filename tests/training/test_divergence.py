@@ -67,3 +67,10 @@ def test_the_very_batch_is_searched():
     x[21] = np.nan
     with pytest.raises(ls.DivergenceError, match=r"at step 5:.*The batch itself has NaN"):
         ls.fit(blocks(2), square, (x,), optax.sgd(0.01), batch_size=4, shuffle=False)
+
+
+def test_a_mask_before_a_softmax_is_not_blamed():
+    mask = lambda h: jnp.where(jnp.arange(4) < 3, h, -jnp.inf)  # noqa: E731
+    assert "layer '4' (log)" in message_of(
+        ls.Sequential(linear(), mask, jax.nn.softmax, jnp.negative, jnp.log)
+    )

@@ -66,3 +66,12 @@ def test_a_history_that_is_kept_past_its_callback_takes_no_value():
     fit([lambda epoch, model, history: kept.append(history)])
     with pytest.raises(ls.UsageError, match="would be lost"):
         kept[0].log("late", 1.0)
+
+
+def test_a_pause_after_skipped_batches_has_a_value_of_its_own():
+    batches = [(X,), (X * np.nan,), (X,)]
+    callbacks = [lambda count, model, history: history.log("count", count)]
+    history = ls.fit(
+        linear(), square, batches, optax.sgd(0.1), steps=3, every=1, nonfinite="skip", callbacks=callbacks
+    )
+    assert (history["count"].tolist(), history.logged) == ([1, 2, 3], {"count": [1, 1, 2]})

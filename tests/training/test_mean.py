@@ -64,3 +64,26 @@ def test_a_masked_value_may_be_nan_and_unclear_weights_are_refused():
         ls.Mean(X) + ls.Mean(X)
     with pytest.raises(ls.BadTypeError, match=r"Return its `\.value`"):
         ls.grad(lambda model: ls.Mean(model(X)))(linear())
+
+
+def test_a_negative_weight_gives_nan():
+    assert np.isnan(ls.Mean(jnp.arange(3.0), jnp.array([1, -1, 1])).value)
+
+
+def test_accumulating_refuses_weights_that_train_and_takes_those_that_only_follow_the_model():
+    def run(weigh):
+        model = linear()
+        loss = lambda model, x: ls.Mean(model(x) ** 2, weigh(model(x)))  # noqa: E731
+        return ls.fit(model, loss, (X,), ls.Optimizer(model, optax.sgd(0.1), accumulate=2), batch_size=8)
+
+    with pytest.raises(ls.BadValueError, match="depend on 'bias'"):
+        run(jnp.exp)
+    assert len(run(lambda y: y > 0)["loss"]) == len(run(lambda y: jax.lax.stop_gradient(y**2))["loss"]) == 2
+
+
+def test_a_penalty_counts_where_no_batch_has_any_weight():
+    model = linear()
+    start = model.bias[...]
+    loss = lambda model, x: ls.Mean(model(x), 0) / 2 + (model.bias[...] ** 2).sum()  # noqa: E731
+    ls.fit(model, loss, (X,), ls.Optimizer(model, optax.sgd(0.1), accumulate=2), batch_size=8)
+    assert_close(model.bias[...], 0.8 * start)

@@ -50,7 +50,7 @@ def _sentences(member: Member, batch: PyTree) -> list[str]:
         has_finite_loss = is_finite(use(model, batch))
     update = _first_bad_update(member, batch)
     # With a finite loss, an infinite output does no harm, as that of a layer which masks.
-    forward = None if has_finite_loss else nonfinite.in_forward_pass(use, model, batch)
+    forward = None if has_finite_loss else nonfinite.in_forward_pass(use, model, batch, forgives=True)
     if forward:
         advice = (
             "If the loss was growing, try a lower learning rate or gradient clipping. Otherwise look there "

@@ -39,6 +39,7 @@ class History(dict[str, np.ndarray]):
         self.skipped = list(skipped)
         self.validated = list(validated)
         self.logged = {name: list(steps) for name, steps in (logged or {}).items()}
+        self._just_logged: set[str] = set()  # in this object, and so at its last step
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BadTypeError(
@@ -63,7 +64,7 @@ class History(dict[str, np.ndarray]):
 
         Args:
             name: Any name that the loss and `watch` do not use.
-            value: A number or an array. A second one at the same step replaces the first.
+            value: A number or an array. A second one in the same call of a callback replaces the first.
 
         Raises:
             BadValueError: If the name is taken, or the value has another shape than the earlier ones.
@@ -75,7 +76,7 @@ class History(dict[str, np.ndarray]):
             )
         if not isinstance(name, str):
             raise BadTypeError(f"a metric's name must be a string, got {describe(name)}.")
-        if name in self and name not in self.logged:
+        if name == "step" or (name in self and name not in self.logged):
             raise BadValueError(f"'{name}' is a metric of the run itself. Log your value under another name.")
         row = np.array(value)[None]
         if row.dtype.kind in "OSUMm":
@@ -84,11 +85,14 @@ class History(dict[str, np.ndarray]):
         if earlier.shape[1:] != row.shape[1:]:
             raise BadValueError(f"'{name}' has had the shape {earlier.shape[1:]}, got {row.shape[1:]}.")
         step = len(self["loss"])
-        steps = [before for before in self.logged.get(name, ()) if before != step]
+        steps = self.logged.get(name, [])
+        if name in self._just_logged:
+            steps = steps[:-1]
         values = np.concatenate([earlier[: len(steps)], row])
         values.flags.writeable = self["loss"].flags.writeable
         super().__setitem__(name, values)
         self.logged[name] = [*steps, step]
+        self._just_logged.add(name)
 
     def records(self) -> list[dict[str, Any]]:
         """One dict for each step, as `pandas.DataFrame` takes them.

@@ -28,7 +28,7 @@ class Mean:
         weights: A mask or weights that broadcast to the values, with as many axes. By default all are 1.
 
     Attributes:
-        value: The mean in this batch. It is 0 if all weights are.
+        value: The mean in this batch. It is 0 if all weights are, and NaN if one is negative.
         weight: The sum of the weights.
 
     Raises:
@@ -49,7 +49,9 @@ class Mean:
         weights = jnp.broadcast_to(weights, values.shape).astype(dtype)
         total = jnp.sum(jnp.where(weights != 0, values.astype(dtype), 0) * weights)
         self.weight: jax.Array = jnp.sum(weights)
-        self.value: jax.Array = total / jnp.where(self.weight == 0, 1, self.weight)
+        mean = total / jnp.where(self.weight == 0, 1, self.weight)
+        # Weights that cancel in one batch could not be weighed against the others.
+        self.value: jax.Array = jnp.where(jnp.any(weights < 0), jnp.nan, mean)
 
     def _with_value(self, value: jax.Array) -> "Mean":
         mean = copy.copy(self)
@@ -64,6 +66,12 @@ class Mean:
 
     def __mul__(self, number: ArrayLike) -> "Mean":
         return self._with_value(self.value * _scalar(number))
+
+    def __rsub__(self, number: ArrayLike) -> "Mean":
+        return self._with_value(_scalar(number) - self.value)
+
+    def __truediv__(self, number: ArrayLike) -> "Mean":
+        return self._with_value(self.value / _scalar(number))
 
     def __neg__(self) -> "Mean":
         return self._with_value(-self.value)

@@ -23,7 +23,8 @@ def layer_stats(model: nnx.Module, tangent: Tangent, update: Tangent) -> dict[st
     >>> list(ls.fit(model, lambda model, x: model(x).mean(), (x,), optax.sgd(0.1), watch=ls.layer_stats))
     ['loss', 'grad_norm/0', 'grad_norm/2', 'update_ratio/0', 'update_ratio/2']
 
-    A layer is what holds parameters, and counts with all of them. The ratio is NaN while they are all zero.
+    A layer is what holds parameters, and a tied one counts only for its first. The ratio is NaN while a
+    layer's weights are all zero.
 
     Args:
         model: The model before the step.

@@ -13,7 +13,7 @@ from layerseq.arrays import PyTree, describe
 from layerseq.autodiff.pure import call_with
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.tangent import Tangent
-from layerseq.autodiff.transforms import require_scalar, value_and_grad
+from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
 from layerseq.errors import BadTypeError
 from layerseq.optim import accumulate
 from layerseq.optim.fields import clock_of, link_of
@@ -30,6 +30,9 @@ from layerseq.upstream.optax import keywords
 Loss = Callable[..., Any]
 # A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
 StepFunction = Callable[..., Any]
+
+
+_NEGLIGIBLE_WEIGHT = 1e-20
 
 
 def train_step(
@@ -53,7 +56,9 @@ def train_step(
     extra = {name: value for name, value in offered.items() if name in wanted}
     weight = weight_of("loss", metrics)
     if weight is not None and optimizer.accumulate > 1:
-        extra[accumulate.WEIGHT] = weight
+        _require_constant_weight(loss_of, model, optimizer, batch)
+        # If no batch has any weight, what was added to the Mean, such as a penalty, must still count.
+        extra[accumulate.WEIGHT] = jnp.where(weight == 0, _NEGLIGIBLE_WEIGHT, weight)
     optimizer.update(model, tangent, **extra)
     if before and watch:
         metrics = flattened(before.watched(watch, tangent), taken=metrics)
@@ -64,6 +69,22 @@ def train_step(
     if _is_idle(model, optimizer, tangent):
         metrics[IDLE] = jnp.zeros(0)
     return loggable(metrics)
+
+
+def _require_constant_weight(loss_of: Loss, model: nnx.Module, optimizer: Optimizer, batch: PyTree) -> None:
+    """The accumulator weighs each batch's gradient, and has no room for the gradient of that weight."""
+
+    def weight(model: nnx.Module) -> jax.Array:
+        _, metrics = loss_of(model, *batch)
+        return weight_of("loss", metrics)
+
+    tangent = grad(weight, wrt=optimizer.wrt, update_state=False)(model)
+    for path, flag in zip(tangent, tangent._flags, strict=True):
+        if flag is not False:
+            raise BadValueError(
+                f"the weights of the loss's Mean depend on '{path}', so accumulated batches would not equal "
+                "one large batch. Pass them through jax.lax.stop_gradient, or train without accumulate."
+            )
 
 
 def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:

@@ -68,7 +68,7 @@ class Mean:
         return self._with_value(self.value * _scalar(number))
 
     def __rsub__(self, number: ArrayLike) -> "Mean":
-        return self._with_value(_scalar(number) - self.value)
+        return -self + number
 
     def __truediv__(self, number: ArrayLike) -> "Mean":
         return self._with_value(self.value / _scalar(number))

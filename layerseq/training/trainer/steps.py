@@ -14,7 +14,7 @@ from layerseq.autodiff.pure import call_with
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
-from layerseq.errors import BadTypeError
+from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim import accumulate
 from layerseq.optim.fields import clock_of, link_of
 from layerseq.optim.following import parameters_to_train

@@ -28,7 +28,8 @@ class Layer:
     variance: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(2))
     frozen: bool = False
     state: object = None  # Optax's
-    average: np.ndarray | None = None
+    is_averaged: bool = False
+    average: np.ndarray | None = None  # It starts at the weight that the next update finds.
     gathered: np.ndarray | None = None
 
 
@@ -91,10 +92,11 @@ class Plain:
 
     def start_averages(self):
         for layer in self.layers:
-            if layer.average is None and not layer.frozen:
-                layer.average = layer.weight
+            layer.is_averaged |= not layer.frozen
 
     def _update(self, layer):
+        if layer.is_averaged and layer.average is None:
+            layer.average = layer.weight
         if layer.gathered is not None and not layer.frozen:
             state = layer.state or TX.init(layer.weight)
             updates_made = np.int32(self.steps // self.accumulate - 1)

@@ -29,7 +29,8 @@ def test_print_shows_sizes_and_rates():
 )
 def test_a_class_shows_its_own_arguments(cls, name):
     assert name in inspect.signature(cls).parameters
-    assert name in pydoc.plain(pydoc.render_doc(cls)).splitlines()[3]
+    heading, _, _ = pydoc.plain(pydoc.render_doc(cls)).partition(inspect.getdoc(cls).splitlines()[0])
+    assert f"{name}: " in heading
 
 
 def test_a_layer_shows_those_of_its_call():

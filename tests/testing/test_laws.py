@@ -2,6 +2,7 @@
 
 import inspect
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -106,7 +107,6 @@ BROKEN = {
     "BatchNorm": {"dtype": "its float32 statistics promote the output, unless it is given a `dtype`"},
     "WeightNorm": {
         "eval": "each call overwrites the wrapped layer's kernel with the normalised one",
-        "dtype": "it normalises that kernel in float32",
     },
     "SpectralNorm": {
         "eval": "each call overwrites the wrapped layer's kernel with the normalised one",
@@ -114,8 +114,11 @@ BROKEN = {
         "second_order": "the same",
         "dtype": "the vector of that iteration is a float32 statistic",
     },
+    "RoPE": {"dtype": "its sines and cosines are float32"},
     "ls.Switch": {"used": "one call uses one branch"},
 }
+if flax.__version__ == "0.12.8":
+    BROKEN["WeightNorm"]["dtype"] = "it normalises that kernel in float32"
 
 
 def layer_classes(package):

@@ -10,19 +10,25 @@ from layerseq.errors import BadTypeError
 Value = TypeVar("Value")
 
 
+class RefusesWrites(dict[str, Value]):
+    """A dict whose every write is an error with the message `_refusal`."""
+
+    _refusal: str
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BadTypeError(self._refusal)
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+
 @jax.tree_util.register_pytree_with_keys_class
-class ReadOnly(dict[str, Value]):
+class ReadOnly(RefusesWrites[Value]):
     """To JAX it is a pytree like a dict. `advice` says how to change what it shows."""
 
     def __init__(self, items: Mapping[str, Value], advice: str):
         super().__init__(items)
-        self._advice = advice
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise BadTypeError(f"this mapping is read-only. {self._advice}")
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
+        self._refusal = f"this mapping is read-only. {advice}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # A copy is the user's own.

@@ -12,7 +12,7 @@ from flax import nnx
 from layerseq.arrays import Array, Leaf, PyTree
 from layerseq.autodiff.closures import variables_reached
 from layerseq.autodiff.parameters import zeros_for
-from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.autodiff.tangent import Origin, Tangent, Used
 from layerseq.autodiff.usage import used_outputs
 from layerseq.errors import UsageError
@@ -49,15 +49,13 @@ class PureCall:
         self._origins = [Origin.of(model, found) for model, found in models]
         self._update_state = update_state
         self._graph = _graph_of(function, arguments)
+        self._values = [found.values() for _, found in models]
         # By the id of each Variable, so that one which several models share is differentiated once.
         self._active: dict[int, jax.Array] = {}
-        for _, found in models:
-            for variable, value, is_frozen in zip(
-                found.variables, found.values(), found.frozen(), strict=True
-            ):
-                if not is_frozen:
+        for (_, found), values in zip(models, self._values, strict=True):
+            for variable, value in zip(found.variables, values, strict=True):
+                if not is_frozen(variable):
                     self._active.setdefault(id(variable), value)
-        self._values = [found.values() for _, found in models]
         self._layout = Layout.of(list(self._active.values()))
         self._numbers = [self._graph.numbers[identity] for identity in self._active]
         self._copied = _nodes_to_copy(self._graph, self._numbers)

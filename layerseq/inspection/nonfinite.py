@@ -6,9 +6,10 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree
-from layerseq.errors import BadTypeError, UsageError
+from layerseq.errors import UsageError
 from layerseq.paths import Keywords
 from layerseq.probes import nonfinite
+from layerseq.probes.observe import require_callable
 from layerseq.upstream.traces import is_tracing
 
 
@@ -34,8 +35,7 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
     """
     if is_tracing():
         raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
-    if not isinstance(model, nnx.Module) or not callable(model):
-        raise BadTypeError(f"the model must be a callable NNX module, got {type(model).__name__}.")
+    require_callable(model)
     arguments = (x, *inputs), kwargs
     found = nonfinite.in_forward_pass(_call, model, arguments, forgives=False)
     if found is None:

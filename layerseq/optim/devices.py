@@ -34,8 +34,10 @@ def _replicated(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
 
 def left_behind(optimizer: OptimizerFields, found: Parameters) -> list[nnx.Variable[jax.Array]]:
     """The state that is committed to other devices than those that all parameters are committed to."""
+    if is_tracing():
+        return []
     values = [variable.get_raw_value() for variable in found.variables]
-    if is_tracing() or not all(map(_is_committed, values)):
+    if not all(map(_is_committed, values)):
         return []
     homes = set(map(of, values))
     if len(homes) != 1:

@@ -1,6 +1,5 @@
 """Finds where NaN or inf first appears: in a layer's output, or on the way back in its gradient."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,18 +11,16 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.autodiff.structure import Filter, Parameters
-from layerseq.containers.sequential import Chain
 from layerseq.containers.tree import Place, tree
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.paths import Keywords
-from layerseq.probes.taps import Tapped
+from layerseq.probes.observe import tap_every_layer
 from layerseq.upstream.traces import is_tracer
 
 # Calls the model that it is given, with the other argument as its inputs.
 Use = Callable[[Any, PyTree], PyTree]
 Side = Literal["input", "output"]
-_Hook = Callable[[Place, Callable[..., Any], tuple[Any, ...], Keywords], PyTree]
 
 
 def is_finite(tree: PyTree) -> bool:
@@ -43,18 +40,6 @@ class Found(NamedTuple):
     place: Place | None
 
 
-def _tapped(model: nnx.Module, hook: _Hook) -> Any:
-    """The model with a hook around each layer. It loses its `remat`, under which there are no values."""
-    places = list(tree(model).everything())
-    for place in places:
-        if isinstance(place.layer, Chain):
-            vars(place.layer)["remat"] = None
-    hooks = {
-        paths.join(place.parts): functools.partial(hook, place) for place in places if callable(place.layer)
-    }
-    return Tapped(model, hooks).model
-
-
 def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree, forgives: bool) -> Found | None:
     """The first layer whose output is not finite. Nothing changes.
 
@@ -71,7 +56,7 @@ def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree, forgives: bool)
         return output
 
     with Loan(Graph((model, inputs, use), skip_data=True)):
-        result = use(_tapped(model, hook), inputs)
+        result = use(tap_every_layer(model, hook).model, inputs)
     if found:
         return Found(found[0])
     return None if is_finite(result) else Found(None)
@@ -102,7 +87,7 @@ def in_backward_pass(
             lent[index] = value
         given = jax.tree.unflatten(structure, [free.get(n, leaf) for n, leaf in enumerate(leaves)])
         with Loan(graph, lent):
-            return _weighted_sum(use(_tapped(model, hook), given))
+            return _weighted_sum(use(tap_every_layer(model, hook).model, given))
 
     values = parameters.values()
     gradients, _ = jax.grad(weighted, (0, 1))([values[number] for number in trained], free)

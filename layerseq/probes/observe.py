@@ -10,11 +10,14 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree
 from layerseq.containers.sequential import Chain
-from layerseq.containers.tree import tree
+from layerseq.containers.tree import Place, tree
 from layerseq.errors import BadTypeError
 from layerseq.keys import Private
 from layerseq.paths import Keywords
 from layerseq.probes.taps import Tapped
+
+# A hook of `taps.py` that is first told the layer's place.
+PlaceHook = Callable[[Place, Callable[..., Any], tuple[Any, ...], Keywords], PyTree]
 
 
 class Observation(NamedTuple):
@@ -41,22 +44,30 @@ class _Listener(Private):
     def __init__(self, notify: Callable[[Observation], None]):
         self._notify = notify
 
-    def hook(
-        self, parts: paths.Parts, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords
-    ) -> Any:
-        with jax.named_scope(Mark(parts)):
+    def hook(self, place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> Any:
+        with jax.named_scope(Mark(place.parts)):
             output = call(*args, **kwargs)
-        self._notify(Observation(parts, args, kwargs, output))
+        self._notify(Observation(place.parts, args, kwargs, output))
         return output
+
+
+def require_callable(model: object) -> None:
+    """Raises unless `model` is an NNX module that can be called."""
+    if not isinstance(model, nnx.Module) or not callable(model):
+        raise BadTypeError(f"the model must be a callable NNX module, got {type(model).__name__}.")
+
+
+def tap_every_layer(model: nnx.Module, hook: PlaceHook) -> Tapped:
+    """The model with a hook around each layer. It loses its `remat`, under which there are no values."""
+    places = list(tree(model).everything())
+    for place in places:
+        if isinstance(place.layer, Chain):
+            vars(place.layer)["remat"] = None
+    called = [place for place in places if callable(place.layer)]
+    return Tapped(model, {paths.join(place.parts): functools.partial(hook, place) for place in called})
 
 
 def observe(notify: Callable[[Observation], None], copy: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
     """Calls `copy`, and `notify` as each layer in it returns. `copy` loses its `remat` settings."""
-    if not isinstance(copy, nnx.Module) or not callable(copy):
-        raise BadTypeError(f"the model must be a callable NNX module, got {type(copy).__name__}.")
-    places, listener = list(tree(copy).everything()), _Listener(notify)
-    for place in places:
-        if isinstance(place.layer, Chain):
-            vars(place.layer)["remat"] = None
-    hooks = {paths.join(place.parts): functools.partial(listener.hook, place.parts) for place in places}
-    return Tapped(copy, hooks)(*args, **kwargs)
+    require_callable(copy)
+    return tap_every_layer(copy, _Listener(notify).hook)(*args, **kwargs)

@@ -4,25 +4,19 @@ import contextlib
 
 import numpy as np
 
-from layerseq.arrays import Array
+from layerseq.probes.nonfinite import is_finite
 from layerseq.testing import precision
 from layerseq.testing.sites import NEEDS_VALUES, Site
 from layerseq.testing.vectors import Pure, as_vector, pullback_of
-
-
-def _all_finite(array: Array) -> bool:
-    return bool(np.isfinite(np.asarray(array)).all())
 
 
 def fault_of(site: Site) -> str | None:
     """What is not finite, or None."""
     function = Pure(site)
     output = as_vector(site.output())
-    if not _all_finite(output):
+    if not is_finite(output):
         spoilt = [
-            name
-            for name, value in zip(function.names, function.origin, strict=True)
-            if not _all_finite(value)
+            name for name, value in zip(function.names, function.origin, strict=True) if not is_finite(value)
         ]
         cause = "a division by zero, an overflow, or a root or logarithm of a negative number"
         if spoilt:
@@ -41,7 +35,7 @@ def fault_of(site: Site) -> str | None:
     except Exception as error:
         return f"cannot be differentiated in reverse mode: {summary_of(error)}"
     for name, array in zip(function.names, arrays, strict=True):
-        if not _all_finite(array):
+        if not is_finite(array):
             return (
                 f"has a gradient by {name} that is not finite at this input. The likely cause is a root, a "
                 "norm or a division at zero, or a `where` whose other branch is not finite there. Make the "

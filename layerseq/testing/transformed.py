@@ -28,14 +28,17 @@ _NEEDS_VALUES = (
 
 def jit(site: Site) -> str | None:
     """Compiled, it equals the plain call."""
-    return _fault("nnx.jit", lambda: _two_calls(site, nnx.jit), _two_calls(site, lambda function: function))
+    return _fault_under(nnx.jit, "nnx.jit", site)
 
 
 def remat(site: Site) -> str | None:
     """Recomputed in the backward pass, it equals the plain call."""
-    return _fault(
-        "nnx.remat", lambda: _two_calls(site, nnx.remat), _two_calls(site, lambda function: function)
-    )
+    return _fault_under(nnx.remat, "nnx.remat", site)
+
+
+def _fault_under(transform: Transform, name: str, site: Site) -> str | None:
+    plain = _two_calls(site, lambda function: function)
+    return _fault(name, lambda: _two_calls(site, transform), plain)
 
 
 def _fault(transform: str, run: Callable[[], Results], expected: Results) -> str | None:
@@ -49,8 +52,8 @@ def _fault(transform: str, run: Callable[[], Results], expected: Results) -> str
     return None
 
 
-def _state(site: Site, prefix: str = "its state") -> Results:
-    return {f"{prefix} '{path}'": variable.get_raw_value() for path, variable in site.variables().items()}
+def _state(site: Site) -> Results:
+    return {f"its state '{path}'": variable.get_raw_value() for path, variable in site.variables().items()}
 
 
 def _two_calls(original: Site, transform: Transform) -> Results:

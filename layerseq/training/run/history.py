@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from layerseq.arrays import describe
 from layerseq.errors import BadTypeError, BadValueError, DivergenceError, UsageError
+from layerseq.readonly import RefusesWrites
 from layerseq.training.run import plots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class History(dict[str, np.ndarray]):
+class History(RefusesWrites[np.ndarray]):
     """A read-only dict of NumPy arrays: `"loss"` and each metric per step, and `"val_..."` per validation.
 
     Attributes:
@@ -26,6 +27,7 @@ class History(dict[str, np.ndarray]):
     """
 
     error: DivergenceError | None = None
+    _refusal = "the history is read-only. Call history.log(name, value) to add a value, or make a dict of it."
     _is_closed = False  # whether it is a callback's, which has returned
 
     def __init__(
@@ -40,14 +42,6 @@ class History(dict[str, np.ndarray]):
         self.validated = list(validated)
         self.logged = {name: list(steps) for name, steps in (logged or {}).items()}
         self._just_logged: set[str] = set()  # in this object, and so at its last step
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise BadTypeError(
-            "the history is read-only. Call history.log(name, value) to add a value, or make a dict of it."
-        )
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, (dict(self), self.skipped, self.validated, self.logged), {"error": self.error}
@@ -90,7 +84,7 @@ class History(dict[str, np.ndarray]):
             steps = steps[:-1]
         values = np.concatenate([earlier[: len(steps)], row])
         values.flags.writeable = self["loss"].flags.writeable
-        super().__setitem__(name, values)
+        dict.__setitem__(self, name, values)
         self.logged[name] = [*steps, step]
         self._just_logged.add(name)
 

@@ -4,6 +4,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 FUZZ ?= 1000
 RUNS ?= 300
+STACKS ?= 500
 BIN = $(VENV)/bin
 
 .PHONY: install demo test fuzz lint docs bench
@@ -18,12 +19,15 @@ test: install
 	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 # Generated programs, and sequences of calls of fit, against plain JAX and Optax. Each of two processes tries FUZZ
-# programs and RUNS sequences, with new random seeds. Last, the gradient check on 200 hard inputs for each of
-# eight sound layers.
+# programs and RUNS sequences, with new random seeds. Then the gradient check on 200 hard inputs for each of
+# eight sound layers, and, with EXTRAS=dev,torch, STACKS generated PyTorch models against their ports.
 fuzz: install
 	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
 	LAYERSEQ_RUNS=$(RUNS) $(BIN)/python -m pytest -q -n 2 -rP tests/training/test_laws.py
 	LAYERSEQ_SEEDS=200 $(BIN)/python -m pytest -q -n 2 tests/testing/test_gradients.py -k no_false_alarm
+ifneq ($(findstring torch,$(EXTRAS)),)
+	LAYERSEQ_STACKS=$(STACKS) $(BIN)/python -m pytest -q tests/porting -k generated_stacks
+endif
 
 lint: install
 	$(BIN)/ruff check .

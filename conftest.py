@@ -1,6 +1,7 @@
 """Set-up shared by the tests and the doctests."""
 
 import gc
+import importlib.util
 import math
 import os
 import signal
@@ -42,6 +43,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if importlib.util.find_spec("torch") is None:  # The search for doctests imports every module.
+    collect_ignore = ["layerseq/porting", "tests/porting"]
 
 
 def pytest_configure(config):

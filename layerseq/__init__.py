@@ -33,6 +33,7 @@ from layerseq.inspection.explain import explain
 from layerseq.inspection.nonfinite import first_nonfinite
 from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
+from layerseq.porting.api import from_torch
 from layerseq.resizing.api import Units, units
 from layerseq.runtime.hold import hold
 from layerseq.runtime.jit import jit
@@ -106,9 +107,10 @@ __all__ = [  # noqa: RUF022 (The API reference has this order.)
     # Units
     "units",
     "Units",
-    # Files
+    # Files, and PyTorch
     "save",
     "load",
+    "from_torch",
     # Looking inside
     "summary",
     "explain",

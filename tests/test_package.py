@@ -30,7 +30,17 @@ ORDER = [
         "rolling",
         "runtime",
     ),
-    *("containers", "autodiff", "probes", "optim", "checkpoint", "training", "addressing"),
+    *(
+        "containers",
+        "ported",
+        "autodiff",
+        "probes",
+        "optim",
+        "checkpoint",
+        "training",
+        "addressing",
+        "porting",
+    ),
 ]
 LEAVES = ["flows", "inspection", "resizing", "testing"]
 PACKAGES = [ls, ls.flows, ls.testing]

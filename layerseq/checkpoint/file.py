@@ -33,6 +33,7 @@ from layerseq.errors import (
 Handle = safetensors.safe_open
 MOST_HEADER_BYTES = 100_000_000
 MOST_NESTING = 100
+_STARTS_OF_TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, and its older pickle
 _VERSION, _ARCHITECTURE, _CHECKSUM = "layerseq_format", "layerseq_architecture", "layerseq_checksum"
 
 
@@ -190,9 +191,7 @@ def opened_plain(path: Path) -> Iterator[Handle]:
         raise StorageError(f"could not read '{path}': {error.strerror}.") from error
     header = int.from_bytes(start[:8], "little")
     if len(start) == 9 and start[8:] != b"{":
-        raise CheckpointError(
-            f"'{path}' is not a layerseq checkpoint, or is corrupt: it is no safetensors file."
-        )
+        raise CheckpointError(_not_safetensors(path, start))
     if header > MOST_HEADER_BYTES:
         raise CheckpointError(
             f"'{path}' is corrupt or too large: its header has {header:,} bytes; "
@@ -208,3 +207,13 @@ def opened_plain(path: Path) -> Iterator[Handle]:
         ) from error
     with handle:
         yield handle
+
+
+def _not_safetensors(path: Path, start: bytes) -> str:
+    if start.startswith(_STARTS_OF_TORCH_SAVE):
+        return (
+            f"'{path}' is not a layerseq checkpoint: it is no safetensors file, but an archive or a pickle. "
+            "If PyTorch wrote it, read it with torch.load(path, weights_only=True), and give the result to "
+            'ls.assign with layout="torch".'
+        )
+    return f"'{path}' is not a layerseq checkpoint, or is corrupt: it is no safetensors file."

@@ -20,6 +20,7 @@ from layerseq.containers.sequential import Residual, Sequential
 from layerseq.containers.switch import Switch
 from layerseq.errors import BadTypeError, CheckpointError
 from layerseq.optim.optimizer import Optimizer
+from layerseq.ported import activations, linear, norms, shapes
 
 _REGISTERED: dict[str, Any] = {
     f"layerseq.{item.__name__}": item
@@ -39,6 +40,19 @@ _REGISTERED: dict[str, Any] = {
         flatten,
     )
 }
+_PORTED = (
+    *(linear.Conv, linear.ConvTranspose, linear.Embed, linear.Unembed),
+    *(norms.BatchNorm, norms.GroupNorm, norms.ChannelDropout),
+    *(
+        activations.LeakyReLU,
+        activations.PReLU,
+        activations.Hardtanh,
+        activations.Softplus,
+        activations.Softmax,
+    ),
+    *(shapes.MaxPool, shapes.AvgPool, shapes.AdaptivePool, shapes.Flatten, shapes.Unflatten),
+)
+_REGISTERED.update({f"layerseq.ported.{item.__name__}": item for item in _PORTED})
 # A function with one of these in its name may read or write outside the model, so no file may name it.
 _TOUCH_FILES = ("load", "save", "from", "file", "print", "feed")
 _NNX_EXTRAS = (

@@ -35,8 +35,9 @@ def as_array(value: Any, name: str) -> Any:
         )
     if _is_from(value, "torch") and hasattr(value, "detach"):
         value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":  # PyTorch does not know NumPy's bfloat16.
-            value = value.float().numpy().astype(jnp.bfloat16)
+        dtype = str(value.dtype).removeprefix("torch.")
+        if dtype.startswith(("bfloat16", "float8")):  # PyTorch does not know that NumPy has these.
+            value = value.float().numpy().astype(jnp.dtype(dtype))
     if isinstance(value, Sequence) and not isinstance(value, list | tuple):
         value = np.asarray(value[:])
     if not hasattr(value, "__array__"):

@@ -1,0 +1,58 @@
+"""What a source of `assign` offers: a mapping, a module of Flax or PyTorch, or files."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.addressing.targets import targets_of, value_of
+from layerseq.arrays import describe
+from layerseq.checkpoint import weights
+from layerseq.checkpoint.weights import Offer
+from layerseq.errors import BadTypeError
+from layerseq.ported.protocol import TorchModule, is_torch_module
+from layerseq.training.data.conversion import as_array
+
+Source = Mapping[str, Any] | nnx.Module | TorchModule | str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def offered(source: Source) -> Iterator[dict[str, Offer]]:
+    """The source's arrays by name. A tied one has the same offer under each of its names."""
+    if isinstance(source, str | bytes | os.PathLike):
+        with weights.offered(source) as offers:
+            yield offers
+    elif isinstance(source, nnx.Module):
+        own = targets_of(source)
+        shared = {id(target): _offer(target.value, path) for path, target in own.items()}
+        yield {path: shared[id(target)] for path, target in own.items()}
+    elif is_torch_module(source):
+        state = source.state_dict(keep_vars=True)  # Without it, tied weights would be two objects.
+        shared = {id(tensor): _offer(tensor, name) for name, tensor in state.items()}
+        yield {name: shared[id(tensor)] for name, tensor in state.items()}
+    elif isinstance(source, Mapping):
+        yield {path: _offer(value, path) for path, value in _flattened(source, ())}
+    else:
+        raise BadTypeError(
+            "source must be a mapping from path to array, a module, a file or a folder; "
+            f"got {describe(source)}."
+        )
+
+
+def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, (*parts, key))
+        else:
+            yield paths.join((*parts, key)), value_of(value)
+
+
+def _offer(value: Any, path: str) -> Offer:
+    if not hasattr(value, "shape"):
+        value = np.asarray(value)
+    array = as_array(value, f"'{path}'")
+    return Offer(array.shape, array.dtype, lambda: array)

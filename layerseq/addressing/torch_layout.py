@@ -1,0 +1,133 @@
+"""PyTorch's name and order of axes for each array of a model. Both follow from the layer's class.
+
+Shapes never decide, since a square kernel has the same one either way.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
+from layerseq.addressing.targets import visits_of_arrays
+from layerseq.arrays import Array
+from layerseq.checkpoint.weights import Offer
+
+NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
+# The first BERT files, which are still in wide use, have "gamma" and "beta".
+_NAMES_IN_A_NORM = {
+    "scale": ("weight", "gamma"),
+    "bias": ("bias", "beta"),
+    "mean": ("running_mean",),
+    "var": ("running_var",),
+}
+_BATCH_COUNTER = "num_batches_tracked"  # Flax's BatchNorm needs none.
+
+
+def _unchanged(array: Array) -> Array:
+    return array
+
+
+def _features_last(array: Array) -> Array:
+    """From `(out, in, *window)` to `(*window, in, out)`."""
+    if array.ndim < 2:
+        return array
+    return array.transpose((*range(2, array.ndim), 1, 0))
+
+
+def _mirrored(array: Array) -> Array:
+    """From `(in, out, *window)` to `(*window, in, out)`, with the window reversed along each axis."""
+    if array.ndim < 2:
+        return array
+    backwards = (slice(None, None, -1),) * (array.ndim - 2)
+    return array.transpose((*range(2, array.ndim), 0, 1))[backwards]
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1)
+
+
+def _squeezed(array: Array) -> Array:
+    return array.squeeze()
+
+
+class Rule(NamedTuple):
+    """Where PyTorch keeps one array of a layer."""
+
+    names: tuple[str, ...]  # any of these
+    arrange: Callable[[Array], Array] = _unchanged  # from PyTorch's axes to the layer's
+
+
+def rule_for(layer: object, attribute: str) -> Rule:
+    """The rule for an attribute. In a class that has none, it keeps its name and its axes."""
+    if isinstance(layer, NORMS) and attribute in _NAMES_IN_A_NORM:
+        # Over several axes, Flax keeps a scale flat.
+        has_several_axes = np.size(getattr(layer, "feature_axes", -1)) > 1
+        return Rule(_NAMES_IN_A_NORM[attribute], _flat if has_several_axes else _unchanged)
+    match layer, attribute:
+        case nnx.ConvTranspose(transpose_kernel=False), "kernel":
+            return Rule(("weight",), _mirrored)
+        case nnx.Linear() | nnx.Conv() | nnx.ConvTranspose(), "kernel":
+            return Rule(("weight",), _features_last)
+        case nnx.Embed(), "embedding":
+            return Rule(("weight",))
+        case nnx.PReLU(), "negative_slope":
+            return Rule(("weight",), _squeezed)
+    return Rule((attribute,))
+
+
+def slashed(name: str) -> str:
+    """One of PyTorch's names as a path."""
+    return name.replace(".", "/")
+
+
+class Names:
+    """PyTorch's names, with slashes, for the paths of one model."""
+
+    def __init__(self, model: nnx.Module):
+        # An `nnx.Sequential` keeps its layers in an attribute, and PyTorch's directly under itself.
+        visits = paths.traverse(model, _modules_below, each_path=True)
+        self._lists = {
+            (*visit.parts, "layers") for visit in visits if isinstance(visit.value, nnx.Sequential)
+        }
+
+    def __call__(self, parts: paths.Parts) -> str:
+        kept = [part for depth, part in enumerate(parts, 1) if parts[:depth] not in self._lists]
+        return slashed(paths.join(kept))
+
+
+def _modules_below(visit: paths.Visit) -> list[paths.Child]:
+    if isinstance(visit.value, nnx.Variable):
+        return []
+    return paths.children(visit.value)
+
+
+def translated(model: nnx.Module, offers: dict[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
+    """The offers under the model's paths and with its axes, and the names that it has no place for."""
+    name_of = Names(model)
+    found: dict[str, Offer] = {}
+    used: set[int] = set()
+    counters: set[str] = set()
+    for visit in visits_of_arrays(model):
+        assert visit.above is not None
+        layer = visit.above
+        rule = rule_for(layer.value, str(visit.parts[-1]))
+        names = [name_of((*layer.parts, name)) for name in rule.names]
+        present = [offers[name] for name in names if name in offers]
+        if present:
+            found[paths.join(visit.parts)] = _arranged(present[0], rule)
+            used.add(id(present[0]))
+        if isinstance(layer.value, nnx.BatchNorm):
+            counters.add(name_of((*layer.parts, _BATCH_COUNTER)))
+    return found, [name for name, offer in offers.items() if id(offer) not in used and name not in counters]
+
+
+def _arranged(offer: Offer, rule: Rule) -> Offer:
+    blank = np.broadcast_to(False, offer.shape)  # It takes no memory.
+    return Offer(rule.arrange(blank).shape, offer.dtype, functools.partial(_read_arranged, offer, rule))
+
+
+def _read_arranged(offer: Offer, rule: Rule) -> Array:
+    return rule.arrange(offer.read())

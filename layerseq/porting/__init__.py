@@ -1,0 +1,1 @@
+"""Brings a PyTorch model along, and compares a port with it."""

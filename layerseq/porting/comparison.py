@@ -1,0 +1,229 @@
+"""Finds the first layer of a model whose output differs from that of PyTorch's module at the same path.
+
+A layer that agrees hands on PyTorch's output in place of its own. So rounding errors do not add up, and
+the last layer is held to the same tolerance as the first.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from torch import nn
+
+from layerseq import paths
+from layerseq.addressing.torch_layout import Names
+from layerseq.arrays import Array, PyTree, describe, is_inexact
+from layerseq.containers.modes import set_eval
+from layerseq.containers.tree import Place, tree
+from layerseq.errors import BadValueError
+from layerseq.keys import Private
+from layerseq.paths import Keywords
+from layerseq.porting import advice, agreement, reference
+from layerseq.porting.reference import Call, Record
+from layerseq.probes.observe import tap_every_layer
+from layerseq.training.data.conversion import batch_of, map_leaves, narrowed
+from layerseq.upstream.traces import is_tracer
+
+# An output may be off by so many times what one rounding of the inputs does to it, at worst in a few tries.
+_MARGIN = 20
+_TRIES = 3
+
+
+class DifferenceError(Exception):
+    """The `finding` says which layer differs and how, and the `cause` where to look."""
+
+    def __init__(self, place: Place, fault: str, cause: str):
+        name = f"the layer '{paths.join(place.parts)}'" if place.parts else "the model"
+        self.finding = f"{name} ({paths.name_of(place.layer)}) {fault}."
+        self.cause = cause
+
+
+def compare(
+    model: nnx.Module,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: Keywords,
+    *,
+    channels_last: bool = False,
+    skip: Collection[str] = (),
+    rtol: float | None = None,
+) -> list[str]:
+    """The paths of the layers that were compared, each after those inside it. Raises a `DifferenceError`."""
+    dtypes = reference.float_dtypes(module) or [np.dtype(np.float32)]
+    args, kwargs = map_leaves(lambda leaf: _as_input(leaf, dtypes[0]), batch_of((args, kwargs), "the input"))
+    copy = nnx.clone(model)
+    set_eval(copy)
+    name_of = Names(copy)
+    names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
+    names = {parts: name for parts, name in names.items() if not _is_under(paths.join(parts), skip)}
+    records = reference.record(module, args, kwargs, set(names.values()))
+    _require_telling(records[""].calls[0].output)
+
+    dtypes += [leaf.dtype for leaf in jax.tree.leaves(nnx.state(copy, nnx.Param)) if is_inexact(leaf)]
+    paired = {parts: records[name] for parts, name in names.items() if name in records}
+    comparison = _Comparison(paired, agreement.roundoff_of(dtypes), rtol, channels_last)
+    if channels_last:
+        args = (np.moveaxis(args[0], 1, -1), *args[1:])
+    try:
+        with jax.default_matmul_precision("highest"):  # A GPU or a TPU multiplies float32 with fewer bits.
+            return comparison.run(copy, *map_leaves(_in_jax, (args, kwargs)))
+    except Exception as error:
+        if not channels_last and not comparison.compared and advice.has_flax_convolution(copy):
+            error.add_note(advice.CHANNELS_LAST)
+        raise
+
+
+def _as_input(leaf: object, dtype: np.dtype) -> object:
+    """An array in NumPy, and floats in the dtype of the module's weights."""
+    if not isinstance(leaf, jax.Array | np.ndarray):
+        return leaf
+    return np.asarray(leaf, dtype if jnp.issubdtype(leaf.dtype, jnp.floating) else None)
+
+
+def _in_jax(leaf: object) -> object:
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    return jnp.asarray(narrowed(leaf, "the input"))
+
+
+def _is_under(path: str, parents: Collection[str]) -> bool:
+    return any(f"{path}/".startswith(f"{parent}/") for parent in parents)
+
+
+def _require_telling(output: PyTree) -> None:
+    arrays = [array for array in agreement.arrays_in(output) if array.size]
+    if not arrays:
+        raise BadValueError(
+            "the PyTorch module gives no values for this input, so there is nothing to compare."
+        )
+    if any(np.isnan(array).any() for array in arrays):
+        raise BadValueError(
+            "the PyTorch module itself gives NaN for this input, which would hide a difference. Pass another."
+        )
+
+
+def _is_traced(tree: PyTree) -> bool:
+    return any(map(is_tracer, jax.tree.leaves(tree)))
+
+
+class _Comparison(Private):
+    """Pairs the n-th call of a module with the n-th call of the layers at its paths."""
+
+    def __init__(
+        self, paired: dict[paths.Parts, Record], roundoff: float, rtol: float | None, channels_last: bool
+    ):
+        self._paired = paired
+        self._roundoff = roundoff
+        self._rtol = agreement.default_rtol(roundoff) if rtol is None else rtol
+        self._channels_last = channels_last
+        self._calls: collections.Counter[Record] = collections.Counter()
+        self.compared: list[str] = []
+        self._is_paused = False
+
+    def run(self, model: nnx.Module, args: tuple[Any, ...], kwargs: Keywords) -> list[str]:
+        self._drop_unequal_counts(model, args, kwargs)
+        tap_every_layer(model, self._compare)(*args, **kwargs)
+        return list(dict.fromkeys(self.compared))
+
+    def _drop_unequal_counts(self, model: nnx.Module, args: tuple[Any, ...], kwargs: Keywords) -> None:
+        """Leaves out a module, such as a shared ReLU, that the port calls more or less often."""
+        counts: collections.Counter[Record] = collections.Counter()
+
+        def count(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
+            output = call(*args, **kwargs)
+            if place.parts in self._paired and not _is_traced(output):
+                counts[self._paired[place.parts]] += 1
+            return output
+
+        has_failed = False
+        try:
+            tap_every_layer(nnx.clone(model), count)(*args, **kwargs)
+        except (
+            Exception
+        ):  # An earlier layer's wrong shape may be the cause. If not, the next run raises it again.
+            has_failed = True
+        for parts, record in list(self._paired.items()):
+            lacking = len(record.calls) - counts[record]
+            if lacking < 0 or (lacking > 0 and not has_failed):
+                del self._paired[parts]
+
+    def _compare(
+        self, place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords
+    ) -> PyTree:
+        output = call(*args, **kwargs)
+        record = self._paired.get(place.parts)
+        if self._is_paused or record is None or _is_traced(output):
+            return output
+        theirs = record.calls[self._calls[record]]
+        self._calls[record] += 1
+        epsilon = advice.other_epsilon(place.layer, record.module)
+        if epsilon:
+            raise DifferenceError(place, epsilon, "Build it with PyTorch's.")
+        pairs = agreement.pairs_of(output, theirs.output)
+        if not pairs and not place.parts:
+            fault = f"gives {describe(output)}, and PyTorch's gives {describe(theirs.output)}"
+            raise DifferenceError(place, fault, "Return arrays, under the same keys or in the same order.")
+        for number, (actual, expected) in enumerate(pairs):
+            form = self._nearest_form(place, actual, expected)
+            noise = functools.partial(self._noise, functools.partial(call, **kwargs), args, theirs, number)
+            if form is None:
+                fault = f"gives {describe(actual)}, and PyTorch's gives {describe(expected)}"
+            elif not self._is_near(actual, form, args, noise):
+                fault = f"differs from PyTorch's by up to {agreement.gap(actual, form).max():.2g}"
+            else:
+                if output is actual:
+                    output = jnp.asarray(form.astype(actual.dtype))
+                continue
+            raise DifferenceError(place, fault, self._cause(place, record, args, theirs))
+        if pairs and place.parts:
+            self.compared.append(paths.join(place.parts))
+        return output
+
+    def _nearest_form(self, place: Place, actual: Array, expected: Array) -> np.ndarray | None:
+        """`expected` in the layout of `actual`. The whole model has no choice of its own."""
+        if place.parts:
+            forms = agreement.forms_of(expected, actual.shape)
+        else:
+            layouts = agreement.layouts_of(expected) if self._channels_last else [np.asarray(expected)]
+            forms = [form for form in layouts if form.shape == actual.shape]
+        return min(forms, key=lambda form: agreement.gap(actual, form).max(initial=0), default=None)
+
+    def _is_near(
+        self, actual: Array, expected: Array, args: tuple[Any, ...], noise: Callable[[], float]
+    ) -> bool:
+        excess = agreement.gap(actual, expected) - agreement.allowed(expected, args, self._rtol)
+        worst = excess.max(initial=0)
+        return worst == 0 or worst <= _MARGIN * noise()
+
+    def _noise(self, call: Callable[..., Any], args: tuple[Any, ...], theirs: Call, number: int) -> float:
+        """How far one rounding of the inputs moves an output: far, where terms cancel."""
+        tries = [args, *(agreement.shaken(args, self._roundoff, seed) for seed in range(_TRIES))]
+        self._is_paused = True
+        try:
+            outputs = [call(*inputs) for inputs in tries]
+        finally:
+            self._is_paused = False
+        plain, *others = [agreement.pairs_of(output, theirs.output)[number][0] for output in outputs]
+        gaps = np.array([agreement.gap(other, plain) for other in others])
+        return float(gaps[np.isfinite(gaps)].max(initial=0))
+
+    def _cause(self, place: Place, record: Record, args: tuple[Any, ...], theirs: Call) -> str:
+        """Where to look: at the layer, or at the code before it."""
+        if not place.parts or self._has_same_input(args, theirs):
+            return advice.for_module(record.module)
+        start = f"'{self.compared[-1]}'" if self.compared else "the model's input"
+        return f"Its input differs already, so the cause lies between {start} and it. {advice.BETWEEN_LAYERS}"
+
+    def _has_same_input(self, args: tuple[Any, ...], theirs: Call) -> bool:
+        for actual, expected in agreement.pairs_of(args, theirs.inputs)[:1]:
+            forms = agreement.forms_of(expected, actual.shape)
+            return any(
+                (agreement.gap(actual, form) <= agreement.allowed(form, args, self._rtol)).all()
+                for form in forms
+            )
+        return True

@@ -1,0 +1,127 @@
+"""Runs a PyTorch module in eval mode, and records what goes in and out of its layers."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+
+from layerseq import paths
+from layerseq.arrays import PyTree
+from layerseq.paths import Keywords
+from layerseq.porting.builders import dtype_of
+from layerseq.training.data.conversion import map_leaves
+
+
+class Call(NamedTuple):
+    """One call of a module, with NumPy arrays in place of its tensors."""
+
+    inputs: PyTree
+    output: PyTree
+
+
+class Record:
+    """The calls of one module, at whichever of its paths."""
+
+    def __init__(self, module: nn.Module):
+        self.module = module
+        self.calls: list[Call] = []
+        self._open: list[PyTree] = []
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self._open.append(_in_numpy(args))
+
+    def leave(self, module: nn.Module, args: tuple[Any, ...], output: PyTree) -> None:
+        self.calls.append(Call(self._open.pop(), _in_numpy(output)))
+
+
+def children_of(module: nn.Module) -> list[tuple[paths.Label, nn.Module]]:
+    """The modules directly in `module`, a repeated one at each place.
+
+    In a Sequential, a number stands for the position: a slice keeps the numbers that its layers had before.
+    """
+    # `named_children` would leave out the repeats.
+    named = [(name, child) for name, child in module.named_modules(remove_duplicate=False) if name]
+    children: list[tuple[paths.Label, nn.Module]] = []
+    for name, child in named:
+        if "." in name:
+            continue
+        is_numbered = isinstance(module, nn.Sequential) and name.isdecimal()
+        children.append((len(children) if is_numbered else name, child))
+    return children
+
+
+def _by_path(module: nn.Module, parts: paths.Parts = ()) -> Iterator[tuple[str, nn.Module]]:
+    yield paths.join(parts), module
+    for label, child in children_of(module):
+        yield from _by_path(child, (*parts, label))
+
+
+def float_dtypes(module: nn.Module) -> list[np.dtype]:
+    """The dtype of each of the module's real weights and statistics."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return [dtype_of(tensor) for tensor in tensors if tensor.is_floating_point()]
+
+
+def record(
+    module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, wanted: Collection[str]
+) -> dict[str, Record]:
+    """Calls `module` on NumPy arrays. Gives the records at the wanted paths, and its own at the empty one."""
+    if any(tensor.device.type != "cpu" for tensor in module.parameters()):
+        module = copy.deepcopy(module).cpu()  # A GPU convolves float32 with 10 bits.
+    by_module: dict[int, Record] = {}
+    records = {"": Record(module)}
+    for path, layer in _by_path(module):
+        if path and path in wanted and not isinstance(layer, torch.jit.ScriptModule):  # Those take no hooks.
+            records[path] = by_module.setdefault(id(layer), Record(layer))
+    with contextlib.ExitStack() as hooks, _evaluating(module), torch.no_grad():
+        for one in by_module.values():
+            hooks.enter_context(one.module.register_forward_pre_hook(one.enter))
+            hooks.enter_context(one.module.register_forward_hook(one.leave))
+        tensors, keywords = map_leaves(_in_torch, (args, kwargs))
+        try:
+            output = module(*tensors, **keywords)
+        except Exception as error:
+            error.add_note("The PyTorch module itself fails on this input.")
+            raise
+    records[""].calls.append(Call(args, _in_numpy(output)))
+    return records
+
+
+@contextlib.contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        module.eval()
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+def _in_torch(value: object) -> object:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == jnp.bfloat16:
+        return torch.tensor(value.astype(np.float32), dtype=torch.bfloat16)
+    if value.dtype.kind in "iu":  # PyTorch indexes with nothing narrower than 32 bits.
+        value = value.astype(np.int64)
+    return torch.from_numpy(np.array(value, order="C"))
+
+
+def _in_numpy(value: Any) -> PyTree:
+    """A copy, since a later layer may work in place. Whatever is no tensor becomes None."""
+    if isinstance(value, Mapping):
+        return {key: _in_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_numpy(item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return None
+    if value.dtype == torch.bfloat16:
+        return value.float().numpy().astype(jnp.bfloat16)
+    return value.numpy(force=True).copy()

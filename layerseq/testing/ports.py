@@ -1,0 +1,66 @@
+"""`check_port`."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from layerseq.addressing.layers import layers
+from layerseq.containers.selection import Where
+from layerseq.errors import BadValueError
+from layerseq.ported.protocol import TorchModule
+from layerseq.porting.api import comparable
+from layerseq.probes.observe import require_callable
+
+
+def check_port(
+    model: nnx.Module,
+    module: TorchModule,
+    x: Any,
+    *inputs: Any,
+    channels_last: bool = False,
+    skip: Where = (),
+    rtol: float | None = None,
+    **kwargs: Any,
+) -> list[str]:
+    """Raises an `AssertionError` that names the first layer whose output differs from a PyTorch module's.
+
+    ```python
+    ls.assign(model, module, layout="torch")
+    testing.check_port(model, module, x)
+    ```
+
+    Both run in eval mode, and are left as they were. A layer is compared with the module at the same path,
+    with its channels first or last, and so is the whole model. Norms must have the same epsilon too.
+
+    Args:
+        model: Any callable NNX module.
+        module: The `torch.nn.Module` that it is a port of.
+        x: An input, as PyTorch takes it.
+        *inputs: Further arguments for both.
+        channels_last: Whether the model takes `x` with axis 1 moved to the end, as Flax's convolutions do.
+        skip: Layers that differ on purpose from the module of their name, as for `ls.layers`.
+        rtol: How far an output may be off, relative to its size. None allows for rounding: 2.4e-5 in float32.
+        **kwargs: Keywords for both.
+
+    Returns:
+        The paths of the layers that were compared, beside the whole.
+    """
+    require_callable(model)
+    original = comparable(module)
+    if rtol is not None and not 0 <= rtol < 1:
+        raise BadValueError(f"rtol must be at least 0 and below 1, got {rtol}.")
+    if channels_last and np.ndim(x) < 3:
+        raise BadValueError(
+            "channels_last needs an input with axes for examples, for channels and for space."
+        )
+    skipped = list(layers(model, skip)) if skip else []
+    from layerseq.porting import advice, comparison  # They import PyTorch, which is an extra.
+
+    try:
+        return comparison.compare(
+            model, original, (x, *inputs), kwargs, channels_last=channels_last, skip=skipped, rtol=rtol
+        )
+    except comparison.DifferenceError as error:
+        hints = [note for note in getattr(error, "__notes__", ()) if note == advice.CHANNELS_LAST]
+        raise AssertionError(" ".join([error.finding, error.cause, *hints])) from None

@@ -19,6 +19,8 @@ def test_snippets_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsy
     monkeypatch.setitem(sys.modules, "page", script)
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
+    if "\nimport torch\n" in text:
+        pytest.importorskip("torch")
     for match in SNIPPET.finditer(text):
         padding = "\n" * text.count("\n", 0, match.start(1))  # So that a traceback has the page's lines.
         exec(compile(padding + match[1], page, "exec"), vars(script))

@@ -60,7 +60,7 @@ else:  # A type checker that saw `__getattr__` would accept any misspelt name.
         return sorted({*globals(), *_LAZY})
 
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [  # noqa: RUF022 (The API reference has this order.)
     # Containers and layers

@@ -75,3 +75,12 @@ def test_a_pause_after_skipped_batches_has_a_value_of_its_own():
         linear(), square, batches, optax.sgd(0.1), steps=3, every=1, nonfinite="skip", callbacks=callbacks
     )
     assert (history["count"].tolist(), history.logged) == ([1, 2, 3], {"count": [1, 1, 2]})
+
+
+def test_a_metric_called_step_leaves_the_records_their_numbers():
+    def loss(model, x):
+        return square(model, x), {"step": 7}
+
+    records = ls.fit(linear(), loss, (X,), optax.sgd(0.1), epochs=3).records()
+    assert [row["step"] for row in records] == [0, 1, 2]
+    assert [row["step (metric)"] for row in records] == [7, 7, 7]

@@ -98,13 +98,14 @@ class History(RefusesWrites[np.ndarray]):
 
         Returns:
             For each step, its number from 0, its loss and metrics, and those of a validation that followed
-            it.
+            it. The number is under "step", so a metric of that name is under "step (metric)".
         """
         rows: list[dict[str, Any]] = [{"step": step} for step in range(len(self["loss"]))]
         for name, values in self.items():
+            column = "step (metric)" if name == "step" else name
             for step, value in zip(self._steps_of(name), values.tolist(), strict=True):
-                if step > 0:
-                    rows[step - 1][name] = value
+                if step > 0:  # What came before the first step has no row.
+                    rows[step - 1][column] = value
         return rows
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":

@@ -109,6 +109,20 @@ def test_statistics_stay_with_their_layer_through_edits_and_a_resume(tmp_path):
     pytest.importorskip("matplotlib.pyplot").close(figure)
 
 
+def test_layers_that_leave_one_path_at_one_step_each_keep_their_statistics():
+    def remove_first(epoch, model, history):
+        del model[0]
+
+    def fit(callbacks):
+        model = ls.Sequential(linear(0), linear(1), linear(2))
+        return ls.fit(model, square, (X,), optax.sgd(0.1), watch=ls.layer_stats, callbacks=callbacks)
+
+    unedited, edited = fit([]), fit([remove_first, remove_first])
+    names = {"0 (removed at step 1)": "0", "0 (removed at step 1, 2)": "1", "0": "2"}
+    for now, before in names.items():
+        assert_same_bits(edited[f"grad_norm/{now}"], unedited[f"grad_norm/{before}"])
+
+
 @pytest.mark.parametrize("method", ["vectorized", "sequential"])
 def test_each_member_of_an_ensemble_is_watched(method):
     options = {"epochs": 2, "watch": ls.layer_stats}

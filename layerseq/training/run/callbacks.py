@@ -44,6 +44,7 @@ class Callbacks:
             for callback in in_order:
                 history = log.history(is_writable=False)
                 try:
+                    # Once for each callback: the next must find the statistics under the paths that it sees.
                     with log.following_edits():
                         results.append(callback(count, model, history))
                         log.take_logged(history)

@@ -64,8 +64,7 @@ class EnsembleArrays:
     def _stack(self, own: list[list[jax.Array]]) -> None:
         padded = own + own[:1] * (self.width - len(own))
         stacks = [storage.stack(rows) for rows in zip(*padded, strict=True)]
-        are_packs = [len(group) > 1 for group in self._each[0].state.groups]
-        self._shardings = self.placement.state(stacks, are_packs)
+        self._shardings = self.placement.state(stacks)
         for number, sharding in enumerate(self._shardings):
             if sharding is not None:
                 stacks[number] = put(stacks[number], sharding)

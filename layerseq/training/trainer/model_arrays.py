@@ -58,7 +58,8 @@ class ModelArrays:
         self.placement = placement
         placement.note_model(member.model)
         self.tracker = Tracker(_TRACES, Slowness("the loss"), member.pack, held_twice=not holds)
-        self._holder = Holder([member.model, member.optimizer] if holds and member.optimizer else [], "fit")
+        is_held = holds and member.optimizer is not None
+        self._holder = Holder([member.model, member.optimizer] if is_held else [], "fit")
         self._roots: list[object] = []
         self._guard: Watch | None = None  # on the model and the optimizer, for as long as they are held
 
@@ -81,16 +82,22 @@ class ModelArrays:
         call = self.member.call(step, batch)
         with LOCK:
             arrays = self.read(call)
-            shardings = self.placement.state(arrays, self._are_stacked())
+            stacked = self._stacked_groups() if self.placement.splits_state else set()
+            shardings = self.placement.state(arrays, stacked)
             self._place(arrays, shardings)
-            return Ready(self.placement.traced(lambda: self.tracker.trace(call, arrays)), arrays, shardings)
+            traced = self.placement.traced(lambda: self.tracker.trace(call, arrays))
+            return Ready(traced, arrays, shardings)
 
-    def _are_stacked(self) -> list[bool]:
-        """For each group, whether its first axis goes over layers: a pack, or stacked optimizer state."""
+    def _stacked_groups(self) -> set[int]:
+        """The groups whose first axis goes over layers: packs, and stacked optimizer state."""
         optimizer, state = self.member.optimizer, self.state
-        stacked = set(map(id, optimizer._store.stacked_variables())) if optimizer else set()
-        groups = enumerate(state.groups)
-        return [len(group) > 1 or id(state.owner_of(number)) in stacked for number, group in groups]
+        variables = optimizer._store.stacked_variables() if optimizer else []
+        stacked_ids = set(map(id, variables))
+        return {
+            number
+            for number, group in enumerate(state.groups)
+            if len(group) > 1 or id(state.owner_of(number)) in stacked_ids
+        }
 
     def _place(self, arrays: list[jax.Array], shardings: list[Spread]) -> None:
         moves = {

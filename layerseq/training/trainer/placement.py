@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -27,6 +27,7 @@ class Placement:
 
     members_multiple = 1
     is_shared = False  # with other processes
+    splits_state = False  # whether it chooses an axis of each array to split, as "fsdp" does
 
     def __init__(self) -> None:
         self._devices: set[jax.Device] = set()  # those that the models are committed to
@@ -59,8 +60,11 @@ class Placement:
         """The context in which to trace and run."""
         return contextlib.nullcontext()
 
-    def state(self, arrays: Sequence[Array], are_packs: Sequence[bool]) -> list[Spread]:
-        """For each array of the state, its sharding, or None to leave it."""
+    def state(self, arrays: Sequence[Array], stacked: Collection[int] = ()) -> list[Spread]:
+        """For each array of the state, its sharding, or None to leave it.
+
+        Where it `splits_state`, `stacked` has the numbers of the arrays whose first axis goes over layers.
+        """
         own = list(map(spread_of, arrays))
         replicated = self.replicated(own)
         if replicated is None:
@@ -114,7 +118,7 @@ class OnMesh(Placement):
         self._ways = explicit.ways_for(mesh)
         # With Explicit axes, every layer would have to say how its output is sharded.
         self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        self._shard = shard
+        self.splits_state = shard == "fsdp"
         # Split weights keep Auto axes so that any layer can be called, unless the user works in their mesh.
         in_context = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
         self._final_mesh = mesh if shard == "data" or in_context else self.mesh
@@ -153,11 +157,13 @@ class OnMesh(Placement):
             return NamedSharding(self.mesh, PartitionSpec())
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
 
-    def state(self, arrays: Sequence[Array], are_packs: Sequence[bool]) -> list[Spread]:
-        pairs = zip(arrays, are_packs, strict=True)
-        return [_in_memory_of(array, self._state(array, is_pack)) for array, is_pack in pairs]
+    def state(self, arrays: Sequence[Array], stacked: Collection[int] = ()) -> list[Spread]:
+        return [
+            _in_memory_of(array, self._state(array, is_stacked=number in stacked))
+            for number, array in enumerate(arrays)
+        ]
 
-    def _state(self, array: Array, is_pack: bool) -> NamedSharding:
+    def _state(self, array: Array, is_stacked: bool) -> NamedSharding:
         own = spread_of(array)
         if (
             isinstance(own, NamedSharding)
@@ -166,10 +172,10 @@ class OnMesh(Placement):
         ):
             return NamedSharding(self.mesh, own.spec)  # The user has split it.
         shape = np.shape(array)
-        if self._shard != "fsdp" or not math.prod(shape):
+        if not self.splits_state or not math.prod(shape):
             return self._split(None)
         # The last axis that divides: the same choice for a parameter, its pack and its stacked moments.
-        first_axis = 1 if is_pack else 0
+        first_axis = 1 if is_stacked else 0
         axes = [axis for axis in range(first_axis, len(shape)) if shape[axis] % self.mesh.size == 0]
         return self._split(max(axes, default=None))
 
@@ -192,7 +198,7 @@ class AcrossMembers(OnMesh):
         self.members_multiple = self.mesh.size
         self._ways = [None]  # A member sees no mesh.
 
-    def _state(self, array: Array, is_pack: bool) -> NamedSharding:
+    def _state(self, array: Array, is_stacked: bool) -> NamedSharding:
         return self._split(0)
 
     def context(self) -> contextlib.AbstractContextManager[Any]:

@@ -21,7 +21,6 @@ class ReadAhead(Iterator[Batch]):
         self._items = items
         self._ready: collections.deque[Batch] = collections.deque()
         self._error: BaseException | None = None  # what comes after those
-        # The StopIteration itself is not kept: its traceback would keep the whole run alive, in a cycle.
         self._has_ended = False
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -51,10 +50,8 @@ class ReadAhead(Iterator[Batch]):
         try:
             with interruptible():  # The source may be waiting for something that never comes.
                 self._ready.append(next(self._items))
-        except StopIteration:
-            self._has_ended = True
         except BaseException as error:
-            self._error = error
+            self._note_end(error)
 
     def put_back(self, item: Batch) -> None:
         """Makes this the next item."""
@@ -94,12 +91,17 @@ class ReadAhead(Iterator[Batch]):
     def _read_one(self) -> None:
         try:
             item = next(self._items)
-        except StopIteration:
-            self._has_ended = True
-            return
         except BaseException as error:
-            self._error = error
+            self._note_end(error)
             return
         with self._changed:
             self._ready.append(item)
             self._changed.notify_all()
+
+    def _note_end(self, error: BaseException) -> None:
+        """Keeps what ended the reading, for when the items before it have been taken."""
+        if isinstance(error, StopIteration):
+            # It is not kept itself: its traceback would keep the whole run alive, in a cycle.
+            self._has_ended = True
+        else:
+            self._error = error

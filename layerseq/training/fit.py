@@ -26,7 +26,7 @@ from layerseq.training.trainer.member import Member, seed_of
 from layerseq.training.trainer.model_arrays import ModelArrays
 from layerseq.training.trainer.placement import AcrossMembers, placement_for
 from layerseq.training.trainer.steps import Loss
-from layerseq.training.trainer.watching import Watch
+from layerseq.training.trainer.watching import WatchFunction
 
 
 def fit(
@@ -43,7 +43,7 @@ def fit(
     seed: int = 0,
     validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
-    watch: Watch | None = None,
+    watch: WatchFunction | None = None,
     checkpoint: FilePath | None = None,
     resume: Literal["same", "anyway", "never"] = "same",
     allow_eval: bool = False,
@@ -147,7 +147,7 @@ def fit_ensemble(
     seed: int = 0,
     validation: Data | None = None,
     callbacks: Iterable[Callback] = (),
-    watch: Watch | None = None,
+    watch: WatchFunction | None = None,
     checkpoint: FilePath | None = None,
     resume: Literal["same", "anyway", "never"] = "same",
     allow_eval: bool = False,
@@ -235,7 +235,12 @@ def fit_ensemble(
 
 
 def _member(
-    model: nnx.Module, loss_fn: Loss, optimizer: Any, seed: np.ndarray, pack: Pack, watch: Watch | None
+    model: nnx.Module,
+    loss_fn: Loss,
+    optimizer: Any,
+    seed: np.ndarray,
+    pack: Pack,
+    watch: WatchFunction | None,
 ) -> Member:
     require_pack(pack)
     if not callable(loss_fn):

@@ -13,10 +13,10 @@ from layerseq.errors import BadValueError
 from layerseq.training.data.conversion import labels_of
 
 Labels = tuple[Hashable, ...]
-Place = tuple[Hashable, ...]  # the positions and keys that lead to a frame in a batch
+FramePath = tuple[Hashable, ...]  # the positions and keys that lead to a frame in a batch
 
 # By the model's id, since a module may define `==`.
-_TRAINED_ON: dict[int, dict[Place, Labels]] = {}
+_TRAINED_ON: dict[int, dict[FramePath, Labels]] = {}
 
 _BY_POSITION = "To go by position instead, pass frame.to_numpy()."
 
@@ -26,8 +26,8 @@ class Columns:
 
     def __init__(self, models: Iterable[object] = ()):
         self._earlier = [_TRAINED_ON[id(model)] for model in models if id(model) in _TRAINED_ON]
-        self._learnt: dict[Place, Labels] = {}  # from this call's training data
-        self._seen: dict[Place, Labels] = {}  # from its other data, where nothing else decides
+        self._learnt: dict[FramePath, Labels] = {}  # from this call's training data
+        self._seen: dict[FramePath, Labels] = {}  # from its other data, where nothing else decides
         # Reads a training batch, if none has been read: validation data may be opened before the first.
         self.look_at_training: Callable[[], object] | None = None
 
@@ -36,7 +36,7 @@ class Columns:
         if trains:
             self.look_at_training = None
 
-        def match(frame: Any, labels: Labels, place: Place) -> Any:
+        def match(frame: Any, labels: Labels, place: FramePath) -> Any:
             wanted = self._order(labels, place, name, trains)
             if wanted == labels:
                 return frame
@@ -59,7 +59,7 @@ class Columns:
             weakref.finalize(model, _TRAINED_ON.pop, id(model), None)
         _TRAINED_ON[id(model)] = dict(self._learnt)
 
-    def _order(self, labels: Labels, place: Place, name: str, trains: bool) -> Labels:
+    def _order(self, labels: Labels, place: FramePath, name: str, trains: bool) -> Labels:
         if trains:
             if place not in self._learnt:
                 self._learnt[place] = self._earlier_order(labels, place, name, may_differ=True)
@@ -73,7 +73,7 @@ class Columns:
         first = self._seen.setdefault(place, wanted)
         return _order_in({place: first}, wanted, place, name, may_differ=False)
 
-    def _earlier_order(self, labels: Labels, place: Place, name: str, may_differ: bool) -> Labels:
+    def _earlier_order(self, labels: Labels, place: FramePath, name: str, may_differ: bool) -> Labels:
         orders = {_order_in(known, labels, place, name, may_differ) for known in self._earlier}
         if len(orders) > 1:
             raise BadValueError(
@@ -84,7 +84,7 @@ class Columns:
 
 
 def _order_in(
-    known: Mapping[Place, Labels], labels: Labels, place: Place, name: str, may_differ: bool
+    known: Mapping[FramePath, Labels], labels: Labels, place: FramePath, name: str, may_differ: bool
 ) -> Labels:
     """The order for a frame's columns. With `may_differ`, they may be new ones, to train on."""
     expected = known.get(place)
@@ -131,7 +131,7 @@ def _moves_a_column(old: Labels, new: Labels) -> bool:
     return any(after != before and after in old for before, after in zip(old, new, strict=True))
 
 
-def _map_frames(function: Callable[[Any, Labels, Place], Any], node: Any, place: Place) -> Any:
+def _map_frames(function: Callable[[Any, Labels, FramePath], Any], node: Any, place: FramePath) -> Any:
     """`node` with each frame replaced. A container in which nothing changes stays the same object."""
     children: dict[Any, Any]
     if isinstance(node, Mapping):

@@ -11,7 +11,7 @@ from layerseq.graph.graph import Graph
 from layerseq.training.run.log import Log
 from layerseq.training.run.schedule import Callback
 from layerseq.training.run.snapshot import Snapshot
-from layerseq.training.run.stopping import EarlyStopping, Offer
+from layerseq.training.run.stopping import EarlyStopping, PauseOffer
 from layerseq.training.trainer.member import Member
 
 
@@ -38,7 +38,7 @@ class Callbacks:
         try:
             for stopper in self.stoppers:
                 assert validated is not None
-                stopper._ledger.offers[id(model)] = Offer(validated, may_lack)
+                stopper._ledger.offers[id(model)] = PauseOffer(validated, may_lack)
             in_order: list[Callback] = [*self.others, *self.listed_stoppers]
             results = []
             for callback in in_order:

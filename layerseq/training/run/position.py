@@ -11,7 +11,7 @@ from layerseq.training.data.iterables import Batches
 from layerseq.training.run.trail import Trail
 
 
-class Origin(NamedTuple):
+class RunOrigin(NamedTuple):
     """The first batch of a run: how many the optimizer had before it, and where it lies in the data."""
 
     batches: int = 0
@@ -19,7 +19,7 @@ class Origin(NamedTuple):
     place: int = 0  # in that epoch
 
 
-class Reader(NamedTuple):
+class IterableReader(NamedTuple):
     """An iterable as a run has left it."""
 
     source: Batches
@@ -27,33 +27,37 @@ class Reader(NamedTuple):
     trail: Trail | None
 
 
-def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> Origin:
+def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> RunOrigin:
     """Where a new run begins, so that it goes on as one longer call would."""
     count = max(updates_made(optimizer) + bookmark_of(optimizer).offset for optimizer in optimizers)
     reader = reader_of(source, optimizers)
     if isinstance(source, Batches) and source.is_iterator:
-        return Origin(count)
+        return RunOrigin(count)
     if reader is not None and reader.batches == count and not by_epochs:
-        return Origin(count, reader.source.epoch, reader.source.index)
+        return RunOrigin(count, reader.source.epoch, reader.source.index)
     if not source.steps:
-        return Origin(count)
+        return RunOrigin(count)
     epoch, index = divmod(count, source.steps)
     is_same_data = all(bookmark_of(optimizer).epoch_length == source.steps for optimizer in optimizers)
     if by_epochs and index and not (is_same_data and source.is_indexed):
         # An epoch of other data is a whole pass, wherever the count has come to.
-        return Origin((epoch + 1) * source.steps, epoch + 1, 0)
-    return Origin(count, epoch, index)
+        return RunOrigin((epoch + 1) * source.steps, epoch + 1, 0)
+    return RunOrigin(count, epoch, index)
 
 
-def reader_of(source: Source, optimizers: Sequence[Optimizer]) -> Reader | None:
+def reader_of(source: Source, optimizers: Sequence[Optimizer]) -> IterableReader | None:
     """How the optimizers' last run left this very iterable, if it did."""
     reader = bookmark_of(optimizers[0]).reader
-    if isinstance(reader, Reader) and isinstance(source, Batches) and reader.source.given is source.given:
+    if (
+        isinstance(reader, IterableReader)
+        and isinstance(source, Batches)
+        and reader.source.given is source.given
+    ):
         return reader
     return None
 
 
-def go_to(origin: Origin, source: Source, optimizers: Sequence[Optimizer]) -> None:
+def go_to(origin: RunOrigin, source: Source, optimizers: Sequence[Optimizer]) -> None:
     """Puts the source at the run's first batch."""
     source.seek(origin.epoch, origin.place, 0)
     reader = reader_of(source, optimizers)
@@ -71,10 +75,10 @@ def leave_bookmark(optimizer: Optimizer, source: Source, count: int) -> None:
     bookmark.epoch_length = source.steps or 0
 
 
-def leave_reader(optimizer: Optimizer, source: Source, origin: Origin, trail: Trail | None) -> None:
+def leave_reader(optimizer: Optimizer, source: Source, origin: RunOrigin, trail: Trail | None) -> None:
     """Lets the optimizer keep an iterable that cannot be put back where it is now."""
     bookmark = bookmark_of(optimizer)
     bookmark.reader = None
     if isinstance(source, Batches) and (source.is_left_open or trail is not None):
         source.on_batch = None
-        bookmark.reader = Reader(source, origin.batches + source.done, trail)
+        bookmark.reader = IterableReader(source, origin.batches + source.done, trail)

@@ -25,7 +25,7 @@ from layerseq.training.data.sketch import Sketch, all_match, from_json
 from layerseq.training.run import position
 from layerseq.training.run.identity import Portrait, frozen_difference
 from layerseq.training.run.log import Log
-from layerseq.training.run.position import Origin
+from layerseq.training.run.position import RunOrigin
 from layerseq.training.run.saving import RunFile, Saved
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import EarlyStopping, Standing, signed
@@ -270,7 +270,7 @@ class Resumption:
     def _find_position(self) -> None:
         source = self._schedule.train
         saved = max((member.saved for member in self._members), key=lambda saved: saved["position"][1])
-        self._schedule.origin = Origin(*map(int, saved["origin"]))
+        self._schedule.origin = RunOrigin(*map(int, saved["origin"]))
         # Members that go on after a stop, or were interrupted one after another, catch up with the rest.
         running = [member.log.position for member in self._members if not member.log.has_ended]
         done = min(running, default=max(member.log.position for member in self._members))

@@ -23,7 +23,7 @@ from layerseq.training.run.log import Log
 from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
-from layerseq.training.run.saving import Record, RunFile, claimed
+from layerseq.training.run.saving import MemberRecord, RunFile, claimed
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import require_monitored
@@ -61,7 +61,7 @@ class Run:
         self._was_resumed = False  # from a file that has more to do
         self._is_unsaved = False
         # A pause that an exception cuts short is saved as not begun, and so comes again after a resume.
-        self._before_pause: list[Record] | None = None
+        self._before_pause: list[MemberRecord] | None = None
         self._before_callbacks: list[Snapshot] = []
 
     def train(self) -> None:

@@ -32,7 +32,7 @@ _MOST_SECONDS_UNSAVED = 600
 Saved = dict[str, Any]
 
 
-class Record(NamedTuple):
+class MemberRecord(NamedTuple):
     """What had happened to a member at some moment."""
 
     progress: Saved
@@ -81,11 +81,11 @@ class RunFile:
             is_due = multihost_utils.broadcast_one_to_all(is_due)
         return bool(is_due)
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[MemberRecord]:
         """What has happened to each member so far."""
         return [self._record(log) for log in self.logs]
 
-    def _record(self, log: Log) -> Record:
+    def _record(self, log: Log) -> MemberRecord:
         source = self.schedule.train
         progress = {
             "epochs": source.epoch,
@@ -102,9 +102,11 @@ class RunFile:
         if log.logged:
             progress["logged"] = {name: np.array(steps, int) for name, steps in log.logged.items()}
         model = log.member.model
-        return Record(progress, [each._ledger.standings.get(id(model), Standing()) for each in self.stoppers])
+        return MemberRecord(
+            progress, [each._ledger.standings.get(id(model), Standing()) for each in self.stoppers]
+        )
 
-    def save(self, records: Sequence[Record], last: Sequence[Snapshot] | None = None) -> None:
+    def save(self, records: Sequence[MemberRecord], last: Sequence[Snapshot] | None = None) -> None:
         """Writes the models as they are. A finished run gives the `last` states, which they may not have."""
         progress = []
         for number, (log, record) in enumerate(zip(self.logs, records, strict=True)):

@@ -11,7 +11,7 @@ from layerseq.training.data.chunks import Chunk, Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.history import History
-from layerseq.training.run.position import Origin
+from layerseq.training.run.position import RunOrigin
 from layerseq.upstream.traces import is_tracing
 
 # A function of the epoch, the model and the history.
@@ -60,7 +60,7 @@ class Schedule:
         self.checkpoint = checkpoint
         self.resume = resume
         self.allow_eval = allow_eval
-        self.origin = Origin()
+        self.origin = RunOrigin()
         self.progress = progress
 
         order_seed = self.seed if shuffle else None

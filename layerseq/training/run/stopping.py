@@ -19,7 +19,7 @@ from layerseq.errors import (
 from layerseq.keys import Private
 from layerseq.training.run.snapshot import Snapshot
 
-Mode = Literal["min", "max"]
+MetricMode = Literal["min", "max"]
 
 _LOSSES = {"loss", "error", "err"}
 _LESS_IS_BETTER = _LOSSES | {"mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "bpd", "wer", "cer"}
@@ -37,7 +37,7 @@ class Standing(NamedTuple):
     snapshot: Snapshot | None = None  # of the best
 
 
-class Offer(NamedTuple):
+class PauseOffer(NamedTuple):
     """What a run tells a stopper for the time of a pause."""
 
     validated: Snapshot  # Another callback may have changed the model since.
@@ -49,7 +49,7 @@ class Ledger(Private):
 
     def __init__(self) -> None:
         self.standings: dict[int, Standing] = {}
-        self.offers: dict[int, Offer] = {}
+        self.offers: dict[int, PauseOffer] = {}
 
 
 class EarlyStopping:
@@ -80,7 +80,7 @@ class EarlyStopping:
         self,
         monitor: str = "val_loss",
         patience: int = 5,
-        mode: Mode | None = None,
+        mode: MetricMode | None = None,
         restore_best: bool = True,
     ):
         if not isinstance(monitor, str):
@@ -147,7 +147,7 @@ class EarlyStopping:
         return signed(float(np.mean(new)), self.mode)
 
 
-def signed(value: float, mode: str) -> float:
+def signed(value: float, mode: MetricMode) -> float:
     """A value of the metric, with the sign that makes less better."""
     return value if mode == "min" else -value
 
@@ -162,7 +162,7 @@ def require_monitored(stopper: EarlyStopping, names: Collection[str]) -> None:
     raise BadKeyError(message)
 
 
-def _mode_of(monitor: str) -> Mode:
+def _mode_of(monitor: str) -> MetricMode:
     words = set(re.findall(r"[a-z0-9]+", monitor.lower()))
     words |= set(re.findall(r"[a-z]+", monitor.lower()))  # for "acc5"
     is_less = not words.isdisjoint(_LESS_IS_BETTER)

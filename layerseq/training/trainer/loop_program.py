@@ -35,6 +35,10 @@ class LoopOptions(NamedTuple):
     replicated: Spread
 
 
+# The logs, the count of steps and the flags of a `LoopState`.
+LoopProgress = tuple[list[jax.Array], jax.Array, jax.Array]
+
+
 class LoopState(NamedTuple):
     """What a loop carries and returns. Each log has a row for each step, and then any axis of members."""
 
@@ -45,15 +49,12 @@ class LoopState(NamedTuple):
     verdict: verdicts.Verdict | None = None  # of the checks in all of the steps, once the loop has ended
 
     @property
-    def progress(self) -> "Progress":
+    def progress(self) -> LoopProgress:
         """All but the arrays, which alone may be donated."""
         return self.logs, self.steps, self.finite
 
 
-Progress = tuple[list[Any], Any, Any]
-
-
-def first_progress(jaxpr: Jaxpr, options: LoopOptions, alive: np.ndarray) -> Progress:
+def first_progress(jaxpr: Jaxpr, options: LoopOptions, alive: np.ndarray) -> LoopProgress:
     """The progress before a call's first launch."""
     types = jaxpr.out_avals[len(options.changed) :]
     logs = [np.zeros((options.room, *alive.shape, *kind.shape), kind.dtype) for kind in types]
@@ -88,7 +89,7 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
 
     def run(
         changing: list[jax.Array],
-        progress: Progress | None,
+        progress: LoopProgress | None,
         fixed: list[jax.Array],
         numbers: list[jax.Array],
         seeds: jax.Array,

@@ -11,7 +11,7 @@ from layerseq.packs.runs import Pack
 from layerseq.runtime.call import Call
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.steps import Loss, StepFunction, train_step
-from layerseq.training.trainer.watching import Watch
+from layerseq.training.trainer.watching import WatchFunction
 
 
 def seed_of(seed: int, member: int) -> np.ndarray:
@@ -28,7 +28,7 @@ class Member:
     loss_fn: Loss
     seed: np.ndarray
     pack: Pack = "auto"
-    watch: Watch | None = None
+    watch: WatchFunction | None = None
     stopped: bool = False  # whether it sits out the present batches
     diverged_on: tuple[Chunk, int] | None = None  # the last batch whose step was not finite
 

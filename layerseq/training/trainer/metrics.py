@@ -22,7 +22,7 @@ _VECTOR_OF = "val_: vector of "
 _BETWEEN_NAMES = "\0"
 
 
-class Numbers(Mapping[str, jax.Array]):
+class NamedNumbers(Mapping[str, jax.Array]):
     """Named numbers that lie in one vector."""
 
     def __init__(self, names: Sequence[str], vector: jax.Array):
@@ -44,11 +44,11 @@ def flattened(nested: Mapping[Any, Any], taken: Metrics) -> Metrics:
     flat = dict(taken)
     names = set(names_in(taken))
     for name, value in _entries(nested, ""):
-        own = [_joined(name, key) for key in value] if isinstance(value, Numbers) else [name]
+        own = [_joined(name, key) for key in value] if isinstance(value, NamedNumbers) else [name]
         for each in own:
             _require_free(each, names)
             names.add(each)
-        if isinstance(value, Numbers):
+        if isinstance(value, NamedNumbers):
             flat[_VECTOR_OF + _BETWEEN_NAMES.join(own)] = value.vector
         else:
             flat.update(entries_for(name, value))
@@ -65,7 +65,7 @@ def entries_for(name: str, value: Any) -> Metrics:
 
 
 def _entries(nested: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(nested, Numbers):
+    if isinstance(nested, NamedNumbers):
         if nested:
             yield prefix, nested
         return

@@ -16,7 +16,7 @@ _BROADCASTING_CALLS = frozenset(
 )
 
 
-class Pairing(NamedTuple):
+class AllPairs(NamedTuple):
     """An array (size, 1) that meets an array (size,)."""
 
     number: int
@@ -31,7 +31,7 @@ class _Value(NamedTuple):
     from_batch: bool = False
     widened_by: Equation | None = None  # the equation that made it, if that only added axes
     # These two last for as long as the value is a square matrix.
-    pairings: frozenset[Pairing] = frozenset()
+    pairings: frozenset[AllPairs] = frozenset()
     from_product: bool = False
 
 
@@ -45,7 +45,7 @@ def has_square(jaxpr: Jaxpr) -> bool:
     return jaxprs.contains(jaxpr, makes_square)
 
 
-def pairings_in(jaxpr: Jaxpr, groups: int, only_implicit: bool) -> list[Pairing]:
+def pairings_in(jaxpr: Jaxpr, groups: int, only_implicit: bool) -> list[AllPairs]:
     """The pairings of a step, whose inputs are so many groups of state, a seed, a position and a batch."""
     leaves = len(jaxpr.in_avals) - groups - 2
     inputs = [_Value(from_model=True)] * groups + [_Value()] * 2 + [_Value(from_batch=True)] * leaves
@@ -57,8 +57,8 @@ def pairings_in(jaxpr: Jaxpr, groups: int, only_implicit: bool) -> list[Pairing]
 class _Search:
     def __init__(self, only_implicit: bool):
         self._only_implicit = only_implicit
-        self.found: list[Pairing] = []
-        self.meant: set[Pairing] = set()
+        self.found: list[AllPairs] = []
+        self.meant: set[AllPairs] = set()
 
     def through(self, jaxpr: Jaxpr, inputs: Sequence[_Value]) -> list[_Value]:
         return Body.of(jaxpr).interpret(inputs, self._apply, constant=lambda _: _Value())
@@ -102,7 +102,7 @@ class _Search:
             self.meant.update(pairings)
         return value._replace(pairings=pairings, from_product=from_product)
 
-    def _new_pairings(self, equation: Equation, operands: list[_Value]) -> list[Pairing]:
+    def _new_pairings(self, equation: Equation, operands: list[_Value]) -> list[AllPairs]:
         size = _result_shape(equation)[0]
         columns, vectors = [], []
         for shape, operand in zip(_operand_shapes(equation), operands, strict=True):
@@ -118,7 +118,7 @@ class _Search:
                 columns.append(operand)
         for column in columns:
             if any(vector.from_model != column.from_model for vector in vectors):
-                self.found.append(Pairing(len(self.found), size, column.from_model))
+                self.found.append(AllPairs(len(self.found), size, column.from_model))
                 return self.found[-1:]
         return []
 

@@ -11,7 +11,7 @@ from layerseq.arrays import on_device
 from layerseq.autodiff.parameters import covered_by
 from layerseq.autodiff.tangent import Tangent
 from layerseq.packs.layout import Layout
-from layerseq.training.trainer.metrics import Numbers
+from layerseq.training.trainer.metrics import NamedNumbers
 
 GRADIENT, RATIO = "grad_norm", "update_ratio"
 
@@ -46,7 +46,7 @@ def layer_stats(model: nnx.Module, tangent: Tangent, update: Tangent) -> dict[st
         )
     )
     ratio = jnp.where(weights > 0, change / jnp.where(weights > 0, weights, 1), jnp.nan)
-    return {GRADIENT: Numbers(list(layers), gradient), RATIO: Numbers(list(layers), ratio)}
+    return {GRADIENT: NamedNumbers(list(layers), gradient), RATIO: NamedNumbers(list(layers), ratio)}
 
 
 def _norms(arrays: Sequence[jax.Array], segments: np.ndarray, count: int) -> jax.Array:

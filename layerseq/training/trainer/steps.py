@@ -24,7 +24,7 @@ from layerseq.training.trainer import explicit
 from layerseq.training.trainer.mean import Mean
 from layerseq.training.trainer.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
 from layerseq.training.trainer.views import averaged, evaluating
-from layerseq.training.trainer.watching import Before, Watch
+from layerseq.training.trainer.watching import Before, WatchFunction
 from layerseq.upstream.optax import keywords
 
 Loss = Callable[..., Any]
@@ -42,7 +42,7 @@ def train_step(
     seed: jax.Array,
     position: jax.Array,
     batch: PyTree,
-    watch: Watch | None = None,
+    watch: WatchFunction | None = None,
 ) -> Metrics:
     """Takes one step, and gives the loss and the metrics."""
     before = None if watch is None else Before(model)

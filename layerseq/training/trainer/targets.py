@@ -45,7 +45,7 @@ def _is_suspect(jaxpr: Jaxpr, groups: int) -> bool:
     return pairs.has_square(jaxpr) and bool(pairs.pairings_in(jaxpr, groups, only_implicit=False))
 
 
-def _implicit_pairings(state: State, call: Call, types: Sequence[ArrayType]) -> list[pairs.Pairing]:
+def _implicit_pairings(state: State, call: Call, types: Sequence[ArrayType]) -> list[pairs.AllPairs]:
     """Traces again, on twice the examples: a batch may have just one, or as many as it has features."""
     groups = len(state.groups)
     first = groups + 2  # The seed and the position come before the batch.
@@ -76,7 +76,7 @@ def _traced(state: State, call: Call, types: Sequence[ArrayType]) -> Jaxpr:
             state.graph.undo_outside()
 
 
-def _error(pairing: pairs.Pairing) -> BadValueError:
+def _error(pairing: pairs.AllPairs) -> BadValueError:
     shapes = "outputs of shape (n,) with a target of shape (n, 1)"
     fix = "y[:, 0], or out[:, None]"
     meant = "out[None, :] - y"

@@ -14,7 +14,7 @@ from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.packs.layout import map_rows
 
-Watch = Callable[[Any, Tangent, Tangent], Mapping[str, Any]]
+WatchFunction = Callable[[Any, Tangent, Tangent], Mapping[str, Any]]
 
 
 class Before:
@@ -28,7 +28,7 @@ class Before:
             id(variable): (variable, graph.leaves[index]) for index, variable in graph.variables.items()
         }
 
-    def watched(self, watch: Watch, tangent: Tangent) -> Mapping[str, Any]:
+    def watched(self, watch: WatchFunction, tangent: Tangent) -> Mapping[str, Any]:
         """The metrics of `watch`, once the step is taken."""
         found = covered_by(tangent, self._model)
         after = found.values()

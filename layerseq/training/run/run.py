@@ -2,14 +2,12 @@
 
 import contextlib
 import math
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
-from layerseq.errors import BadValueError, DivergenceError
+from layerseq.errors import DivergenceError
 from layerseq.optim.fields import bookmark_of
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.training.data.arrays import Arrays
@@ -20,17 +18,17 @@ from layerseq.training.run.callbacks import Callbacks
 from layerseq.training.run.diagnosis import diagnosis
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
-from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
 from layerseq.training.run.saving import MemberRecord, RunFile, claimed
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import require_monitored
+from layerseq.training.run.validation import validation_means
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
-from layerseq.training.trainer.evaluator import Evaluator
 from layerseq.training.trainer.member import Member
 from layerseq.training.trainer.metrics import names_in
+from layerseq.training.trainer.placement import require_same_everywhere
 from layerseq.training.trainer.steps import train_step, validation_step
 from layerseq.training.trainer.trainer import Trainer
 from layerseq.upstream.traces import is_on
@@ -45,19 +43,21 @@ class Run:
         self._trainers = [
             Trainer(own, self._record, schedule.train.look_ahead, self._on_wait) for own in arrays
         ]
+        # Of one member by itself. An ensemble's stacks may lie elsewhere.
+        self._own_placement = arrays[0].each()[0].placement
         self._members = [member for own in arrays for member in own.members]
         self.logs = {member: Log(member, skips) for member in self._members}
         self._callbacks = Callbacks(schedule.callbacks)
         self._mode_checks = {member: preflight.ModeCheck(member) for member in self._members}
-        self._progress = Progress(False, None, 0)
+        self._progress = Progress(wanted=False, total=None, done=0)  # until there are steps to count
         self._validation_names: set[str] = set()
         self._has_begun = False
         self._has_trained = False
 
         self._file: RunFile | None = None
         if schedule.checkpoint is not None:
-            logs, placement = list(self.logs.values()), arrays[0].each()[0].placement
-            self._file = RunFile(schedule, logs, self._callbacks.stoppers, placement, is_ensemble)
+            logs = list(self.logs.values())
+            self._file = RunFile(schedule, logs, self._callbacks.stoppers, self._own_placement, is_ensemble)
         self._was_resumed = False  # from a file that has more to do
         self._is_unsaved = False
         # A pause that an exception cuts short is saved as not begun, and so comes again after a resume.
@@ -109,7 +109,7 @@ class Run:
         self._callbacks.begin()
         for each in schedule.sources:
             each.expose_to(self._callbacks.others)
-            each.device = self._trainers[0].arrays.each()[0].placement.device
+            each.device = self._own_placement.device
         if self._file and self._file.trail and isinstance(source, Batches):
             source.on_batch = self._file.trail.note
         if self._file and schedule.resume != "never" and self._file.path.exists():
@@ -194,11 +194,10 @@ class Run:
 
     def _loop(self) -> None:
         schedule, source = self._schedule, self._schedule.train
-        count = len(self._trainers)
+        count = len(self._trainers)  # Each counts its steps on the bar.
         if not self._is_over():
-            self._progress = Progress(
-                schedule.progress, schedule.total and schedule.total * count, source.done * count
-            )
+            total = None if schedule.total is None else schedule.total * count
+            self._progress = Progress(schedule.progress, total, source.done * count)
         while True:
             if schedule.is_at_pause:
                 self._pause()
@@ -222,11 +221,12 @@ class Run:
 
     def _train_on(self, chunk: Chunk) -> None:
         if self._trainers[0].arrays.placement.is_shared:
-            _require_same_everywhere(chunk)
+            require_same_everywhere(chunk)
         for trainer in self._trainers:
             running = [self.logs[member] for member in trainer.members if not member.stopped]
             for steps in trainer.train(chunk):
-                self._progress.advance(steps, loss=sum(log.last_loss for log in running) / len(running))
+                mean_loss = sum(log.last_loss for log in running) / len(running)
+                self._progress.advance(steps, loss=mean_loss)
                 if self._file and self._running() and self._file.is_due():
                     self._give_back_briefly()
                     self._save()
@@ -266,11 +266,7 @@ class Run:
     def _require_progress(self, due: Sequence[Log]) -> None:
         """Refuses what a stream has shown only now to train nothing."""
         schedule = self._schedule
-        if (
-            not self._has_trained
-            or schedule.train.is_indexed
-            or not (schedule.is_over or self._is_past_epoch())
-        ):
+        if not self._has_trained or schedule.train.is_indexed or not self._has_seen_all_batches():
             return
         for log in due:
             if log.is_idle and not schedule.origin.batches:
@@ -278,8 +274,10 @@ class Run:
             if schedule.is_over and schedule.total is None:
                 preflight.require_update(log.member, log.position, to_come=0)
 
-    def _is_past_epoch(self) -> bool:
-        """Whether the run has had every batch of its data."""
+    def _has_seen_all_batches(self) -> bool:
+        """Whether the run is over, or has had every batch of its data."""
+        if self._schedule.is_over:
+            return True
         source = self._schedule.train
         if source.steps:
             return source.done >= source.steps
@@ -291,7 +289,7 @@ class Run:
         if self._file or self._callbacks.stoppers:
             snapshots = {log: Snapshot(*log.member.pair) for log in due}
             self._before_callbacks = list(snapshots.values())
-        may_lack = not (self._schedule.is_over or self._is_past_epoch())
+        may_lack = not self._has_seen_all_batches()
         for log in due:
             if self._callbacks.call(self._schedule.count, log, snapshots.get(log), may_lack):
                 log.end()
@@ -301,23 +299,10 @@ class Run:
             trainer.arrays.give_back(briefly=True)
 
     def _validate(self, chunks: Iterable[Chunk], members: Sequence[Member]) -> None:
-        means = {member: Means() for member in members}
-        trainers = [trainer for trainer in self._trainers if not means.keys().isdisjoint(trainer.members)]
-        evaluators = [
-            Evaluator(trainer.arrays, validation_step, on_wait=self._on_wait) for trainer in trainers
-        ]
-        weights = BatchWeights("validation")
-        for chunk in chunks:
-            weight = weights.of(chunk.lengths)
-            for evaluator in evaluators:
-                for results in evaluator.run(chunk):
-                    for member, metrics in zip(evaluator.members, results, strict=True):
-                        if member in means:
-                            means[member].add(metrics, weight)
-        for member, mean in means.items():
-            result = mean.result()
-            self.logs[member].add_validation(result)
-            self._progress.advance(0, val_loss=float(result["loss"]))
+        arrays = [trainer.arrays for trainer in self._trainers]
+        for member, means in validation_means(arrays, members, chunks, self._on_wait).items():
+            self.logs[member].add_validation(means)
+            self._progress.advance(0, val_loss=float(means["loss"]))
 
     def _save(self) -> None:
         if self._file:
@@ -387,16 +372,3 @@ class Run:
                 self._file.save(self._before_pause or self._file.records())
         except Exception as failure:
             error.add_note(f"The last steps could not be saved: {failure}")
-
-
-def _require_same_everywhere(chunk: Chunk) -> None:
-    """Raises unless every process has these batches."""
-    plain = [leaf[: chunk.steps] for leaf in chunk.leaves if isinstance(leaf, np.ndarray)]
-    digest = np.uint32(zlib.crc32(b"".join(leaf.tobytes() for leaf in plain)))
-    try:
-        multihost_utils.assert_equal(digest)
-    except AssertionError:
-        raise BadValueError(
-            f"process {jax.process_index()} has other batches than the rest. "
-            "Every process passes the same whole data and seed, and fit gives each device its share."
-        ) from None

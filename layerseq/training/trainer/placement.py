@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from layerseq import paths
@@ -219,6 +221,19 @@ def placement_for(mesh: Mesh | None, shard: str) -> Placement:
             'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
         )
     return Placement() if mesh is None else OnMesh(mesh, shard)
+
+
+def require_same_everywhere(chunk: Chunk) -> None:
+    """Raises unless every process has these batches."""
+    plain = [leaf[: chunk.steps] for leaf in chunk.leaves if isinstance(leaf, np.ndarray)]
+    digest = np.uint32(zlib.crc32(b"".join(leaf.tobytes() for leaf in plain)))
+    try:
+        multihost_utils.assert_equal(digest)
+    except AssertionError:
+        raise BadValueError(
+            f"process {jax.process_index()} has other batches than the rest. "
+            "Every process passes the same whole data and seed, and fit gives each device its share."
+        ) from None
 
 
 def _in_memory_of(array: Array, sharding: NamedSharding) -> NamedSharding:

@@ -227,9 +227,10 @@ def fit_ensemble(
 
     histories = []
     for number, log in enumerate(run.logs.values()):
-        histories.append(log.history())
+        history = log.history()
+        histories.append(history)
         if log.error:
-            histories[-1].error = log.error
+            history.error = log.error
             warnings.warn(f"member {number} stopped: {log.error}", RuntimeWarning, stacklevel=2)
     return histories
 
@@ -237,7 +238,7 @@ def fit_ensemble(
 def _member(
     model: nnx.Module,
     loss_fn: Loss,
-    optimizer: Any,
+    optimizer: Optimizer | optax.GradientTransformation,
     seed: np.ndarray,
     pack: Pack,
     watch: WatchFunction | None,
@@ -270,13 +271,19 @@ def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:
     optimizers = list(optimizers)
     if len(optimizers) != len(models):
         raise BadValueError(f"there are {len(models)} models, but {len(optimizers)} optimizers.")
-    owners: dict[int, int] = {}
     pairs = list(zip(models, optimizers, strict=True))
+    _require_unshared(pairs)
+    return pairs
+
+
+def _require_unshared(pairs: Iterable[tuple[object, object]]) -> None:
+    """Raises if two members have a Variable or an optimizer in common."""
+    owners: dict[int, int] = {}
     for number, pair in enumerate(pairs):
         for parts, node in paths.walk(pair):
-            if isinstance(node, nnx.Variable | Optimizer) and owners.setdefault(id(node), number) != number:
+            if not isinstance(node, nnx.Variable | Optimizer):
+                continue
+            owner = owners.setdefault(id(node), number)
+            if owner != number:
                 what = f"'{paths.join(parts[1:])}'" if parts[0] == 0 else "an optimizer"
-                raise BadValueError(
-                    f"members {owners[id(node)]} and {number} share {what}. Each needs its own."
-                )
-    return pairs
+                raise BadValueError(f"members {owner} and {number} share {what}. Each needs its own.")

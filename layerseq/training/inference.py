@@ -64,8 +64,9 @@ def evaluate(
         BadValueError: If the data is empty, or it is unclear how many examples a batch has.
     """
     member = Member(model, None, loss_fn, seed_of(require_count("seed", seed, 0), 0))
+    source = _source(model, data, batch_size)
     means, weights = Means(), BatchWeights("data")
-    for chunk, metrics in _results(validation_step, member, _source(model, data, batch_size), mesh, progress):
+    for chunk, metrics in _results(validation_step, member, source, mesh, progress):
         means.add(metrics, weights.of(chunk.lengths))
     return {name: mean if np.ndim(mean) else mean.item() for name, mean in means.result().items()}
 
@@ -118,6 +119,7 @@ def predict(
         leaves, structure = jax.tree.flatten(results)
         if not outputs:
             outputs = [np.empty((source.size or 0, *leaf.shape[2:]), leaf.dtype) for leaf in leaves]
+        examples = 0
         for output, leaf in zip(outputs, leaves, strict=True):
             if leaf.shape[1:] != (chunk.lengths[0], *output.shape[1:]):
                 raise BadValueError(
@@ -126,8 +128,7 @@ def predict(
                 )
             examples = len(leaf) * chunk.lengths[0]
             output[filled : filled + examples] = leaf.reshape(examples, *leaf.shape[2:])
-        if leaves:
-            filled += examples
+        filled += examples
     return jax.tree.unflatten(structure, outputs)
 
 
@@ -161,12 +162,12 @@ def _results(
     member: Member,
     source: Source,
     mesh: jax.sharding.Mesh | None,
-    wanted: bool | None,
+    shows_progress: bool | None,
     draws: np.ndarray | None = None,
 ) -> Iterator[tuple[Chunk, Any]]:
     require_module(member.model)
     arrays = ModelArrays(member, placement_for(mesh, "data"), holds=False)
-    progress = Progress(wanted, source.steps, 0, only_if_long=True)
+    progress = Progress(shows_progress, source.steps, 0, only_if_long=True)
     evaluator = Evaluator(arrays, step, draws, progress.show_compiling)
     try:
         evaluator.compile_ahead(source.forms(math.inf))

@@ -162,9 +162,8 @@ class Arrays(Source):
             rows = self._full_rows(steps)
         chunk = Chunk(self._spec, self._objects, [], rows, steps, len(rows), self.done, rows.shape[1:])
         if self._is_streamed:
-            return chunk._replace(
-                leaves=[self._gathered(leaf, rows, steps) for leaf in self._leaves], rows=None
-            )
+            leaves = [self._gathered(leaf, rows, steps) for leaf in self._leaves]
+            return chunk._replace(leaves=leaves, rows=None)
         return chunk._replace(leaves=self._whole_arrays())
 
     def _full_rows(self, steps: int) -> np.ndarray:
@@ -198,7 +197,8 @@ class Arrays(Source):
             arrays = [array[None] for array in arrays]
         arrays = [conversion.narrowed(array, self._name) for array in arrays]
         if not self._is_streamed:
-            arrays = self._on_device = [conversion.to_device(array, self.device) for array in arrays]
+            arrays = [conversion.to_device(array, self.device) for array in arrays]
+            self._on_device = arrays
         return arrays
 
     def _gathered(self, leaf: Array, rows: np.ndarray, steps: int) -> Array:

@@ -59,8 +59,8 @@ class Callbacks:
         """Gives each member its best state. Of several stoppers, the last decides."""
         for stopper in self.stoppers:
             for member in members:
-                standing = stopper._ledger.standings.get(id(member.model))
-                if stopper.restore_best and standing and standing.snapshot:
+                standing = stopper._ledger.standing_of(member.model)
+                if stopper.restore_best and standing.snapshot:
                     stopper.restore(member.model)
 
 

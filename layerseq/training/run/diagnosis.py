@@ -34,7 +34,8 @@ def diagnosis(member: Member) -> str:
         # Outside its mesh, JAX cannot differentiate by an array with Explicit axes.
         leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
         with Loan(graph, leaves):
-            return " ".join(_sentences(member, decode(chunk.spec, iter(arrays), chunk.objects))) or _UNKNOWN
+            batch = decode(chunk.spec, iter(arrays), chunk.objects)
+            return " ".join(_sentences(member, batch)) or _UNKNOWN
     except Exception as error:  # It may not fit in memory this way, and must not hide the divergence.
         return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"
 

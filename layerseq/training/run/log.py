@@ -40,7 +40,10 @@ class Log:
     @property
     def first_loss(self) -> float:
         """The loss of the run's first step, or zero."""
-        return next((float(piece[0]) for piece in self._pieces.get("loss", ()) if len(piece)), 0.0)
+        for piece in self._pieces.get("loss", ()):
+            if len(piece):
+                return float(piece[0])
+        return 0.0
 
     def restore(
         self,
@@ -61,7 +64,9 @@ class Log:
         """Appends some steps' loss and metrics. Unless it `is_finite`, the last step was not applied."""
         self.is_idle &= IDLE in metrics
         self.last_loss = float(metrics["loss"][-1])
-        count = len(metrics["loss"]) if is_finite else len(metrics["loss"]) - 1
+        count = len(metrics["loss"])
+        if not is_finite:
+            count -= 1
         applied = by_name({name: values[:count].copy() for name, values in metrics.items()})
         self._add(applied, self.steps, is_validation=False)
         self.steps += count
@@ -71,7 +76,8 @@ class Log:
     def _skip_or_stop(self) -> None:
         position = self.position
         just_before = list(range(position + 1 - _MOST_SKIPS, position))
-        if self._skips and self.skipped[-len(just_before) :] != just_before:
+        is_one_too_many = self.skipped[-len(just_before) :] == just_before
+        if self._skips and not is_one_too_many:
             self.skipped.append(position)
             return
         cause = f"the loss is {self.last_loss}"
@@ -104,7 +110,8 @@ class Log:
         # A metric that only some batches report is NaN at the others, so that all stay aligned.
         count = len(next(iter(metrics.values())))
         for name, pieces in self._pieces.items():
-            if name not in metrics and name not in self.logged and name.startswith("val_") == is_validation:
+            is_of_this_kind = name not in self.logged and name.startswith("val_") == is_validation
+            if is_of_this_kind and name not in metrics:
                 pieces.append(_gap(count, like=pieces[0]))
         for name, values in metrics.items():
             if name in self.logged:

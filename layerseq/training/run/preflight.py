@@ -1,6 +1,6 @@
 """Refuses a run that would train nothing, or not as it was meant to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from flax import nnx
 
@@ -18,19 +18,23 @@ from layerseq.training.trainer.steps import train_step
 from layerseq.training.trainer.trainer import Trainer
 
 
+def _served_by(member: Member) -> Sequence[nnx.Variable]:
+    """The optimizer's parameters, frozen or not."""
+    _, optimizer = member.pair
+    link = link_of(optimizer)
+    return () if link is None else link.variables
+
+
 def _trained_by(member: Member) -> set[int]:
     """The ids of the parameters that the optimizer may move."""
-    link = member.optimizer and link_of(member.optimizer)
-    served = link.variables if link else ()
-    return {id(variable) for variable in served if not is_frozen(variable)}
+    return {id(variable) for variable in _served_by(member) if not is_frozen(variable)}
 
 
 def require_parameters(member: Member) -> None:
     """Raises if the optimizer has no parameter that is not frozen."""
     if _trained_by(member):
         return
-    link = member.optimizer and link_of(member.optimizer)
-    if link and link.variables:
+    if _served_by(member):
         raise UsageError(
             "every parameter that the optimizer has is frozen, so nothing would train. "
             "Call ls.unfreeze on the layers that should, or use ls.evaluate to get only the loss."
@@ -61,7 +65,8 @@ class ModeCheck:
         if self._witness is not None:
             return
         trained = _trained_by(self._member)
-        for parts in (parts for parts, mode in modes.items() if mode):
+        in_eval_mode = [parts for parts, mode in modes.items() if mode]
+        for parts in in_eval_mode:
             # A part that does not train is often put in eval mode on purpose.
             if not trained.isdisjoint(map(id, _nearest_parameters(nodes, parts))):
                 raise UsageError(

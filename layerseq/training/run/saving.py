@@ -97,14 +97,12 @@ class RunFile:
             "skipped": np.array(log.skipped, int),
             "validated": np.array(log.validated, int),
             "stopped": log.has_ended,
-            "error": log.error and str(log.error),
+            "error": None if log.error is None else str(log.error),
         }
         if log.logged:
             progress["logged"] = {name: np.array(steps, int) for name, steps in log.logged.items()}
-        model = log.member.model
-        return MemberRecord(
-            progress, [each._ledger.standings.get(id(model), Standing()) for each in self.stoppers]
-        )
+        standings = [stopper._ledger.standing_of(log.member.model) for stopper in self.stoppers]
+        return MemberRecord(progress, standings)
 
     def save(self, records: Sequence[MemberRecord], last: Sequence[Snapshot] | None = None) -> None:
         """Writes the models as they are. A finished run gives the `last` states, which they may not have."""
@@ -147,8 +145,8 @@ class RunFile:
         if number == 0:  # The members share the rest.
             validation = self.schedule.validation
             described["data"] = self.schedule.train.sketches()
-            described["validation"] = validation and validation.sketches()
-            described["trail"] = self.trail and self.trail.to_json()
+            described["validation"] = None if validation is None else validation.sketches()
+            described["trail"] = None if self.trail is None else self.trail.to_json()
             described["loss"] = None
             # A loss that raises must not cost the checkpoint. It will raise in the next step too.
             with contextlib.suppress(Exception):

@@ -64,14 +64,16 @@ class Schedule:
         self.progress = progress
 
         order_seed = self.seed if shuffle else None
-        self.columns = columns = Columns(models)
+        columns = Columns(models)
+        self.columns = columns
         self.train = source_of("data", data, batch_size, order_seed, has_mesh, prefetch, columns, trains=True)
+        self.sources = [self.train]
         self.validation: Source | None = None
         if validation is not None:
             self.validation = source_of(
                 "validation", validation, batch_size, None, has_mesh, prefetch, columns
             )
-        self.sources = list(filter(None, (self.train, self.validation)))
+            self.sources.append(self.validation)
         if batch_size and not any(isinstance(source, Arrays) for source in self.sources):
             raise BadValueError(
                 f"batch_size cuts a tuple of arrays, but data is a {type(data).__name__} of ready "
@@ -109,7 +111,9 @@ class Schedule:
         """How many steps the run has, if that is known."""
         if self.epochs is None:
             return self.steps
-        return self.train.steps and self.train.steps * self.epochs
+        if self.train.steps is None:
+            return None
+        return self.train.steps * self.epochs
 
     @property
     def _is_shifted(self) -> bool:

@@ -51,6 +51,10 @@ class Ledger(Private):
         self.standings: dict[int, Standing] = {}
         self.offers: dict[int, PauseOffer] = {}
 
+    def standing_of(self, model: nnx.Module) -> Standing:
+        """How a model has done, which is a fresh standing if it has not been judged."""
+        return self.standings.get(id(model), Standing())
+
 
 class EarlyStopping:
     """A callback that stops training when a metric has stopped improving.
@@ -99,7 +103,7 @@ class EarlyStopping:
         if offer and offer.may_lack and self.monitor not in history:
             return False
         require_monitored(self, history)
-        standing = self._ledger.standings.get(id(model), Standing())
+        standing = self._ledger.standing_of(model)
         values = history[self.monitor]
         score = self._score(values, standing.seen)
         standing = standing._replace(seen=len(values))
@@ -123,7 +127,7 @@ class EarlyStopping:
         Raises:
             UsageError: If it has not seen a finite value of the metric for this model.
         """
-        snapshot = self._ledger.standings.get(id(model), Standing()).snapshot
+        snapshot = self._ledger.standing_of(model).snapshot
         if snapshot is None:
             raise UsageError(
                 f"this EarlyStopping has seen no '{self.monitor}' of this model in its last run, so there is "

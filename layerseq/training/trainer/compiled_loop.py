@@ -61,7 +61,7 @@ class CompiledLoop:
         self.room = max(1, min(chunk.room, _MOST_LOG_BYTES // max(1, step_bytes)))
         # The room is part of the compiled program, and so the same for a trace that serves once.
         self.most_steps = self.room if ready.is_repeatable else 1
-        self._options = options = LoopOptions(
+        options = LoopOptions(
             changed=changed,
             check=check,
             room=self.room,
@@ -70,6 +70,7 @@ class CompiledLoop:
             shardings=tuple(ready.shardings[number] for number in changed),
             replicated=arrays.placement.replicated(ready.shardings),
         )
+        self._options = options
         self._function = program.variant(options, lambda: make_loop(program.jaxpr, options))
         rows_shape = None if chunk.rows is None else chunk.rows.shape
         data_types = [(leaf.shape, leaf.dtype, spread_of(leaf)) for leaf in chunk.leaves]
@@ -117,8 +118,9 @@ class CompiledLoop:
             began = time.perf_counter()
             with self._context():
                 changing, progress, *rest = self._arguments(start, steps)
-                # No launch waits for the one before it.
-                for _ in range(math.ceil(steps / (self._options.stride or steps))):
+                stride = self._options.stride
+                launches = math.ceil(steps / stride) if stride else 1
+                for _ in range(launches):  # None waits for the one before it.
                     state = self._function(changing, progress, *rest)
                     changing, progress = state.arrays, state.progress
             yield Started(state, failures, began, start)

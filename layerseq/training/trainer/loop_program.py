@@ -105,12 +105,10 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
             if options.stride:  # A wasted step must not read past the end.
                 number = jnp.minimum(number, stop - 1)
             batch = [_batch(leaf, rows, number) for leaf in data]
-            step = functools.partial(
-                _step, jaxpr, options, watched, [position + state.steps, *batch, *numbers]
-            )
-            arrays, results, finite = _for_members(step, jaxpr, options)(
-                state.arrays, fixed, seeds, state.finite
-            )
+            shared = [position + state.steps, *batch, *numbers]
+            step = functools.partial(_step, jaxpr, options, watched, shared)
+            step_all = _for_members(step, jaxpr, options)
+            arrays, results, finite = step_all(state.arrays, fixed, seeds, state.finite)
             logs = [
                 jax.lax.dynamic_update_index_in_dim(log, result, state.steps, 0, allow_negative_indices=False)
                 for log, result in zip(state.logs, results, strict=True)

@@ -115,7 +115,7 @@ def by_name(results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     named: dict[str, np.ndarray] = {}
     for entry, rows in results.items():
         columns = rows.T if entry.startswith(_VECTOR_OF) else [rows]
-        named.update(zip(names_in([entry]), columns, strict=False))
+        named.update(zip(names_in([entry]), columns, strict=False))  # A weight, or IDLE, has no name.
     return named
 
 

@@ -83,9 +83,12 @@ class Placement:
 
     def chunk(self, chunk: Chunk) -> Chunk:
         """A chunk, placed."""
-        moved = {
-            id(leaf): self._moved.get(id(leaf)) or (leaf, self._beside_model(leaf)) for leaf in chunk.leaves
-        }
+        moved = {}
+        for leaf in chunk.leaves:
+            if id(leaf) in self._moved:
+                moved[id(leaf)] = self._moved[id(leaf)]
+            else:
+                moved[id(leaf)] = leaf, self._beside_model(leaf)
         self._moved = {key: (leaf, copy) for key, (leaf, copy) in moved.items() if copy is not leaf}
         return chunk._replace(leaves=[moved[id(leaf)][1] for leaf in chunk.leaves])
 

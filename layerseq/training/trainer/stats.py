@@ -37,14 +37,9 @@ def layer_stats(model: nnx.Module, tangent: Tangent, update: Tangent) -> dict[st
     owners = [path.rpartition("/")[0] for path in tangent]
     layers = {path: number for number, path in enumerate(dict.fromkeys(owners))}
     segments = np.array([layers[owner] for owner in owners], int)
-    gradient, change, weights = (
-        _norms(arrays, segments, len(layers))
-        for arrays in (
-            list(tangent.values()),
-            [update[path] for path in tangent],
-            covered_by(tangent, model).values(),
-        )
-    )
+    gradient = _norms(list(tangent.values()), segments, len(layers))
+    change = _norms([update[path] for path in tangent], segments, len(layers))
+    weights = _norms(covered_by(tangent, model).values(), segments, len(layers))
     ratio = jnp.where(weights > 0, change / jnp.where(weights > 0, weights, 1), jnp.nan)
     return {GRADIENT: NamedNumbers(list(layers), gradient), RATIO: NamedNumbers(list(layers), ratio)}
 
@@ -55,7 +50,8 @@ def _norms(arrays: Sequence[jax.Array], segments: np.ndarray, count: int) -> jax
     squares = [jnp.zeros(0, jnp.float32)]
     for group, pack in zip(layout.groups, layout.pack(arrays), strict=True):
         wide = on_device(pack).astype(jnp.promote_types(pack.dtype, jnp.float32))
-        axes = tuple(range(len(group) > 1, wide.ndim))
+        first_axis = 1 if len(group) > 1 else 0  # A pack keeps its axis of layers.
+        axes = tuple(range(first_axis, wide.ndim))
         squares.append(jnp.sum((wide * wide.conj()).real, axes).reshape(-1))
     order = np.array([index for group in layout.groups for index in group], int)
     return jnp.sqrt(jax.ops.segment_sum(jnp.concatenate(squares), segments[order], count))

@@ -47,7 +47,7 @@ def train_step(
     """Takes one step, and gives the loss and the metrics."""
     before = None if watch is None else Before(model)
     loss_of = loss_of_step(loss_fn, optimizer, seed)
-    (loss, metrics), tangent = value_and_grad(loss_of, True, optimizer.wrt)(model, *batch)
+    (loss, metrics), tangent = value_and_grad(loss_of, has_aux=True, wrt=optimizer.wrt)(model, *batch)
     offered: Keywords = {"value": loss, "grad": tangent}
     wanted = keywords(optimizer.tx)
     if "value_fn" in wanted:
@@ -152,6 +152,7 @@ def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Ar
     if not wanted:
         return {}
     root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    # Training and validation each have a stream of their own, so that their keys never coincide.
     if position is None:
         key = jax.random.fold_in(jax.random.fold_in(root, 0), count)
     else:

@@ -86,16 +86,16 @@ class Trainer:
 
     def compile_ahead(self, chunks: Iterable[Chunk], validation: Iterable[Chunk]) -> None:
         """Starts compiling for chunks that will come, so that all programs compile side by side."""
-        wanted = [(train_step, chunk) for chunk in chunks] + [
-            (validation_step, chunk) for chunk in validation
-        ]
+        wanted: list[tuple[StepFunction, Chunk]] = [(train_step, chunk) for chunk in chunks]
+        wanted += [(validation_step, chunk) for chunk in validation]
         for step, chunk in wanted:
             chunk = self.arrays.placement.chunk(chunk)
             ready = self.arrays.ready(step, chunk.abstract_batch())
             ready.traced.take_back()
             if not (ready.is_repeatable and ready.trace.effects.changes_only_values):
                 return  # What comes later depends on this step.
-            CompiledLoop(self.arrays, ready, chunk, _check_for(ready) if step is train_step else None)
+            check = _check_for(ready) if step is train_step else None
+            CompiledLoop(self.arrays, ready, chunk, check)  # Making it starts the compilation.
 
     def train(self, chunk: Chunk) -> Iterator[int]:
         """Takes the chunk's steps. After each call, it yields how many that were."""
@@ -216,9 +216,8 @@ class Trainer:
         """The metrics of a single step, and whether all that it would write is finite."""
         metrics, written = outcome.preview()
         # NaN equals nothing, so no infinity passes as one that was there before.
-        finite = is_finite(
-            [*outcome.new, *written], [*outcome.old, *[np.nan] * len(written)], metrics["loss"]
-        )
+        before_written = [np.nan] * len(written)
+        finite = is_finite([*outcome.new, *written], [*outcome.old, *before_written], metrics["loss"])
         replicated = self.arrays.placement.replicated([spread_of(finite)])
         if replicated is not None:  # Each process must be able to read them.
             finite, metrics = jax.tree.map(lambda array: put(array, replicated), (finite, metrics))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from layerseq.arrays import PyTree, Spread
 from layerseq.errors import UsageError
@@ -58,8 +59,10 @@ class ModelArrays:
         self.placement = placement
         placement.note_model(member.model)
         self.tracker = Tracker(_TRACES, Slowness("the loss"), member.pack, held_twice=not holds)
-        is_held = holds and member.optimizer is not None
-        self._holder = Holder([member.model, member.optimizer] if is_held else [], "fit")
+        held: list[nnx.Pytree] = []
+        if holds and member.optimizer is not None:
+            held = [member.model, member.optimizer]
+        self._holder = Holder(held, "fit")
         self._roots: list[object] = []
         self._guard: Watch | None = None  # on the model and the optimizer, for as long as they are held
 

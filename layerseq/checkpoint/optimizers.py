@@ -29,6 +29,7 @@ from layerseq.upstream.optax import names as names_in
 
 Shape = tuple[int, ...]
 _FIX = "Pass the transformation that it was trained with."
+_WEIGHT = (accumulate.WEIGHT, None)
 
 
 def sync_all(root: Node) -> None:
@@ -38,7 +39,10 @@ def sync_all(root: Node) -> None:
         if not isinstance(optimizer, Optimizer):
             continue
         link = fields.link_of(optimizer)
-        model = following.copy_among(optimizer, _outermost(places)) if link is None else link.model
+        if link is None:
+            model = following.copy_among(optimizer, _outermost(places))
+        else:
+            model = link.model
         if model is not None:
             optimizer.sync(model)
 
@@ -207,16 +211,11 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         skeleton = Skeleton(None, (), ())
     else:
         skeleton, shapes = _expected_state(optimizer.tx, options, signature, wide)
-        if (scales.FACTOR, None) in entries:
-            shapes.update({(slot, None): (len(signature.shapes),) for slot in scales.SLOTS})
-        for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True):
-            if (young.SLOT, path) in entries:
-                shapes[young.SLOT, path] = shape
-        if (accumulate.WEIGHT, None) not in entries:
-            shapes.pop((accumulate.WEIGHT, None), None)
+        _allow_optional_slots(shapes, entries, signature)
         _require_same_shapes(entries, shapes)
         _require_same_steps(record, optimizer.tx)
-    pieces = accumulate.with_weight(_decoded(entries, decode))
+    pieces = _decoded(entries, decode)
+    _add_missing_weight(pieces)
     updates = jnp.int32(operator.index(record["updates"]))
     offset, epoch_length = map(operator.index, record["bookmark"])
     edited = Edited(grown=bool(record["grown"]), reordered=record["reordered"] is True)
@@ -250,6 +249,14 @@ def _decoded(entries: dict[PieceKey, Json], decode: Callable[[Json], jax.Array])
             arrays[id(entry)] = decode(entry)
         pieces[key] = arrays[id(entry)]
     return pieces
+
+
+def _add_missing_weight(pieces: dict[PieceKey, jax.Array]) -> None:
+    """Where a file has no sum of the waiting tangents' weights, each of them weighed 1."""
+    calls = pieces.get((accumulate.CALLS, None))
+    # With abstract=True the count is only a shape.
+    if _WEIGHT not in pieces and isinstance(calls, jax.Array):
+        pieces[_WEIGHT] = calls.astype(jnp.float32)
 
 
 def _saved_link(record: JsonObject, signature: Signature, decode: Callable[[Json], Any]) -> Link:
@@ -288,10 +295,23 @@ def _expected_state(
     tx: optax.GradientTransformation, options: Options, signature: Signature, wide: bool
 ) -> tuple[Skeleton, dict[PieceKey, Shape]]:
     """The skeleton, and the shape of each piece, that the optimizer's transformation would make."""
-    # `described` asks for arrays, but reads only their types.
-    values: list[Any] = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in signature.shapes]
+    values = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in signature.shapes]
     skeleton, types = initial.described(tx, options, wide, signature.structure.paths, values)
     return skeleton, {key: kind.shape for key, kind in types.items()}
+
+
+def _allow_optional_slots(
+    expected: dict[PieceKey, Shape], saved: Container[PieceKey], signature: Signature
+) -> None:
+    """Expects the scales, `young` and the accumulator's weight only if the file has them."""
+    if (scales.FACTOR, None) in saved:
+        for slot in scales.SLOTS:
+            expected[slot, None] = (len(signature.shapes),)
+    for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True):
+        if (young.SLOT, path) in saved:
+            expected[young.SLOT, path] = shape
+    if _WEIGHT not in saved:
+        expected.pop(_WEIGHT, None)
 
 
 def _require_same_shapes(entries: dict[PieceKey, Json], expected: dict[PieceKey, Shape]) -> None:
@@ -301,7 +321,7 @@ def _require_same_shapes(entries: dict[PieceKey, Json], expected: dict[PieceKey,
         found = saved.get(key)
         wanted = expected.get(key)
         # State that a parameter has not needed yet is saved empty.
-        is_deferred = owner is not None and wanted is not None and found == (0,)
+        is_deferred = owner is not None and wanted is not None and found == initial.DEFERRED
         if found != wanted and not is_deferred:
             name = "/".join(filter(None, key))
             raise StructureError(

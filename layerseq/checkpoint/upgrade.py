@@ -1,15 +1,19 @@
-"""Brings the architecture of an old file to the current format. No other module knows what old files lack.
+"""Brings the architecture of an old file to the current format.
 
 A step edits the JSON in place, from one format to the next. It reads no tensor and finds no class. The JSON
 may be hostile: whatever a step raises becomes a `CheckpointError`, but it must not allocate by a number
 that it finds there.
 
-What an old file does not tell is marked as unknown:
+What an old file does not tell is marked as unknown, and the code that reads it decides what to do:
 
 - a class's entry in `assigned` is null, and so are `validated`, `given`, `identity` and `total` in a
   `progress`, and a stopper's `monitor`;
 - an optimizer's `model` is `UNKNOWN`;
 - an opaque entry ends in `INCOMPLETE` if its fingerprint may lack words.
+
+What needs a tensor or a live object is left to its reader. `optimizers.py` makes a missing
+`accumulate/weight` from the count of tangents, in any format. `training/run/resume.py` reads format 2's
+`given` and a stopper's `values`. `optim/clock.py` finds format 1's `updates` in Optax's step counts.
 
 For a new format, append a step to `_STEPS`.
 """

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 
 from layerseq.optim.masks import Mask, where_active
 from layerseq.optim.slots import PieceKey
-from layerseq.optim.store import Bucket, Store
+from layerseq.optim.store import Bucket
 from layerseq.optim.update import GroupArrays
-from layerseq.runtime.holding import current_value
 
 _SUM = "accumulate/sum"  # the sum of a parameter's gradients since the last update
 _USED = "accumulate/used"  # whether any of them was used
-_CALLS = "accumulate/calls"  # how many tangents there were
+CALLS = "accumulate/calls"  # how many tangents there were
 WEIGHT = "accumulate/weight"  # the sum of their weights. It is also the key of one weight among the extras.
-SLOTS = (_SUM, _USED, _CALLS, WEIGHT)
+SLOTS = (_SUM, _USED, CALLS, WEIGHT)
 
 
 class Gathered(NamedTuple):
@@ -29,7 +28,7 @@ class Gathered(NamedTuple):
 
 def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
     """The empty accumulator for these parameters."""
-    pieces: dict[PieceKey, jax.Array] = {(_CALLS, None): jnp.zeros((), jnp.int32)}
+    pieces: dict[PieceKey, jax.Array] = {(CALLS, None): jnp.zeros((), jnp.int32)}
     pieces[WEIGHT, None] = jnp.zeros((), jnp.float32)
     unused = jnp.zeros((), bool)
     for path, value in values.items():
@@ -37,19 +36,6 @@ def initial(values: Mapping[str, jax.Array]) -> dict[PieceKey, jax.Array]:
         pieces[_SUM, path] = jnp.zeros_like(value, dtype)
         pieces[_USED, path] = unused
     return pieces
-
-
-def with_weight(pieces: dict[PieceKey, jax.Array]) -> dict[PieceKey, jax.Array]:
-    """Loaded state with a sum of weights. In a file that has none, each tangent weighed 1."""
-    calls = pieces.get((_CALLS, None))
-    if not isinstance(calls, jax.Array):
-        return pieces
-    return {(WEIGHT, None): calls.astype(jnp.float32)} | pieces
-
-
-def waiting(store: Store) -> int:
-    """How many tangents have been gathered and not yet applied."""
-    return int(current_value(store.variable(_CALLS)).addressable_data(0))
 
 
 def gather(
@@ -60,7 +46,7 @@ def gather(
     weight: jax.Array | None,
 ) -> Gathered:
     """Adds the groups' gradients to the accumulator in `state`. Without a `weight`, they weigh 1."""
-    calls_bucket = Bucket(_CALLS, (None,))
+    calls_bucket = Bucket(CALLS, (None,))
     calls = state[calls_bucket] + 1
     due = calls == every
     weight_bucket = Bucket(WEIGHT, (None,))

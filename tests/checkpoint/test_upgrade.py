@@ -1,5 +1,6 @@
-"""What the fixtures of format 1 do not hold. Each file is saved today, then cut down to that format."""
+"""What the fixtures do not hold. Each file is saved today, then cut down to an older form."""
 
+import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx
@@ -89,3 +90,26 @@ def test_plain_values_that_look_like_records_are_left_alone(tmp_path, value):
     ls.save(tmp_path / "file", value)
     to_format_1(tmp_path / "file")
     assert ls.load(tmp_path / "file", allow=[marker]) == value
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_waiting_tangents_weigh_1_each_in_a_file_without_their_weight(tmp_path, version):
+    def update(model, optimizer, size):
+        optimizer.update(model, {"bias": jnp.full(1, size), "kernel": jnp.zeros((1, 1))})
+
+    model, tx = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), optax.sgd(1.0)
+    optimizer = ls.Optimizer(model, tx, accumulate=3)
+    update(model, optimizer, 1.0)
+    update(model, optimizer, 2.0)
+    ls.save(tmp_path / "file", (model, optimizer))
+    architecture, tensors = opened(tmp_path / "file")
+    record = architecture["nodes"][1]["optimizer"]
+    record["state"] = [piece for piece in record["state"] if piece[0] != "accumulate/weight"]
+    del tensors["1/accumulate/weight"], architecture["crc32"]["1/accumulate/weight"]
+    write(tmp_path / "file", architecture, tensors, version=3)
+    if version == 1:
+        to_format_1(tmp_path / "file")
+
+    model, optimizer = ls.load(tmp_path / "file", tx=tx, allow=[marker])
+    update(model, optimizer, 6.0)
+    assert model.bias[...].tolist() == [-(1 + 2 + 6) / 3]

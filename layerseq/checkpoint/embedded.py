@@ -20,16 +20,16 @@ from layerseq.errors import StructureError
 from layerseq.graph.graph import Graph
 from layerseq.optim.optimizer import Optimizer
 
-Pair = tuple[nnx.Module, Optimizer]
+ModelAndOptimizer = tuple[nnx.Module, Optimizer]
 Embedded = dict[str, Any]
 
 
-def places_in(pair: Pair) -> dict[int, str]:
+def places_in(pair: ModelAndOptimizer) -> dict[int, str]:
     """The path of each module and Variable, by its id."""
     return {id(node): paths.join(parts) for parts, node in paths.walk(pair)}
 
 
-def embed(pair: Pair, outer_places: dict[int, str]) -> Embedded:
+def embed(pair: ModelAndOptimizer, outer_places: dict[int, str]) -> Embedded:
     """The present state. `outer_places` has the places of the objects in the state of the outer file."""
     description, tensors = api.described(pair)
     places = places_in(pair)
@@ -54,7 +54,7 @@ class _Reader(file.Reader):
         return np.asarray(self._tensors.pop(name))
 
 
-def load_into(pair: Pair, embedded: Embedded, path: Path) -> None:
+def load_into(pair: ModelAndOptimizer, embedded: Embedded, path: Path) -> None:
     """Gives a model and its optimizer, which hold the state of the outer file at `path`, the embedded one."""
     with file.as_corrupt(path):
         try:
@@ -63,7 +63,7 @@ def load_into(pair: Pair, embedded: Embedded, path: Path) -> None:
             _rebuild_into(pair, _Reader(path, embedded))
 
 
-def _rebuild_into(pair: Pair, reader: _Reader) -> None:
+def _rebuild_into(pair: ModelAndOptimizer, reader: _Reader) -> None:
     """Rebuilds the state. Each object that both states have stays the very same, for the user may hold it."""
     _, optimizer = pair
     live = Description(pair)

@@ -32,7 +32,7 @@ from layerseq.upstream.optax import SCHEDULE_FREE, is_uniform
 from layerseq.upstream.traces import is_tracing
 
 # A module, a Variable, a class of layers, a path or a glob, or a list of these.
-Where = nnx.Module | nnx.Variable[Any] | type | str | Iterable[Any]
+WhereParameters = nnx.Module | nnx.Variable[Any] | type | str | Iterable[Any]
 
 
 def _followed(optimizer: OptimizerFields, action: str) -> Parameters:
@@ -47,7 +47,7 @@ def _followed(optimizer: OptimizerFields, action: str) -> Parameters:
     return following.follow_leniently(optimizer, link)
 
 
-def _positions(optimizer: OptimizerFields, found: Parameters, where: Where) -> list[int]:
+def _positions(optimizer: OptimizerFields, found: Parameters, where: WhereParameters) -> list[int]:
     """The positions of the optimizer's parameters that `where` means."""
     entries: list[object] = [where]
     if isinstance(where, dict):  # As from `ls.layers`.
@@ -93,7 +93,7 @@ def _nodes(optimizer: OptimizerFields, found: Parameters, entry: object) -> obje
 # Scales.
 
 
-def scale(optimizer: OptimizerFields, where: Where, factor: float, warmup: int) -> None:
+def scale(optimizer: OptimizerFields, where: WhereParameters, factor: float, warmup: int) -> None:
     """Sets the scale of some parameters, and starts its warm-up."""
     if isinstance(factor, bool | str) or np.ndim(factor) or not hasattr(factor, "__float__"):
         raise BadTypeError(f"factor must be one number, got {describe(factor)}.")
@@ -152,7 +152,7 @@ def take_scale_settings(optimizer: OptimizerFields, settings: Sequence[np.ndarra
 # State.
 
 
-def reset(optimizer: OptimizerFields, where: Where) -> None:
+def reset(optimizer: OptimizerFields, where: WhereParameters) -> None:
     """Gives some parameters fresh state."""
     require_not_held(optimizer._store.arrays())
     found = _followed(optimizer, "reset")

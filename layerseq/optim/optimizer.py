@@ -30,7 +30,7 @@ from layerseq.optim import (
 )
 from layerseq.optim.apply import apply
 from layerseq.optim.averages import averages, has_average
-from layerseq.optim.editing import Where
+from layerseq.optim.editing import WhereParameters
 from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.settings import Counters, Edited, Options, Signature
@@ -165,7 +165,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         with fields.all_or_nothing(self):
             editing.set_state(self, path, state)
 
-    def reset(self, where: Where) -> None:
+    def reset(self, where: WhereParameters) -> None:
         """Gives some parameters fresh state and a count of zero.
 
         Their average starts again too. Their scales, and any schedule, go on.
@@ -179,7 +179,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         with fields.all_or_nothing(self):
             editing.reset(self, where)
 
-    def scale(self, where: Where, factor: float, warmup: int = 0) -> None:
+    def scale(self, where: WhereParameters, factor: float, warmup: int = 0) -> None:
         """Multiplies the updates of some parameters, as a multiple of their learning rate would.
 
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))

@@ -9,7 +9,7 @@ from layerseq.errors import BadTypeError, BadValueError, require_choice, require
 from layerseq.keys import Immutable
 
 # The shape of each parameter, and the name of its dtype.
-Shapes = tuple[tuple[tuple[int, ...], str], ...]
+ShapesAndDtypes = tuple[tuple[tuple[int, ...], str], ...]
 Counters = Mapping[str, Literal["parameter", "global"]]
 
 
@@ -65,7 +65,7 @@ class Signature(Immutable):
     """The paths, shapes and dtypes of the parameters that an optimizer has state for."""
 
     structure: Structure
-    shapes: Shapes
+    shapes: ShapesAndDtypes
 
     def __hash__(self) -> int:
         return hash(self.structure)

@@ -46,7 +46,7 @@ class Bucket(NamedTuple):
 _ByBucket = dict[Bucket, nnx.Variable[jax.Array]]
 
 
-class Index(Immutable):
+class BucketIndex(Immutable):
     """The buckets of a store, and the groups of parameters that they follow; None if nothing is stacked."""
 
     def __init__(self, buckets: Sequence[Bucket], groups: Groups | None):
@@ -55,7 +55,7 @@ class Index(Immutable):
         self._hash = hash((self.buckets, groups))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and (self.buckets, self.groups) == (other.buckets, other.groups)
+        return isinstance(other, BucketIndex) and (self.buckets, self.groups) == (other.buckets, other.groups)
 
     def __hash__(self) -> int:
         return self._hash
@@ -68,7 +68,7 @@ class Store(OwnPytree):
     To JAX and Flax it always has one Variable for each piece: it is unstacked when they look.
     """
 
-    index: Index
+    index: BucketIndex
     variables: list[nnx.Variable[jax.Array]]
 
     def __init__(self, pieces: Mapping[PieceKey, ArrayOrStruct]):
@@ -76,13 +76,13 @@ class Store(OwnPytree):
         variables = map(_variable, _unshared(pieces.values()))
         self._adopt(dict(zip(buckets, variables, strict=True)), None)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, nnx.Variable[jax.Array]]], Index]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, nnx.Variable[jax.Array]]], BucketIndex]:
         self.regroup(None)
         keys = map(_tree_key, self.index.buckets)
         return list(zip(keys, self.variables, strict=True)), self.index
 
     @classmethod
-    def tree_unflatten(cls, index: Index, variables: Sequence[nnx.Variable[jax.Array]]) -> "Store":
+    def tree_unflatten(cls, index: BucketIndex, variables: Sequence[nnx.Variable[jax.Array]]) -> "Store":
         store = object.__new__(cls)
         store.index = index
         store.variables = list(variables)
@@ -152,7 +152,7 @@ class Store(OwnPytree):
     def _adopt(self, variables: _ByBucket, groups: Groups | None) -> None:
         order = sorted(variables, key=_place_of)
         # In one statement, so that an interrupt cannot come between the two.
-        vars(self).update(index=Index(order, groups), variables=[variables[bucket] for bucket in order])
+        vars(self).update(index=BucketIndex(order, groups), variables=[variables[bucket] for bucket in order])
 
 
 def _place_of(bucket: Bucket) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from layerseq.paths import Keywords
 from layerseq.upstream.optax import is_uniform, keywords
 
 Shapes = dict[str, tuple[int, ...]]
-Arrays = dict[str, jax.Array]
+ArraysByPath = dict[str, jax.Array]
 Result = TypeVar("Result")
 
 
@@ -33,7 +33,7 @@ def on_small_parameters(
             return trial(shapes)
 
 
-def waves(shapes: Shapes, size: float, phase: int) -> Arrays:
+def waves(shapes: Shapes, size: float, phase: int) -> ArraysByPath:
     """Arrays of about this size, which are the same on every machine."""
     arrays = {}
     for number, (path, shape) in enumerate(shapes.items()):
@@ -42,12 +42,12 @@ def waves(shapes: Shapes, size: float, phase: int) -> Arrays:
     return jax.device_put(arrays)
 
 
-def extras(tx: optax.GradientTransformation, gradients: Arrays) -> Keywords:
+def extras(tx: optax.GradientTransformation, gradients: ArraysByPath) -> Keywords:
     """The further arguments that `tx` takes."""
     offered: Keywords = {"value": jnp.ones(()), "grad": gradients, "value_fn": _bowl}
     return {name: offered[name] for name in keywords(tx)}
 
 
-def _bowl(parameters: Arrays) -> jax.Array:
+def _bowl(parameters: ArraysByPath) -> jax.Array:
     """A loss for a line search."""
     return jnp.asarray(sum(jnp.sum(array**2) for array in parameters.values()))

@@ -17,6 +17,7 @@ from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.upstream.traces import is_tracing
 
 FilePath = str | os.PathLike[str]
+_SHOWN = 3  # how many places a warning names
 
 
 def save(path: FilePath, obj: Any) -> None:
@@ -40,9 +41,11 @@ def save(path: FilePath, obj: Any) -> None:
     """
     unloadable = write(path, obj)
     if unloadable:
-        more = f" and {len(unloadable) - 3} more" if len(unloadable) > 3 else ""
+        places = ", ".join(unloadable[:_SHOWN])
+        if len(unloadable) > _SHOWN:
+            places += f" and {len(unloadable) - _SHOWN} more"
         warnings.warn(
-            f"{', '.join(unloadable[:3])}{more} cannot be rebuilt from a file. The weights are saved, "
+            f"{places} cannot be rebuilt from a file. The weights are saved, "
             "but loading them will need into=: ls.load(path, into=model).",
             stacklevel=2,
         )

@@ -88,7 +88,8 @@ def _stores_to_self(constructor: types.FunctionType) -> _Stores:
         return _Stores(stored, set())
     receiver = constructor.__code__.co_varnames[0]
     own, foreign = _targets(definition.body, receiver)
-    certain, _ = _targets((s for s in definition.body if isinstance(s, ast.Assign | ast.AnnAssign)), receiver)
+    unconditional = [line for line in definition.body if isinstance(line, ast.Assign | ast.AnnAssign)]
+    certain, _ = _targets(unconditional, receiver)
     return _Stores(stored - (foreign - own), stored & certain)
 
 

@@ -222,9 +222,9 @@ class Pairing:
             if value != wanted[option] and option != "master":  # That is loaded, not compared.
                 self._fail(path, f"an optimizer with {option}={value!r}", f"{option}={wanted[option]!r}")
         # Serials are loaded, not compared.
-        saved_subject = signature_of({**saved, "serials": {}})
-        target_subject = signature_of({**target, "serials": {}})
-        mismatch = saved_subject.mismatch(target_subject, "the saved optimizer", "the target")
+        saved_signature = signature_of({**saved, "serials": {}})
+        target_signature = signature_of({**target, "serials": {}})
+        mismatch = saved_signature.mismatch(target_signature, "the saved optimizer", "the target")
         if mismatch:
             raise StructureError(mismatch)
 

@@ -1,7 +1,6 @@
 """What differs between the layers of the supported Flax versions."""
 
 import functools
-from typing import Any
 
 import jax
 from flax import nnx
@@ -14,13 +13,13 @@ from layerseq.upstream.statistics import keep_if_frozen
 @functools.cache
 def _scales_are_parameters() -> bool:
     """WeightNorm keeps its scales in bare arrays under Flax 0.12.8, and in Params later."""
-    found: list[Any] = []
+    found: list[object] = []
 
     def probe() -> None:
         rngs = nnx.Rngs(0)
         found.extend((nnx.WeightNorm(nnx.Linear(1, 1, rngs=rngs), rngs=rngs).scales or {}).values())
 
-    jax.eval_shape(probe)
+    jax.eval_shape(probe)  # In a trace, the layer's initializers compile nothing.
     return isinstance(found[0], nnx.Variable)
 
 
@@ -32,13 +31,20 @@ def may_be_bare(node: Node, attribute: str) -> bool:
 def adapt(node: Node) -> None:
     """Gives a loaded layer the form that the installed Flax would have given it."""
     keep_if_frozen(node)
-    scales = vars(node).get("scales") if may_be_bare(node, "scales") else None
+    if not may_be_bare(node, "scales"):
+        return
+    scales = vars(node).get("scales")
     if scales is None:
         return
-    if type(scales) is not dict or not all(
-        isinstance(s, nnx.Variable) or is_array_type(type(s)) for s in scales.values()
-    ):
+    if type(scales) is not dict or not all(map(_is_scale, scales.values())):
         raise ValueError("a WeightNorm's scales are not a dict of arrays")
     for key, scale in scales.items():
-        if isinstance(scale, nnx.Variable) != _scales_are_parameters():
-            scales[key] = scale.get_raw_value() if isinstance(scale, nnx.Variable) else nnx.Param(scale)
+        is_variable = isinstance(scale, nnx.Variable)
+        if is_variable and not _scales_are_parameters():
+            scales[key] = scale.get_raw_value()
+        elif not is_variable and _scales_are_parameters():
+            scales[key] = nnx.Param(scale)
+
+
+def _is_scale(value: object) -> bool:
+    return isinstance(value, nnx.Variable) or is_array_type(type(value))

@@ -39,10 +39,7 @@ def sync_all(root: Node) -> None:
         if not isinstance(optimizer, Optimizer):
             continue
         link = fields.link_of(optimizer)
-        if link is None:
-            model = following.copy_among(optimizer, _outermost(places))
-        else:
-            model = link.model
+        model = following.copy_among(optimizer, _outermost(places)) if link is None else link.model
         if model is not None:
             optimizer.sync(model)
 

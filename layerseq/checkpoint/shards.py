@@ -70,7 +70,8 @@ def read(path: Path, record: JsonObject) -> dict[str, np.ndarray]:
 
 def remove_old(path: Path, record: JsonObject | None) -> None:
     """Deletes the shard folders of earlier saves to `path`."""
-    prefix, current = _folder(path, "").name, record["tag"] if record else None
+    prefix = _folder(path, "").name
+    current = record["tag"] if record else None
     for entry in path.parent.iterdir():
         tag = entry.name.removeprefix(prefix)
         if entry.name.startswith(prefix) and _TAG.fullmatch(tag) and tag != current:

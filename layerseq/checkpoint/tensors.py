@@ -25,7 +25,10 @@ _NATIVE = _INTEGERS | {"bool", "bfloat16", "float16", "float32", "float64", "com
 
 def dtype_name(dtype: np.dtype) -> str:
     """A string from which `parse_dtype` makes the same dtype."""
-    return dtype.str if dtype.kind in "SUMm" or not dtype.isnative else dtype.name
+    # The name of a string's dtype cannot be parsed, and no name tells the byte order.
+    if dtype.kind in "SUMm" or not dtype.isnative:
+        return dtype.str
+    return dtype.name
 
 
 def parse_dtype(name: str) -> np.dtype:
@@ -65,19 +68,22 @@ def to_tensor(array: Concrete) -> Array:
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """A view of a contiguous array's bytes."""
-    return array.reshape(-1).view(np.uint8) if array.nbytes else np.zeros(0, np.uint8)
+    if not array.nbytes:
+        return np.zeros(0, np.uint8)
+    return array.reshape(-1).view(np.uint8)
 
 
 def from_tensor(entry: JsonObject, tensor: np.ndarray, device: Device) -> Any:
     """The array that `entry` describes."""
-    kind, shape = entry["kind"], tuple(entry["shape"])
+    kind = entry["kind"]
+    shape = tuple(entry["shape"])
     if kind == "key":
         array = jax.random.wrap_key_data(_placed(tensor, device, shape), impl=str(entry["impl"]))
     else:
         dtype = parse_dtype(entry["dtype"])
         array = tensor
         if entry["dtype"] not in _NATIVE and tensor.dtype == np.uint8:
-            array = tensor.view(dtype).reshape(shape) if dtype.itemsize else np.zeros(shape, dtype)
+            array = _from_bytes(tensor, dtype, shape)
         if array.dtype != dtype:
             raise ValueError(f"'{entry['tensor']}' has another dtype than the architecture says")
     if array.shape != shape:
@@ -88,8 +94,19 @@ def from_tensor(entry: JsonObject, tensor: np.ndarray, device: Device) -> Any:
                 f"'{entry['tensor']}' is {dtype}, which JAX would round here. "
                 'Call jax.config.update("jax_enable_x64", True) before loading.'
             )
-        return _placed(_weak(array) if kind == "weak" else array, device, shape)
-    return array[()] if kind == "scalar" else array
+        if kind == "weak":
+            array = _weak(array)
+        return _placed(array, device, shape)
+    if kind == "scalar":
+        return array[()]
+    return array
+
+
+def _from_bytes(tensor: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """The array of a dtype that safetensors lacks."""
+    if not dtype.itemsize:  # Empty strings have no bytes to view.
+        return np.zeros(shape, dtype)
+    return tensor.view(dtype).reshape(shape)
 
 
 def abstract(entry: JsonObject, device: Device) -> jax.ShapeDtypeStruct:
@@ -104,8 +121,12 @@ def abstract(entry: JsonObject, device: Device) -> jax.ShapeDtypeStruct:
 
 
 def _weak(array: np.ndarray) -> Array:
+    """`array` with a weak type, if its dtype is the one that a Python number gets."""
+    # JAX has no public cast to a weak type, but an array that is filled with a Python number has one.
     blank = jnp.full(array.shape, np.zeros((), array.dtype).item())
-    return blank.at[...].set(array) if blank.dtype == array.dtype else array
+    if blank.dtype != array.dtype:
+        return array
+    return blank.at[...].set(array)
 
 
 def _fitting(device: Device, shape: tuple[int, ...]) -> Device:

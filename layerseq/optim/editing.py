@@ -59,7 +59,8 @@ def _positions(optimizer: OptimizerFields, found: Parameters, where: WhereParame
     position = {id(variable): number for number, variable in enumerate(found.variables)}
     picked: set[int] = set()
     for entry in entries:
-        picked.update(position[i] for i in paths.ids_under(_nodes(optimizer, found, entry)) if i in position)
+        ids = paths.ids_under(_nodes(optimizer, found, entry))
+        picked.update(position[identity] for identity in ids if identity in position)
     if not picked:
         what = repr(where) if isinstance(where, str | type) else f"this {type(where).__name__}"
         raise BadKeyError(
@@ -69,6 +70,7 @@ def _positions(optimizer: OptimizerFields, found: Parameters, where: WhereParame
 
 
 def _nodes(optimizer: OptimizerFields, found: Parameters, entry: object) -> object:
+    """The layer, the Variable or the list of them that one entry of `where` means."""
     if paths.is_node(entry) or (callable(entry) and not isinstance(entry, type)):
         return entry
     if not isinstance(entry, str | type):
@@ -82,7 +84,9 @@ def _nodes(optimizer: OptimizerFields, found: Parameters, entry: object) -> obje
     if model is None:
         raise BadKeyError(f"the optimizer has no parameter {entry!r}. Pass the layer itself.")
     if isinstance(entry, type):
-        return [model] if isinstance(model, entry) else list(select(model, all_layers(model), entry).values())
+        if isinstance(model, entry):
+            return [model]
+        return list(select(model, all_layers(model), entry).values())
     location = locations.find(model, entry)
     if location is not None:  # Also the other path of a tied parameter.
         return location.value
@@ -158,11 +162,11 @@ def reset(optimizer: OptimizerFields, where: WhereParameters) -> None:
     found = _followed(optimizer, "reset")
     positions = _positions(optimizer, found, where)
     _, fresh = migration.fresh_state(optimizer, found)
-    new = {owner: own for owner, own in migration.by_owner(fresh).items() if owner is not None}
+    new = migration.by_owner(fresh)
     owned: dict[str | None, migration.Own] = {}
     for number in positions:
         path = found.structure.paths[number]
-        owned[path] = new.get(path, {})
+        owned[path] = new[path]
     edited = optimizer._edited
     if _ties_parameters(optimizer, found):
         if len(positions) < len(found.variables):
@@ -171,10 +175,15 @@ def reset(optimizer: OptimizerFields, where: WhereParameters) -> None:
                 "them, with optimizer.reset(model)."
             )
         kept = migration.by_owner(dict(optimizer._store.pieces()))[None]
-        is_setting = lambda slot: is_injected(slot) or slot in scales.SLOTS  # noqa: E731
-        owned[None] = migration.by_owner(fresh)[None] | {s: kept[s] for s in filter(is_setting, kept)}
+        settings = {slot: piece for slot, piece in kept.items() if _is_setting(slot)}
+        owned[None] = new[None] | settings
         edited = Edited()
     _replace_owned(optimizer, found, owned, edited)
+
+
+def _is_setting(slot: str) -> bool:
+    """Whether a slot holds what the user has set, which outlasts a reset."""
+    return is_injected(slot) or slot in scales.SLOTS
 
 
 def _ties_parameters(optimizer: OptimizerFields, found: Parameters) -> bool:
@@ -184,7 +193,7 @@ def _ties_parameters(optimizer: OptimizerFields, found: Parameters) -> bool:
         return False
     skeleton, types = initial.described(tx, optimizer._options, optimizer._wide, names, found.values())
     types = {key: kind for key, kind in types.items() if key[0] not in OWN_SLOTS}
-    verdicts = []
+    verdicts = []  # The verdict is no array, so the traced function cannot return it.
 
     def observe(values: list[jax.Array], pieces: list[jax.Array]) -> None:
         values = [working(value, optimizer._wide) for value in values]
@@ -211,11 +220,8 @@ def set_state(optimizer: OptimizerFields, path: str, given: Mapping[str, ArrayLi
         hint = paths.suggestion(str(path), found.structure.paths)
         raise BadKeyError(f"the optimizer has no parameter {path!r}.{hint}")
     variable = found.variables[found.structure.index[path]]
-    fresh = initial.placed(
-        {(slot, path): piece for slot, piece in migration.fresh_state_of(optimizer, path).items()},
-        {path: variable},
-    )
-    own: migration.Own = {slot: piece for (slot, _), piece in fresh.items()}
+    fresh = migration.as_pieces({path: migration.fresh_state_of(optimizer, path)})
+    own = migration.by_owner(initial.placed(fresh, {path: variable}))[path]
     kept = optimizer._store.pieces_of(path)
     for slot, piece in own.items():
         if slot in given:
@@ -253,11 +259,13 @@ def _replace_owned(
 ) -> None:
     """Gives some parameters, or with None all of them together, this state and no other."""
     state = migration.by_owner(dict(optimizer._store.pieces())) | dict(owned)
-    pieces = {(slot, owner): piece for owner, own in state.items() for slot, piece in own.items()}
+    # Only these parameters take their present shapes. Another that was resized stays stranded.
+    shapes = list(optimizer._signature.shapes)
     present = Signature.of(found).shapes
-    pairs = zip(found.structure.paths, optimizer._signature.shapes, present, strict=True)
-    shapes = tuple(now if path in owned else before for path, before, now in pairs)
-    signature = dataclasses.replace(optimizer._signature, shapes=shapes)
-    replace_state(optimizer, signature, optimizer._skeleton, pieces, edited)
-    if edited.stranded:  # This may have been the last one.
+    for number, path in enumerate(found.structure.paths):
+        if path in owned:
+            shapes[number] = present[number]
+    signature = dataclasses.replace(optimizer._signature, shapes=tuple(shapes))
+    replace_state(optimizer, signature, optimizer._skeleton, migration.as_pieces(state), edited)
+    if edited.stranded:  # This may have been the last stranded parameter.
         following.follow_leniently(optimizer, optimizer._link)

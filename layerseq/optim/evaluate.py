@@ -28,7 +28,9 @@ _FOLDS: dict[
 def _extreme(dtype: np.dtype, sign: int) -> float:
     if jnp.issubdtype(dtype, jnp.inexact):
         return sign * np.inf
-    return jnp.iinfo(dtype).max if sign > 0 else jnp.iinfo(dtype).min
+    if sign > 0:
+        return jnp.iinfo(dtype).max
+    return jnp.iinfo(dtype).min
 
 
 class Evaluation:
@@ -40,23 +42,17 @@ class Evaluation:
         self._active = active
         self._arrays: dict[Vertex, list[jax.Array]] = {}
         self._rows: dict[Vertex, dict[int | None, int]] = {}
-        needed = {value.vertex for value in wanted}
-        terms: dict[Vertex, list[Output]] = {}
-        for vertex in reversed(merged.vertices):
-            if vertex in needed or getattr(vertex.operation, "effects", None):
-                needed.add(vertex)
-                terms[vertex] = list(vertex.inputs)
-                if vertex.kind == "fold":
-                    terms[vertex] = [value for term in _terms(vertex) for value in merged.each(term)]
-                needed.update(value.vertex for value in terms[vertex])
+        inputs_of = _needed_inputs(merged, wanted)
         for vertex in merged.vertices:
-            if vertex in needed:
+            if vertex in inputs_of:
                 self._rows[vertex] = {owner: row for row, owner in enumerate(sorted(vertex.owners))}
-                self._arrays[vertex] = self._run(vertex, terms[vertex])
+                self._arrays[vertex] = self._run(vertex, inputs_of[vertex])
 
     def one(self, value: Output) -> jax.Array:
         """The array of one value."""
-        return self._take(value, [value.owner]) if value.owner is not None else self._whole(value)
+        if value.owner is None:
+            return self._whole(value)
+        return self._take(value, [value.owner])
 
     def many(self, values: Sequence[Output]) -> jax.Array:
         """The arrays of several values, stacked."""
@@ -77,8 +73,10 @@ class Evaluation:
             return array
         if len(rows) == 1:
             return jax.lax.broadcast(array, (len(picked),))
+        if len(picked) == 1:
+            return array[picked[0]]
         if picked == list(range(picked[0], picked[-1] + 1)):
-            return array[picked[0]] if len(picked) == 1 else array[picked[0] : picked[-1] + 1]
+            return array[picked[0] : picked[-1] + 1]
         return array[np.array(picked)]
 
     def _stacked(self, values: Sequence[Output]) -> jax.Array:
@@ -102,11 +100,19 @@ class Evaluation:
         if len(vertex.owners) <= 1:
             return apply(*map(self.one, inputs))
         owners = sorted(vertex.owners)
-        arrays = [self._whole(v) if v.owner is None else self._take(v, owners) for v in inputs]
+        arrays = []
+        axes: list[int | None] = []
+        for value in inputs:
+            if value.owner is None:
+                arrays.append(self._whole(value))
+                axes.append(None)
+            else:
+                arrays.append(self._take(value, owners))
+                axes.append(0)
         if isinstance(operation, Equation) and matches(operation, draws_from_one_key):
-            own = {number: arrays[number] for number, value in enumerate(inputs) if value.owner is not None}
-            return jax.lax.map(lambda row: apply(*(row.get(n, array) for n, array in enumerate(arrays))), own)
-        return jax.vmap(apply, [None if v.owner is None else 0 for v in inputs])(*arrays)
+            # Under `vmap`, it would draw all rows from the first row's key.
+            return _row_by_row(apply, axes, arrays)
+        return jax.vmap(apply, axes)(*arrays)
 
     def _fold(self, name: str, terms: list[Output]) -> jax.Array:
         reduce, join, absent = _FOLDS[name]
@@ -120,6 +126,35 @@ class Evaluation:
                     array = jnp.where(active, array, jnp.asarray(absent(array.dtype), array.dtype))
             results.append(reduce(array, axis=0).astype(array.dtype))
         return functools.reduce(join, results)
+
+
+def _needed_inputs(merged: MergedUpdate, wanted: Sequence[Output]) -> dict[Vertex, list[Output]]:
+    """The inputs of each vertex that a wanted value or an effect needs. Those of a fold are all its terms."""
+    needed = {value.vertex for value in wanted}
+    inputs_of = {}
+    for vertex in reversed(merged.vertices):
+        has_effects = isinstance(vertex.operation, Equation) and vertex.operation.effects
+        if vertex not in needed and not has_effects:
+            continue
+        inputs = list(vertex.inputs)
+        if vertex.kind == "fold":
+            inputs = [value for term in _terms(vertex) for value in merged.each(term)]
+        inputs_of[vertex] = inputs
+        needed.update(value.vertex for value in inputs)
+    return inputs_of
+
+
+def _row_by_row(
+    function: Callable[..., list[jax.Array]], axes: Sequence[int | None], arrays: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """What `jax.vmap(function, axes)` stands for, as a loop."""
+    stacked = {number: array for number, array in enumerate(arrays) if axes[number] is not None}
+
+    def on_row(row: dict[int, jax.Array]) -> list[jax.Array]:
+        arguments = [row.get(number, array) for number, array in enumerate(arrays)]
+        return function(*arguments)
+
+    return jax.lax.map(on_row, stacked)
 
 
 def _by_source(values: Sequence[Output]) -> list[list[int]]:

@@ -59,7 +59,7 @@ class OptimizerFields(Follower, SeesFlattening):
     tx: optax.GradientTransformation
     wrt: Filter
     _options: Options
-    _wide: bool  # whether Optax sees bfloat16 as float32
+    _wide: bool  # whether Optax sees bfloat16 as float32, as it always does float16
     _signature: Signature
     _skeleton: Skeleton
     _edited: Edited

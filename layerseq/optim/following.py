@@ -149,8 +149,12 @@ def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:
 
 def copy_among(optimizer: OptimizerFields, candidates: Sequence[object]) -> nnx.Module | None:
     """For an optimizer without a link, the one module among these that has the same parameters by path."""
-    modules = [module for module in candidates if isinstance(module, nnx.Module)]
-    alike = [
-        each for each in modules if Signature.of(Parameters(each, optimizer.wrt)) == optimizer._signature
-    ]
-    return alike[0] if len(alike) == 1 else None
+    alike = []
+    for candidate in candidates:
+        if not isinstance(candidate, nnx.Module):
+            continue
+        if Signature.of(Parameters(candidate, optimizer.wrt)) == optimizer._signature:
+            alike.append(candidate)
+    if len(alike) != 1:
+        return None
+    return alike[0]

@@ -50,9 +50,9 @@ def has_thawed(optimizer: OptimizerFields, found: Parameters) -> bool:
     store = optimizer._store
     frozen = found.frozen()
     for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
-        if type_of(array).shape[bucket.stacked :] != initial.DEFERRED:
+        if bucket.piece_shape(type_of(array).shape) != initial.DEFERRED:
             continue
-        for owner in filter(None, bucket.owners):
+        for owner in bucket.paths:
             number = found.structure.index[owner]
             shape, _ = optimizer._signature.shapes[number]
             if not frozen[number] and 0 not in shape:
@@ -72,7 +72,8 @@ def migrate(
     skeleton, pieces = _fresh_after_edit(optimizer, found)
     kept = by_owner(dict(optimizer._store.pieces()))
     state = by_owner(pieces)
-    grown = _take_over_global(kept[None], state[None]) or optimizer._edited.grown or None in sources
+    is_global_resized = _take_over_global(kept[None], state[None])
+    grown = optimizer._edited.grown or is_global_resized or None in sources
     state[None].update(scales.rearranged(kept[None], sources))
 
     shapes = list(new.shapes)
@@ -81,9 +82,12 @@ def migrate(
     for number, (path, source) in enumerate(zip(names, sources, strict=True)):
         if source is None:
             continue
-        renamed[old.structure.paths[source]] = path
-        own = kept[old.structure.paths[source]]
-        obstacle = _take_over(path, own, state[path], old.shapes[source][0], shapes[number][0])
+        old_path = old.structure.paths[source]
+        old_shape, _ = old.shapes[source]
+        shape, _ = new.shapes[number]
+        renamed[old_path] = path
+        own = kept[old_path]
+        obstacle = _take_over(path, own, state[path], old_shape, shape)
         if obstacle and not is_lenient:
             raise StructureError(obstacle)
         if obstacle:
@@ -94,9 +98,8 @@ def migrate(
     # Optax sees the parameters sorted by path.
     old_order = [renamed.get(path) for path in sorted(old.structure.paths)]
     reordered = optimizer._edited.reordered or old_order != sorted(names)
-    pieces = {(slot, owner): piece for owner, own in state.items() for slot, piece in own.items()}
     signature = Signature(new.structure, tuple(shapes))
-    replace_state(optimizer, signature, skeleton, pieces, Edited(grown, reordered, stranded))
+    replace_state(optimizer, signature, skeleton, as_pieces(state), Edited(grown, reordered, stranded))
     # In a trace, the parameters are rows of packs already, and their state must be stacked alike.
     groups = [tuple(names[index] for index in pack) for pack in Layout.of(found.values()).packs]
     optimizer._store.regroup(tuple(sorted(groups)))
@@ -108,6 +111,11 @@ def by_owner(pieces: Mapping[PieceKey, ArrayOrStruct]) -> dict[str | None, Own]:
     for (slot, owner), piece in pieces.items():
         owned[owner][slot] = piece
     return owned
+
+
+def as_pieces(owned: Mapping[str | None, Own]) -> Pieces:
+    """The inverse of `by_owner`."""
+    return {(slot, owner): piece for owner, own in owned.items() for slot, piece in own.items()}
 
 
 def _fresh_after_edit(optimizer: OptimizerFields, found: Parameters) -> tuple[Skeleton, Pieces]:
@@ -140,14 +148,10 @@ def _take_over(
     """Puts one parameter's state into `fresh`, or says why that cannot be done."""
     steps_left = kept.get(young.SLOT)
     kept = {slot: piece for slot, piece in kept.items() if slot != young.SLOT}
-    # Under `optax.multi_transform` a slot has the label in it, and an edit may give a layer another one.
-    ours = {slot: piece for slot, piece in kept.items() if slot not in copies.SLOTS}
-    places = dict(zip(sorted(kept, key=without_labels), sorted(fresh, key=without_labels), strict=False))
-    is_same_form = sorted(map(without_labels, kept)) == sorted(map(without_labels, fresh))
-    if kept.keys() - copies.SLOTS == fresh.keys() - copies.SLOTS:  # A new dtype may add or drop a master.
-        places = {slot: slot for slot in kept.keys() & fresh.keys()}
-    elif not is_same_form:
-        if ours and _is_blank(kept):
+    new_slots = _new_slots(kept, fresh)
+    if new_slots is None:
+        had_state = bool(kept.keys() - copies.SLOTS)
+        if had_state and _is_blank(kept):
             return None
         return (
             f"after the edit, the transformation treats '{path}' otherwise: it had the state {sorted(kept)}, "
@@ -163,11 +167,21 @@ def _take_over(
             f"optimizer.set_state({path!r}, ...), or start it afresh with optimizer.reset({path!r})."
         )
     for slot, piece in kept.items():
-        if slot in places and np.shape(piece) != initial.DEFERRED:
-            fresh[places[slot]] = piece
+        if slot in new_slots and np.shape(piece) != initial.DEFERRED:
+            fresh[new_slots[slot]] = piece
     if steps_left is not None:
         fresh[young.SLOT] = steps_left
     return None
+
+
+def _new_slots(kept: Own, fresh: Own) -> dict[str, str] | None:
+    """The slot of `fresh` that each kept piece goes to; None if the two are different kinds of state."""
+    if kept.keys() - copies.SLOTS == fresh.keys() - copies.SLOTS:  # A new dtype may add or drop a master.
+        return {slot: slot for slot in kept.keys() & fresh.keys()}
+    # Under `optax.multi_transform` a slot has the label in it, and an edit may give a layer another one.
+    if sorted(map(without_labels, kept)) != sorted(map(without_labels, fresh)):
+        return None
+    return dict(zip(sorted(kept, key=without_labels), sorted(fresh, key=without_labels), strict=True))
 
 
 def _is_blank(own: Own) -> bool:

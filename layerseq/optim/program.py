@@ -17,6 +17,7 @@ from layerseq.arrays import type_of
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr, called_by, types_of
 
+# A fold combines one number of each parameter into a global one, as the sum in a global norm does.
 FOLDS = frozenset({"add", "mul", "max", "min", "and", "or"})
 
 
@@ -101,17 +102,26 @@ class MergedUpdate:
         return Body.of(jaxpr).interpret(arguments, self._apply, self.constant)
 
     def _apply(self, equation: Equation, inputs: list[Operand]) -> Sequence[Operand]:
-        if (inner := called_by(equation)) is not None:
+        inner = called_by(equation)
+        if inner is not None:
             return self.inline(inner, inputs)
         if _is_scaling(equation) and type(inputs[1]) is Counted:
             return self.inline(jax.make_jaxpr(_times_inverse)(*types_of(equation.invars)), inputs)
         if equation.primitive.name != "cond" or equation.effects:
             return self._add(equation, inputs)
-        branches = [self.inline(branch, inputs[1:]) for branch in equation.params["branches"]]
-        return [
-            cases[0] if len(set(cases)) == 1 else self._add(Select(kind.dtype), [inputs[0], *cases])[0]
-            for kind, *cases in zip(types_of(equation.outvars), *branches, strict=True)
-        ]
+        return self._inline_cond(equation, inputs)
+
+    def _inline_cond(self, equation: Equation, inputs: list[Operand]) -> list[Operand]:
+        """Adds every branch, and selects each result. Left whole, a cond would tie all its parameters."""
+        index, *operands = inputs
+        branches = [self.inline(branch, operands) for branch in equation.params["branches"]]
+        results = []
+        for kind, *cases in zip(types_of(equation.outvars), *branches, strict=True):
+            if len(set(cases)) == 1:
+                results.append(cases[0])
+            else:
+                results.extend(self._add(Select(kind.dtype), [index, *cases]))
+        return results
 
     def each(self, value: Output) -> list[Output]:
         """`value` for each owner that its own stands for."""
@@ -144,42 +154,51 @@ class MergedUpdate:
 
     def _merge(self, operation: Operation, inputs: Sequence[Output]) -> list[Output]:
         """The results of an operation, from the vertex of a like one if there is any."""
-        equation = None if isinstance(operation, Select) else operation
         effects = _has_effects(operation)
         owners, owner = _owners_of(inputs)
 
-        name = "select" if equation is None else equation.primitive.name
-        if equation is not None and name in FOLDS and owners and not types_of(equation.outvars)[0].shape:
-            extends = any(v.vertex.kind == "fold" and v.vertex.operation == name for v in inputs)
+        name = _name_of(operation)
+        if name in FOLDS and owners and _gives_numbers(operation):
+            extends = any(value.vertex.kind == "fold" and value.vertex.operation == name for value in inputs)
             if extends or owner is None:
-                self.vertices.append(Vertex("fold", name, tuple(inputs), tainted=_is_float(operation)))
-                return [Output(self.vertices[-1], 0, None)]
+                fold = Vertex("fold", name, tuple(inputs), tainted=_is_float(operation))
+                self.vertices.append(fold)
+                return [Output(fold, 0, None)]
 
         stateful = any(value.vertex.stateful for value in inputs)
         self.couples |= len(owners) > 1 and stateful
         self.joins |= len(owners) > 1 and name == "concatenate"
-        owner = None if effects else owner
+        if effects:  # Each effect must happen, so it is merged with no other.
+            owner = None
         if owner is None and not owners.isdisjoint(self.stands_for):
             raise StandInError
-        sources = inputs if owner is None else [(value.vertex, value.number) for value in inputs]
-        token = operation if equation is None else self._tokens.equation(equation, 0)
-        # Step counts lie in one vector for all groups, and what is computed from them alone stays one.
-        is_number = equation is not None and not any(kind.shape for kind in types_of(equation.outvars))
-        group = None if owner is None or is_number else self.group_of[owner]
-        key = token, tuple(sources), owner is None, group
-        vertex = None if effects else self._known.get(key)
-        if vertex is None:
-            # A global array, such as noise, stays in a parameter's update when its gradient is zero.
-            stateful |= owner is not None and equation is not None and _reads_global_array(equation, inputs)
+        key = self._key(operation, inputs, owner)
+        vertex = self._known.get(key)
+        if vertex is None or effects:
             tainted = _is_float(operation) and any(value.vertex.tainted for value in inputs)
-            vertex = Vertex(
-                "global" if owner is None else "rows", operation, tuple(inputs), set(), stateful, tainted
-            )
+            if owner is None:
+                vertex = Vertex("global", operation, tuple(inputs), stateful=stateful, tainted=tainted)
+            else:
+                # A global array, such as noise, stays in a parameter's update when its gradient is zero.
+                stateful |= _reads_global_array(operation, inputs)
+                vertex = Vertex("rows", operation, tuple(inputs), stateful=stateful, tainted=tainted)
             self.vertices.append(vertex)
             self._known[key] = vertex
         if owner is not None:
             vertex.owners.update(self.stands_for.get(owner, [owner]))
         return [Output(vertex, number, owner) for number in _output_numbers(operation)]
+
+    def _key(self, operation: Operation, inputs: Sequence[Output], owner: int | None) -> Hashable:
+        """What the operations of one vertex have in common."""
+        token: Hashable = operation
+        if not isinstance(operation, Select):
+            token = self._tokens.equation(operation, 0)
+        if owner is None:
+            return "global", token, tuple(inputs)
+        sources = tuple((value.vertex, value.number) for value in inputs)
+        # Step counts lie in one vector for all groups, and what is computed from them alone stays one.
+        group = None if _gives_numbers(operation) else self.group_of[owner]
+        return "rows", token, sources, group
 
 
 def _owners_of(values: Sequence[Output]) -> tuple[set[int], int | None]:
@@ -188,6 +207,19 @@ def _owners_of(values: Sequence[Output]) -> tuple[set[int], int | None]:
     if len(owners) == 1:
         return owners, next(iter(owners))
     return owners, None
+
+
+def _name_of(operation: Operation) -> str:
+    if isinstance(operation, Select):
+        return "select"
+    return operation.primitive.name
+
+
+def _gives_numbers(operation: Operation) -> bool:
+    """Whether all results are known to be scalars."""
+    if isinstance(operation, Select):
+        return False
+    return not any(kind.shape for kind in types_of(operation.outvars))
 
 
 def _has_effects(operation: Operation) -> bool:
@@ -219,6 +251,8 @@ def _is_float(operation: Operation) -> bool:
     return any(jnp.issubdtype(kind.dtype, jnp.inexact) for kind in types_of(operation.outvars))
 
 
-def _reads_global_array(equation: Equation, inputs: Sequence[Output]) -> bool:
-    pairs = zip(inputs, types_of(equation.invars), strict=True)
+def _reads_global_array(operation: Operation, inputs: Sequence[Output]) -> bool:
+    if isinstance(operation, Select):
+        return False
+    pairs = zip(inputs, types_of(operation.invars), strict=True)
     return any(value.owner is None and kind.shape for value, kind in pairs)

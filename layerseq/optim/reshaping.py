@@ -46,14 +46,14 @@ def study(variables: Sequence[nnx.Variable[jax.Array]]) -> None:
 
 def prepare(changes: Sequence[Change]) -> Callable[[], None]:
     """Checks that every optimizer can follow these changes. The function returned lets them."""
-    variables = [change.variable for change in changes]
     try:
-        writes = [_Reshaping(optimizer, changes).write() for optimizer in _optimizers_of(variables)]
+        writes = _prepare_writes(changes)
     except StructureError:
         writes = None
+    # Outside the handler, since the traceback would keep the optimizer alive.
     if writes is None:
         gc.collect()  # An optimizer that the user has dropped may live on in a cycle, and must not refuse.
-        writes = [_Reshaping(optimizer, changes).write() for optimizer in _optimizers_of(variables)]
+        writes = _prepare_writes(changes)
 
     def write_all() -> None:
         for write in writes:
@@ -62,8 +62,13 @@ def prepare(changes: Sequence[Change]) -> Callable[[], None]:
     return write_all
 
 
+def _prepare_writes(changes: Sequence[Change]) -> list[Callable[[], None]]:
+    variables = [change.variable for change in changes]
+    return [_Reshaping(optimizer, changes).prepare_write() for optimizer in _optimizers_of(variables)]
+
+
 def _optimizers_of(variables: Sequence[nnx.Variable[jax.Array]]) -> list[OptimizerFields]:
-    """One that was made inside a transform has ended with it."""
+    """The optimizers of these Variables, but for any that was made inside a transform and ended with it."""
     return [each for each in serving(variables) if not any(map(is_tracer, each._store.arrays()))]
 
 
@@ -87,7 +92,7 @@ class _Reshaping:
                     "shape. Call optimizer.set_state or optimizer.reset for it first."
                 )
 
-    def write(self) -> Callable[[], None]:
+    def prepare_write(self) -> Callable[[], None]:
         """The function that puts the new state in."""
         stuck = self._stuck()
         pieces = self._remade(stuck)
@@ -105,11 +110,16 @@ class _Reshaping:
             for row, (slot, owner) in enumerate(bucket.pieces()):
                 if owner not in found or (slot, owner) in stuck:
                     continue
-                if array.shape[bucket.stacked :] == self._shapes[owner]:
-                    found[owner][slot] = np.asarray(array)[row if bucket.stacked else ...]
+                if bucket.piece_shape(array.shape) != self._shapes[owner]:
+                    continue
+                if bucket.stacked:
+                    found[owner][slot] = np.asarray(array)[row]
+                else:
+                    found[owner][slot] = np.asarray(array)
         return found
 
     def _moved(self, path: str, own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """One parameter's pieces with their units moved, and with what new units start from."""
         _, moves, value = self._changes[path]
         if not any((sources == FRESH).any() for _, sources in moves):
             return {slot: moved(piece, moves, np.zeros(())) for slot, piece in own.items()}
@@ -193,7 +203,8 @@ class _Reshaping:
 
     def _fresh(self, values: list[jax.Array]) -> Pieces:
         optimizer = self._optimizer
-        return initial.fresh(optimizer.tx, optimizer._options, optimizer._wide, self._names, values)[1]
+        _, pieces = initial.fresh(optimizer.tx, optimizer._options, optimizer._wide, self._names, values)
+        return pieces
 
     def _in_place(self, rows: Mapping[PieceKey, np.ndarray]) -> Callable[[], None]:
         """Keeps the state stacked as it is, so that nothing is traced or compiled again."""
@@ -204,18 +215,22 @@ class _Reshaping:
                 continue
             values = np.array(arrays[number])
             for row, piece in changed:
-                values[row if bucket.stacked else ...] = piece
+                if bucket.stacked:
+                    values[row] = piece
+                else:
+                    values[...] = piece
             arrays[number] = placed_like(values, arrays[number])
         return functools.partial(self._store.assign, arrays)
 
     def _anew(self, rows: Mapping[PieceKey, np.ndarray], remade: Pieces) -> Callable[[], None]:
+        """Builds another store, for state whose shapes change."""
         optimizer = self._optimizer
         present = dict(self._store.pieces())
+        placed = {}
         try:
-            placed = {
-                key: placed_like(piece, present.get(key, self._changes[str(key[1])].value))
-                for key, piece in rows.items()
-            }
+            for (slot, path), piece in rows.items():
+                parameter = self._changes[str(path)].value  # A new slot goes where that lies.
+                placed[slot, path] = placed_like(piece, present.get((slot, path), parameter))
         except ValueError as error:
             raise StructureError(
                 f"the optimizer's state for {list(self._changes)} is sharded in a way that does not divide "
@@ -272,7 +287,12 @@ def _observe(tx: optax.GradientTransformation, signature: Signature) -> _Habits:
             plus, minus = after_two_steps(shapes, 1.0), after_two_steps(shapes, -1.0)
         except (TypeError, ValueError):  # It needs an argument that only the user has.
             plus = minus = first
-        is_size = lambda key: np.allclose(plus[key], minus[key], 1e-3, 0) and (plus[key] != first[key]).any()  # noqa: E731
-        return _Habits(starts, frozenset(copied), frozenset(key[0] for key in filter(is_size, first)))
+        sizes = set()
+        for (slot, path), start in first.items():
+            piece = plus[slot, path]
+            ignores_sign = np.allclose(piece, minus[slot, path], rtol=1e-3, atol=0)
+            if ignores_sign and (piece != start).any():
+                sizes.add(slot)
+        return _Habits(starts, frozenset(copied), frozenset(sizes))
 
     return trials.on_small_parameters(trial, tx, signature)

@@ -31,7 +31,7 @@ def rearranged(state: Mapping[str, ArrayOrStruct], sources: Sequence[int | None]
     if FACTOR not in state:
         return {}
     is_new = np.array([source is None for source in sources], bool)
-    positions = np.array([source or 0 for source in sources], int)
+    positions = np.array([source or 0 for source in sources], int)  # A new one's is never used.
     fresh = neutral(len(sources))
     if is_new.all():
         return {slot: jnp.asarray(fresh[slot]) for slot in SLOTS}

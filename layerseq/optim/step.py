@@ -102,12 +102,14 @@ def _zeros_for_deferred(
     """Zeros for the state that frozen parameters do not have yet. They end up as dead code."""
     types = {}
     for paths, own in zip(settings.groups, inputs, strict=True):
-        shape = _row_shape(own.value, stacked=len(paths) > 1)
+        shape = own.value.shape
+        if len(paths) > 1:
+            shape = shape[1:]
         types.update(dict.fromkeys(paths, jax.ShapeDtypeStruct(shape, own.value.dtype)))
     deferred = []
     for bucket, array in stored.items():
         path = bucket.owners[0]
-        if path and initial.is_deferred(_row_shape(array, bucket.stacked), types[path].shape):
+        if path and initial.is_deferred(bucket.piece_shape(array.shape), types[path].shape):
             deferred.append(bucket)
     if not deferred:
         return {}
@@ -122,12 +124,6 @@ def _zeros_for_deferred(
             shape = (len(bucket.owners), *shape)
         zeros[bucket] = jnp.zeros(shape, kind.dtype)
     return zeros
-
-
-def _row_shape(array: jax.Array, stacked: bool) -> tuple[int, ...]:
-    if stacked:
-        return array.shape[1:]
-    return array.shape
 
 
 def _for_optax(

@@ -41,6 +41,12 @@ class Bucket(NamedTuple):
     def pieces(self) -> list[PieceKey]:
         return [(self.slot, owner) for owner in self.owners]
 
+    def piece_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of each piece, if the bucket's array has this one."""
+        if self.stacked:
+            return shape[1:]
+        return shape
+
 
 # The Variable of each bucket.
 _ByBucket = dict[Bucket, nnx.Variable[jax.Array]]

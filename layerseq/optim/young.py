@@ -16,7 +16,8 @@ STEPS = np.int16(2000)
 
 def held(step: jax.Array, steps_left: jax.Array, stacked: bool) -> jax.Array:
     """The step, in which the young weights have no larger a root mean square and maximum than the old."""
-    axes = tuple(range(stacked, step.ndim))
+    first_axis = 1 if stacked else 0
+    axes = tuple(range(first_axis, step.ndim))
     is_young = steps_left > 0
     size = jnp.abs(step).astype(jnp.promote_types(jnp.real(step).dtype, jnp.float32))
 
@@ -25,14 +26,15 @@ def held(step: jax.Array, steps_left: jax.Array, stacked: bool) -> jax.Array:
         return jnp.sqrt(jnp.where(among, size**2, 0).sum(axes, keepdims=True) / count.astype(size.dtype))
 
     largest_old = jnp.where(is_young, 0, size).max(axes, keepdims=True)
-    factor = jnp.minimum(
-        _at_most_one(root_mean_square(~is_young), root_mean_square(is_young)), _at_most_one(largest_old, size)
-    )
+    by_mean = _at_most_one(root_mean_square(~is_young), root_mean_square(is_young))
+    by_maximum = _at_most_one(largest_old, size)
+    factor = jnp.minimum(by_mean, by_maximum)
     # Old weights that stand still are no measure.
     return jnp.where(is_young & (largest_old > 0), step * factor.astype(step.dtype), step)
 
 
 def _at_most_one(limit: jax.Array, size: jax.Array) -> jax.Array:
+    """The factor that brings `size` down to `limit`, or 1 if it is not above that."""
     is_above = size > limit
     return jnp.where(is_above, limit / jnp.where(is_above, size, 1), 1)
 

@@ -24,6 +24,7 @@ Flag = int | Array
 
 
 def _library(*flags: Flag) -> Any:
+    """NumPy wherever it can serve, so that levels which are known while tracing stay known."""
     return jnp if any(isinstance(flag, jax.Array) for flag in flags) else np
 
 
@@ -72,9 +73,9 @@ def stacked(flags: Sequence[Flag]) -> Flag:
         return flags[0] if flags else ZERO
     xp = _library(*flags)
     shape = max((np.shape(flag) for flag in flags), key=len)
-    return xp.stack(
-        [highest([flag, xp.zeros(shape, np.int32)]) + xp.zeros(shape, np.int32) for flag in flags]
-    )
+    zeros = xp.zeros(shape, np.int32)
+    # `highest` aligns a flag with the leading axes, but may leave it an int. The sum gives it the full shape.
+    return xp.stack([highest([flag, zeros]) + zeros for flag in flags])
 
 
 def through_rows(equation: Equation, flags: list[Flag]) -> list[Flag] | None:
@@ -82,7 +83,8 @@ def through_rows(equation: Equation, flags: list[Flag]) -> list[Flag] | None:
     name, params = equation.primitive.name, equation.params
     if all(type(flag) is int and flag == flags[0] for flag in flags):
         return None
-    xp, shapes = _library(*flags), [kind.shape for kind in types_of(equation.invars)]
+    xp = _library(*flags)
+    shapes = [kind.shape for kind in types_of(equation.invars)]
     if name in ("add_any", "convert_element_type", "copy", "reshard", "sharding_constraint"):
         return [highest(flags)]
     if name == "stack" and params["axis"] == 0:
@@ -100,12 +102,13 @@ def through_rows(equation: Equation, flags: list[Flag]) -> list[Flag] | None:
     if name == "unstack" and params["axis"] == 0:
         return [row(first, position) for position in range(shapes[0][0])]
     if name == "rev":
-        return [_by_row(first)[:: -1 if 0 in params["dimensions"] else 1]]
+        step = -1 if 0 in params["dimensions"] else 1
+        return [_by_row(first)[::step]]
     if name == "split" and params["axis"] == 0:
         return list(xp.split(first, np.cumsum(params["sizes"])[:-1]))
     if name == "slice":
-        step = params["strides"][0] if params["strides"] else None
-        return [_by_row(first)[params["start_indices"][0] : params["limit_indices"][0] : step]]
+        stride = params["strides"][0] if params["strides"] else None
+        return [_by_row(first)[params["start_indices"][0] : params["limit_indices"][0] : stride]]
     if name == "reshape" and params["dimensions"] is None:
         shape = types_of(equation.outvars)[0].shape
         for rank in range(1, len(shape) + 1):

@@ -146,12 +146,14 @@ def share_of(
             continue
         position = {id(variable): number for number, variable in enumerate(found.variables)}
         lacking = [variable for variable in own.variables if id(variable) not in position]
-        if all(map(is_frozen, lacking)):
-            position.update({id(variable): len(arrays) + n for n, variable in enumerate(lacking)})
-            arrays = [*arrays, *zeros_for([variable.get_raw_value() for variable in lacking])]
-            used = [*used, *[False] * len(lacking)]
-            picked = [position[id(variable)] for variable in own.variables]
-            return [arrays[number] for number in picked], [used[number] for number in picked]
+        if not all(map(is_frozen, lacking)):
+            continue
+        for number, variable in enumerate(lacking, start=len(arrays)):
+            position[id(variable)] = number
+        arrays = arrays + zeros_for([variable.get_raw_value() for variable in lacking])
+        used = used + [False] * len(lacking)
+        picked = [position[id(variable)] for variable in own.variables]
+        return [arrays[number] for number in picked], [used[number] for number in picked]
     if failures:
         raise failures[0]
     raise StructureError("the tangent lacks some of the optimizer's parameters." + STALE)

@@ -91,10 +91,10 @@ class PureCall:
                 arguments, function = loan.root
                 with contextlib.ExitStack() as stack:
                     if not self._update_state:
-                        stack.enter_context(Loan(Graph((arguments, function), Mode.TREE, skip_data=True)))
-                    stack.enter_context(
-                        detours.refused(self._graph, self._numbers, *_given_and_function(self._graph))
-                    )
+                        # An inner loan undoes the changes before the outer one can see them.
+                        stack.enter_context(Loan(_graph_of(function, arguments)))
+                    given, closed_over = _given_and_function(self._graph)
+                    stack.enter_context(detours.refused(self._graph, self._numbers, given, closed_over))
                     value, result = evaluate(arguments, *more)
                 returned.append(result)
                 return value, result
@@ -148,17 +148,17 @@ class PureCall:
         entries = dict(zip(self._active, zip(gradients, flags, strict=True), strict=True))
         _, function = _given_and_function(self._graph)
         closed_over = variables_reached(self._graph, nodes_in(function))
+        is_of_constant = all(flag is False for flag in flags)
         tangents = []
         for (_, found), values, origin in zip(self._models, self._values, self._origins, strict=True):
             own = [entries.get(id(variable)) for variable in found.variables]
-            zeros = iter(
-                zeros_for([value for value, entry in zip(values, own, strict=True) if entry is None])
-            )
+            frozen = [value for value, entry in zip(values, own, strict=True) if entry is None]
+            zeros = iter(zeros_for(frozen))
             filled = [entry or (next(zeros), False) for entry in own]
-            tangent = Tangent(
-                found.structure, [array for array, _ in filled], [used for _, used in filled], origin
-            )
-            tangent._is_of_constant = all(flag is False for flag in flags)
+            arrays = [array for array, _ in filled]
+            used = [flag for _, flag in filled]
+            tangent = Tangent(found.structure, arrays, used, origin)
+            tangent._is_of_constant = is_of_constant
             tangent._closed_over = closed_over
             tangents.append(tangent)
         return tangents

@@ -50,17 +50,16 @@ class Structure(Immutable):
         for path, a, b in common:
             if len(a) != len(b):
                 return f"{ours} has {len(a)} layers {_under(path)}, but {theirs} has {len(b)}."
-        if found := path_mismatch(self.paths, other.paths, ours, theirs):
+        found = path_mismatch(self.paths, other.paths, ours, theirs)
+        if found:
             return found
         for path, a, b in common:
             if a != b:
                 position = next(i for i in range(len(a)) if a[i] != b[i])
                 return f"{ours} and {theirs} have different layers at position {position} {_under(path)}."
-        return (
-            f"{ours} and {theirs} list their parameters in another order."
-            if self.paths != other.paths
-            else None
-        )
+        if self.paths != other.paths:
+            return f"{ours} and {theirs} list their parameters in another order."
+        return None
 
 
 def _under(path: str) -> str:
@@ -112,7 +111,10 @@ class Parameters:
                 serials[paths.join(parts)] = node._serials
             elif isinstance(node, nnx.Variable) and matches(parts, node):
                 path = paths.join(parts)
-                if _is_parameter(path, node.get_raw_value()) and found.setdefault(path, node) is not node:
+                if not _is_parameter(path, node.get_raw_value()):
+                    continue
+                first = found.setdefault(path, node)
+                if first is not node:
                     raise StructureError(f"two parameters have the path '{path}'. Rename a layer or a key.")
         self.structure = Structure(list(found), serials)
         self.variables = list(found.values())

@@ -131,7 +131,10 @@ def value_and_grad(
 
         loss, tangents, free, aux = call.transform(apply, evaluate, chosen.free)
         found = chosen.gradients(tangents, jax.tree.map(conjugated, free))
-        gradients = found[positions[0]] if isinstance(argnums, int) else tuple(map(found.get, positions))
+        if isinstance(argnums, int):
+            gradients = found[positions[0]]
+        else:
+            gradients = tuple(found[position] for position in positions)
         if has_aux:
             return (loss, aux), gradients
         return loss, gradients
@@ -262,9 +265,9 @@ def vjp(
 
 def _is_differentiable(argument: Any) -> bool:
     leaves = jax.tree.leaves(argument, is_leaf=is_node)
-    return any(isinstance(leaf, nnx.Pytree) for leaf in leaves) or all(
-        is_array_type(type(leaf)) for leaf in leaves
-    )
+    if any(isinstance(leaf, nnx.Pytree) for leaf in leaves):
+        return True
+    return all(is_array_type(type(leaf)) for leaf in leaves)
 
 
 def _like(direction: jax.typing.ArrayLike, value: jax.Array) -> jax.typing.ArrayLike:

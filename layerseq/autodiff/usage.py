@@ -1,13 +1,13 @@
 """Finds which gradients are structurally zero, from the jaxpr of the backward pass."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Array, PyTree
+from layerseq.arrays import Array
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
 from layerseq.upstream.jaxprs import (
@@ -46,7 +46,8 @@ def used_outputs(
         def decide(constants: list[jax.Array], cotangents: list[jax.Array]) -> list[bool | Array]:
             body = Body.of(jaxpr)
             body = body._replace(constants=dict(zip(body.constants, constants, strict=True)))
-            flags = shaped(_dynamic(body, live, cotangents)[0])
+            flags, _ = _dynamic(body, live, cotangents)
+            flags = shaped(flags)
             gated.update(index for index, flag in enumerate(flags) if isinstance(flag, jax.Array))
             return [(a == OTHER) | ((a == LIVE) & (b == LIVE)) for a, b in zip(levels, flags, strict=True)]
 
@@ -63,22 +64,36 @@ def _is_gate(equation: Equation) -> bool:
 
 def _static(jaxpr: Jaxpr, inputs: Sequence[Flag]) -> list[Flag]:
     """The levels of a jaxpr's outputs, whatever branches are taken."""
-    return Body.of(jaxpr).interpret(
-        inputs, _static_equation, lambda _: OTHER, lambda value: OTHER if np.any(np.asarray(value)) else ZERO
-    )
+    return Body.of(jaxpr).interpret(inputs, _static_equation, lambda _: OTHER, _level_of_literal)
+
+
+def _level_of_literal(value: jax.typing.ArrayLike) -> int:
+    if np.any(np.asarray(value)):
+        return OTHER
+    return ZERO
 
 
 def _static_equation(equation: Equation, flags: list[Flag]) -> list[Flag]:
-    if (inner := called_by(equation)) is not None:
+    inner = called_by(equation)
+    if inner is not None:
         return _static(inner, flags)
     if equation.primitive.name == "shard_map":  # A shard's rows are not the array's.
-        return list(map(fl.collapse, _static(equation.params["jaxpr"], list(map(fl.collapse, flags)))))
+        return _collapsed(_static(equation.params["jaxpr"], _collapsed(flags)))
     if equation.primitive.name == "cond":
         branches = [_static(branch, flags[1:]) for branch in equation.params["branches"]]
         return [fl.highest(column) for column in zip(*branches, strict=True)]
     if equation.primitive.name == "scan":
         return _static_scan(equation, flags)
     return fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
+
+
+def _collapsed(flags: Iterable[Flag]) -> list[Flag]:
+    return [fl.collapse(flag) for flag in flags]
+
+
+def _as_arrays(flags: Iterable[Flag]) -> list[jax.Array]:
+    """Flags that pass through a scan or a `shard_map` are its operands, and need one dtype."""
+    return [jnp.asarray(flag, jnp.int32) for flag in flags]
 
 
 def _level(equation: Equation, flags: list[Flag]) -> int:
@@ -101,18 +116,22 @@ def _level(equation: Equation, flags: list[Flag]) -> int:
 def _static_scan(equation: Equation, flags: list[Flag]) -> list[Flag]:
     """Follows the iterations one by one: the last layer of a run may be unused where the others are not."""
     constants, carry, sequences = (flags[part] for part in scan_parts(equation))
-    carry = [fl.collapse(flag) for flag in carry]
-    order = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
+    carry = _collapsed(carry)
+    count = len(carry)
+    order = range(equation.params["length"])
+    if equation.params["reverse"]:
+        order = order[::-1]
     seen: dict[tuple[Flag, ...], list[Flag]] = {}
     emitted: list[list[Flag]] = [[] for _ in order]
     for position in order:
         key = (*carry, *(fl.collapse(fl.row(flag, position)) for flag in sequences))
         if key not in seen:
             seen[key] = _static(equation.params["jaxpr"], [*constants, *key])
-        carry, emitted[position] = [fl.collapse(f) for f in seen[key][: len(carry)]], seen[key][len(carry) :]
-    return carry + [
-        fl.stacked([row[i] for row in emitted]) for i in range(len(equation.outvars) - len(carry))
-    ]
+        outputs = seen[key]
+        carry = _collapsed(outputs[:count])
+        emitted[position] = outputs[count:]
+    stacks = [fl.stacked([row[index] for row in emitted]) for index in range(len(equation.outvars) - count)]
+    return carry + stacks
 
 
 def _dynamic(
@@ -135,59 +154,84 @@ def _dynamic_equation(
     equation: Equation, flags: list[Flag], values: list[jax.Array]
 ) -> tuple[list[Flag], list[jax.Array]]:
     if equation.primitive is gate_p:
-        return [_only_if(values[1], flags[0])], values[:1]
-    if (inner := called_by(equation)) is not None:
+        value, is_chosen = values
+        return [_only_if(is_chosen, flags[0])], [value]
+    inner = called_by(equation)
+    if inner is not None:
         return _dynamic(Body.of(inner), flags, values)
     if equation.primitive.name == "shard_map" and contains(equation.params["jaxpr"], _is_gate):
-
-        def inside(levels: list[Flag], values: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-            flags, outputs = _dynamic(Body.of(equation.params["jaxpr"]), levels, values)
-            return [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags], outputs
-
-        numbers = [jnp.asarray(fl.collapse(flag), jnp.int32) for flag in flags]
-        levels, outputs = over_shards(equation, inside, numbers, values)
-        return list(levels), outputs
+        return _dynamic_shard_map(equation, flags, values)
     if equation.primitive.name == "scan":
         return _dynamic_scan(equation, flags, values)
     if equation.primitive.name == "cond":
-        branches = equation.params["branches"]
-        results = [_dynamic(Body.of(branch), flags[1:], values[1:]) for branch in branches]
-        columns = [result[0] for result in results]
-        if any(contains(branch, _is_gate) for branch in branches):
-            # Branches share their residuals, so a gate in one that was not taken reads another's flag.
-            columns = [
-                [_only_if(values[0] == i, flag) for flag in column] for i, column in enumerate(columns)
-            ]
-        chosen = [jax.lax.select_n(values[0], *row) for row in zip(*(r[1] for r in results), strict=True)]
-        return [fl.highest(row) for row in zip(*columns, strict=True)], chosen
-    level = fl.highest([fl.collapse(flag) for flag in flags])
-    return fl.through_rows(equation, flags) or [level] * len(equation.outvars), bind(equation, values)
+        return _dynamic_cond(equation, flags, values)
+    level = fl.highest(_collapsed(flags))
+    output_flags = fl.through_rows(equation, flags) or [level] * len(equation.outvars)
+    return output_flags, bind(equation, values)
 
 
 def _only_if(condition: jax.Array, flag: Flag) -> Flag:
-    return ZERO if type(flag) is int and flag == ZERO else jnp.where(condition, flag, ZERO)
+    if type(flag) is int and flag == ZERO:
+        return ZERO
+    return jnp.where(condition, flag, ZERO)
+
+
+def _dynamic_shard_map(
+    equation: Equation, flags: list[Flag], values: list[jax.Array]
+) -> tuple[list[Flag], list[jax.Array]]:
+    def inside(levels: list[Flag], values: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        flags, outputs = _dynamic(Body.of(equation.params["jaxpr"]), levels, values)
+        return _as_arrays(_collapsed(flags)), outputs
+
+    levels, outputs = over_shards(equation, inside, _as_arrays(_collapsed(flags)), values)
+    return list(levels), outputs
+
+
+def _dynamic_cond(
+    equation: Equation, flags: list[Flag], values: list[jax.Array]
+) -> tuple[list[Flag], list[jax.Array]]:
+    index, *operands = values
+    branches = equation.params["branches"]
+    has_gate = any(contains(branch, _is_gate) for branch in branches)
+    flags_by_branch = []
+    outputs_by_branch = []
+    for number, branch in enumerate(branches):
+        own_flags, outputs = _dynamic(Body.of(branch), flags[1:], operands)
+        if has_gate:
+            # Branches share their residuals, so a gate in one that was not taken reads another's flag.
+            own_flags = [_only_if(index == number, flag) for flag in own_flags]
+        flags_by_branch.append(own_flags)
+        outputs_by_branch.append(outputs)
+    chosen = [jax.lax.select_n(index, *cases) for cases in zip(*outputs_by_branch, strict=True)]
+    return [fl.highest(cases) for cases in zip(*flags_by_branch, strict=True)], chosen
+
+
+class _Flagged(NamedTuple):
+    """The carry or the rows of a scan, with a flag for each value."""
+
+    flags: list[jax.Array]
+    values: list[jax.Array]
 
 
 def _dynamic_scan(
     equation: Equation, flags: list[Flag], values: list[jax.Array]
 ) -> tuple[list[Flag], list[jax.Array]]:
     jaxpr, length = equation.params["jaxpr"], equation.params["length"]
-    if not (equation.effects or contains(jaxpr, _is_gate) or any(isinstance(f, jax.Array) for f in flags)):
+    has_traced_flag = any(isinstance(flag, jax.Array) for flag in flags)
+    if not (equation.effects or has_traced_flag or contains(jaxpr, _is_gate)):
+        # Nothing in it is decided at run time. Here a flag is LIVE or ZERO, so OTHER becomes ZERO.
         return [(level == LIVE) * LIVE for level in _static_scan(equation, flags)], bind(equation, values)
     constants, carried, scanned = scan_parts(equation)
     count = len(flags[carried])
 
-    def levels_of(flags: Sequence[Flag]) -> list[jax.Array]:
-        return [jnp.asarray(flag, jnp.int32) for flag in flags]
+    def step(carry: _Flagged, row: _Flagged) -> tuple[_Flagged, _Flagged]:
+        input_flags = [*flags[constants], *carry.flags, *row.flags]
+        inputs = [*values[constants], *carry.values, *row.values]
+        output_flags, outputs = _dynamic(Body.of(jaxpr), input_flags, inputs)
+        kept = _Flagged(_as_arrays(_collapsed(output_flags[:count])), outputs[:count])
+        return kept, _Flagged(_as_arrays(output_flags[count:]), outputs[count:])
 
-    def step(carry: PyTree, row: Any) -> Any:
-        in_flags = [*flags[constants], *carry[0], *row[0]]
-        inputs = [*values[constants], *carry[1], *row[1]]
-        out_flags, out = _dynamic(Body.of(jaxpr), in_flags, inputs)
-        kept = levels_of([fl.collapse(flag) for flag in out_flags[:count]])
-        return (kept, out[:count]), (levels_of(out_flags[count:]), out[count:])
-
-    start = levels_of([fl.collapse(flag) for flag in flags[carried]]), values[carried]
-    rows = levels_of([fl.per_row(flag, length) for flag in flags[scanned]]), values[scanned]
+    start = _Flagged(_as_arrays(_collapsed(flags[carried])), values[carried])
+    rows = _Flagged(_as_arrays(fl.per_row(flag, length) for flag in flags[scanned]), values[scanned])
     last, emitted = jax.lax.scan(step, start, rows, length, equation.params["reverse"])
-    return last[0] + emitted[0], last[1] + emitted[1]
+    return [*last.flags, *emitted.flags], [*last.values, *emitted.values]

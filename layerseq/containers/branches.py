@@ -23,18 +23,23 @@ class _Branches(LayerList):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "merge" and value is not None:
+            # Unmarked, Flax would treat a new merge like the one before it.
             is_data = not isinstance(stored(value, "merge"), paths.Bare)
             value = nnx.data(value) if is_data else nnx.static(value)
         super().__setattr__(name, value)
 
     def _receivers(self) -> list[Any]:
-        return [*self, *([] if self.merge is None else [self.merge])]
+        if self.merge is None:
+            return list(self)
+        return [*self, self.merge]
 
     def _run(self, inputs: Sequence[PyTree], kwargs: Keywords) -> PyTree:
         require_takers(self, kwargs)
         fed = zip(paths.labels_of(self), self, inputs, strict=True)
         outputs = tuple(call_layer(self, label, branch, x, kwargs) for label, branch, x in fed)
-        return outputs if self.merge is None else call_layer(self, "merge", self.merge, outputs, kwargs)
+        if self.merge is None:
+            return outputs
+        return call_layer(self, "merge", self.merge, outputs, kwargs)
 
 
 class Parallel(_Branches):

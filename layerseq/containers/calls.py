@@ -50,10 +50,13 @@ def inside_layer(
 def _annotate(error: Exception, container: Node, label: paths.Label, layer: Layer, x: PyTree) -> None:
     parts: paths.Parts = (label,)
     details = f"({paths.name_of(layer)}), called with {describe(x)}"
-    if inner := vars(error).get(_ATTRIBUTE):
-        error.__notes__.remove(inner[0].note)
-        parts += (paths.locate(layer, inner[0].container) or ()) + inner[0].parts
-        details = inner[0].details
+    origins = vars(error).get(_ATTRIBUTE)
+    if origins:  # A container further in has left a note, which gives way to one with the longer path.
+        [inner] = origins
+        error.__notes__.remove(inner.note)
+        between = paths.locate(layer, inner.container) or ()
+        parts += between + inner.parts
+        details = inner.details
     note = f"in layer '{paths.join(_prefix(container) + parts)}' {details}"
     error.add_note(note)
     vars(error)[_ATTRIBUTE] = _Transient([_Origin(container, parts, details, note)])
@@ -71,6 +74,9 @@ def _prefix(container: Node) -> paths.Parts:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_argcount]
     for frame in reversed(frames):
         first = frame.f_locals.get(frame.f_code.co_varnames[0])
-        if isinstance(first, nnx.Module) and (parts := paths.locate(first, container)) is not None:
+        if not isinstance(first, nnx.Module):
+            continue
+        parts = paths.locate(first, container)
+        if parts is not None:
             return parts
     return ()

@@ -16,9 +16,11 @@ def list_repr(container: paths.Container) -> str:
     texts = [brief(layer) for layer in paths.layers_of(container)]
     labels = paths.labels_of(container)
     runs = {run.start: run for run in find_runs(texts) if run.repeats > 2}
-    lines, position = [], 0
+    lines = []
+    position = 0
     while position < len(texts):
-        if run := runs.get(position):
+        run = runs.get(position)
+        if run:
             pattern = _inline(texts[position : position + run.period])
             lines.append(f"{labels[position]}..{labels[run.stop - 1]}: {run.repeats} x ({pattern})")
             position = run.stop
@@ -27,13 +29,18 @@ def list_repr(container: paths.Container) -> str:
             position += 1
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
-    return (
-        paths.name_of(container) + "(" + "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines) + ")"
-    )
+    name = paths.name_of(container)
+    if not lines:
+        return f"{name}()"
+    body = "".join(f"  {line}\n" for line in lines)
+    return f"{name}(\n{body})"
 
 
 def _inline(texts: list[str]) -> str:
-    return ", ".join(texts[:_MOST_INLINE] + ["..."] * (len(texts) > _MOST_INLINE))
+    shown = texts[:_MOST_INLINE]
+    if len(texts) > _MOST_INLINE:
+        shown.append("...")
+    return ", ".join(shown)
 
 
 def brief(layer: Layer, nested: bool = False) -> str:

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any, Self, overload
 
 from flax import nnx
@@ -28,7 +28,9 @@ def stored(layer: object, place: str) -> Any:
         raise BadTypeError(
             f"{place} is not callable: got {type(layer).__name__}. A layer is an NNX module or a function."
         )
-    return layer if isinstance(layer, nnx.Pytree) or nnx.has_data(layer) else paths.Bare(layer)
+    if isinstance(layer, nnx.Pytree) or nnx.has_data(layer):
+        return layer
+    return paths.Bare(layer)
 
 
 def require_settable(location: locations.Location, value: Any, path: str) -> None:
@@ -46,12 +48,15 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     """An editable list of layers, some of which may have names."""
 
     def __init__(self, *layers: Any):
-        names, items = _parse(layers[0] if len(layers) == 1 and _is_collection(layers[0]) else layers)
+        if len(layers) == 1 and _is_collection(layers[0]):
+            names, items = _parse(layers[0])
+        else:
+            names, items = _parse(layers)
         _check_names(names)
-        self._layers = nnx.data(
-            [stored(layer, f"the layer at position {i}") for i, layer in enumerate(items)]
-        )
+        wrapped = [stored(layer, f"the layer at position {i}") for i, layer in enumerate(items)]
+        self._layers = nnx.data(wrapped)
         self._names = tuple(names)
+        # Each layer that is put in gets a new serial number, by which tangents and optimizers notice edits.
         self._serials = tuple(range(len(items)))
         self._issued = len(items)
         if is_tracing():
@@ -76,9 +81,9 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         return iter(paths.layers_of(self))
 
     def __contains__(self, item: object) -> bool:
-        return (
-            locations.find(self, item) is not None if isinstance(item, str) else item in paths.layers_of(self)
-        )
+        if isinstance(item, str):
+            return locations.find(self, item) is not None
+        return item in paths.layers_of(self)
 
     @overload
     def __getitem__(self, key: int | str) -> Any: ...
@@ -87,20 +92,22 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
             return self._like(self._names[key], paths.layers_of(self)[key])
-        return (
-            self._location(key).value
-            if isinstance(key, str)
-            else unwrapped(self._layers[self._position(key)])
-        )
+        if isinstance(key, str):
+            return self._location(key).value
+        return unwrapped(self._layers[self._position(key)])
 
     def __setitem__(self, key: int | str | slice, value: Any) -> None:
         if isinstance(key, str):
             location = self._location(key)
             require_settable(location, value, key)
-            return location.set(value)
-        if not isinstance(key, slice):
+            location.set(value)
+        elif isinstance(key, slice):
+            self._set_slice(key, value)
+        else:
             position = self._position(key)
-            return self._splice(slice(position, position + 1), [self._names[position]], [value])
+            self._splice(slice(position, position + 1), [self._names[position]], [value])
+
+    def _set_slice(self, key: slice, value: object) -> None:
         if not isinstance(value, Iterable):
             raise BadTypeError(f"a slice takes an iterable of layers, got {type(value).__name__}.")
         names, layers = _parse(value)
@@ -108,12 +115,13 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         if key.step not in (None, 1) and len(kept) != len(layers):
             raise BadValueError(f"an extended slice of {len(kept)} layers cannot take {len(layers)}.")
         if not isinstance(value, Mapping):  # A name belongs to its position.
-            names = [*kept, *[None] * len(layers)][: len(layers)]
+            names = _names_for(len(layers), kept)
         self._splice(key, names, layers)
 
     def __delitem__(self, key: int | str | slice) -> None:
         if isinstance(key, str):
-            return self._location(key).delete()
+            self._location(key).delete()
+            return
         if not isinstance(key, slice):
             position = self._position(key)
             key = slice(position, position + 1)
@@ -205,13 +213,15 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         return self._like([*self._names, *names], [*self, *layers])
 
     def __radd__(self, other: Iterable[Layer]) -> Self:
-        return self[:0] + other + self if isinstance(other, Iterable) else NotImplemented
+        if not isinstance(other, Iterable):
+            return NotImplemented
+        return self[:0] + other + self
 
     def __mul__(self, count: int) -> Self:
         if not hasattr(count, "__index__"):
             return NotImplemented
         layers = list(self) * count
-        return self._like([*self._names, *[None] * len(layers)][: len(layers)], layers)
+        return self._like(_names_for(len(layers), self._names), layers)
 
     __rmul__ = __mul__
 
@@ -231,7 +241,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
 
     def _location(self, path: str) -> locations.Location:
         if "/" not in path and locations.find(self, path) is None:
-            self._position(path)  # It lists the names.
+            self._position(path)  # It raises, with an error that lists the names.
         return locations.at(self, path)
 
     def _position(self, key: Any) -> int:
@@ -250,14 +260,22 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         return index % len(self)
 
     def _splice(self, where: slice, new_names: list[str | None], new: list[Any]) -> None:
+        """Puts `new` in place of a slice. A layer that stays at its position keeps its serial number."""
         start, _, step = where.indices(len(self))
         wrapped = [stored(layer, f"the layer at position {start + i * step}") for i, layer in enumerate(new)]
         layers, names, serials = list(self._layers), list(self._names), list(self._serials)
-        old, numbers, issued = layers[where], serials[where], self._issued
+        old, old_serials = layers[where], serials[where]
+        issued = self._issued
+        new_serials = []
         for i, layer in enumerate(new):
-            if i >= len(old) or unwrapped(old[i]) is not layer:
-                numbers[i : i + 1], issued = [issued], issued + 1
-        layers[where], names[where], serials[where] = wrapped, new_names, numbers[: len(new)]
+            if i < len(old) and unwrapped(old[i]) is layer:
+                new_serials.append(old_serials[i])
+            else:
+                new_serials.append(issued)
+                issued += 1
+        layers[where] = wrapped
+        names[where] = new_names
+        serials[where] = new_serials
         if any(name is not None for name in new_names):
             _check_names(names)
         self._commit(layers, names, serials, issued)
@@ -272,7 +290,8 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         vars(self).update(_layers=layers, _names=tuple(names), _serials=tuple(serials), _issued=issued)
 
 
-def _is_collection(value: Any) -> bool:
+def _is_collection(value: object) -> bool:
+    """Whether a lone argument holds the layers. A container can be called, so it is itself a layer."""
     if isinstance(value, nnx.List | nnx.Dict):
         return True
     return isinstance(value, Iterable) and not callable(value) and not isinstance(value, str)
@@ -287,6 +306,12 @@ def _parse(layers: Any) -> tuple[list[str | None], list[Any]]:
         raise BadTypeError("a set has no order. Pass the layers in a list.")
     items = list(layers)
     return [None] * len(items), items
+
+
+def _names_for(count: int, names: Sequence[str | None]) -> list[str | None]:
+    """`names`, cut to `count` positions, or filled up with None."""
+    missing = max(count - len(names), 0)
+    return [*names[:count], *[None] * missing]
 
 
 def _integer(key: Any) -> int:

@@ -55,9 +55,12 @@ class DropPath(nnx.Dropout):
         super().__init__(float(rate), rngs=rngs)
 
     def __call__(self, x: PyTree, *, deterministic: bool | None = None) -> jax.Array:  # type: ignore[override]
-        if self.deterministic if deterministic is None else deterministic:
+        if deterministic is None:
+            deterministic = self.deterministic
+        if deterministic:
             return x
-        # A rate of 0 draws a mask too, so that a schedule which starts there is one scan.
         assert self.rngs is not None
-        kept = jax.random.bernoulli(self.rngs(), 1 - self.rate, jnp.shape(x)[:1] + (1,) * (jnp.ndim(x) - 1))
+        one_per_example = jnp.shape(x)[:1] + (1,) * (jnp.ndim(x) - 1)
+        # A rate of 0 draws a mask too, so that a schedule which starts there is one scan.
+        kept = jax.random.bernoulli(self.rngs(), 1 - self.rate, one_per_example)
         return jnp.where(kept, x / (1 - self.rate), 0)

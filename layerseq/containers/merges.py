@@ -36,7 +36,7 @@ def add(outputs: Sequence[PyTree]) -> PyTree:
 
 
 def first(outputs: Sequence[PyTree]) -> PyTree:
-    """The first output, which leaves the other branches unused. Generated models have this merge."""
+    """The first output, which leaves the other branches unused. `testing.sequentials` uses this merge."""
     return outputs[0]
 
 
@@ -108,10 +108,10 @@ class agree:
         given = [(index, output) for index, output in enumerate(outputs) if output is not None]
         if not given:
             return None
-        first, value = given[0]
+        first_index, value = given[0]
         result = value
         for index, other in given[1:]:
-            which = f"agree: branches {first} and {index} gave"
+            which = f"agree: branches {first_index} and {index} gave"
             if _form(value) != _form(other):
                 raise BadValueError(
                     f"{which} {describe(value)} and {describe(other)}, which cannot be equal."
@@ -135,6 +135,7 @@ class agree:
         return xp.sum(xp.logical_not(equal))
 
 
-def _form(value: Any) -> Any:
+def _form(value: PyTree) -> object:
+    """What two values must share before their numbers can be compared."""
     leaves, structure = jax.tree.flatten(value)
     return structure, [np.shape(leaf) for leaf in leaves]

@@ -29,7 +29,9 @@ class TwoWay(Protocol):
 # The layers in a Sequential must be bijections too, which only `require_invertible` can check.
 Bijection = TwoWay | Sequential
 
-_METHODS = ("forward_and_log_det", "inverse_and_log_det")
+_FORWARD = "forward_and_log_det"
+_INVERSE = "inverse_and_log_det"
+_METHODS = (_FORWARD, _INVERSE)
 
 
 def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> Pair:
@@ -47,7 +49,7 @@ def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> Pair:
     Raises:
         BadTypeError: If a layer is not invertible, or none takes a keyword.
     """
-    return _start(layer, x, False, kwargs)
+    return _start(layer, x, kwargs, backwards=False)
 
 
 def inverse(layer: Bijection, y: jax.Array, **kwargs: Any) -> Pair:
@@ -64,7 +66,7 @@ def inverse(layer: Bijection, y: jax.Array, **kwargs: Any) -> Pair:
     Raises:
         BadTypeError: If a layer is not invertible, or none takes a keyword.
     """
-    return _start(layer, y, True, kwargs)
+    return _start(layer, y, kwargs, backwards=True)
 
 
 def require_invertible(layer: object, parts: paths.Parts = ()) -> None:
@@ -72,9 +74,14 @@ def require_invertible(layer: object, parts: paths.Parts = ()) -> None:
     if _is_chain(layer):
         for label, inner in zip(paths.labels_of(layer), layer, strict=True):
             require_invertible(inner, (*parts, label))
-    elif missing := [method for method in _METHODS if not hasattr(layer, method)]:
-        place = f"layer '{paths.join(parts)}' ({paths.name_of(layer)})" if parts else paths.name_of(layer)
-        raise BadTypeError(f"{place} is not invertible: it has no {' and no '.join(missing)}.")
+        return
+    missing = [method for method in _METHODS if not hasattr(layer, method)]
+    if not missing:
+        return
+    name = paths.name_of(layer)
+    if parts:
+        name = f"layer '{paths.join(parts)}' ({name})"
+    raise BadTypeError(f"{name} is not invertible: it has no {' and no '.join(missing)}.")
 
 
 def _is_chain(layer: object) -> TypeGuard[Sequential]:
@@ -82,7 +89,7 @@ def _is_chain(layer: object) -> TypeGuard[Sequential]:
     return isinstance(layer, Sequential) and inspect.unwrap(type(layer).__call__) is Sequential.__call__
 
 
-def _start(layer: Bijection, value: jax.Array, backwards: bool, kwargs: Keywords) -> Pair:
+def _start(layer: Bijection, value: jax.Array, kwargs: Keywords, *, backwards: bool) -> Pair:
     require_invertible(layer)
     require_among(_keywords(layer), kwargs, layer)
     value = jnp.asarray(value)
@@ -90,8 +97,10 @@ def _start(layer: Bijection, value: jax.Array, backwards: bool, kwargs: Keywords
         raise BadValueError(
             "a flow works on the last axis, but got a scalar. Pass an array of shape (..., 1)."
         )
-    value = value.astype(value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float)
-    return _step(backwards, kwargs, (value, jnp.zeros(value.shape[:-1], value.dtype)), layer)
+    dtype = value.dtype if jnp.issubdtype(value.dtype, jnp.inexact) else float
+    value = value.astype(dtype)  # It also drops a weak type, so that the carry has one type throughout.
+    log_det = jnp.zeros(value.shape[:-1], value.dtype)
+    return _step(backwards, kwargs, (value, log_det), layer)
 
 
 def _keywords(layer: Bijection, methods: tuple[str, ...] = _METHODS) -> Accepted:
@@ -108,14 +117,11 @@ def _step(backwards: bool, kwargs: Keywords, carry: Pair, layer: Bijection) -> P
     if _is_chain(layer):
         chain = layer[::-1] if backwards else layer
         return chain.differentiable_reduce(carry, functools.partial(_step, backwards, kwargs))
-    method = _METHODS[backwards]
+    method = _INVERSE if backwards else _FORWARD
     if kwargs:
         kwargs = _keywords(layer, (method,)).share_of(kwargs)
     value, total = carry
-    return _add(total, *getattr(layer, method)(value, **kwargs))
-
-
-def _add(total: jax.Array, value: jax.Array, log_det: jax.Array) -> Pair:
+    value, log_det = getattr(layer, method)(value, **kwargs)
     if jnp.shape(log_det) not in ((), total.shape):
         raise BadValueError(
             f"a log-determinant has one number per event, of shape {total.shape}; got {describe(log_det)}. "

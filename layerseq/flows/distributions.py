@@ -42,17 +42,22 @@ def _size(distribution: Distribution, place: str) -> int:
 
 def _log_prob(distribution: Distribution, x: jax.Array) -> jax.Array:
     """The log-density of the vectors along the last axis."""
-    x = x if distribution.event_shape or distribution.batch_shape else x[..., 0]
+    if not (distribution.event_shape or distribution.batch_shape):  # Its draws are scalars.
+        x = x[..., 0]
     # NumPyro looks at the support only while its arguments are checked, which a trace turns off.
     support: Any = getattr(distribution, "support", None)
-    inside, outside = True, jnp.asarray(-jnp.inf)
+    is_inside = True
+    density_outside = jnp.asarray(-jnp.inf)
     if hasattr(support, "feasible_like") and not getattr(support, "is_dependent", False):
-        inside = support(x)
-        kept = jnp.expand_dims(inside, tuple(range(-support.event_dim, 0)))
-        x, given = jnp.where(kept, x, support.feasible_like(x)), x
-        outside = jnp.where(jnp.isnan(given).any(tuple(range(-support.event_dim, 0))), jnp.nan, -jnp.inf)
-    density = jnp.where(inside, distribution.log_prob(x), outside)
-    return density.sum(-1) if distribution.batch_shape else density
+        event_axes = tuple(range(-support.event_dim, 0))
+        is_inside = support(x)
+        density_outside = jnp.where(jnp.isnan(x).any(event_axes), jnp.nan, -jnp.inf)
+        # A point outside gives way to one inside, or its NaN would reach the gradient through `where`.
+        x = jnp.where(jnp.expand_dims(is_inside, event_axes), x, support.feasible_like(x))
+    density = jnp.where(is_inside, distribution.log_prob(x), density_outside)
+    if distribution.batch_shape:
+        return density.sum(-1)
+    return density
 
 
 def _sample(distribution: Distribution, key: jax.Array, shape: Shape) -> jax.Array:
@@ -61,11 +66,9 @@ def _sample(distribution: Distribution, key: jax.Array, shape: Shape) -> jax.Arr
 
 def _held(distribution: Distribution) -> Any:
     """A pytree is data, so that its arrays may be traced; any other object is static."""
-    return (
-        distribution
-        if isinstance(distribution, nnx.Pytree) or not nnx.has_data(distribution)
-        else nnx.data(distribution)
-    )
+    if isinstance(distribution, nnx.Pytree) or not nnx.has_data(distribution):
+        return distribution
+    return nnx.data(distribution)
 
 
 class _Vector(nnx.Module):
@@ -109,7 +112,9 @@ class Join(_Vector):
         Args:
             y: The vectors.
         """
-        y, start, terms = self._event(y), 0, []
+        y = self._event(y)
+        start = 0
+        terms = []
         for part, size in zip(self.parts, self.sizes, strict=True):
             terms.append(_log_prob(part, y[..., start : start + size]))
             start += size
@@ -123,9 +128,8 @@ class Join(_Vector):
             shape: How many to draw.
         """
         keys = jax.random.split(key, len(self.sizes))
-        return jnp.concatenate(
-            [_sample(p, k, _shape(shape)) for p, k in zip(self.parts, keys, strict=True)], -1
-        )
+        draws = [_sample(part, own, _shape(shape)) for part, own in zip(self.parts, keys, strict=True)]
+        return jnp.concatenate(draws, axis=-1)
 
 
 class Flow(_Vector):

@@ -52,7 +52,8 @@ class Affine(Invertible):
         self.shift = nnx.Param(jnp.zeros(require_count("features", features)))
         self.log_scale = nnx.Param(jnp.zeros(features))
 
-    def _terms(self, x: jax.Array) -> Pair:
+    def _terms(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The shift and the log-scale, in the shape of `x`."""
         _require_features(self, x, self.shift.shape[0])
         return _along(self.shift[...], x), _along(self.log_scale[...], x)
 
@@ -83,7 +84,8 @@ class Coupling(Invertible):
     def _receivers(self) -> list[Any]:
         return [self.net]
 
-    def _terms(self, x: jax.Array, kwargs: Keywords) -> Pair:
+    def _terms(self, x: jax.Array, kwargs: Keywords) -> tuple[jax.Array, jax.Array]:
+        """The shift and the log-scale, which are zero for the features that it keeps."""
         features = self.mask.shape[0]
         _require_features(self, x, features)
         kept = _along(self.mask, x)
@@ -118,11 +120,8 @@ class Permute(Invertible):
 
     def __init__(self, order: Array | Sequence[int]):
         indices = np.asarray(order)
-        if (
-            indices.dtype.kind not in "iu"
-            or indices.ndim != 1
-            or sorted(indices) != list(range(len(indices)))
-        ):
+        is_integer_vector = indices.dtype.kind in "iu" and indices.ndim == 1
+        if not is_integer_vector or sorted(indices) != list(range(len(indices))):
             raise BadValueError(f"order must hold each of 0 to n - 1 once, got {indices.tolist()}.")
         self.order = jnp.asarray(indices, jnp.int32)
 

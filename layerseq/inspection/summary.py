@@ -22,6 +22,10 @@ from layerseq.packs.runs import find_runs
 from layerseq.probes.observe import Observation, observe
 
 _FEWEST_FOLDED = 3
+_HEADERS = ("path", "type", "output", "parameters", "gradient", "notes")
+_HIDDEN_IF_EMPTY = ("gradient", "notes")
+
+_Variables = dict[int, nnx.Variable[Any]]  # by id
 
 
 class Row(NamedTuple):
@@ -46,20 +50,26 @@ class Summary(Tabular):
 
     def __init__(self, root: Place, rows: dict[paths.Parts, Row], frozen: int):
         self._root, self._rows, self._frozen = root, rows, frozen
-        self.rows = list(rows.values())[1:] or [rows[()]]
-        self.total = rows[()].parameters
+        whole, *layers = rows.values()
+        self.rows = layers or [whole]  # A model without layers is listed itself.
+        self.total = whole.parameters
 
     def _contents(self) -> tuple[Sequence[str], Sequence[Sequence[str]], str]:
         whole = self._rows[()]
-        headers = ["path", "type", "output", "parameters", "gradient", "notes"]
-        lines = list(self._lines([[child] for child in self._root.children] or [[self._root]], ()))
-        shown = [i for i in range(len(headers)) if i < 4 or any(line[i] for line in lines)]
+        outermost = self._root.children or [self._root]
+        lines = list(self._lines([[place] for place in outermost], ()))
+        shown = []
+        for column, header in enumerate(_HEADERS):
+            if header not in _HIDDEN_IF_EMPTY or any(line[column] for line in lines):
+                shown.append(column)
         caption = f"{whole.type}: {self.total:,} parameters"
         if self._frozen:
             caption += f", {self._frozen:,} frozen"
-        return [headers[i] for i in shown], [[line[i] for i in shown] for line in lines], caption
+        headers = [_HEADERS[column] for column in shown]
+        return headers, [[line[column] for column in shown] for line in lines], caption
 
     def _kind(self, place: Place) -> Hashable:
+        """What two layers must share to be folded into one line."""
         row = self._rows[place.parts]._replace(path="", gradient_norm=None)
         return row, tuple(map(self._kind, place.children))
 
@@ -70,24 +80,35 @@ class Summary(Tabular):
         position = 0
         while position < len(siblings):
             run = runs.get(position)
-            period, stop = (run.period, run.stop) if run else (1, position + 1)
-            for first in range(position, position + period):
-                groups = siblings[first:stop:period]
-                start, end = (paths.join(group[0].parts[len(prefix) :]) for group in (groups[0], groups[-1]))
-                label = f"{start}..{end.rpartition('/')[2]}" if run else start
-                places = [place for group in groups for place in group]
-                yield self._line(paths.join((*filter(None, prefix), label)), places)
-                children = [
-                    list(column) for column in zip(*(place.children for place in places), strict=True)
-                ]
-                padding = [""] * (len(places[0].parts) - len(prefix) - 1)
-                yield from self._lines(children, (*prefix, label, *padding))
-            position = stop
+            if run is None:
+                yield from self._folded([siblings[position]], prefix)
+                position += 1
+                continue
+            for first in range(run.start, run.start + run.period):
+                yield from self._folded(siblings[first : run.stop : run.period], prefix)
+            position = run.stop
+
+    def _folded(self, repeats: list[list[Place]], prefix: paths.Parts) -> Iterator[list[str]]:
+        """One line for these like siblings, and then the lines of the layers in them."""
+        label = paths.join(repeats[0][0].parts[len(prefix) :])
+        if len(repeats) > 1:
+            last = paths.join(repeats[-1][0].parts)
+            label += f"..{last.rpartition('/')[2]}"
+        places = [place for repeat in repeats for place in repeat]
+        yield self._line(paths.join((*filter(None, prefix), label)), places)
+        children = zip(*(place.children for place in places), strict=True)
+        # A label may span several parts of a path. Blanks keep the prefix as long as the path.
+        padding = [""] * (len(places[0].parts) - len(prefix) - 1)
+        yield from self._lines([list(alike) for alike in children], (*prefix, label, *padding))
 
     def _line(self, path: str, places: list[Place]) -> list[str]:
         rows = [self._rows[place.parts] for place in places]
-        row, times = rows[0], f" x{len(rows)}" if len(rows) > 1 else ""
-        norm = "" if row.gradient_norm is None else f"{math.hypot(*(r.gradient_norm or 0 for r in rows)):.3g}"
+        row = rows[0]
+        times = f" x{len(rows)}" if len(rows) > 1 else ""
+        norm = ""
+        if row.gradient_norm is not None:
+            joint_norm = math.hypot(*(each.gradient_norm or 0 for each in rows))
+            norm = f"{joint_norm:.3g}"
         marks = {
             "frozen": row.frozen,
             "tied": row.tied,
@@ -119,56 +140,93 @@ def summary(
         A table. `total` is the parameter count, and its `rows` have `path`, `type`, `output`, `shape`,
         `dtype`, `parameters`, `frozen`, `tied`, `gradient_norm`, `unused`, `finite` and `evaluating`.
     """
-    outputs: dict[paths.Parts, tuple[Any, Any, Any]] = {}
-
-    def note(call: Observation) -> None:
-        shape, dtype = getattr(call.output, "shape", None), getattr(call.output, "dtype", None)
-        outputs.setdefault(call.parts, (describe(call.output), shape, dtype))
-
-    graph = Graph((model, (x, *inputs), kwargs))
-    jax.eval_shape(lambda leaves: observe(note, *graph.copy(leaves)), graph.leaves)
-
-    gradients: dict[int, tuple[float, bool]] = {}
-    if tangent is not None:
-        found = covered_by(tangent, model)
-        for variable, array, used in zip(found.variables, *align(tangent, model, found), strict=True):
-            gradients[id(variable)] = _norm(array), bool(jnp.any(used))
-
+    outputs = _outputs(model, (x, *inputs), kwargs)
+    gradients = {} if tangent is None else _gradients(model, tangent)
     root = tree(model)
     places = list(root.everything())
     held = {place.parts: _variables(place.layer) for place in places}
+    tied = _tied(places, held)
+    rows = {}
+    for place in places:
+        variables = held[place.parts]
+        output = outputs.get(place.parts, _NOT_CALLED)
+        known = [gradients[key] for key in variables if key in gradients]
+        norm = unused = finite = None
+        if known:
+            norm = math.hypot(*(gradient.norm for gradient in known))
+            unused = not any(gradient.is_used for gradient in known)
+            finite = math.isfinite(norm)
+        rows[place.parts] = Row(
+            path=paths.join(place.parts),
+            type=paths.name_of(place.layer),
+            output=output.text,
+            shape=output.shape,
+            dtype=output.dtype,
+            parameters=_count(variables.values()),
+            frozen=bool(variables) and all(map(is_frozen, variables.values())),
+            tied=not tied.isdisjoint(variables),
+            gradient_norm=norm,
+            unused=unused,
+            finite=finite,
+            evaluating=_is_evaluating(place),
+        )
+    return Summary(root, rows, _count(filter(is_frozen, held[()].values())))
+
+
+class _Output(NamedTuple):
+    text: str | None
+    shape: tuple[int, ...] | None
+    dtype: np.dtype | None
+
+
+_NOT_CALLED = _Output(None, None, None)
+
+
+def _outputs(model: nnx.Module, args: tuple[Any, ...], kwargs: paths.Keywords) -> dict[paths.Parts, _Output]:
+    """What each layer gives at its first call, from an abstract call of a copy."""
+    outputs: dict[paths.Parts, _Output] = {}
+
+    def note(call: Observation) -> None:
+        shape = getattr(call.output, "shape", None)
+        dtype = getattr(call.output, "dtype", None)
+        outputs.setdefault(call.parts, _Output(describe(call.output), shape, dtype))
+
+    graph = Graph((model, args, kwargs))
+    jax.eval_shape(lambda leaves: observe(note, *graph.copy(leaves)), graph.leaves)
+    return outputs
+
+
+class _Gradient(NamedTuple):
+    norm: float
+    is_used: bool
+
+
+def _gradients(model: nnx.Module, tangent: Mapping[str, Any]) -> dict[int, _Gradient]:
+    """The tangent's entries, by the ids of their Variables."""
+    found = covered_by(tangent, model)
+    arrays, flags = align(tangent, model, found)
+    gradients = {}
+    for variable, array, used in zip(found.variables, arrays, flags, strict=True):
+        gradients[id(variable)] = _Gradient(_norm(array), bool(jnp.any(used)))
+    return gradients
+
+
+def _tied(places: list[Place], held: Mapping[paths.Parts, _Variables]) -> set[int]:
+    """The ids of the Variables that several places hold themselves, and not just through a layer in them."""
     holders: Counter[int] = Counter()
     for place in places:
         below = {key for child in place.children for key in held[child.parts]}
         holders.update(held[place.parts].keys() - below)
-    rows = {}
-    for place in places:
-        variables = held[place.parts]
-        known = [gradients[key] for key in variables if key in gradients]
-        norm = math.hypot(*(norm for norm, _ in known))
-        output, shape, dtype = outputs.get(place.parts, (None, None, None))
-        rows[place.parts] = Row(
-            paths.join(place.parts),
-            paths.name_of(place.layer),
-            output,
-            shape,
-            dtype,
-            _count(variables.values()),
-            bool(variables) and all(map(is_frozen, variables.values())),
-            any(holders[key] > 1 for key in variables),
-            norm if known else None,
-            not any(used for _, used in known) if known else None,
-            math.isfinite(norm) if known else None,
-            _is_evaluating(place),
-        )
-    return Summary(root, rows, _count(filter(is_frozen, held[()].values())))
+    return {key for key, count in holders.items() if count > 1}
 
 
 def _norm(array: jax.Array) -> float:
     """The Euclidean norm, scaled so that its squares neither overflow nor vanish."""
     sizes = jnp.abs(array).astype(jnp.promote_types(jnp.abs(array).dtype, jnp.float32))
     largest = float(jnp.max(sizes, initial=0))
-    return largest * float(jnp.sqrt(jnp.sum((sizes / largest) ** 2))) if 0 < largest < math.inf else largest
+    if largest == 0 or not math.isfinite(largest):
+        return largest
+    return largest * float(jnp.sqrt(jnp.sum((sizes / largest) ** 2)))
 
 
 def _is_evaluating(place: Place) -> bool:
@@ -178,8 +236,10 @@ def _is_evaluating(place: Place) -> bool:
     return bool(modes) and all(modes)
 
 
-def _variables(layer: Any) -> dict[int, Any]:
-    return {id(v): v for v in Parameters(layer, nnx.Param).variables} if isinstance(layer, nnx.Pytree) else {}
+def _variables(layer: object) -> _Variables:
+    if not isinstance(layer, nnx.Pytree):
+        return {}
+    return {id(variable): variable for variable in Parameters(layer, nnx.Param).variables}
 
 
 def _count(variables: Iterable[nnx.Variable[Any]]) -> int:

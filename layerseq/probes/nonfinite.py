@@ -24,14 +24,19 @@ Side = Literal["input", "output"]
 
 
 def is_finite(tree: PyTree) -> bool:
-    """Inside a layer's own jit or scan there are no values; that layer answers for what is in it."""
+    """Whether no leaf has NaN or inf.
+
+    A tracer counts as finite: inside a layer's own jit or scan, that layer answers for what is in it.
+    """
     return all(map(_is_finite, jax.tree.leaves(tree)))
 
 
 def _is_finite(leaf: Leaf) -> bool:
     if is_tracer(leaf) or not is_inexact(leaf):
         return True
-    return bool((jnp if isinstance(leaf, jax.Array) else np).isfinite(leaf).all())
+    if isinstance(leaf, jax.Array):
+        return bool(jnp.isfinite(leaf).all())
+    return bool(np.isfinite(leaf).all())  # JAX would narrow a float64, which may then overflow.
 
 
 class Found(NamedTuple):
@@ -59,7 +64,9 @@ def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree, forgives: bool)
         result = use(tap_every_layer(model, hook).model, inputs)
     if found:
         return Found(found[0])
-    return None if is_finite(result) else Found(None)
+    if not is_finite(result):
+        return Found(None)
+    return None
 
 
 def in_backward_pass(
@@ -77,9 +84,9 @@ def in_backward_pass(
         return _probed(call(*args, **kwargs), lambda: events.append((place, "output")))
 
     leaves, structure = jax.tree.flatten(inputs, is_leaf=paths.is_node)
-    free = {
-        n: leaf for n, leaf in enumerate(leaves) if by_inputs and hasattr(leaf, "shape") and is_inexact(leaf)
-    }
+    free = {}
+    if by_inputs:
+        free = {n: leaf for n, leaf in enumerate(leaves) if hasattr(leaf, "shape") and is_inexact(leaf)}
 
     def weighted(values: list[jax.Array], free: dict[int, jax.Array]) -> jax.Array:
         lent = list(graph.leaves)
@@ -97,7 +104,9 @@ def in_backward_pass(
         if side == "input":
             return Found(place)
         # What came after the layer is at fault, and is no layer itself.
-        return Found(_innermost(places, place.parts[:-1]) if place.parts else None)
+        if not place.parts:
+            return Found(None)
+        return Found(_innermost(places, place.parts[:-1]))
     for number, gradient in reversed(list(zip(trained, gradients, strict=True))):
         if not is_finite(gradient):
             return Found(_innermost(places, parameters.structure.paths[number].split("/")))
@@ -112,7 +121,7 @@ def _innermost(places: Sequence[Place], parts: Sequence[paths.Label]) -> Place:
 
 
 def _weighted_sum(output: PyTree) -> jax.Array:
-    """Equal weights would give a softmax no gradient."""
+    """A scalar to differentiate. Its weights are random, since equal ones give a softmax no gradient."""
     total = jnp.zeros(())
     for leaf in filter(is_inexact, jax.tree.leaves(output)):
         weights = np.random.default_rng(0).uniform(0.5, 1.5, np.shape(leaf)).astype(np.float32)
@@ -136,6 +145,7 @@ def _probed(tree: PyTree, alarm: Callable[[], None]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree, is_leaf=paths.is_node)
     if not any(map(is_tracer, leaves)):
         return tree
-    return jax.tree.unflatten(
-        structure, [probe(leaf) if is_tracer(leaf) and is_inexact(leaf) else leaf for leaf in leaves]
-    )
+    for number, leaf in enumerate(leaves):
+        if is_tracer(leaf) and is_inexact(leaf):
+            leaves[number] = probe(leaf)
+    return jax.tree.unflatten(structure, leaves)

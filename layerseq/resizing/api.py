@@ -102,7 +102,9 @@ def _output_units(example: Example, kernel: nnx.Variable[Any], rank: int, path: 
             refusals.append(f"On axis {axis} of its kernel: {error}")
             continue
         group = found._group
-        if group.start not in group.roles.outgoing or len(group.members[group.start[0]]) > 1:
+        leaf, _ = group.start
+        has_units_on_two_axes = len(group.members[leaf]) > 1  # Then it both reads them and gives them.
+        if group.start not in group.roles.outgoing or has_units_on_two_axes:
             return found
         refusals.append(f"Axis {axis} of its kernel reads units: if you mean those, pass axis={axis}.")
     raise StructureError(f"'{path}' has no output units that can be edited. " + " ".join(refusals))
@@ -260,18 +262,20 @@ class Units:
 
     def _edit(self, sources: np.ndarray, rngs: nnx.Rngs | None, exact: bool) -> None:
         """`sources` has, for each unit after the edit, its present position or `FRESH`."""
-        group, fresh = self._group, None
+        group = self._group
+        fresh = None
         if rngs is not None:
             if exact:
                 self._require_silent_start()
             fresh = Fresh(group, nnx.clone(rngs).params())  # The stream moves only if the edit is made.
-        values, changes = {}, []
+        values = {}
+        changes = []
         for leaf, layouts in group.members.items():
             moves = tuple(Move(axis, sources_of(one, self._count, sources)) for axis, one in layouts.items())
-            values[leaf] = value = self._moved(leaf, moves, len(sources), fresh)
+            values[leaf] = self._moved(leaf, moves, len(sources), fresh)
             variable = group.places[leaf].variable
             if variable is not None:
-                changes.append(Change(variable, moves, value))
+                changes.append(Change(variable, moves, values[leaf]))
         attributes: Attributes = ()
         if len(sources) != self._count:
             attributes = self._checked_sizes(values, len(sources), exact)
@@ -291,7 +295,8 @@ class Units:
 
     def _moved(self, leaf: int, moves: tuple[Move, ...], count: int, fresh: Fresh | None) -> Any:
         old: Any = self._graph.leaves[leaf]
-        array, entries = np.asarray(old), np.zeros(())
+        array = np.asarray(old)
+        entries = np.zeros(())
         if fresh is not None:
             entries = fresh.entries(leaf, array, moves, self._group.shape(leaf, count))
         array = moved(array, moves, entries)

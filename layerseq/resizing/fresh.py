@@ -37,7 +37,9 @@ def is_drawn(group: Group, leaf: int) -> bool:
 def has_incoming(group: Group) -> bool:
     """Whether some weights feed the units and need not be zero. A tie can make all of them outgoing too."""
     axes = [(leaf, axis) for leaf in group.members if is_drawn(group, leaf) for axis in group.members[leaf]]
-    return not group.roles.outgoing.issuperset(axes) or not axes
+    if not axes:  # Nothing is drawn, so no tie can put it at zero.
+        return True
+    return not group.roles.outgoing.issuperset(axes)
 
 
 class Fresh:
@@ -85,11 +87,13 @@ class Fresh:
             return None
         asked = shape
         if isinstance(place.module, nnx.LinearGeneral) and place.name == "kernel":
-            asked = (_fan_in(place.module, shape), math.prod(shape) // _fan_in(place.module, shape))
+            fan_in = _fan_in(place.module, shape)  # Flax draws this kernel as a matrix, and reshapes it.
+            asked = (fan_in, math.prod(shape) // fan_in)
         key = jax.random.key(int(self._random.integers(2**31)))
         return np.asarray(initializer(key, asked, dtype)).reshape(shape)
 
     def _draw(self, shape: Shape) -> np.ndarray:
+        """A truncated normal with deviation 1."""
         values = self._random.standard_normal(math.prod(shape), np.float32)
         outside = np.flatnonzero(abs(values) > 2)
         while len(outside):

@@ -10,7 +10,7 @@ from layerseq.errors import StructureError
 from layerseq.graph.graph import Graph
 from layerseq.paths import Visit, join
 from layerseq.resizing.layouts import Layout, length_of
-from layerseq.resizing.places import Place, places_in, visits
+from layerseq.resizing.places import places_in, visits
 from layerseq.resizing.roles import Roles
 from layerseq.resizing.rules import Relations
 from layerseq.resizing.siblings import Region, bare_branches
@@ -21,7 +21,7 @@ from layerseq.resizing.tracing import Example, Traced
 
 
 def relations_of(traced: Traced) -> Relations:
-    """Those of the steps, and those between each Variable and what the call writes to it."""
+    """The relations of a call's steps, and those between each Variable and what the call writes to it."""
     relations = Relations(traced.steps)
     for leaf, value in traced.written.items():
         if len(relations.shapes[leaf]) == len(relations.shapes[value]):
@@ -30,7 +30,10 @@ def relations_of(traced: Traced) -> Relations:
 
 
 class Group:
-    """It is right for any number of units. `count` and `traced` stay as they were when it was found."""
+    """The axes that carry one layer's units, and what each array does with them.
+
+    It is right for any number of units. `count` and `traced` stay as they were when it was found.
+    """
 
     def __init__(self, example: Example, graph: Graph, kernel: nnx.Variable[Any], axis: int, path: str):
         self._example, self._graph, self._name = example, graph, path
@@ -77,7 +80,10 @@ class Group:
         return leaves[0], axis
 
     def _weights(self) -> Mapping[int, bool]:
-        """A norm's scale is left out: with that and the next kernel at zero, neither would get a gradient."""
+        """The arrays that may be given zeros, and for each whether it is a parameter.
+
+        A norm's scale is left out: with that and the next kernel at zero, neither would get a gradient.
+        """
         places = {leaf: self.places[leaf] for leaf in self.members}
         return {
             leaf: isinstance(place.variable, nnx.Param)
@@ -87,7 +93,8 @@ class Group:
 
     def _require_enclosed(self) -> None:
         """Raises if the units lie on something that an edit of the model cannot change."""
-        traced, carriers = self.traced, {value for value, _ in self.layouts}
+        traced = self.traced
+        carriers = {value for value, _ in self.layouts}
         fixed = {value for value in carriers if value < len(self._graph.leaves)} - self.members.keys()
         fixed.update(carriers.intersection(traced.steps.constants))
         if not carriers.isdisjoint(traced.inputs):
@@ -107,6 +114,7 @@ class Group:
         return "an array that the call returns"
 
     def _require_all_readers(self, everything: list[Visit]) -> None:
+        """Raises if the call leaves out a layer that may read the units, which an edit would then break."""
         reached = {value for step in self.traced.steps.steps for value in step.inputs}
         reached.update(self.traced.outputs, self.traced.written)
         advice = (
@@ -116,10 +124,11 @@ class Group:
         if self.start[0] not in reached:
             raise self.refusal("this call does not reach that layer", advice)
         lengths = {self.traced.steps.size(axis) for axis in self.layouts}
-        region = Region([v for leaf in self.members for v in self.places[leaf].visits], self.count, lengths)
+        member_visits = [visit for leaf in self.members for visit in self.places[leaf].visits]
+        region = Region(member_visits, self.count, lengths)
         for leaf, place in self.places.items():
             array = self._graph.leaves[leaf]
-            if leaf in reached or not is_inexact(array) or _is_record(place):
+            if leaf in reached or not is_inexact(array) or isinstance(place.variable, nnx.Intermediate):
                 continue
             if any(region.may_read(visit, self.traced.steps.shapes[leaf]) for visit in place.visits):
                 raise self.refusal(f"this call does not reach '{place.path}', which may read them", advice)
@@ -128,7 +137,3 @@ class Group:
             branches -= self._example.called_layers(self._graph).keys()
         if branches:
             raise self.refusal(f"this call does not reach '{min(branches)}', which may pass them on", advice)
-
-
-def _is_record(place: Place) -> bool:
-    return isinstance(place.variable, nnx.Intermediate)

@@ -59,12 +59,14 @@ def _trace(example: Example, graph: Graph, group: Group, count: int, trial: Tria
 
 
 def _require_like_outputs(group: Group, traced: Traced) -> None:
-    old, new = ([one.steps.shapes[value] for value in one.outputs] for one in (group.traced, traced))
+    old = [group.traced.steps.shapes[value] for value in group.traced.outputs]
+    new = [traced.steps.shapes[value] for value in traced.outputs]
     if old != new:
         raise group.refusal(f"the shapes of the model's output would change from {old} to {new}")
 
 
 def _first_difference(group: Group, traced: Traced, count: int) -> int | None:
+    """The first step that differs from the group's own by more than the number of units."""
     old, new = group.traced.steps, traced.steps
     for number, (before, after) in enumerate(zip(old.steps, new.steps, strict=False)):
         if (before.name, before.inputs, before.outputs) != (after.name, after.inputs, after.outputs):
@@ -79,30 +81,29 @@ def _first_difference(group: Group, traced: Traced, count: int) -> int | None:
     except ObstacleError as obstacle:
         return obstacle.step
     moved = {value for (value, _), _ in layouts.items() ^ group.layouts.items()}
-    return next((number for number, step in enumerate(new.steps) if not moved.isdisjoint(step.outputs)), None)
+    for number, step in enumerate(new.steps):
+        if not moved.isdisjoint(step.outputs):
+            return number
+    return None
 
 
 def _first_changed_number(group: Group, new: Steps) -> int | None:
     old = group.traced.steps
     sums = [old.steps[number] for number in group.roles.mixing if old.steps[number].name == "reduce_sum"]
+    # A mean divides a sum across the units by its number of terms, and that number may follow the width.
     terms = {(_terms(old, step), _terms(new, step)) for step in sums}
     totals = {step.outputs[0] for step in sums}
     for number, (before, after) in enumerate(zip(old.steps, new.steps, strict=True)):
-        if (
-            before.name in ("broadcast_in_dim", "convert_element_type", "reshape")
-            and before.inputs[0] in totals
-        ):
+        keeps_values = before.name in ("broadcast_in_dim", "convert_element_type", "reshape")
+        if keeps_values and before.inputs[0] in totals:
             totals.add(before.outputs[0])
         if any(not _is_same(before.params.get(name), after.params.get(name)) for name in _NUMBERS):
             return number
         for value in before.inputs:
             if _is_same(old.constants.get(value), new.constants.get(value)):
                 continue
-            if (
-                old.shapes[value]
-                or value not in new.constants
-                or not _counts_terms(before, value, totals, old)
-            ):
+            is_constant_scalar = not old.shapes[value] and value in new.constants
+            if not is_constant_scalar or not _counts_terms(before, value, totals, old):
                 return number
             if (float(old.constants[value]), float(new.constants[value])) not in terms:
                 return number

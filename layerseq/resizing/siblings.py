@@ -60,6 +60,7 @@ def bare_branches(everything: Iterable[Visit]) -> list[Visit]:
 
 
 def _line(visit: Visit) -> list[Visit]:
+    """The visits from the model down to this one."""
     line = [visit]
     while line[-1].above is not None:
         line.append(line[-1].above)

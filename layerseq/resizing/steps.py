@@ -67,7 +67,9 @@ class Steps:
 
     def _apply(self, equation: Equation, inputs: list[int]) -> list[int]:
         outer = self._layer
-        self._layer = (outer, *jaxprs.scopes_of(equation, LayerMark))[-1]
+        marks = jaxprs.scopes_of(equation, LayerMark)
+        if marks:
+            self._layer = marks[-1]
         outputs = self._outputs(equation, inputs)
         self._layer = outer
         return outputs
@@ -106,7 +108,8 @@ class Steps:
         self, jaxpr: Jaxpr, constants: list[int], start: list[int], rows: list[int]
     ) -> tuple[list[int], list[int]]:
         """The last carry, and the body's other results."""
-        body, carry = Body.of(jaxpr), []
+        body = Body.of(jaxpr)
+        carry = []
         for position, value in enumerate(start):
             # Flax carries weights that the body only reads. They must still be known for weights.
             if body.invars[len(constants) + position] is body.outvars[position]:

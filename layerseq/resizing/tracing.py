@@ -59,7 +59,7 @@ class Example:
         self._call = call
         items, self._tree = jax.tree.flatten((inputs, kwargs), is_leaf=paths.is_node)
         self._types = {
-            position: jax.ShapeDtypeStruct(item.shape, jax.dtypes.canonicalize_dtype(item.dtype, True))
+            position: _type_in_jax(item)
             for position, item in enumerate(items)
             if isinstance(item, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
         }
@@ -138,7 +138,9 @@ class Example:
                     vars(module).update(attributes)
                 result = run(*inputs, **kwargs)
                 now = {index: graph.current_leaf(index) for index in graph.variables}
-            targets.extend(i for i in now if now[i] is not leaves[i] and isinstance(now[i], jax.Array))
+            for index, leaf in now.items():
+                if leaf is not leaves[index] and isinstance(leaf, jax.Array):
+                    targets.append(index)
             outputs = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
             return [now[index] for index in targets] + outputs
 
@@ -151,6 +153,11 @@ class Example:
         inputs = range(len(leaves), len(leaves) + len(self._types))
         written = dict(zip(targets, steps.results, strict=False))
         return Traced(steps, inputs, steps.results[len(targets) :], written)
+
+
+def _type_in_jax(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)  # It may be a key.
+    return jax.ShapeDtypeStruct(array.shape, dtype)
 
 
 class _Caller(nnx.Module):

@@ -42,15 +42,18 @@ def check_gradients(fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = ()
         raise BadValueError(f"order must be 1 or 2, got {order!r}.")
     root = _root(fn, inputs, kwargs)
     skipped = []
-    if not isinstance(skip, list | tuple) or skip:
+    skips_nothing = isinstance(skip, list | tuple) and not skip
+    if not skips_nothing:
         if not isinstance(fn, nnx.Module):
             raise BadTypeError("skip names the layers of a module, but a function has none.")
         skipped = list(layers(fn, skip))
     sites = list(innermost_first(root, skipped))
     fault = _blamed(finite.fault_of, sites)
     for each_order in range(1, order + 1):
+        if fault:
+            break
         try:
-            fault = fault or _wrong_derivative(each_order, sites, may_lack=False)
+            fault = _wrong_derivative(each_order, sites, may_lack=False)
         except DoesNotApplyError:
             is_empty = isinstance(fn, paths.Container) and not paths.layers_of(fn)
             if not is_empty:

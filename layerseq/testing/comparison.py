@@ -11,6 +11,7 @@ from layerseq.arrays import PyTree, describe, is_inexact, is_key
 # Compiled code fuses and reorders sums, which moves a float32 result by some hundred roundings at most.
 _ROUNDINGS = 1000
 _MOST_TOLERANCE = 0.05  # for 16 bits
+_LEAST_SCALE = 0.01
 
 
 def _in_numpy(leaf: jax.Array) -> np.ndarray:
@@ -21,7 +22,8 @@ def _in_numpy(leaf: jax.Array) -> np.ndarray:
 
 def difference(actual: PyTree, expected: PyTree, is_exact: bool = False) -> str | None:
     """How two trees differ, or None. Floats are measured against the largest in the tree."""
-    ours, theirs = ([_in_numpy(leaf) for leaf in jax.tree.leaves(tree)] for tree in (actual, expected))
+    ours = [_in_numpy(leaf) for leaf in jax.tree.leaves(actual)]
+    theirs = [_in_numpy(leaf) for leaf in jax.tree.leaves(expected)]
     if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs]:
         return f"is {describe(actual)} in place of {describe(expected)}"
     floats = [np.abs(leaf.astype(complex)) for leaf in theirs if is_inexact(leaf)]
@@ -35,7 +37,7 @@ def difference(actual: PyTree, expected: PyTree, is_exact: bool = False) -> str 
         tolerance = 0 if is_exact else min(_ROUNDINGS * roundoff, _MOST_TOLERANCE)
         one, other = one.astype(complex), other.astype(complex)
         # Where all terms cancel, the rounding errors are all that is left.
-        allowed = tolerance * max(largest, 0.01)
+        allowed = tolerance * max(largest, _LEAST_SCALE)
         if not np.allclose(one, other, rtol=0, atol=allowed, equal_nan=True):
             with np.errstate(invalid="ignore"):
                 return f"differs by {np.abs(one - other).max():.3g}"

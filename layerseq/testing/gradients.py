@@ -23,6 +23,12 @@ _LEAST_SLOPE = 1e-12  # Below this, a slope is the rounding error of terms that 
 _TOLERANCE_AT_THE_INPUT = 1e-3
 _TRIALS_OF_LINEARITY = 8
 
+_CAUSES = {
+    1: "The likely cause is a custom rule, or a stop_gradient",
+    2: "The likely cause is a custom rule that uses a stop_gradient, or a value that JAX cannot follow",
+}
+_AT_INPUT = "The likely cause is a `where`, `abs` or `maximum` that changes its branch exactly here"
+
 
 class NoDerivativeError(Exception):
     """JAX could not take a derivative. Its cause says why."""
@@ -62,13 +68,6 @@ def fault_of(site: Site, order: int, checked: Collection[int] = ()) -> str | Non
             if fault:
                 return f"is smooth at this input, but has a wrong {kind} by {name}: {fault}. {_AT_INPUT}"
     return None
-
-
-_CAUSES = {
-    1: "The likely cause is a custom rule, or a stop_gradient",
-    2: "The likely cause is a custom rule that uses a stop_gradient, or a value that JAX cannot follow",
-}
-_AT_INPUT = "The likely cause is a `where`, `abs` or `maximum` that changes its branch exactly here"
 
 
 @contextlib.contextmanager
@@ -246,9 +245,8 @@ def _fault_at(
     # A median of ties has no kink along any line, and yet no derivative: its slopes do not add up.
     for _ in range(_TRIALS_OF_LINEARITY):
         other = _direction(origin, chosen, random)
-        alone, both = (
-            _slope(function, origin, way, step).vector for way in (other, _moved(direction, other, 1))
-        )
+        alone = _slope(function, origin, other, step).vector
+        both = _slope(function, origin, _moved(direction, other, 1), step).vector
         if not np.linalg.norm(both - alone - slope.vector) <= allowed:
             return None
     return fault

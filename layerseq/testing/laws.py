@@ -220,9 +220,9 @@ def _round_trip(layer: Any) -> Any:
         path = Path(folder, "layer.safetensors")
         needs_into = api.write(path, layer)
         if not needs_into:
-            return api.load(
-                path, allow=[item for name, item in Description(layer).named.items() if ":" in name]
-            )
+            users_own = [item for name, item in Description(layer).named.items() if ":" in name]
+            return api.load(path, allow=users_own)
+        # Zeros, so that an array which the file does not bring back shows in the output.
         for _, node in paths.walk(layer):
             if isinstance(node, nnx.Variable) and is_float_array(node.get_raw_value()):
                 node.set_raw_value(jnp.zeros_like(node.get_raw_value()))

@@ -69,8 +69,10 @@ def _lines(label: object, layer: Layer, path: str, seen: dict[int, str]) -> Iter
     if isinstance(layer, nnx.Module) and seen.setdefault(id(layer), path) != path:
         yield f"{label}: tied to '{seen[id(layer)]}'"
     elif isinstance(layer, paths.Container):
-        is_dropping = isinstance(layer, Parallel) and layer.merge is first
-        yield f"{label}: {paths.name_of(layer)}" + ", of which only 0 is used" * is_dropping
+        heading = f"{label}: {paths.name_of(layer)}"
+        if isinstance(layer, Parallel) and layer.merge is first:
+            heading += ", of which only 0 is used"
+        yield heading
         for inner_label, inner in zip(paths.labels_of(layer), paths.layers_of(layer), strict=True):
             inner_path = f"{path}/{inner_label}".lstrip("/")
             yield from (f"  {line}" for line in _lines(inner_label, inner, inner_path, seen))
@@ -117,7 +119,7 @@ def sequentials(
     """
     from hypothesis import strategies as st  # An extra, which the checks do not need.
 
-    makers = [each for item in factories for each in ([item] if callable(item) else item)] or list(_DEFAULTS)
+    makers = _flattened(factories) or list(_DEFAULTS)
     sizes = sorted(require_count("each of widths", width) for width in widths)
     if not sizes or require_count("min_layers", min_layers, 0) > require_count("max_layers", max_layers, 0):
         raise BadValueError("sequentials needs at least one width, and min_layers <= max_layers.")
@@ -127,11 +129,13 @@ def sequentials(
     @st.composite
     def cases(draw: "DrawFn") -> Case:
         recipes = [item for pattern, repeats in draw(runs) for item in pattern * repeats][:max_layers]
-        size, seed = draw(shapes), draw(st.integers(0, 2**16))
+        size = draw(shapes)
+        seed = draw(st.integers(0, 2**16))
         kind = float if dtype is None else dtype
         x = as_jax(random_array(size, kind, seed, integers=_width_of(size)), kind)
         builder = _Builder(makers, nnx.Rngs(seed))
         layers, output = builder.chain(recipes, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        # The factories take turns to fill it up. One that does not fit now may do so after another.
         for number in list(range(len(makers))) * min_layers:
             if len(layers) < min_layers:
                 more, output = builder.chain([number] * (min_layers - len(layers)), output)
@@ -141,6 +145,16 @@ def sequentials(
     return cases()
 
 
+def _flattened(factories: Iterable[Factory | Iterable[Factory]]) -> list[Factory]:
+    flat: list[Factory] = []
+    for item in factories:
+        if callable(item):
+            flat.append(item)
+        else:
+            flat.extend(item)
+    return flat
+
+
 def _runs(
     count: int, max_layers: int, nested: bool, tied: bool, unused: bool
 ) -> "SearchStrategy[tuple[list[Recipe], int]]":
@@ -148,7 +162,11 @@ def _runs(
     from hypothesis import strategies as st
 
     leaf = st.integers(0, count - 1)
-    forms = ["sequential", "residual"] * nested + ["sibling"] * unused
+    forms = []
+    if nested:
+        forms += ["sequential", "residual"]
+    if unused:
+        forms.append("sibling")
     recipe: SearchStrategy[Recipe] = leaf
     if forms:
         for _ in range(2):
@@ -202,13 +220,12 @@ class _Builder:
     def _from_factory(self, factory: Factory, x: PyTree) -> tuple[Layer | None, PyTree]:
         leaf = jax.tree.leaves(x)[0]
         offered = {"shape": leaf.shape, "dtype": leaf.dtype}
-        parameters = inspect.signature(factory).parameters.values()
-        wanted = [
-            each.name for each in parameters if each.kind is each.KEYWORD_ONLY and each.default is each.empty
-        ]
-        layer = factory(
-            _width_of(leaf.shape), self._rngs, **{name: offered[name] for name in wanted if name in offered}
-        )
+        keywords = {}
+        for name, parameter in inspect.signature(factory).parameters.items():
+            is_required = parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty
+            if is_required and name in offered:
+                keywords[name] = offered[name]
+        layer = factory(_width_of(leaf.shape), self._rngs, **keywords)
         if layer is None:
             return None, x
         try:

@@ -64,17 +64,12 @@ def _evaluate(jaxpr: Jaxpr, widens: bool, inputs: list[jax.Array]) -> list[jax.A
 
 
 def _in_float64(equation: Equation, operands: list[jax.Array]) -> list[jax.Array]:
-    name = equation.primitive.name
-    if (
-        jaxprs.jaxprs_in(equation)
-        or jaxprs.is_callback(equation)
-        or name in ("bitcast_convert_type", "ffi_call")
-    ):
+    reads_bits = equation.primitive.name in ("bitcast_convert_type", "ffi_call")
+    if reads_bits or jaxprs.jaxprs_in(equation) or jaxprs.is_callback(equation):
         # It was made for its dtypes, and so rounds. The larger steps of the differences allow for that.
         pairs = zip(operands, jaxprs.types_of(equation.invars), strict=True)
-        return jaxprs.bind(
-            equation, [with_floats(operand, _real_part(kind.dtype)) for operand, kind in pairs]
-        )
+        narrowed = [with_floats(operand, _real_part(kind.dtype)) for operand, kind in pairs]
+        return jaxprs.bind(equation, narrowed)
     params = {key: _wide_dtype(value) for key, value in equation.params.items()}
     return jaxprs.bind(equation.replace(params=params), operands)
 

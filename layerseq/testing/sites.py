@@ -133,8 +133,9 @@ def innermost_first(root: Site, skipped: Sequence[str] = ()) -> Iterator[Site]:
     """The first call of each layer under `root`, and last `root`. The `skipped` paths count as constants."""
     calls = _first_calls(root)
     outputs = {paths.join(parts): call.output for parts, call in calls.items()}
-    places = tree(root.layer, inside_flax=True).everything() if calls else ()  # type: ignore[arg-type]
-    layers = {place.parts: place.layer for place in places}
+    layers = {}
+    if isinstance(root.layer, nnx.Module):
+        layers = {place.parts: place.layer for place in tree(root.layer, inside_flax=True).everything()}
 
     def held_under(prefix: str) -> dict[str, PyTree]:
         return {path.removeprefix(prefix): outputs.get(path) for path in skipped if path.startswith(prefix)}

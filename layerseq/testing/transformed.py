@@ -21,9 +21,7 @@ Results = dict[str, PyTree]
 Transform = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
 
 _IN_PYTHON = "The likely cause is state or a random draw in Python, or a function that closes over the layer"
-_NEEDS_VALUES = (
-    "The likely cause is Python or NumPy code that needs an array's value, or state in no Variable"
-)
+_UNTRACEABLE = "The likely cause is Python or NumPy code that needs an array's value, or state in no Variable"
 
 
 def jit(site: Site) -> str | None:
@@ -45,7 +43,7 @@ def _fault(transform: str, run: Callable[[], Results], expected: Results) -> str
     try:
         actual = run()
     except Exception as error:
-        return f"fails under {transform}: {summary_of(error)}. {_NEEDS_VALUES}"
+        return f"fails under {transform}: {summary_of(error)}. {_UNTRACEABLE}"
     found = first_difference(actual, expected)
     if found:
         return f"is not the same under {transform}: {found}. {_IN_PYTHON}"
@@ -67,16 +65,16 @@ def _two_calls(original: Site, transform: Transform) -> Results:
 
     @transform
     def call(layers: list[Any], inputs: dict[str, Any]) -> PyTree:
-        return site._replace(layer=layers[0] if layers else site.layer).with_inputs(inputs).call()
+        layer = layers[0] if layers else site.layer
+        return site._replace(layer=layer).with_inputs(inputs).call()
 
     def weighted(
         layers: list[Any], floats: dict[str, Any], others: dict[str, Any]
     ) -> tuple[jax.Array, PyTree]:
         output = call(layers, floats | others)
         vector = as_vector(output)
-        return vector @ np.random.default_rng(0).normal(size=vector.shape).astype(vector.dtype), floats_in(
-            output
-        )
+        weights = np.random.default_rng(0).normal(size=vector.shape).astype(vector.dtype)
+        return vector @ weights, floats_in(output)
 
     results = {"its output": original.undone(lambda _: call(layers, inputs))}
     floats = {name: jnp.asarray(leaf) for name, leaf in site.float_inputs().items()}

@@ -58,7 +58,8 @@ def _edit(draw: "DrawFn", rows: np.ndarray) -> None:
     from hypothesis import strategies as st
 
     kinds = ["zero row", "tie", "constant row", "equal rows", "special value", "all zero"]
-    if rows.dtype.kind in "fc":
+    has_floats = rows.dtype.kind in "fc"
+    if has_floats:
         kinds += ["scaled row", "all scaled"]
     kind = draw(st.sampled_from(kinds))
     row = draw(st.integers(0, len(rows) - 1))
@@ -72,7 +73,10 @@ def _edit(draw: "DrawFn", rows: np.ndarray) -> None:
         rows[:] = rows[row]
     elif kind == "special value":
         value = draw(st.sampled_from(_SPECIAL_VALUES))
-        rows[row, draw(st.integers(0, rows.shape[1] - 1))] = value if rows.dtype.kind in "fc" else abs(value)
+        if not has_floats:  # Integers may serve as ids.
+            value = abs(value)
+        column = draw(st.integers(0, rows.shape[1] - 1))
+        rows[row, column] = value
     elif kind == "all zero":
         rows[:] = 0
     else:

@@ -12,7 +12,7 @@ from layerseq.autodiff.tangent import Tangent
 from layerseq.paths import is_node
 
 # A leaf of an argument: the argument's position, and the leaf's in it.
-Place = tuple[int, int]
+LeafIndex = tuple[int, int]
 
 
 class Differentiated:
@@ -22,9 +22,9 @@ class Differentiated:
         self, args: Sequence[Any], positions: Iterable[int], wrt: Filter, is_free: Callable[[Any], bool]
     ):
         self._structures = {}
-        self._module_places: list[Place] = []
+        self._module_places: list[LeafIndex] = []
         self.models: list[tuple[nnx.Module, Parameters]] = []
-        self.free: dict[Place, jax.Array] = {}
+        self.free: dict[LeafIndex, jax.Array] = {}
         # What travels in the graph: each other argument, and the other leaves of these.
         self.fixed = list(args)
         for position in positions:
@@ -42,7 +42,7 @@ class Differentiated:
         """Whether there is something to differentiate in an argument."""
         return any(place[0] == position for place in (*self._module_places, *self.free))
 
-    def rebuilt(self, fixed: Sequence[Any], free: Mapping[Place, jax.Array]) -> list[Any]:
+    def rebuilt(self, fixed: Sequence[Any], free: Mapping[LeafIndex, jax.Array]) -> list[Any]:
         """The arguments, from a transform's own versions of `fixed` and `free`."""
         args = list(fixed)
         for position, structure in self._structures.items():
@@ -50,7 +50,9 @@ class Differentiated:
             args[position] = jax.tree.unflatten(structure, leaves)
         return args
 
-    def gradients(self, tangents: Sequence[Tangent], free: Mapping[Place, jax.Array]) -> dict[int, PyTree]:
+    def gradients(
+        self, tangents: Sequence[Tangent], free: Mapping[LeafIndex, jax.Array]
+    ) -> dict[int, PyTree]:
         """By position, each argument with gradients for its modules and free arrays, and None elsewhere."""
         found = dict(zip(self._module_places, tangents, strict=True)) | dict(free)
         gradients = {}

@@ -10,7 +10,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
-from layerseq.autodiff.tangent import STALE, KnownUse, Origin, Tangent, Used
+from layerseq.autodiff.tangent import STALE, KnownUse, Tangent, TangentOrigin, Used
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.packs.layout import map_rows
 from layerseq.paths import Node
@@ -46,7 +46,7 @@ def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
     """
     found = Parameters(model, wrt)
     zeros = zeros_for(found.values())
-    return Tangent(found.structure, zeros, [False] * len(zeros), Origin.of(model, found))
+    return Tangent(found.structure, zeros, [False] * len(zeros), TangentOrigin.of(model, found))
 
 
 def zeros_for(values: list[jax.Array]) -> list[jax.Array]:
@@ -177,7 +177,7 @@ def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[li
     """Like `align`, but a flag that only the values can tell stays None."""
     names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
-        tangent._require_match(found.structure, values, Origin.of(model, found), "the model")
+        tangent._require_match(found.structure, values, TangentOrigin.of(model, found), "the model")
         return tangent._arrays, tangent._flags
     by_path = _by_path(tangent, model, found)
     mismatch = path_mismatch(list(by_path), names, "the tangent", "the model")

@@ -13,7 +13,7 @@ from layerseq.arrays import Array, Leaf, PyTree
 from layerseq.autodiff.closures import variables_reached
 from layerseq.autodiff.parameters import zeros_for
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.autodiff.tangent import Origin, Tangent, Used
+from layerseq.autodiff.tangent import Tangent, TangentOrigin, Used
 from layerseq.autodiff.usage import used_outputs
 from layerseq.errors import UsageError
 from layerseq.graph import detours
@@ -46,7 +46,7 @@ class PureCall:
         update_state: bool,
     ):
         self._models = models
-        self._origins = [Origin.of(model, found) for model, found in models]
+        self._origins = [TangentOrigin.of(model, found) for model, found in models]
         self._update_state = update_state
         self._graph = _graph_of(function, arguments)
         self._values = [found.values() for _, found in models]

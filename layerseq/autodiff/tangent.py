@@ -31,19 +31,19 @@ STALE = " It was taken from another model, or before the model was edited: take 
 _SHOWN = 3
 
 
-class Origin(NamedTuple):
+class TangentOrigin(NamedTuple):
     """The very Variables that a tangent was taken from. It is known only outside transforms."""
 
     model: weakref.ref[Any]
     ids: tuple[int, ...]
 
     @classmethod
-    def of(cls, model: nnx.Module, found: Parameters) -> "Origin | None":
+    def of(cls, model: nnx.Module, found: Parameters) -> "TangentOrigin | None":
         if is_tracing():
             return None
         return cls(weakref.ref(model), tuple(map(id, found.variables)))
 
-    def mismatch(self, other: "Origin | None", structure: Structure) -> str | None:
+    def mismatch(self, other: "TangentOrigin | None", structure: Structure) -> str | None:
         """A sentence on a parameter that was replaced in between, or None."""
         if other is None or self.model() is None or self.model() is not other.model():
             return None
@@ -74,7 +74,11 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     __hash__ = object.__hash__
 
     def __init__(
-        self, structure: Structure, arrays: Sequence[jax.Array], used: Sequence[Used], origin: Origin | None
+        self,
+        structure: Structure,
+        arrays: Sequence[jax.Array],
+        used: Sequence[Used],
+        origin: TangentOrigin | None,
     ):
         self._structure = structure
         self._arrays = list(arrays)
@@ -188,7 +192,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
 
     def _require_match(
-        self, structure: Structure, arrays: list[jax.Array], origin: Origin | None, theirs: str
+        self, structure: Structure, arrays: list[jax.Array], origin: TangentOrigin | None, theirs: str
     ) -> None:
         found = self._structure.mismatch(structure, "the tangent", theirs)
         if not found:

@@ -15,15 +15,15 @@ from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.paths import Keywords, unwrapped
 
-Pair = tuple[jax.Array, jax.Array]  # A value and its log-determinant.
+ValueAndLogDet = tuple[jax.Array, jax.Array]
 
 
 class TwoWay(Protocol):
     """A layer that runs in either direction. Its methods may take keywords too."""
 
-    def forward_and_log_det(self, x: jax.Array, /) -> Pair: ...
+    def forward_and_log_det(self, x: jax.Array, /) -> ValueAndLogDet: ...
 
-    def inverse_and_log_det(self, y: jax.Array, /) -> Pair: ...
+    def inverse_and_log_det(self, y: jax.Array, /) -> ValueAndLogDet: ...
 
 
 # The layers in a Sequential must be bijections too, which only `require_invertible` can check.
@@ -34,7 +34,7 @@ _INVERSE = "inverse_and_log_det"
 _METHODS = (_FORWARD, _INVERSE)
 
 
-def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> Pair:
+def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> ValueAndLogDet:
     """`layer(x)`, and the log of the absolute determinant of its Jacobian over the last axis.
 
     >>> y, log_det = flows.forward(ls.Sequential(flows.Cumsum(), flows.Permute([2, 1, 0])), jnp.ones(3))
@@ -52,7 +52,7 @@ def forward(layer: Bijection, x: jax.Array, **kwargs: Any) -> Pair:
     return _start(layer, x, kwargs, backwards=False)
 
 
-def inverse(layer: Bijection, y: jax.Array, **kwargs: Any) -> Pair:
+def inverse(layer: Bijection, y: jax.Array, **kwargs: Any) -> ValueAndLogDet:
     """The `x` that `layer` maps to `y`, and the log-determinant of that inverse map.
 
     >>> flows.inverse(flows.Cumsum(), jnp.array([1.0, 3.0, 6.0]))[0].tolist()
@@ -89,7 +89,7 @@ def _is_chain(layer: object) -> TypeGuard[Sequential]:
     return isinstance(layer, Sequential) and inspect.unwrap(type(layer).__call__) is Sequential.__call__
 
 
-def _start(layer: Bijection, value: jax.Array, kwargs: Keywords, *, backwards: bool) -> Pair:
+def _start(layer: Bijection, value: jax.Array, kwargs: Keywords, *, backwards: bool) -> ValueAndLogDet:
     require_invertible(layer)
     require_among(_keywords(layer), kwargs, layer)
     value = jnp.asarray(value)
@@ -113,7 +113,7 @@ def _keywords(layer: Bijection, methods: tuple[str, ...] = _METHODS) -> Accepted
     return own
 
 
-def _step(backwards: bool, kwargs: Keywords, carry: Pair, layer: Bijection) -> Pair:
+def _step(backwards: bool, kwargs: Keywords, carry: ValueAndLogDet, layer: Bijection) -> ValueAndLogDet:
     if _is_chain(layer):
         chain = layer[::-1] if backwards else layer
         return chain.differentiable_reduce(carry, functools.partial(_step, backwards, kwargs))
@@ -157,8 +157,8 @@ class Inverse(Invertible):
     def _keywords(self) -> Accepted:
         return _keywords(self.layer)
 
-    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> Pair:
+    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> ValueAndLogDet:
         return inverse(self.layer, x, **kwargs)
 
-    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> Pair:
+    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> ValueAndLogDet:
         return forward(self.layer, y, **kwargs)

@@ -12,7 +12,7 @@ from layerseq.arrays import Array, describe
 from layerseq.containers.keywords import route
 from layerseq.containers.layer_list import stored
 from layerseq.errors import BadValueError, require_count
-from layerseq.flows.chain import Invertible, Pair
+from layerseq.flows.chain import Invertible, ValueAndLogDet
 from layerseq.paths import Keywords, unwrapped
 
 
@@ -27,17 +27,17 @@ def _along(vector: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.broadcast_to(vector, x.shape)
 
 
-def _keeping_volume(x: jax.Array) -> Pair:
+def _keeping_volume(x: jax.Array) -> ValueAndLogDet:
     return x, jnp.zeros(x.shape[:-1], x.dtype)
 
 
 class Cumsum(Invertible):
     """The cumulative sum: it turns a start and its steps into a walk."""
 
-    def forward_and_log_det(self, x: jax.Array) -> Pair:
+    def forward_and_log_det(self, x: jax.Array) -> ValueAndLogDet:
         return _keeping_volume(jnp.cumsum(x, axis=-1))
 
-    def inverse_and_log_det(self, y: jax.Array) -> Pair:
+    def inverse_and_log_det(self, y: jax.Array) -> ValueAndLogDet:
         return _keeping_volume(jnp.concatenate([y[..., :1], jnp.diff(y, axis=-1)], axis=-1))
 
 
@@ -57,10 +57,10 @@ class Affine(Invertible):
         _require_features(self, x, self.shift.shape[0])
         return _along(self.shift[...], x), _along(self.log_scale[...], x)
 
-    def forward_and_log_det(self, x: jax.Array) -> Pair:
+    def forward_and_log_det(self, x: jax.Array) -> ValueAndLogDet:
         return _affine(x, *self._terms(x))
 
-    def inverse_and_log_det(self, y: jax.Array) -> Pair:
+    def inverse_and_log_det(self, y: jax.Array) -> ValueAndLogDet:
         return _affine_inverse(y, *self._terms(y))
 
 
@@ -96,18 +96,18 @@ class Coupling(Invertible):
             )
         return jnp.where(kept, 0, terms[..., :features]), jnp.where(kept, 0, terms[..., features:])
 
-    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> Pair:
+    def forward_and_log_det(self, x: jax.Array, **kwargs: Any) -> ValueAndLogDet:
         return _affine(x, *self._terms(x, kwargs))
 
-    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> Pair:
+    def inverse_and_log_det(self, y: jax.Array, **kwargs: Any) -> ValueAndLogDet:
         return _affine_inverse(y, *self._terms(y, kwargs))
 
 
-def _affine(x: jax.Array, shift: jax.Array, log_scale: jax.Array) -> Pair:
+def _affine(x: jax.Array, shift: jax.Array, log_scale: jax.Array) -> ValueAndLogDet:
     return x * jnp.exp(log_scale) + shift, log_scale.sum(-1)
 
 
-def _affine_inverse(y: jax.Array, shift: jax.Array, log_scale: jax.Array) -> Pair:
+def _affine_inverse(y: jax.Array, shift: jax.Array, log_scale: jax.Array) -> ValueAndLogDet:
     return (y - shift) * jnp.exp(-log_scale), -log_scale.sum(-1)
 
 
@@ -125,10 +125,10 @@ class Permute(Invertible):
             raise BadValueError(f"order must hold each of 0 to n - 1 once, got {indices.tolist()}.")
         self.order = jnp.asarray(indices, jnp.int32)
 
-    def forward_and_log_det(self, x: jax.Array) -> Pair:
+    def forward_and_log_det(self, x: jax.Array) -> ValueAndLogDet:
         _require_features(self, x, self.order.shape[0])
         return _keeping_volume(jnp.take(x, self.order, axis=-1))
 
-    def inverse_and_log_det(self, y: jax.Array) -> Pair:
+    def inverse_and_log_det(self, y: jax.Array) -> ValueAndLogDet:
         _require_features(self, y, self.order.shape[0])
         return _keeping_volume(jnp.take(y, jnp.argsort(self.order), axis=-1))

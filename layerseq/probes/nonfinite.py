@@ -19,7 +19,7 @@ from layerseq.probes.observe import tap_every_layer
 from layerseq.upstream.traces import is_tracer
 
 # Calls the model that it is given, with the other argument as its inputs.
-Use = Callable[[Any, PyTree], PyTree]
+ModelCall = Callable[[Any, PyTree], PyTree]
 Side = Literal["input", "output"]
 
 
@@ -36,7 +36,7 @@ def _is_finite(leaf: Leaf) -> bool:
         return True
     if isinstance(leaf, jax.Array):
         return bool(jnp.isfinite(leaf).all())
-    return bool(np.isfinite(leaf).all())  # JAX would narrow a float64, which may then overflow.
+    return bool(np.isfinite(np.asarray(leaf)).all())  # JAX would narrow a float64, which may then overflow.
 
 
 class Found(NamedTuple):
@@ -45,7 +45,7 @@ class Found(NamedTuple):
     place: Place | None
 
 
-def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree, forgives: bool) -> Found | None:
+def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives: bool) -> Found | None:
     """The first layer whose output is not finite. Nothing changes.
 
     If it `forgives`, one does not count whose infinities a later layer takes in, as a softmax does a mask's.
@@ -70,7 +70,7 @@ def in_forward_pass(use: Use, model: nnx.Module, inputs: PyTree, forgives: bool)
 
 
 def in_backward_pass(
-    use: Use, model: nnx.Module, inputs: PyTree, wrt: Filter, by_inputs: bool
+    use: ModelCall, model: nnx.Module, inputs: PyTree, wrt: Filter, by_inputs: bool
 ) -> Found | None:
     """The first layer that turns a finite gradient into one that is not. Nothing changes."""
     graph = Graph((model, inputs, use), skip_data=True)

@@ -21,8 +21,8 @@ from layerseq.graph.graph import Graph
 from layerseq.moves import FRESH, Change, Move, moved, placed_like
 from layerseq.optim import reshaping
 from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
-from layerseq.resizing.group import Group
-from layerseq.resizing.index import Index, chosen
+from layerseq.resizing.group import UnitGroup
+from layerseq.resizing.index import UnitIndex, chosen
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
 from layerseq.resizing.places import is_users_layer, kernel_at
 from layerseq.resizing.retracing import changed_number, trial_at
@@ -168,7 +168,7 @@ class Units:
                         sides[is_outgoing] = sides.get(is_outgoing, 0) + squares
             return np.sqrt(np.prod(list(sides.values()), axis=0))
 
-    def keep(self, index: Index, *, exact: bool = True) -> None:
+    def keep(self, index: UnitIndex, *, exact: bool = True) -> None:
         """Keeps these units, in this order, and removes the others.
 
         >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
@@ -208,7 +208,7 @@ class Units:
             if n:
                 self._edit(np.append(np.arange(self._count), np.full(n, FRESH)), rngs, exact)
 
-    def reset(self, index: Index, *, rngs: nnx.Rngs, exact: bool = True) -> None:
+    def reset(self, index: UnitIndex, *, rngs: nnx.Rngs, exact: bool = True) -> None:
         """Makes these units new ones, as `grow` would. The model then computes what it would without them.
 
         >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
@@ -234,7 +234,7 @@ class Units:
     def _find(self) -> None:
         graph = self._example.graph()
         require_not_held(graph.leaves)
-        self._group = Group(self._example, graph, self._kernel, self._axis, self._path)
+        self._group = UnitGroup(self._example, graph, self._kernel, self._axis, self._path)
         self._count = self._group.count
         # A step whose numbers depend on the width. It is remembered, because a return to the group's own
         # width does not show it.
@@ -247,7 +247,7 @@ class Units:
         self._shapes = _shapes_in(self._graph)
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[Group]:
+    def _current(self) -> Iterator[UnitGroup]:
         """The group of the model as it is now. Outside the block, the graph keeps no weights alive."""
         _require_eager()
         with LOCK:

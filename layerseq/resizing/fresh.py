@@ -10,8 +10,8 @@ from flax import nnx
 
 from layerseq.arrays import is_inexact
 from layerseq.moves import FRESH, Move
-from layerseq.resizing.group import Group
-from layerseq.resizing.places import Place
+from layerseq.resizing.group import UnitGroup
+from layerseq.resizing.places import ArrayPlace
 from layerseq.resizing.sizes import NORMS
 from layerseq.resizing.steps import Shape
 
@@ -21,7 +21,7 @@ _STARTS = {"bias": 0, "mean": 0, "scale": 1, "var": 1}
 _CUT_DEVIATION = 0.87962566103423978
 
 
-def is_drawn(group: Group, leaf: int) -> bool:
+def is_drawn(group: UnitGroup, leaf: int) -> bool:
     """Whether new entries of an array are random: it is a kernel or a table, and no bias or statistic."""
     place = group.places[leaf]
     if isinstance(place.module, _LINEAR + NORMS) and place.name in _STARTS:
@@ -34,7 +34,7 @@ def is_drawn(group: Group, leaf: int) -> bool:
     return is_matrix and isinstance(place.variable, nnx.Param) and leaf not in group.roles.added
 
 
-def has_incoming(group: Group) -> bool:
+def has_incoming(group: UnitGroup) -> bool:
     """Whether some weights feed the units and need not be zero. A tie can make all of them outgoing too."""
     axes = [(leaf, axis) for leaf in group.members if is_drawn(group, leaf) for axis in group.members[leaf]]
     if not axes:  # Nothing is drawn, so no tie can put it at zero.
@@ -45,7 +45,7 @@ def has_incoming(group: Group) -> bool:
 class Fresh:
     """The new entries of one edit."""
 
-    def __init__(self, group: Group, key: jax.Array):
+    def __init__(self, group: UnitGroup, key: jax.Array):
         self._group = group
         self._random = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel().tolist())
         self._outgoing = group.roles.outgoing
@@ -80,7 +80,7 @@ class Fresh:
         # Nothing tells how a user's scale or statistic began. Its mean is at least a value that it can have.
         return _wide(old).mean(axes, keepdims=True)
 
-    def _from_initializer(self, place: Place, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
+    def _from_initializer(self, place: ArrayPlace, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
         """What the layer's `kernel_init` or the like gives, if it kept one."""
         initializer = getattr(place.module, f"{place.name}_init", None)
         if not callable(initializer):
@@ -102,7 +102,7 @@ class Fresh:
         return values.reshape(shape) / _CUT_DEVIATION
 
 
-def _deviation(place: Place, old: np.ndarray, shape: Shape, axis: int) -> float:
+def _deviation(place: ArrayPlace, old: np.ndarray, shape: Shape, axis: int) -> float:
     """That of Flax's default for its own layers, and that of the present entries for others."""
     if isinstance(place.module, _LINEAR):
         return _fan_in(place.module, shape) ** -0.5

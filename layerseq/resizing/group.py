@@ -9,18 +9,18 @@ from layerseq.arrays import is_inexact
 from layerseq.errors import StructureError
 from layerseq.graph.graph import Graph
 from layerseq.paths import Visit, join
-from layerseq.resizing.layouts import Layout, length_of
+from layerseq.resizing.layouts import UnitLayout, length_of
 from layerseq.resizing.places import places_in, visits
 from layerseq.resizing.roles import Roles
 from layerseq.resizing.rules import Relations
 from layerseq.resizing.siblings import Region, bare_branches
 from layerseq.resizing.sizes import NORMS, is_depthwise
-from layerseq.resizing.spread import ObstacleError, Spread
+from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.steps import Axis, Shape
-from layerseq.resizing.tracing import Example, Traced
+from layerseq.resizing.tracing import Example, TracedCall
 
 
-def relations_of(traced: Traced) -> Relations:
+def relations_of(traced: TracedCall) -> Relations:
     """The relations of a call's steps, and those between each Variable and what the call writes to it."""
     relations = Relations(traced.steps)
     for leaf, value in traced.written.items():
@@ -29,7 +29,7 @@ def relations_of(traced: Traced) -> Relations:
     return relations
 
 
-class Group:
+class UnitGroup:
     """The axes that carry one layer's units, and what each array does with them.
 
     It is right for any number of units. `count` and `traced` stay as they were when it was found.
@@ -43,12 +43,12 @@ class Group:
         self.traced = example.trace(graph)
         relations = relations_of(self.traced)
         try:
-            spread = Spread(relations, self.start)
+            spread = UnitSpread(relations, self.start)
         except ObstacleError as obstacle:
             raise self.refusal(obstacle.problem.format(example.describe(graph, obstacle.step))) from None
         self.count, self.layouts = spread.count, spread.layouts
         # For each leaf with units, the layout of each axis that has them.
-        self.members: dict[int, dict[int, Layout]] = {}
+        self.members: dict[int, dict[int, UnitLayout]] = {}
         for value, number in sorted(self.layouts):
             if value in self.places:
                 self.members.setdefault(value, {})[number] = self.layouts[value, number]

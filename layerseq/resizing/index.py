@@ -8,10 +8,10 @@ import numpy as np
 from layerseq.arrays import describe
 from layerseq.errors import BadIndexError, BadTypeError, BadValueError
 
-Index = int | slice | Sequence[int] | np.ndarray | jax.Array
+UnitIndex = int | slice | Sequence[int] | np.ndarray | jax.Array
 
 
-def chosen(index: Index, count: int) -> np.ndarray:
+def chosen(index: UnitIndex, count: int) -> np.ndarray:
     """The positions that `index` names among `count` units, in its order. There may be none."""
     if isinstance(index, slice):
         return np.arange(count)[index]

@@ -9,17 +9,17 @@ from layerseq.moves import FRESH
 NO_UNIT = -1
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """All the units in order, with `size` positions each; or else `size` positions that are no unit's."""
 
     has_units: bool
     size: int
 
 
-Layout = tuple[Stretch, ...]
+UnitLayout = tuple[Segment, ...]
 
 
-def layout_of(labels: np.ndarray, count: int) -> Layout | None:
+def layout_of(labels: np.ndarray, count: int) -> UnitLayout | None:
     """The layout with this unit at each position, or None if they are not whole sets of units in order."""
     firsts = np.flatnonzero(np.diff(labels, prepend=NO_UNIT - 1))
     repeats = dict(zip(firsts.tolist(), np.diff(firsts, append=len(labels)).tolist(), strict=True))
@@ -27,16 +27,16 @@ def layout_of(labels: np.ndarray, count: int) -> Layout | None:
     while position < len(labels):
         if position not in repeats:
             return None
-        stretch = Stretch(bool(labels[position] != NO_UNIT), repeats[position])
-        expected = labels_of((stretch,), count)
+        segment = Segment(bool(labels[position] != NO_UNIT), repeats[position])
+        expected = labels_of((segment,), count)
         if not np.array_equal(labels[position : position + len(expected)], expected):
             return None
-        layout.append(stretch)
+        layout.append(segment)
         position += len(expected)
     return tuple(layout)
 
 
-def labels_of(layout: Layout, count: int) -> np.ndarray:
+def labels_of(layout: UnitLayout, count: int) -> np.ndarray:
     """The unit at each position."""
     pieces = []
     for has_units, size in layout:
@@ -47,20 +47,20 @@ def labels_of(layout: Layout, count: int) -> np.ndarray:
     return np.concatenate(pieces)
 
 
-def length_of(layout: Layout, count: int) -> int:
+def length_of(layout: UnitLayout, count: int) -> int:
     """The length of the axis with this many units."""
     return sum(size * count if has_units else size for has_units, size in layout)
 
 
-def sources_of(layout: Layout, count: int, units: np.ndarray) -> np.ndarray:
+def sources_of(layout: UnitLayout, count: int, units: np.ndarray) -> np.ndarray:
     """The sources of a `Move` to these `units`, each of which is one of the present `count`, or `FRESH`."""
     pieces, start = [], 0
-    for stretch in layout:
-        within = start + np.arange(stretch.size)
-        if stretch.has_units:
+    for segment in layout:
+        within = start + np.arange(segment.size)
+        if segment.has_units:
             column = units[:, None]
-            pieces.append(np.where(column == FRESH, FRESH, column * stretch.size + within).ravel())
+            pieces.append(np.where(column == FRESH, FRESH, column * segment.size + within).ravel())
         else:
             pieces.append(within)
-        start += length_of((stretch,), count)
+        start += length_of((segment,), count)
     return np.concatenate(pieces)

@@ -15,7 +15,7 @@ from layerseq.packages import package_of
 from layerseq.paths import Visit
 
 
-class Place(NamedTuple):
+class ArrayPlace(NamedTuple):
     """An array of the model."""
 
     path: str
@@ -36,12 +36,12 @@ def _below(visit: Visit) -> Sequence[paths.Child]:
     return paths.children(visit.value)
 
 
-def places_in(everything: Sequence[Visit], graph: Graph) -> dict[int, Place]:
+def places_in(everything: Sequence[Visit], graph: Graph) -> dict[int, ArrayPlace]:
     """The place of each leaf that has a path, in the model's order."""
     holders = collections.defaultdict(list)
     for index, leaf in enumerate(graph.leaves):
         holders[id(graph.variables.get(index, leaf))].append(index)
-    places: dict[int, Place] = {}
+    places: dict[int, ArrayPlace] = {}
     for visit in everything:
         indices = holders.get(id(visit.value), [])
         if not indices or visit.above is None:
@@ -50,7 +50,7 @@ def places_in(everything: Sequence[Visit], graph: Graph) -> dict[int, Place]:
         own = [index for index in indices if graph.nodes[graph.owners[index]] is visit.above.value]
         for index in own or indices:
             variable = graph.variables.get(index)
-            place = Place(paths.join(visit.parts), visit.parts[-1], visit.above.value, variable, [])
+            place = ArrayPlace(paths.join(visit.parts), visit.parts[-1], visit.above.value, variable, [])
             places.setdefault(index, place).visits.append(visit)
     return places
 

@@ -8,18 +8,18 @@ import numpy as np
 
 from layerseq.arrays import is_key, type_of
 from layerseq.graph.graph import Graph
-from layerseq.resizing.group import Group, relations_of
+from layerseq.resizing.group import UnitGroup, relations_of
 from layerseq.resizing.sizes import resized
-from layerseq.resizing.spread import ObstacleError, Spread
+from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.steps import Step, Steps
-from layerseq.resizing.tracing import Example, Traced, Trial
+from layerseq.resizing.tracing import Example, TracedCall, Trial
 
 _ADVICE = "Let the code take that size from the shape of an array."
 # Numbers among the parameters of primitives. All others say which axes or what shapes.
 _NUMBERS = ("y", "fill_value")
 
 
-def trial_at(example: Example, graph: Graph, group: Group, count: int) -> Trial:
+def trial_at(example: Example, graph: Graph, group: UnitGroup, count: int) -> Trial:
     """The model's types and sizes with this many units."""
     leaves, shapes = {}, {}
     for leaf in group.members:
@@ -29,7 +29,7 @@ def trial_at(example: Example, graph: Graph, group: Group, count: int) -> Trial:
     return Trial(leaves, resized(example.model, shapes, group.depthwise))
 
 
-def changed_number(example: Example, graph: Graph, group: Group, count: int, trial: Trial) -> int | None:
+def changed_number(example: Example, graph: Graph, group: UnitGroup, count: int, trial: Trial) -> int | None:
     """The first step with a number that depends on the width, but for the divisor of a mean of the units.
 
     Raises if the code does not follow to `count` units.
@@ -48,7 +48,7 @@ def changed_number(example: Example, graph: Graph, group: Group, count: int, tri
     return _first_changed_number(group, traced.steps)
 
 
-def _trace(example: Example, graph: Graph, group: Group, count: int, trial: Trial) -> Traced:
+def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, trial: Trial) -> TracedCall:
     try:
         return example.trace(graph, trial)
     except Exception as error:
@@ -58,14 +58,14 @@ def _trace(example: Example, graph: Graph, group: Group, count: int, trial: Tria
         raise group.refusal(problem, _ADVICE) from error
 
 
-def _require_like_outputs(group: Group, traced: Traced) -> None:
+def _require_like_outputs(group: UnitGroup, traced: TracedCall) -> None:
     old = [group.traced.steps.shapes[value] for value in group.traced.outputs]
     new = [traced.steps.shapes[value] for value in traced.outputs]
     if old != new:
         raise group.refusal(f"the shapes of the model's output would change from {old} to {new}")
 
 
-def _first_difference(group: Group, traced: Traced, count: int) -> int | None:
+def _first_difference(group: UnitGroup, traced: TracedCall, count: int) -> int | None:
     """The first step that differs from the group's own by more than the number of units."""
     old, new = group.traced.steps, traced.steps
     for number, (before, after) in enumerate(zip(old.steps, new.steps, strict=False)):
@@ -77,7 +77,7 @@ def _first_difference(group: Group, traced: Traced, count: int) -> int | None:
         return min(len(old.steps), len(new.steps))
     # Shapes do not show where a slice begins.
     try:
-        layouts = Spread(relations_of(traced), group.start).layouts
+        layouts = UnitSpread(relations_of(traced), group.start).layouts
     except ObstacleError as obstacle:
         return obstacle.step
     moved = {value for (value, _), _ in layouts.items() ^ group.layouts.items()}
@@ -87,7 +87,7 @@ def _first_difference(group: Group, traced: Traced, count: int) -> int | None:
     return None
 
 
-def _first_changed_number(group: Group, new: Steps) -> int | None:
+def _first_changed_number(group: UnitGroup, new: Steps) -> int | None:
     old = group.traced.steps
     sums = [old.steps[number] for number in group.roles.mixing if old.steps[number].name == "reduce_sum"]
     # A mean divides a sum across the units by its number of terms, and that number may follow the width.

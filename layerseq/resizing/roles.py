@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from layerseq.resizing.layouts import Layout
+from layerseq.resizing.layouts import UnitLayout
 from layerseq.resizing.rules import Relations
 from layerseq.resizing.steps import Axis, Step, Steps
 
@@ -34,7 +34,7 @@ class Roles:
         self,
         steps: Steps,
         relations: Relations,
-        layouts: Mapping[Axis, Layout],
+        layouts: Mapping[Axis, UnitLayout],
         weights: Mapping[int, bool],
         inputs: Collection[int],
     ):

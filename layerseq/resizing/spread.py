@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layerseq.resizing.layouts import NO_UNIT, Layout, layout_of
+from layerseq.resizing.layouts import NO_UNIT, UnitLayout, layout_of
 from layerseq.resizing.rules import Link, Product, Relations
 from layerseq.resizing.steps import Axis
 
@@ -25,7 +25,7 @@ class _Bundle:
         self.step = step  # the one that led here
 
 
-class Spread:
+class UnitSpread:
     """Finds `layouts`, for each axis that carries the units of `start`, and their `count`.
 
     Positions of `start` that meet, as the halves of a gate do, are one unit.
@@ -107,8 +107,8 @@ class Spread:
             if len(self._factors_with_units(product)) != 1:
                 raise ObstacleError(product.step, "{} spreads them over several axes")
 
-    def _layouts(self) -> dict[Axis, Layout]:
-        layouts: dict[Axis, Layout] = {}
+    def _layouts(self) -> dict[Axis, UnitLayout]:
+        layouts: dict[Axis, UnitLayout] = {}
         # The last first: the step that led to it says more than that of the first axis, which has none.
         for bundle in reversed(dict.fromkeys(self._bundles.values())):
             labels = np.where(bundle.labels == NO_UNIT, NO_UNIT, self._numbers[bundle.labels])

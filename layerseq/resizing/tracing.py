@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 AS_IT_IS = Trial({}, ())
 
 
-class Traced(NamedTuple):
+class TracedCall(NamedTuple):
     """The steps of a call. Its first values are the leaves of the graph."""
 
     steps: Steps
@@ -69,7 +69,7 @@ class Example:
         """All that the call can reach."""
         return Graph((self.model, self._call, tuple(self._others.values())), skip_data=True)
 
-    def trace(self, graph: Graph, trial: Trial = AS_IT_IS) -> Traced:
+    def trace(self, graph: Graph, trial: Trial = AS_IT_IS) -> TracedCall:
         """The steps of the call."""
         return self._trace(graph, trial, functools.partial(self._run, self.model))
 
@@ -127,7 +127,7 @@ class Example:
                 hooks[f"model/{path}"] = functools.partial(hook, path)
         return Tapped(_Caller(self.model, self._run), hooks)(*inputs, **kwargs)
 
-    def _trace(self, graph: Graph, trial: Trial, run: Callable[..., PyTree]) -> Traced:
+    def _trace(self, graph: Graph, trial: Trial, run: Callable[..., PyTree]) -> TracedCall:
         targets: list[int] = []
 
         def lent(leaves: list[Leaf], arrays: dict[int, jax.Array]) -> list[Leaf]:
@@ -152,7 +152,7 @@ class Example:
             graph.undo_outside()
         inputs = range(len(leaves), len(leaves) + len(self._types))
         written = dict(zip(targets, steps.results, strict=False))
-        return Traced(steps, inputs, steps.results[len(targets) :], written)
+        return TracedCall(steps, inputs, steps.results[len(targets) :], written)
 
 
 def _type_in_jax(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -220,6 +220,7 @@ def _round_trip(layer: Any) -> Any:
         path = Path(folder, "layer.safetensors")
         needs_into = api.write(path, layer)
         if not needs_into:
+            # The user's own classes and functions are named "module:name", and `load` needs them in `allow`.
             users_own = [item for name, item in Description(layer).named.items() if ":" in name]
             return api.load(path, allow=users_own)
         # Zeros, so that an array which the file does not bring back shows in the output.

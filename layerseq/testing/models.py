@@ -18,7 +18,7 @@ from layerseq.containers.sequential import Residual, Sequential
 from layerseq.errors import BadValueError, require_count
 from layerseq.paths import Layer
 from layerseq.testing.sites import Site
-from layerseq.testing.values import Shape, as_jax, random_array, shapes_of
+from layerseq.testing.values import ShapeOrStrategy, as_jax, random_array, shapes_of
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy
@@ -82,7 +82,7 @@ def _lines(label: object, layer: Layer, path: str, seen: dict[int, str]) -> Iter
 
 def sequentials(
     *factories: Factory | Iterable[Factory],
-    shape: "Shape | None" = None,
+    shape: "ShapeOrStrategy | None" = None,
     dtype: DTypeLike | None = None,
     min_layers: int = 0,
     max_layers: int = 8,

@@ -13,7 +13,7 @@ from layerseq.errors import require_count
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy
 
-Shape: TypeAlias = "int | Sequence[int] | SearchStrategy[tuple[int, ...]]"
+ShapeOrStrategy: TypeAlias = "int | Sequence[int] | SearchStrategy[tuple[int, ...]]"
 
 # exp overflows in float32 from 89, and a square underflows below 1e-19.
 _FACTORS = (1e2, 1e4, 1e-6, 1e-20)
@@ -22,7 +22,7 @@ _MOST_EDITS = 3
 _INTEGERS = 4
 
 
-def inputs(shape: Shape, dtype: DTypeLike = float) -> "SearchStrategy[jax.Array]":
+def inputs(shape: ShapeOrStrategy, dtype: DTypeLike = float) -> "SearchStrategy[jax.Array]":
     """A Hypothesis strategy of finite arrays that favours zero rows, ties, and large and tiny values.
 
     >>> import hypothesis
@@ -85,7 +85,7 @@ def _edit(draw: "DrawFn", rows: np.ndarray) -> None:
         part *= factor / max(1, np.abs(part).max() / 10)  # Two edits must not multiply to a huge number.
 
 
-def shapes_of(shape: Shape) -> "SearchStrategy[tuple[int, ...]]":
+def shapes_of(shape: ShapeOrStrategy) -> "SearchStrategy[tuple[int, ...]]":
     """The strategy for an argument that is a shape or a strategy."""
     from hypothesis import strategies as st
 

@@ -1,6 +1,8 @@
 """`Flow` and `Join`, over anything with NumPyro's distribution interface."""
 
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import jax
@@ -85,7 +87,9 @@ class _Vector(nnx.Module):
 
 
 def _shape(shape: int | Shape) -> Shape:
-    return (shape,) if isinstance(shape, int) else tuple(shape)
+    if isinstance(shape, Iterable):
+        return tuple(shape)
+    return (operator.index(shape),)
 
 
 class Join(_Vector):

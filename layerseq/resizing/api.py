@@ -25,7 +25,7 @@ from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.index import UnitIndex, chosen
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
 from layerseq.resizing.places import is_users_layer, kernel_at
-from layerseq.resizing.retracing import changed_number, trial_at
+from layerseq.resizing.retracing import changed_number, stand_ins_at
 from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
 from layerseq.resizing.steps import Shape
@@ -312,13 +312,13 @@ class Units:
 
     def _checked_sizes(self, values: dict[int, Leaf], count: int, exact: bool) -> Attributes:
         example, graph, group = self._example, self._graph, self._group
-        trial = trial_at(example, graph, group, count)._replace(leaves=values)
-        step = changed_number(example, graph, group, count, trial)
+        stand_ins = stand_ins_at(example, graph, group, count)._replace(leaves=values)
+        step = changed_number(example, graph, group, count, stand_ins)
         if step is not None:
             self._scaling = step
         if exact and self._scaling is not None:
             self._refuse_inexact(self._scaling, "uses a number that the code computes from the width")
-        return [*trial.attributes, *resized_bare_norms(example, graph, trial)]
+        return [*stand_ins.attributes, *resized_bare_norms(example, graph, stand_ins)]
 
     def _require_silent_start(self) -> None:
         if self._group.roles.mixing:

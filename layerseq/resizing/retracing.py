@@ -12,47 +12,49 @@ from layerseq.resizing.group import UnitGroup, relations_of
 from layerseq.resizing.sizes import resized
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.steps import Step, Steps
-from layerseq.resizing.tracing import Example, TracedCall, Trial
+from layerseq.resizing.tracing import Example, StandIns, TracedCall
 
 _ADVICE = "Let the code take that size from the shape of an array."
 # Numbers among the parameters of primitives. All others say which axes or what shapes.
 _NUMBERS = ("y", "fill_value")
 
 
-def trial_at(example: Example, graph: Graph, group: UnitGroup, count: int) -> Trial:
+def stand_ins_at(example: Example, graph: Graph, group: UnitGroup, count: int) -> StandIns:
     """The model's types and sizes with this many units."""
     leaves, shapes = {}, {}
     for leaf in group.members:
         kind, shape = type_of(graph.leaves[leaf]), group.shape(leaf, count)
         leaves[leaf] = jax.ShapeDtypeStruct(shape, kind.dtype, weak_type=kind.weak_type)
         shapes[id(group.places[leaf].variable)] = shape
-    return Trial(leaves, resized(example.model, shapes, group.depthwise))
+    return StandIns(leaves, resized(example.model, shapes, group.depthwise))
 
 
-def changed_number(example: Example, graph: Graph, group: UnitGroup, count: int, trial: Trial) -> int | None:
+def changed_number(
+    example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns
+) -> int | None:
     """The first step with a number that depends on the width, but for the divisor of a mean of the units.
 
     Raises if the code does not follow to `count` units.
     """
-    traced = _trace(example, graph, group, count, trial)
+    traced = _trace(example, graph, group, count, stand_ins)
     if count == 1:
         # JAX takes other steps for an axis of one, so the steps are compared at another width.
         _require_like_outputs(group, traced)
         other = group.count + 1
-        return changed_number(example, graph, group, other, trial_at(example, graph, group, other))
+        return changed_number(example, graph, group, other, stand_ins_at(example, graph, group, other))
     number = _first_difference(group, traced, count)
     if number is not None:
-        where = example.describe(graph, number, trial)
+        where = example.describe(graph, number, stand_ins)
         raise group.refusal(f"with {count} units, {where} meets a size that the code has fixed", _ADVICE)
     _require_like_outputs(group, traced)
     return _first_changed_number(group, traced.steps)
 
 
-def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, trial: Trial) -> TracedCall:
+def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns) -> TracedCall:
     try:
-        return example.trace(graph, trial)
+        return example.trace(graph, stand_ins)
     except Exception as error:
-        layer = example.failing_layer(graph, trial)
+        layer = example.failing_layer(graph, stand_ins)
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
         problem = f"with {count} units, {layer} meets a size that the code has fixed ({cause})"
         raise group.refusal(problem, _ADVICE) from error

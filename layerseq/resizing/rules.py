@@ -14,7 +14,7 @@ import numpy as np
 from layerseq.resizing.steps import Axis, Step, Steps
 
 
-class Link(NamedTuple):
+class AxisLink(NamedTuple):
     """Position `here[i]` of one axis is position `there[i]` of the axis `other`."""
 
     here: np.ndarray
@@ -46,7 +46,7 @@ class Relations:
         self.shapes = steps.shapes
         self.same: dict[Axis, list[Axis]] = collections.defaultdict(list)
         self.made_from: dict[Axis, list[Axis]] = collections.defaultdict(list)  # of a result, its operands'
-        self.links: dict[Axis, list[Link]] = collections.defaultdict(list)
+        self.links: dict[Axis, list[AxisLink]] = collections.defaultdict(list)
         self.products: dict[Axis, list[Product]] = collections.defaultdict(list)
         self.reductions: list[Reduction] = []
         self.closed: dict[Axis, int] = {}  # with the first step that cannot take units there
@@ -64,6 +64,10 @@ class Relations:
         """The length of an axis."""
         return self.shapes[axis[0]][axis[1]]
 
+    def elements(self, axes: Iterable[Axis]) -> int:
+        """The product of the lengths of some axes."""
+        return math.prod(map(self.size, axes))
+
     def join(self, first: Iterable[Axis], second: Iterable[Axis]) -> None:
         """Each pair of axes has one size and order, unless one of the two is broadcast."""
         for one, other in zip(first, second, strict=True):
@@ -78,8 +82,8 @@ class Relations:
     def link(self, part: Axis, whole: Axis, positions: np.ndarray) -> None:
         """Position `i` of `part` is position `positions[i]` of `whole`."""
         own = np.arange(len(positions))
-        self.links[part].append(Link(own, whole, positions, self.number))
-        self.links[whole].append(Link(positions, part, own, self.number))
+        self.links[part].append(AxisLink(own, whole, positions, self.number))
+        self.links[whole].append(AxisLink(positions, part, own, self.number))
 
     def reduce(self, *axes: Axis, is_sum: bool = True) -> None:
         """The step combines all the positions of these axes."""
@@ -96,229 +100,233 @@ class Relations:
         self.close([(value, axis) for value in (operand, result) for axis in but])
 
 
-def _unknown(found: Relations, step: Step) -> None:
+def _unknown(relations: Relations, step: Step) -> None:
     for value in step.inputs + step.outputs:
-        found.close(found.axes(value))
+        relations.close(relations.axes(value))
 
 
-def _nothing(found: Relations, step: Step) -> None:
+def _nothing(relations: Relations, step: Step) -> None:
     pass
 
 
-def _elementwise(found: Relations, step: Step) -> None:
+def _elementwise(relations: Relations, step: Step) -> None:
     for value in step.inputs:
-        if found.shapes[value]:
-            found.join(found.axes(value), found.axes(step.outputs[0]))
+        if relations.shapes[value]:
+            relations.join(relations.axes(value), relations.axes(step.outputs[0]))
 
 
-def _bitcast(found: Relations, step: Step) -> None:
-    if found.shapes[step.inputs[0]] == found.shapes[step.outputs[0]]:
-        _elementwise(found, step)
+def _bitcast(relations: Relations, step: Step) -> None:
+    if relations.shapes[step.inputs[0]] == relations.shapes[step.outputs[0]]:
+        _elementwise(relations, step)
     else:
-        _unknown(found, step)
+        _unknown(relations, step)
 
 
-def _pairwise(found: Relations, step: Step) -> None:
+def _pairwise(relations: Relations, step: Step) -> None:
     for operand, result in zip(step.inputs, step.outputs, strict=False):
-        found.pass_on(operand, result, ())
+        relations.pass_on(operand, result, ())
 
 
-def _random(found: Relations, step: Step) -> None:
-    keys = found.axes(step.inputs[0])
-    found.close(keys + found.axes(step.outputs[0])[: len(keys)])
+def _random(relations: Relations, step: Step) -> None:
+    keys = relations.axes(step.inputs[0])
+    relations.close(keys + relations.axes(step.outputs[0])[: len(keys)])
 
 
-def _iota(found: Relations, step: Step) -> None:
-    found.close([(step.outputs[0], step.params["dimension"])])
+def _iota(relations: Relations, step: Step) -> None:
+    relations.close([(step.outputs[0], step.params["dimension"])])
 
 
-def _dot(found: Relations, step: Step) -> None:
+def _dot(relations: Relations, step: Step) -> None:
     left, right = step.inputs
     (left_summed, right_summed), (left_batch, right_batch) = step.params["dimension_numbers"]
     for one, other in zip(left_summed, right_summed, strict=True):
-        found.join([(left, one)], [(right, other)])
-        found.reduce((right, other), (left, one))
+        relations.join([(left, one)], [(right, other)])
+        relations.reduce((right, other), (left, one))
     batch = [(left, axis) for axis in left_batch]
-    found.join(batch, [(right, axis) for axis in right_batch])
-    free = found.axes(left, (*left_summed, *left_batch)) + found.axes(right, (*right_summed, *right_batch))
-    found.join(batch + free, found.axes(step.outputs[0]))
+    relations.join(batch, [(right, axis) for axis in right_batch])
+    free = relations.axes(left, (*left_summed, *left_batch)) + relations.axes(
+        right, (*right_summed, *right_batch)
+    )
+    relations.join(batch + free, relations.axes(step.outputs[0]))
 
 
-def _convolution(found: Relations, step: Step) -> None:
+def _convolution(relations: Relations, step: Step) -> None:
     if step.params["batch_group_count"] != 1:
-        _unknown(found, step)
+        _unknown(relations, step)
         return
     specs = zip(step.inputs + step.outputs, step.params["dimension_numbers"], strict=True)
     image, kernel, result = ([(value, axis) for axis in spec] for value, spec in specs)
-    found.close(image[2:] + kernel[2:] + result[2:])
-    found.join([image[0], kernel[0]], result[:2])
+    relations.close(image[2:] + kernel[2:] + result[2:])
+    relations.join([image[0], kernel[0]], result[:2])
     groups = step.params["feature_group_count"]
     if groups == 1:
-        found.join([image[1]], [kernel[1]])
-        found.reduce(kernel[1], image[1])
-    elif groups == found.size(image[1]):  # depthwise
-        filters = found.size(kernel[0])
-        found.link(kernel[0], image[1], np.arange(filters) // (filters // groups))
+        relations.join([image[1]], [kernel[1]])
+        relations.reduce(kernel[1], image[1])
+    elif groups == relations.size(image[1]):  # depthwise
+        filters = relations.size(kernel[0])
+        relations.link(kernel[0], image[1], np.arange(filters) // (filters // groups))
     else:
-        found.close([image[1], *kernel])
+        relations.close([image[1], *kernel])
 
 
-def _broadcast(found: Relations, step: Step) -> None:
+def _broadcast(relations: Relations, step: Step) -> None:
     targets = [(step.outputs[0], axis) for axis in step.params["broadcast_dimensions"]]
-    found.join(found.axes(step.inputs[0]), targets)
+    relations.join(relations.axes(step.inputs[0]), targets)
 
 
-def _transpose(found: Relations, step: Step) -> None:
-    found.join([(step.inputs[0], axis) for axis in step.params["permutation"]], found.axes(step.outputs[0]))
+def _transpose(relations: Relations, step: Step) -> None:
+    relations.join(
+        [(step.inputs[0], axis) for axis in step.params["permutation"]], relations.axes(step.outputs[0])
+    )
 
 
-def _squeeze(found: Relations, step: Step) -> None:
-    found.join(found.axes(step.inputs[0], step.params["dimensions"]), found.axes(step.outputs[0]))
+def _squeeze(relations: Relations, step: Step) -> None:
+    relations.join(relations.axes(step.inputs[0], step.params["dimensions"]), relations.axes(step.outputs[0]))
 
 
-def _reshape(found: Relations, step: Step) -> None:
+def _reshape(relations: Relations, step: Step) -> None:
     operand, result = step.inputs[0], step.outputs[0]
-    if step.params["dimensions"] is not None or 0 in found.shapes[operand]:
-        _unknown(found, step)
+    if step.params["dimensions"] is not None or 0 in relations.shapes[operand]:
+        _unknown(relations, step)
         return
-    old = [axis for axis in found.axes(operand) if found.size(axis) > 1]
-    new = [axis for axis in found.axes(result) if found.size(axis) > 1]
+    old = [axis for axis in relations.axes(operand) if relations.size(axis) > 1]
+    new = [axis for axis in relations.axes(result) if relations.size(axis) > 1]
     while old:
         # The fewest leading axes of each side that have the same number of elements.
         taken, made = [old.pop(0)], [new.pop(0)]
-        while difference := math.prod(map(found.size, taken)) - math.prod(map(found.size, made)):
-            if difference < 0:
+        while relations.elements(taken) != relations.elements(made):
+            if relations.elements(taken) < relations.elements(made):
                 taken.append(old.pop(0))
             else:
                 made.append(new.pop(0))
         few, many = sorted([taken, made], key=len)
         if len(many) == 1:
-            found.join(few, many)
+            relations.join(few, many)
         elif len(few) == 1:
             for axis in few + many:
-                found.products[axis].append(Product(few[0], many, found.number))
+                relations.products[axis].append(Product(few[0], many, relations.number))
         else:
-            found.close(few + many)
+            relations.close(few + many)
 
 
-def _reduce(found: Relations, step: Step) -> None:
+def _reduce(relations: Relations, step: Step) -> None:
     operand, axes = step.inputs[0], step.params["axes"]
-    found.join(found.axes(operand, axes), found.axes(step.outputs[0]))
+    relations.join(relations.axes(operand, axes), relations.axes(step.outputs[0]))
     for axis in axes:
         if step.name in ("argmax", "argmin"):  # Their result is a position.
-            found.close([(operand, axis)])
+            relations.close([(operand, axis)])
         else:
-            found.reduce((operand, axis), is_sum=step.name == "reduce_sum")
+            relations.reduce((operand, axis), is_sum=step.name == "reduce_sum")
 
 
-def _window(found: Relations, step: Step) -> None:
+def _window(relations: Relations, step: Step) -> None:
     names = "window_dimensions", "window_strides", "base_dilation", "padding"
     settings = zip(*(step.params[name] for name in names), strict=True)
     pooled = [axis for axis, setting in enumerate(settings) if setting != (1, 1, 1, (0, 0))]
-    found.pass_on(step.inputs[0], step.outputs[0], pooled)
+    relations.pass_on(step.inputs[0], step.outputs[0], pooled)
 
 
-def _pad(found: Relations, step: Step) -> None:
+def _pad(relations: Relations, step: Step) -> None:
     padded = [axis for axis, amounts in enumerate(step.params["padding_config"]) if any(amounts)]
-    found.pass_on(step.inputs[0], step.outputs[0], padded)
+    relations.pass_on(step.inputs[0], step.outputs[0], padded)
 
 
 def _along(parameter: str) -> Callable[[Relations, Step], None]:
     """The rule of an operation that works along the axes that this parameter names."""
 
-    def rule(found: Relations, step: Step) -> None:
-        axes = np.atleast_1d(step.params.get(parameter, -1)) % len(found.shapes[step.inputs[0]])
+    def rule(relations: Relations, step: Step) -> None:
+        axes = np.atleast_1d(step.params.get(parameter, -1)) % len(relations.shapes[step.inputs[0]])
         for operand in step.inputs:
             for result in step.outputs:
-                found.pass_on(operand, result, axes.tolist())
+                relations.pass_on(operand, result, axes.tolist())
 
     return rule
 
 
-def _pieces(found: Relations, whole: int, pieces: list[int], axis: int) -> None:
+def _pieces(relations: Relations, whole: int, pieces: list[int], axis: int) -> None:
     start = 0
     for piece in pieces:
-        size = found.size((piece, axis))
-        found.join(found.axes(piece, [axis]), found.axes(whole, [axis]))
-        found.link((piece, axis), (whole, axis), np.arange(start, start + size))
+        size = relations.size((piece, axis))
+        relations.join(relations.axes(piece, [axis]), relations.axes(whole, [axis]))
+        relations.link((piece, axis), (whole, axis), np.arange(start, start + size))
         start += size
 
 
-def _concatenate(found: Relations, step: Step) -> None:
-    _pieces(found, step.outputs[0], step.inputs, step.params["dimension"])
+def _concatenate(relations: Relations, step: Step) -> None:
+    _pieces(relations, step.outputs[0], step.inputs, step.params["dimension"])
 
 
-def _split(found: Relations, step: Step) -> None:
-    _pieces(found, step.inputs[0], step.outputs, step.params["axis"])
+def _split(relations: Relations, step: Step) -> None:
+    _pieces(relations, step.inputs[0], step.outputs, step.params["axis"])
 
 
-def _stack(found: Relations, step: Step) -> None:
+def _stack(relations: Relations, step: Step) -> None:
     (whole,), rows = step.outputs, step.inputs
-    _rows(found, whole, rows, step.params.get("axis", 0))
+    _rows(relations, whole, rows, step.params.get("axis", 0))
 
 
-def _unstack(found: Relations, step: Step) -> None:
-    _rows(found, step.inputs[0], step.outputs, step.params.get("axis", 0))
+def _unstack(relations: Relations, step: Step) -> None:
+    _rows(relations, step.inputs[0], step.outputs, step.params.get("axis", 0))
 
 
-def _rows(found: Relations, whole: int, rows: list[int], axis: int) -> None:
-    found.close([(whole, axis)])
+def _rows(relations: Relations, whole: int, rows: list[int], axis: int) -> None:
+    relations.close([(whole, axis)])
     for row in rows:
-        found.join(found.axes(row), found.axes(whole, [axis]))
+        relations.join(relations.axes(row), relations.axes(whole, [axis]))
 
 
-def _cut(found: Relations, step: Step, positions: Callable[[int, int], np.ndarray]) -> None:
+def _cut(relations: Relations, step: Step, positions: Callable[[int, int], np.ndarray]) -> None:
     """`positions(axis, size)` gives the operand's position for each of the result's."""
-    for operand, result in zip(found.axes(step.inputs[0]), found.axes(step.outputs[0]), strict=True):
-        if found.size(operand) == found.size(result):
-            found.join([operand], [result])
+    for operand, result in zip(relations.axes(step.inputs[0]), relations.axes(step.outputs[0]), strict=True):
+        if relations.size(operand) == relations.size(result):
+            relations.join([operand], [result])
         else:
-            found.link(result, operand, positions(result[1], found.size(result)))
+            relations.link(result, operand, positions(result[1], relations.size(result)))
 
 
-def _slice(found: Relations, step: Step) -> None:
+def _slice(relations: Relations, step: Step) -> None:
     starts = step.params["start_indices"]
     strides = step.params["strides"] or (1,) * len(starts)
-    _cut(found, step, lambda axis, size: starts[axis] + strides[axis] * np.arange(size))
+    _cut(relations, step, lambda axis, size: starts[axis] + strides[axis] * np.arange(size))
 
 
-def _tile(found: Relations, step: Step) -> None:
-    shape = found.shapes[step.inputs[0]]
-    _cut(found, step, lambda axis, size: np.arange(size) % shape[axis])
+def _tile(relations: Relations, step: Step) -> None:
+    shape = relations.shapes[step.inputs[0]]
+    _cut(relations, step, lambda axis, size: np.arange(size) % shape[axis])
 
 
-def _dynamic_slice(found: Relations, step: Step) -> None:
+def _dynamic_slice(relations: Relations, step: Step) -> None:
     operand, part = step.inputs[0], step.outputs[0]
     if step.name == "dynamic_update_slice":
-        found.pass_on(operand, part, ())
+        relations.pass_on(operand, part, ())
         part = step.inputs[1]
-    sizes = zip(found.shapes[operand], found.shapes[part], strict=True)
-    found.pass_on(operand, part, [axis for axis, (old, new) in enumerate(sizes) if old != new])
+    sizes = zip(relations.shapes[operand], relations.shapes[part], strict=True)
+    relations.pass_on(operand, part, [axis for axis, (old, new) in enumerate(sizes) if old != new])
 
 
-def _gather(found: Relations, step: Step) -> None:
+def _gather(relations: Relations, step: Step) -> None:
     numbers = step.params["dimension_numbers"]
-    _indexed(found, step, step.outputs[0], *numbers)
+    _indexed(relations, step, step.outputs[0], *numbers)
 
 
-def _scatter(found: Relations, step: Step) -> None:
-    found.pass_on(step.inputs[0], step.outputs[0], ())
-    _indexed(found, step, step.inputs[2], *step.params["dimension_numbers"])
+def _scatter(relations: Relations, step: Step) -> None:
+    relations.pass_on(step.inputs[0], step.outputs[0], ())
+    _indexed(relations, step, step.inputs[2], *step.params["dimension_numbers"])
 
 
-def _indexed(found: Relations, step: Step, taken: int, *numbers: tuple[int, ...]) -> None:
+def _indexed(relations: Relations, step: Step, taken: int, *numbers: tuple[int, ...]) -> None:
     """`taken` holds windows of the first operand, at the indices in the second."""
     table, indices = step.inputs[:2]
     window, dropped, indexed, table_batch, indices_batch = numbers
-    *index_axes, index_vector = found.axes(indices)
-    found.close([index_vector, *((table, axis) for axis in dropped)])
-    found.join(index_axes, found.axes(taken, window))
-    found.join([(table, axis) for axis in table_batch], [(indices, axis) for axis in indices_batch])
-    for source, axis in zip(found.axes(table, (*dropped, *table_batch)), window, strict=True):
-        if source[1] in indexed or found.size(source) != found.size((taken, axis)):
-            found.close([source, (taken, axis)])
+    *index_axes, index_vector = relations.axes(indices)
+    relations.close([index_vector, *((table, axis) for axis in dropped)])
+    relations.join(index_axes, relations.axes(taken, window))
+    relations.join([(table, axis) for axis in table_batch], [(indices, axis) for axis in indices_batch])
+    for source, axis in zip(relations.axes(table, (*dropped, *table_batch)), window, strict=True):
+        if source[1] in indexed or relations.size(source) != relations.size((taken, axis)):
+            relations.close([source, (taken, axis)])
         else:
-            found.join([source], [(taken, axis)])
+            relations.join([source], [(taken, axis)])
 
 
 _NAMES: dict[Callable[[Relations, Step], None], str] = {

@@ -9,7 +9,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.graph.graph import Graph
 from layerseq.resizing.steps import Shape
-from layerseq.resizing.tracing import Attributes, Example, Trial
+from layerseq.resizing.tracing import Attributes, Example, StandIns
 
 NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.InstanceNorm, nnx.GroupNorm)
 ShapeOf = Callable[[Any], Shape]
@@ -70,13 +70,13 @@ def _sizes(layer: Any, shape: ShapeOf, depthwise: bool) -> dict[str, Any]:
     return _cell(layer, shape)
 
 
-def resized_bare_norms(example: Example, graph: Graph, trial: Trial) -> Attributes:
+def resized_bare_norms(example: Example, graph: Graph, stand_ins: StandIns) -> Attributes:
     """The same for norms without a scale or a bias. Only their inputs show their width."""
     norms = [(parts, node) for parts, node in paths.walk(example.model) if isinstance(node, NORMS)]
     bare = {paths.join(parts): norm for parts, norm in norms if not _vectors_of(norm)}
     if not bare:
         return []
-    old, new = example.called_layers(graph), example.called_layers(graph, trial)
+    old, new = example.called_layers(graph), example.called_layers(graph, stand_ins)
     found = []
     for path, norm in bare.items():
         for before, after in zip(old.get(path, ()), new.get(path, ()), strict=True):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from layerseq.resizing.layouts import NO_UNIT, UnitLayout, layout_of
-from layerseq.resizing.rules import Link, Product, Relations
+from layerseq.resizing.rules import AxisLink, Product, Relations
 from layerseq.resizing.steps import Axis
 
 
@@ -67,7 +67,7 @@ class UnitSpread:
             for product in self._relations.products.get(axis, ()):
                 self._products[product.whole, product.step] = product
 
-    def _carry(self, source: _Bundle, link: Link) -> None:
+    def _carry(self, source: _Bundle, link: AxisLink) -> None:
         labels = source.labels[link.here]
         there, labels = link.there[labels != NO_UNIT], labels[labels != NO_UNIT]
         if not len(labels):
@@ -99,8 +99,8 @@ class UnitSpread:
         whole = np.arange(self._relations.size(product.whole))
         part = np.unravel_index(whole, sizes)[chosen[0]]
         if factor in self._bundles:
-            self._carry(self._bundles[factor], Link(part, product.whole, whole, product.step))
-        self._carry(self._bundles[product.whole], Link(whole, factor, part, product.step))
+            self._carry(self._bundles[factor], AxisLink(part, product.whole, whole, product.step))
+        self._carry(self._bundles[product.whole], AxisLink(whole, factor, part, product.step))
 
     def _require_one_factor_each(self) -> None:
         for product in self._products.values():

@@ -22,14 +22,14 @@ from layerseq.upstream.traces import fresh_caches
 Attributes = Sequence[tuple[nnx.Pytree, Mapping[str, object]]]
 
 
-class Trial(NamedTuple):
+class StandIns(NamedTuple):
     """Leaves, by their numbers in the graph, and attributes that stand in for the model's own."""
 
     leaves: Mapping[int, Leaf]
     attributes: Attributes
 
 
-AS_IT_IS = Trial({}, ())
+AS_IT_IS = StandIns({}, ())
 
 
 class TracedCall(NamedTuple):
@@ -69,32 +69,32 @@ class Example:
         """All that the call can reach."""
         return Graph((self.model, self._call, tuple(self._others.values())), skip_data=True)
 
-    def trace(self, graph: Graph, trial: Trial = AS_IT_IS) -> TracedCall:
+    def trace(self, graph: Graph, stand_ins: StandIns = AS_IT_IS) -> TracedCall:
         """The steps of the call."""
-        return self._trace(graph, trial, functools.partial(self._run, self.model))
+        return self._trace(graph, stand_ins, functools.partial(self._run, self.model))
 
-    def describe(self, graph: Graph, number: int, trial: Trial = AS_IT_IS) -> str:
+    def describe(self, graph: Graph, number: int, stand_ins: StandIns = AS_IT_IS) -> str:
         """A step's operation and layer. It traces again, so that only an error pays for marking layers."""
-        steps = self._trace(graph, trial, functools.partial(self._run_marked, _Log())).steps.steps
+        steps = self._trace(graph, stand_ins, functools.partial(self._run_marked, _Log())).steps.steps
         step = steps[min(number, len(steps) - 1)]
         name = step.name
         if name in ("row", "rows"):
             name = "scan"
         return f"'{name}' in {self._layer(step.layer)}"
 
-    def failing_layer(self, graph: Graph, trial: Trial) -> str:
+    def failing_layer(self, graph: Graph, stand_ins: StandIns) -> str:
         """The innermost layer in which the call raises."""
         log = _Log()
         try:
-            self._trace(graph, trial, functools.partial(self._run_marked, log))
+            self._trace(graph, stand_ins, functools.partial(self._run_marked, log))
         except Exception:  # The caller has the same error already.
             log.failed.append("")
         return self._layer(next(iter(log.failed), ""))
 
-    def called_layers(self, graph: Graph, trial: Trial = AS_IT_IS) -> dict[str, Shape]:
+    def called_layers(self, graph: Graph, stand_ins: StandIns = AS_IT_IS) -> dict[str, Shape]:
         """The path of each layer that the call runs, with the shape of its first argument if that has one."""
         log = _Log()
-        self._trace(graph, trial, functools.partial(self._run_marked, log))
+        self._trace(graph, stand_ins, functools.partial(self._run_marked, log))
         return log.called
 
     def _layer(self, path: str) -> str:
@@ -127,14 +127,14 @@ class Example:
                 hooks[f"model/{path}"] = functools.partial(hook, path)
         return Tapped(_Caller(self.model, self._run), hooks)(*inputs, **kwargs)
 
-    def _trace(self, graph: Graph, trial: Trial, run: Callable[..., PyTree]) -> TracedCall:
+    def _trace(self, graph: Graph, stand_ins: StandIns, run: Callable[..., PyTree]) -> TracedCall:
         targets: list[int] = []
 
         def lent(leaves: list[Leaf], arrays: dict[int, jax.Array]) -> list[Leaf]:
             items = self._others | arrays
             inputs, kwargs = jax.tree.unflatten(self._tree, [items[position] for position in sorted(items)])
             with Loan(graph, leaves):
-                for module, attributes in trial.attributes:
+                for module, attributes in stand_ins.attributes:
                     vars(module).update(attributes)
                 result = run(*inputs, **kwargs)
                 now = {index: graph.current_leaf(index) for index in graph.variables}
@@ -144,7 +144,7 @@ class Example:
             outputs = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
             return [now[index] for index in targets] + outputs
 
-        leaves = [trial.leaves.get(index, leaf) for index, leaf in enumerate(graph.leaves)]
+        leaves = [stand_ins.leaves.get(index, leaf) for index, leaf in enumerate(graph.leaves)]
         try:
             with fresh_caches():
                 steps = Steps(jax.make_jaxpr(lent)(leaves, self._types))

@@ -1,7 +1,7 @@
 """`assign`."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -68,8 +68,10 @@ def assign(
     require_module(model)
     _require_layout(source, layout)
     targets = targets_of(model)
-    with sources.offered(source) as everything:
-        offers, unexpected = _placed(model, targets, _under(under, everything, layout), layout)
+    with sources.opened(source) as everything:
+        # What lies outside `under` need not be arrays, as in a checkpoint of PyTorch's.
+        chosen = sources.offers_of(_under(under, everything, layout))
+        offers, unexpected = _placed(model, targets, chosen, layout)
         taken, report = _match(targets, offers, unexpected)
         _require_unscaled(model, taken, unexpected, layout)
         if not taken or (strict and any(report)):
@@ -102,17 +104,18 @@ def _require_layout(source: Source, layout: Layout) -> None:
         raise BadTypeError("the source is an NNX module, which has Flax's names and axes: leave out layout.")
 
 
-def _under(under: str, offers: dict[str, Offer], layout: Layout) -> dict[str, Offer]:
+def _under(under: str, entries: dict[str, Any], layout: Layout) -> dict[str, Any]:
     if layout == "torch":
         under = torch_layout.slashed(under)
-        offers = {torch_layout.slashed(name): offer for name, offer in offers.items()}
+        entries = {torch_layout.slashed(name): entry for name, entry in entries.items()}
+    under = under.rstrip("/")
     if not under:
-        return offers
+        return entries
     prefix = f"{under}/"
-    found = {path.removeprefix(prefix): offer for path, offer in offers.items() if path.startswith(prefix)}
+    found = {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}
     if not found:
-        parents = {path.rpartition("/")[0] for path in offers} | {path.partition("/")[0] for path in offers}
-        hint = paths.suggestion(under, parents - {""}) + _advice_on_layout(list(offers), layout)
+        parents = {path.rpartition("/")[0] for path in entries} | {path.partition("/")[0] for path in entries}
+        hint = paths.suggestion(under, parents - {""}) + _advice_on_layout(list(entries), layout)
         raise StructureError(f"nothing in the source fits the model: it has nothing under '{under}'.{hint}")
     return found
 
@@ -149,20 +152,32 @@ def _match(
 def _require_unscaled(
     model: nnx.Module, taken: dict[Target, list[Offer]], unexpected: list[str], layout: Layout
 ) -> None:
-    """Raises if an 8-bit weight would be taken without the scale that lies beside it in the source."""
-    scales = [name for name in unexpected if "scale" in name.rpartition("/")[2]]
-    beside = {name.rpartition("/")[0]: name for name in scales}
-    if not beside:
+    """Raises if an 8-bit weight would be taken without what lies beside it, which may be its scale.
+
+    Each quantiser has its own name for that, such as `weight_scale`, `SCB` or `weight.absmax`.
+    """
+    beside = {}
+    for name in unexpected:
+        layer, _, last = name.rpartition("/")
+        if last != "bias":
+            beside[layer] = name
+    narrow = [
+        target for target, offers in taken.items() if target.is_parameter and offers[0].dtype.itemsize == 1
+    ]
+    if not beside or not narrow:
         return
     name_of = torch_layout.Names(model) if layout == "torch" else paths.join
-    for target, offers in taken.items():
-        layer = name_of(tuple(target.path.split("/")[:-1]))
-        if layer in beside and offers[0].dtype.itemsize == 1:
-            raise BadValueError(
-                f"'{target.path}' is {offers[0].dtype} in the source, and the model has no place for its "
-                f"scale '{beside[layer]}'. Without that its values are wrong. Multiply the two as the "
-                "quantiser says, and pass the result in a dict; or take the weights from before quantising."
-            )
+    for target in narrow:
+        *parts, last = target.path.split("/")
+        for place in (parts, [*parts, last], [*parts, "weight"]):
+            scale = beside.get(name_of(tuple(place)))
+            if scale is not None:
+                raise BadValueError(
+                    f"'{target.path}' is {taken[target][0].dtype} in the source, and the model has no place "
+                    f"for '{scale}' beside it. If that is its scale, its values alone are wrong: take the "
+                    "weights "
+                    "from before quantising, or apply the scale. Else pass a dict without that tensor."
+                )
 
 
 def _read(target: Target, offers: list[Offer]) -> Array:
@@ -187,6 +202,8 @@ def _complaint(
         )
 
     advice = _advice_on_layout(report.unexpected, layout)
+    if not has_taken:
+        advice += _advice_on_under(report.unexpected, targets)
     faults = ["the source does not fit the model:" if has_taken else "nothing in the source fits the model:"]
     if report.missing:
         faults.append(f"it lacks {_listed(report.missing)}.")
@@ -201,7 +218,7 @@ def _complaint(
     if report.mismatched:
         faults.append(f"{_listed(report.mismatched, contrast)}.")
     if has_taken and not advice:
-        faults.append("To take what fits, pass strict=False.")
+        faults.append("To take what fits, pass strict=False, and read the report that it returns.")
     return " ".join(faults)
 
 
@@ -209,6 +226,16 @@ def _advice_on_layout(names: list[str], layout: Layout) -> str:
     """A sentence, with a space before it, if these names look like PyTorch's."""
     if layout is None and any("." in name or name == "weight" for name in names):
         return ' If these are PyTorch\'s names, pass layout="torch".'
+    return ""
+
+
+def _advice_on_under(names: list[str], targets: dict[str, Target]) -> str:
+    """A sentence, with a space before it, if the model's layers seem to lie one level down in the source."""
+    own = {path.partition("/")[0] for path in targets}
+    for name in names:
+        first, _, rest = name.partition("/")
+        if first not in own and rest.partition("/")[0] in own:
+            return f" If the model's layers lie under '{first}' there, add that to under=."
     return ""
 
 

@@ -21,8 +21,8 @@ Source = Mapping[str, Any] | nnx.Module | TorchModule | str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def offered(source: Source) -> Iterator[dict[str, Offer]]:
-    """The source's arrays by name. A tied one has the same offer under each of its names."""
+def opened(source: Source) -> Iterator[dict[str, Any]]:
+    """The source's entries by name: arrays, offers, or whatever else a mapping holds."""
     if isinstance(source, str | bytes | os.PathLike):
         with weights.offered(source) as offers:
             yield offers
@@ -35,12 +35,17 @@ def offered(source: Source) -> Iterator[dict[str, Offer]]:
         shared = {id(tensor): _offer(tensor, name) for name, tensor in state.items()}
         yield {name: shared[id(tensor)] for name, tensor in state.items()}
     elif isinstance(source, Mapping):
-        yield {path: _offer(value, path) for path, value in _flattened(source, ())}
+        yield dict(_flattened(source, ()))
     else:
         raise BadTypeError(
             "source must be a mapping from path to array, a module, a file or a folder; "
             f"got {describe(source)}."
         )
+
+
+def offers_of(entries: dict[str, Any]) -> dict[str, Offer]:
+    """An offer for each entry. An array that is tied in a module has the same one under each of its names."""
+    return {name: _offer(entry, name) for name, entry in entries.items()}
 
 
 def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
@@ -52,6 +57,8 @@ def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple
 
 
 def _offer(value: Any, path: str) -> Offer:
+    if isinstance(value, Offer):
+        return value
     if not hasattr(value, "shape"):
         value = np.asarray(value)
     array = as_array(value, f"'{path}'")

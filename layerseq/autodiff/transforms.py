@@ -1,7 +1,7 @@
 """`grad`, `value_and_grad`, `vjp` and `jvp` with respect to models."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import jax
@@ -131,7 +131,7 @@ def value_and_grad(
 
         loss, tangents, free, aux = call.transform(apply, evaluate, chosen.free)
         found = chosen.gradients(tangents, jax.tree.map(conjugated, free))
-        if isinstance(argnums, int):
+        if not isinstance(argnums, Iterable):
             gradients = found[positions[0]]
         else:
             gradients = tuple(found[position] for position in positions)
@@ -143,7 +143,7 @@ def value_and_grad(
 
 
 def _positions(argnums: Argnums, count: int) -> list[int]:
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    numbers = list(argnums) if isinstance(argnums, Iterable) else [argnums]
     if not all(isinstance(number, int) and -count <= number < count for number in numbers):
         raise BadValueError(f"argnums is {argnums}, but the function was given {count} positional arguments.")
     positions = [number % count for number in numbers]

@@ -68,14 +68,16 @@ class ConvTranspose(nnx.ConvTranspose):
 
 
 class Embed(nnx.Embed):
-    """`nnx.Embed` whose row `padding_idx` gets no gradient."""
+    """`nnx.Embed` whose row `padding_idx` gets no gradient. Any id outside the table gives NaN."""
 
-    def __init__(self, num_embeddings: int, features: int, *, padding_idx: int, **options: Any):
+    def __init__(self, num_embeddings: int, features: int, *, padding_idx: int | None, **options: Any):
         super().__init__(num_embeddings, features, **options)
         self.padding_idx = padding_idx
 
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        y = super().__call__(x)
+        y = jnp.where((x < 0)[..., None], jnp.nan, super().__call__(x))  # Flax would count from the end.
+        if self.padding_idx is None:
+            return y
         return jnp.where((x == self.padding_idx)[..., None], jax.lax.stop_gradient(y), y)
 
 

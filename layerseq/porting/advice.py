@@ -26,15 +26,17 @@ _BY_CLASS: dict[tuple[type, ...], str] = {
     (nn.Flatten,): _FLATTEN,
     (nn.GELU,): _GELU,
 }
-BETWEEN_LAYERS = f"Look at the functions that are called there. {_GELU} {_FLATTEN}"
-CHANNELS_LAST = (
-    "The model got PyTorch's input as it is. If it takes its channels last, pass channels_last=True."
-)
+FUNCTIONS = "Look at the functions that are called there, such as a GELU or a flatten."
+CHANNELS_LAST = "If the whole model takes or gives its channels last, pass channels_last=True."
+
+
+def is_flax_convolution(layer: object) -> bool:
+    """Whether a layer is known to take its channels last."""
+    return type(layer) in (nnx.Conv, nnx.ConvTranspose)
 
 
 def has_flax_convolution(model: nnx.Module) -> bool:
-    """Whether a layer of the model takes its channels last."""
-    return any(type(node) in (nnx.Conv, nnx.ConvTranspose) for _, node in paths.walk(model))
+    return any(is_flax_convolution(node) for _, node in paths.walk(model))
 
 
 def for_module(module: nn.Module) -> str:
@@ -43,7 +45,7 @@ def for_module(module: nn.Module) -> str:
         if isinstance(module, classes):
             return advice
     if next(module.children(), None) is not None:
-        return f"The layers in it that were compared agree. {BETWEEN_LAYERS}"
+        return f"The layers in it that were compared agree. {FUNCTIONS}"
     return "Compare its settings and its weights."
 
 

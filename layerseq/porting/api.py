@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from flax import nnx
 
-from layerseq import paths
 from layerseq.arrays import describe
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError, UsageError
@@ -29,16 +28,15 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
         module: Nested `nn.Sequential`s of linear layers, convolutions, embeddings, norms, pooling, flatten,
             dropout and activations. It is left as it was.
         x: An input: a tensor, an array or a list. A few examples are enough.
-        rngs: Where the random streams of dropout come from. None is `nnx.Rngs(0)`.
+        rngs: Where the random streams of dropout come from. With None, PyTorch's generator gives a seed, so
+            they follow `torch.manual_seed`, and two ports have different masks.
 
     Raises:
         BadTypeError: For any other module. The message has its path, and the way to port it by hand.
         BadValueError: For a setting that cannot be ported, or if an output differs, as with a hook.
     """
     original = comparable(module)
-    if rngs is None:
-        rngs = nnx.Rngs(0)
-    if not isinstance(rngs, nnx.Rngs):
+    if not isinstance(rngs, nnx.Rngs | None):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
     # These import PyTorch, which is an extra.
     from layerseq.porting import comparison, conversion
@@ -51,9 +49,7 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
             f"{error.finding} A hook, or a method that was replaced, may change what PyTorch computes there. "
             "Remove it, or port that module by hand."
         ) from None
-    for _, node in paths.walk(model):  # Last, so that a call that fails draws nothing.
-        if isinstance(node, nnx.Dropout):
-            node.rngs = nnx.data(rngs[node.rng_collection].fork())
+    conversion.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 
 

@@ -111,10 +111,8 @@ def _embedding(module: nn.Embedding) -> Layer:
     if module.max_norm is not None or module.scale_grad_by_freq:
         raise SettingError("has max_norm or scale_grad_by_freq. Turn that off if you can do without it")
     rows, width = module.weight.shape
-    options = {"embedding_init": _BLANK, **_options(module)}
-    if module.padding_idx is None:
-        return nnx.Embed(rows, width, **options)
-    return linear.Embed(rows, width, padding_idx=module.padding_idx % rows, **options)
+    padding = None if module.padding_idx is None else module.padding_idx % rows
+    return linear.Embed(rows, width, padding_idx=padding, embedding_init=_BLANK, **_options(module))
 
 
 def _norm_options(module: Any) -> dict[str, Any]:

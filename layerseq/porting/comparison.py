@@ -30,8 +30,8 @@ from layerseq.training.data.conversion import batch_of, map_leaves, narrowed
 from layerseq.upstream.traces import is_tracer
 
 # An output may be off by so many times what one rounding of the inputs does to it, at worst in a few tries.
-_MARGIN = 20
-_TRIES = 3
+_MARGIN = 10
+_TRIES = 6
 
 
 class DifferenceError(Exception):
@@ -67,13 +67,14 @@ def compare(
     dtypes += [leaf.dtype for leaf in jax.tree.leaves(nnx.state(copy, nnx.Param)) if is_inexact(leaf)]
     paired = {parts: records[name] for parts, name in names.items() if name in records}
     comparison = _Comparison(paired, agreement.roundoff_of(dtypes), rtol, channels_last)
-    if channels_last:
+    if channels_last and np.ndim(args[0]) > 2:
         args = (np.moveaxis(args[0], 1, -1), *args[1:])
     try:
         with jax.default_matmul_precision("highest"):  # A GPU or a TPU multiplies float32 with fewer bits.
             return comparison.run(copy, *map_leaves(_in_jax, (args, kwargs)))
     except Exception as error:
-        if not channels_last and not comparison.compared and advice.has_flax_convolution(copy):
+        is_first_layer = not comparison.compared and not isinstance(error, DifferenceError)
+        if is_first_layer and not channels_last and advice.has_flax_convolution(copy):
             error.add_note(advice.CHANNELS_LAST)
         raise
 
@@ -143,9 +144,8 @@ class _Comparison(Private):
         has_failed = False
         try:
             tap_every_layer(nnx.clone(model), count)(*args, **kwargs)
-        except (
-            Exception
-        ):  # An earlier layer's wrong shape may be the cause. If not, the next run raises it again.
+        except Exception:
+            # An earlier layer's wrong shape may be the cause. If not, the next run raises it again.
             has_failed = True
         for parts, record in list(self._paired.items()):
             lacking = len(record.calls) - counts[record]
@@ -165,22 +165,24 @@ class _Comparison(Private):
         if epsilon:
             raise DifferenceError(place, epsilon, "Build it with PyTorch's.")
         pairs = agreement.pairs_of(output, theirs.output)
-        if not pairs and not place.parts:
+        is_whole = not place.parts
+        if is_whole and len(pairs) < max(len(agreement.arrays_in(output)), 1):
             fault = f"gives {describe(output)}, and PyTorch's gives {describe(theirs.output)}"
-            raise DifferenceError(place, fault, "Return arrays, under the same keys or in the same order.")
+            raise DifferenceError(place, fault, "Return only arrays that it has, by key or in order.")
         for number, (actual, expected) in enumerate(pairs):
             form = self._nearest_form(place, actual, expected)
             noise = functools.partial(self._noise, functools.partial(call, **kwargs), args, theirs, number)
+            name = type(record.module).__name__
             if form is None:
-                fault = f"gives {describe(actual)}, and PyTorch's gives {describe(expected)}"
+                fault = f"gives {describe(actual)}, and PyTorch's {name} gives {describe(expected)}"
             elif not self._is_near(actual, form, args, noise):
-                fault = f"differs from PyTorch's by up to {agreement.gap(actual, form).max():.2g}"
+                fault = f"differs from PyTorch's {name} by up to {agreement.gap(actual, form).max():.2g}"
             else:
                 if output is actual:
                     output = jnp.asarray(form.astype(actual.dtype))
                 continue
-            raise DifferenceError(place, fault, self._cause(place, record, args, theirs))
-        if pairs and place.parts:
+            raise DifferenceError(place, fault, self._cause(place, record, args, theirs, actual.shape))
+        if pairs and not is_whole:
             self.compared.append(paths.join(place.parts))
         return output
 
@@ -194,36 +196,52 @@ class _Comparison(Private):
         return min(forms, key=lambda form: agreement.gap(actual, form).max(initial=0), default=None)
 
     def _is_near(
-        self, actual: Array, expected: Array, args: tuple[Any, ...], noise: Callable[[], float]
+        self, actual: Array, expected: Array, args: tuple[Any, ...], noise: Callable[[], np.ndarray]
     ) -> bool:
-        excess = agreement.gap(actual, expected) - agreement.allowed(expected, args, self._rtol)
-        worst = excess.max(initial=0)
-        return worst == 0 or worst <= _MARGIN * noise()
+        excess = agreement.excess(actual, expected, args, self._rtol)
+        if not excess.any():
+            return True
+        moves = noise()
+        return bool((excess <= _MARGIN * (moves + agreement.usual(moves, excess > 0))).all())
 
-    def _noise(self, call: Callable[..., Any], args: tuple[Any, ...], theirs: Call, number: int) -> float:
-        """How far one rounding of the inputs moves an output: far, where terms cancel."""
-        tries = [args, *(agreement.shaken(args, self._roundoff, seed) for seed in range(_TRIES))]
+    def _noise(
+        self, call: Callable[..., Any], args: tuple[Any, ...], theirs: Call, number: int
+    ) -> np.ndarray:
+        """How far a rounding of the first input moves each entry of an output: far, where terms cancel."""
+        # Further inputs are often masks, which a layer may compare with 1.
+        shaken = [(*agreement.shaken(args[:1], self._roundoff, seed), *args[1:]) for seed in range(_TRIES)]
         self._is_paused = True
         try:
-            outputs = [call(*inputs) for inputs in tries]
+            outputs = [call(*inputs) for inputs in (args, *shaken)]
         finally:
             self._is_paused = False
         plain, *others = [agreement.pairs_of(output, theirs.output)[number][0] for output in outputs]
         gaps = np.array([agreement.gap(other, plain) for other in others])
-        return float(gaps[np.isfinite(gaps)].max(initial=0))
+        return np.nan_to_num(gaps, posinf=0).max(axis=0)
 
-    def _cause(self, place: Place, record: Record, args: tuple[Any, ...], theirs: Call) -> str:
-        """Where to look: at the layer, or at the code before it."""
-        if not place.parts or self._has_same_input(args, theirs):
+    def _cause(
+        self, place: Place, record: Record, args: tuple[Any, ...], theirs: Call, shape: tuple[int, ...]
+    ) -> str:
+        """Where to look: at the layer, at the code before it, or at the place of the channels."""
+        if not place.parts:
+            first, *moved = agreement.layouts_of(agreement.arrays_in(theirs.output)[0])
+            if first.shape != shape and any(form.shape == shape for form in moved):
+                return advice.CHANNELS_LAST
             return advice.for_module(record.module)
-        start = f"'{self.compared[-1]}'" if self.compared else "the model's input"
-        return f"Its input differs already, so the cause lies between {start} and it. {advice.BETWEEN_LAYERS}"
-
-    def _has_same_input(self, args: tuple[Any, ...], theirs: Call) -> bool:
         for actual, expected in agreement.pairs_of(args, theirs.inputs)[:1]:
             forms = agreement.forms_of(expected, actual.shape)
-            return any(
-                (agreement.gap(actual, form) <= agreement.allowed(form, args, self._rtol)).all()
-                for form in forms
-            )
-        return True
+            if not any(self._is_plainly_near(actual, form) for form in forms):
+                start = f"'{self.compared[-1]}'" if self.compared else "the model's input"
+                return (
+                    f"Its input differs already, so the cause lies between {start} and it. {advice.FUNCTIONS}"
+                )
+            channels_last = agreement.layouts_of(expected)[-1]
+            if advice.is_flax_convolution(place.layer) and not self._is_plainly_near(actual, channels_last):
+                return f"It takes its channels last, but got them first. {advice.CHANNELS_LAST}"
+        return advice.for_module(record.module)
+
+    def _is_plainly_near(self, actual: Array, expected: Array) -> bool:
+        return (
+            actual.shape == expected.shape
+            and not agreement.excess(actual, expected, actual, self._rtol).any()
+        )

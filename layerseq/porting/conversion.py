@@ -38,6 +38,24 @@ def converted(module: nn.Module) -> tuple[Sequential, nn.Module]:
     return Sequential(layer), nn.Sequential(module)
 
 
+def give_streams(model: Sequential, rngs: nnx.Rngs | None) -> None:
+    """Gives each dropout a random stream. With a fixed seed, two ports would drop the same units."""
+    for _, layer in paths.walk(model):
+        if not isinstance(layer, nnx.Dropout):
+            continue
+        if rngs is None:
+            rngs = nnx.Rngs(int(torch.randint(2**31 - 1, (), device="cpu")))
+        layer.rngs = nnx.data(rngs[layer.rng_collection].fork())
+
+
+def _unknown(module: nn.Module) -> str:
+    fault = "is not among the layers that from_torch knows."
+    children = children_of(module)
+    if len(children) == 1 and isinstance(children[0][1], nn.Sequential):  # As with DataParallel.
+        fault += f" If it only wraps its Sequential '{children[0][0]}', pass that in its place."
+    return f"{fault} {_BY_HAND}"
+
+
 def _standard_class(module: nn.Module) -> type | None:
     """The class of `torch.nn` that `module` behaves as. A subclass does if it keeps its `forward`."""
     for cls in type(module).__mro__:
@@ -72,7 +90,7 @@ class _Conversion:
     def _build(self, module: nn.Module, parts: paths.Parts) -> Layer:
         cls = _standard_class(module)
         if cls is None:
-            _refuse(module, parts, f"is not among the layers that from_torch knows. {_BY_HAND}", BadTypeError)
+            _refuse(module, parts, _unknown(module), BadTypeError)
         if cls is nn.Sequential:
             _require_only(set(), module, parts, recurse=False)
             return self._sequential(module, parts)

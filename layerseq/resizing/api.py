@@ -24,7 +24,7 @@ from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.index import UnitIndex, chosen
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
-from layerseq.resizing.places import is_users_layer, kernel_at
+from layerseq.resizing.places import kernel_at, output_axis
 from layerseq.resizing.retracing import changed_number, stand_ins_at
 from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
@@ -59,8 +59,8 @@ def units(
         model: Any NNX module.
         path: The path of a layer with a kernel or an embedding table, or of a Variable.
         *inputs: Arguments for the call. Of arrays, only the shapes and dtypes matter.
-        axis: The axis of that kernel on which the units lie: by default the last, or the first in a layer of
-            your own that reads its input with the last. An attention's heads are axis 1 of its `query`.
+        axis: The axis of that kernel on which the units lie: by default that of its outputs, which in a
+            layer of your own is the last or the first. An attention's heads are axis 1 of its `query`.
         call: `call(model, *inputs, **kwargs)` is traced in place of the model's own call. With it, one trace
             can reach layers that no single call does.
         **kwargs: Keywords for the call.
@@ -81,10 +81,10 @@ def units(
     require_not_held([flax.value_of(kernel)])
     rank = np.ndim(flax.value_of(kernel))
     example = Example(model, call, inputs, kwargs)
-    if axis is None and rank > 1 and is_users_layer(model, path):
-        return _output_units(example, kernel, rank, path)
     if axis is None:
-        axis = -1
+        axis = output_axis(model, path) if rank > 1 else -1
+    if axis is None:
+        return _output_units(example, kernel, rank, path)
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise BadTypeError(f"axis must be a whole number, got {axis!r}.")
     if not -rank <= axis < rank:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from layerseq.arrays import is_inexact
 from layerseq.moves import FRESH, Move
+from layerseq.ported import linear
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.places import ArrayPlace
 from layerseq.resizing.sizes import NORMS
@@ -60,6 +61,9 @@ class Fresh:
         values = np.array(np.broadcast_to(self._start(leaf, old, moves, shape), shape))
         for axis, sources in silent:
             np.moveaxis(values, axis, 0)[sources == FRESH] = 0
+        layer = self._group.places[leaf].module
+        if isinstance(layer, linear.Embed) and layer.padding_idx is not None:
+            values[layer.padding_idx] = 0  # That row never trains.
         return values
 
     def _start(self, leaf: int, old: np.ndarray, moves: Sequence[Move], shape: Shape) -> np.ndarray:

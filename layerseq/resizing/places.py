@@ -80,10 +80,19 @@ def kernel_at(model: nnx.Module, path: str) -> nnx.Variable[Any]:
     raise BadValueError(f"'{path}' ({paths.name_of(layer)}) has no one kernel of its own. {advice}")
 
 
-def is_users_layer(model: nnx.Module, path: str) -> bool:
-    """Whether a path names a layer that is not Flax's, so that the layout of its kernel is unknown."""
-    layer = next(visit.value for visit in visits(model) if paths.join(visit.parts) == path)
-    if not isinstance(layer, nnx.Module):
-        return False
+def output_axis(model: nnx.Module, path: str) -> int | None:
+    """The axis on which the kernel at a path has its outputs, or None if its layer's class does not tell."""
+    visit = next(visit for visit in visits(model) if paths.join(visit.parts) == path)
+    layer = visit.value
+    if not isinstance(layer, nnx.Module):  # The path names a Variable.
+        holder = visit.above.value if visit.above else None
+        return -2 if visit.parts[-1] == "kernel" and _has_transposed_kernel(holder) else -1
     own_classes = set(type(layer).__mro__) - set(nnx.Module.__mro__)
-    return not any(package_of(cls.__module__) == "flax" for cls in own_classes)
+    is_flax = any(package_of(cls.__module__) == "flax" for cls in own_classes)
+    if not is_flax or isinstance(layer, nnx.Einsum):
+        return None
+    return -2 if _has_transposed_kernel(layer) else -1
+
+
+def _has_transposed_kernel(layer: object) -> bool:
+    return isinstance(layer, nnx.ConvTranspose) and layer.transpose_kernel

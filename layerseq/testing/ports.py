@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from flax import nnx
 
 from layerseq.addressing.layers import layers
 from layerseq.containers.selection import Where
-from layerseq.errors import BadValueError
-from layerseq.ported.protocol import TorchModule
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.porting.api import comparable
 from layerseq.probes.observe import require_callable
 
@@ -38,7 +37,8 @@ def check_port(
         module: The `torch.nn.Module` that it is a port of.
         x: An input, as PyTorch takes it.
         *inputs: Further arguments for both.
-        channels_last: Whether the model takes `x` with axis 1 moved to the end, as Flax's convolutions do.
+        channels_last: Whether the model has axis 1 at the end, as Flax's convolutions do, in an input and an
+            output of three axes or more.
         skip: Layers that differ on purpose from the module of their name, as for `ls.layers`.
         rtol: How far an output may be off, relative to its size. None allows for rounding: 2.4e-5 in float32.
         **kwargs: Keywords for both.
@@ -46,21 +46,18 @@ def check_port(
     Returns:
         The paths of the layers that were compared, beside the whole.
     """
+    if is_torch_module(model):
+        raise BadTypeError("the NNX model comes first, and PyTorch's module second.")
     require_callable(model)
     original = comparable(module)
     if rtol is not None and not 0 <= rtol < 1:
         raise BadValueError(f"rtol must be at least 0 and below 1, got {rtol}.")
-    if channels_last and np.ndim(x) < 3:
-        raise BadValueError(
-            "channels_last needs an input with axes for examples, for channels and for space."
-        )
     skipped = list(layers(model, skip)) if skip else []
-    from layerseq.porting import advice, comparison  # They import PyTorch, which is an extra.
+    from layerseq.porting import comparison  # It imports PyTorch, which is an extra.
 
     try:
         return comparison.compare(
             model, original, (x, *inputs), kwargs, channels_last=channels_last, skip=skipped, rtol=rtol
         )
     except comparison.DifferenceError as error:
-        hints = [note for note in getattr(error, "__notes__", ()) if note == advice.CHANNELS_LAST]
-        raise AssertionError(" ".join([error.finding, error.cause, *hints])) from None
+        raise AssertionError(f"{error.finding} {error.cause}") from None

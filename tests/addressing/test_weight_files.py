@@ -49,8 +49,11 @@ def test_narrow_floats_are_read_exactly(dtype, tmp_path):
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
 def test_a_quantised_weight_is_not_taken_without_its_scale(dtype):
     source = {"0.weight": WEIGHT.astype(jnp.dtype(dtype)), "0.bias": BIAS}
-    with pytest.raises(ls.BadValueError, match="its scale '0/weight_scale_inv'"):
-        ls.assign(model(), source | {"0.weight_scale_inv": 0.1}, strict=False, layout="torch")
+    for scale in ("weight_scale_inv", "SCB", "weight.absmax"):
+        with pytest.raises(ls.BadValueError, match=f"'0/{scale}' beside it. If that is its scale"):
+            ls.assign(model(), source | {f"0.{scale}": 0.1}, strict=False, layout="torch")
+    unbiased = ls.Sequential(linear(0, 2, 2, use_bias=False))
+    assert ls.assign(unbiased, source, strict=False, layout="torch").unexpected == ["0/bias"]
     assert ls.assign(model(), source | {"1.weight_scale": 0.1}, strict=False, layout="torch").unexpected
     assert ls.assign(model(), {"0/kernel": WEIGHT, "0/scale": 0.1}, strict=False).unexpected
 
@@ -106,6 +109,14 @@ def test_a_faulty_folder_is_named_and_changes_nothing(message, folder):
     with pytest.raises(ls.LayerseqError, match=message):
         ls.assign(taker, folder, layout="torch")
     assert_same_bits(taker, before)
+
+
+def test_what_lies_outside_under_need_not_be_arrays():
+    source = {"arch": "mlp", "groups": [{"lr": 0.1}], "model": {"0.weight": WEIGHT, "0.bias": BIAS}}
+    for under in ("model", "model."):
+        assert not any(ls.assign(model(), source, under=under, layout="torch"))
+    with pytest.raises(ls.StructureError, match="lie under 'module' there"):
+        ls.assign(model(), {"module.0.weight": WEIGHT}, layout="torch")
 
 
 def test_dotted_names_suggest_the_layout(folder):

@@ -10,7 +10,9 @@ from torch import nn
 ACTIVATIONS = [
     *(nn.Identity, nn.ReLU, nn.ReLU6, nn.Tanh, nn.Sigmoid, nn.LogSigmoid, nn.SiLU, nn.Mish, nn.SELU),
     *(nn.Softsign, nn.Hardsigmoid, nn.Hardswish, nn.GELU, nn.LeakyReLU, nn.PReLU, nn.Hardtanh, nn.Softplus),
-    lambda: nn.ReLU(inplace=True),
+    lambda: nn.Sequential(
+        nn.GELU(), nn.ReLU(inplace=True)
+    ),  # PyTorch's backward forbids it after some layers.
     lambda: nn.GELU("tanh"),
     lambda: nn.ELU(0.5),
     lambda: nn.CELU(0.5),

@@ -139,7 +139,9 @@ def test_modules_of_ones_own_with_several_inputs_and_outputs():
         check(Ours(gelu=nnx.gelu))
     with pytest.raises(AssertionError, match=r"the model \(Ours\) differs"):
         check(Ours(last=nnx.elu))
-    with pytest.raises(AssertionError, match=r"the model \(Ours\) differs from PyTorch's by up to inf"):
+    with pytest.raises(
+        AssertionError, match=r"the model \(Ours\) differs from PyTorch's Theirs by up to inf"
+    ):
         check(Ours(last=lambda x: x * jnp.nan))
 
 
@@ -184,3 +186,39 @@ def test_a_mistake_shows_in_tiny_values_too():
 
 def test_rtol_lets_a_known_approximation_through():
     testing.check_port(*pair(act=nnx.gelu), X, channels_last=True, rtol=1e-2)
+
+
+@pytest.mark.parametrize("low", [-1e4, -1e9, float(np.finfo("float32").min), -np.inf])
+@pytest.mark.parametrize("masked", [1, 4])
+def test_a_mask_of_large_numbers_hides_no_mistake(low, masked):
+    mask = np.where(np.arange(6) < masked, low, 0).astype("float32")
+
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x + torch.tensor(mask)
+
+    module = nn.Sequential(Masked(), nn.Softmax(-1))
+    testing.check_port(ls.Sequential(lambda x: x + mask, nnx.softmax), module, X)
+    with pytest.raises(AssertionError, match="the layer '0'"):
+        testing.check_port(ls.Sequential(lambda x: 1.001 * x + mask, nnx.softmax), module, X)
+
+
+def test_a_decoder_may_give_its_channels_last():
+    module = nn.Sequential(nn.Unflatten(1, (3, 3, 3)), nn.ConvTranspose2d(3, 2, 4, 2, 1))
+    up = nnx.ConvTranspose(3, 2, (4, 4), 2, padding=2, rngs=nnx.Rngs(0))
+    model, x = ls.Sequential(lambda x: jnp.moveaxis(x.reshape(-1, 3, 3, 3), 1, -1), up), X.reshape(-1, 27)
+    ls.assign(model, module, layout="torch")
+    assert testing.check_port(model, module, x, channels_last=True) == ["0", "1"]
+    with pytest.raises(AssertionError, match="channels_last=True"):
+        testing.check_port(model, module, x)
+    model[0] = lambda x: x.reshape(-1, 3, 3, 3)
+    with pytest.raises(AssertionError, match="takes its channels last, but got them first"):
+        testing.check_port(model, module, x, channels_last=True)
+
+
+def test_an_output_that_pytorch_lacks_and_swapped_arguments_are_named():
+    module = nn.Sequential(nn.Tanh())
+    with pytest.raises(AssertionError, match="only arrays that it has"):
+        testing.check_port(ls.Sequential(lambda x: (jnp.tanh(x), x)), module, X)
+    with pytest.raises(ls.BadTypeError, match="NNX model comes first"):
+        testing.check_port(module, ls.Sequential(), X)

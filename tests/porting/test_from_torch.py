@@ -150,11 +150,12 @@ def test_twenty_steps_of_adamw_end_at_the_same_weights_and_statistics(x64):
 def test_names_and_modes_are_kept_and_the_module_is_left_alone():
     module = convnet()
     module.drop.eval()
+    module.features.insert(0, nn.ReLU(inplace=True))
     before, x, state = copy.deepcopy(module.state_dict()), IMAGES.clone(), torch.get_rng_state()
-    model = ls.from_torch(module, x)
+    model = ls.from_torch(module, x, nnx.Rngs(0))
     assert list(ls.layers(model, "*")) == ["features", "flat", "drop", "head"]
-    assert model["drop"].deterministic and not model["features/1"].use_running_average
-    assert module.features[1].training and not module.drop.training
+    assert model["drop"].deterministic and not model["features/2"].use_running_average
+    assert module.features[2].training and not module.drop.training
     assert all(torch.equal(before[name], tensor) for name, tensor in module.state_dict().items())
     assert torch.equal(x, IMAGES) and torch.equal(state, torch.get_rng_state())
     kept = arrays(model)
@@ -217,6 +218,42 @@ def test_each_dropout_has_its_own_stream_from_rngs():
     assert [bool((mask == masks[0]).all()) for mask in masks] == [True, True, False, False]
 
 
+def test_two_ports_draw_other_masks_that_follow_pytorchs_seed():
+    def kept(seed):
+        torch.manual_seed(seed)
+        ports = [ls.from_torch(nn.Dropout(), [[1.0]]) for _ in range(2)]
+        return ls.Sequential(ports)(jnp.ones(4000)) != 0
+
+    assert abs(kept(0).mean() - 0.25) < 0.03
+    assert (kept(0) == kept(0)).all() and (kept(0) != kept(1)).any()
+
+
+def test_a_restarted_script_resumes_its_port_whatever_pytorchs_seed(tmp_path):
+    def run(seed, steps, **options):
+        module = convnet()
+        torch.manual_seed(seed)
+        model = ls.from_torch(module, IMAGES)
+        ls.fit(
+            model, lambda model, x: (model(x) ** 2).mean(), (IMAGES,), optax.sgd(0.01), steps=steps, **options
+        )
+        return model
+
+    run(0, 2, checkpoint=tmp_path / "run")
+    assert_same_bits(run(1, 4, checkpoint=tmp_path / "run"), run(0, 4))
+
+
+def test_an_id_that_pytorch_refuses_gives_nan():
+    model = ls.from_torch(nn.Embedding(3, 2), [0])
+    assert np.isnan(model(jnp.array([-1, 0, 2, 3]))).all(-1).tolist() == [True, False, False, True]
+
+
+def test_new_units_leave_the_padding_row_zero():
+    ids = np.array([[1, 0]])
+    model = ls.from_torch(nn.Sequential(nn.Embedding(3, 2, padding_idx=1), nn.Linear(2, 1)), ids)
+    ls.units(model, "0", ids).grow(2, rngs=nnx.Rngs(0))
+    assert (model[0].embedding[...] != 0).sum(1).tolist() == [4, 0, 4]
+
+
 @pytest.mark.parametrize("form", [lambda x: x.tolist(), lambda x: x.double().numpy(), jnp.asarray])
 def test_the_input_may_be_a_list_or_float64(form):
     module = convnet().eval()
@@ -254,6 +291,7 @@ def test_units_grow_and_prune_a_port(tmp_path):
     model, x = ls.from_torch(randomize(module, 0).eval(), IMAGES), IMAGES.numpy()
     for path, width in (("0", 4), ("4", 5)):
         units = ls.units(model, path, x)
+        assert len(units) == width and f"{path}/bias" in units.paths
         units.grow(2, rngs=nnx.Rngs(0))
         assert_near(model(x), module(IMAGES))
         units.keep(np.arange(width)[::-1])
@@ -294,6 +332,7 @@ def aliased():
 
 REFUSED = [
     (lambda: nn.LSTM(3, 3), TypeError, r"'1/0' \(LSTM\).*layout=.torch.*check_port"),
+    (lambda: nn.DataParallel(nn.Sequential()), TypeError, "'1/0'.*only wraps its Sequential 'module'"),
     (lambda: Doubled(3, 3), TypeError, r"'1/0' \(Doubled\) is not among"),
     (hooked, ValueError, r"'1/0' \(Linear\) differs.*A hook"),
     (aliased, ValueError, "'1/0/1'.*in the memory of one of '1/0/0'"),

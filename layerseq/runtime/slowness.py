@@ -94,5 +94,6 @@ def _heaviest(graph: Graph, costs: list[int]) -> int:
     parents = parents_in(graph)
     for child in sorted(parents, reverse=True):
         totals[parents[child][0]] += totals[child]
-    heavy = [number for number, total in enumerate(totals) if 2 * total > sum(costs)]
+    whole = sum(costs)
+    heavy = [number for number, total in enumerate(totals) if 2 * total > whole]
     return max(heavy, default=totals.index(max(totals)))

@@ -24,12 +24,16 @@ from layerseq.runtime.executor import Launch, Outcome, prepare
 from layerseq.runtime.hold import suspended
 from layerseq.runtime.holding import HeldError
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.tracker import LOCK, Trackers
+from layerseq.runtime.tracker import LOCK, Tracker, Trackers
 from layerseq.upstream.traces import is_on, is_tracing
 
 Arguments = ParamSpec("Arguments")
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
+
+
+class _SharedBatchError(Exception):
+    """The function also reaches a batch in another way than as that argument. Nothing has run yet."""
 
 
 class Jitted(Generic[Arguments, Result]):
@@ -61,9 +65,12 @@ class Jitted(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = self._call(args, kwargs)
-        if call.batches and self._has_shared_batch(call):  # A copy would not see writes to the object itself.
-            call = self._call(args, kwargs, opens_batches=False)
-        return apply_writes(call.batches, self._result(call))
+        try:
+            return apply_writes(call.batches, self._result(call))
+        except _SharedBatchError:
+            pass  # The next call stands outside the handler, so that its errors are not chained to this one.
+        # A copy would not see writes to the object itself, so the function gets the caller's own.
+        return self._result(self._call(args, kwargs, opens_batches=False))
 
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
         """The call, lowered and not run: for `.as_text()` and `.compile().memory_analysis()`."""
@@ -82,7 +89,8 @@ class Jitted(Generic[Arguments, Result]):
         positional, kwargs = list(args), dict(kwargs)
         static: dict[int | str, object] = {}
         positions = self._static_positions
-        if args and self._is_method_of(args[0]) and is_batch(args[0]):  # Such a `self` is no batch.
+        # A method's `self` may look like a batch, but its arrays are settings.
+        if args and self._is_method_of(args[0]) and is_batch(args[0]):
             positions = (0, *positions)
         for position in positions:
             if position < len(args):
@@ -93,20 +101,12 @@ class Jitted(Generic[Arguments, Result]):
         call = Call.of(self._function, tuple(positional), kwargs or None, static or None, opens_batches)
         return call._replace(notes_writes=True) if call.batches else call
 
-    def _has_shared_batch(self, call: Call) -> bool:
-        """Whether the function can also reach one of the batches in another way than as that argument."""
-        ids = set(map(id, call.batches))
-        if len(ids) < len(call.batches):
-            return True
-        if scope.current() is None and not is_on("disable_jit"):
-            with contextlib.suppress(HeldError), LOCK, self._trackers.of(call.roots) as tracker:
-                return any(map(tracker.current(call.roots).graph.numbers.__contains__, ids))
-        return not ids.isdisjoint(Graph(tuple(call.roots), Mode.OUTSIDE, skip_data=True).numbers)
-
     def _is_method_of(self, instance: object) -> bool:
         return getattr(type(instance), getattr(self._function, "__name__", ""), None) is self
 
     def _result(self, call: Call) -> Any:
+        if call.batches and len(set(map(id, call.batches))) < len(call.batches):
+            raise _SharedBatchError
         if is_on("disable_jit"):
             with suspended():
                 return _inline(call)
@@ -133,7 +133,7 @@ class Jitted(Generic[Arguments, Result]):
         with LOCK:
             while True:
                 with self._trackers.of(call.roots) as tracker:
-                    traced = tracker.trace(call, tracker.current(call.roots).read())
+                    traced = tracker.trace(call, _read_state(tracker, call))
                     try:
                         launch = prepare(traced, call.leaves)
                     except HeldError:
@@ -152,8 +152,23 @@ class Jitted(Generic[Arguments, Result]):
             return outcome.commit()
 
 
+def _read_state(tracker: Tracker, call: Call) -> list[jax.Array]:
+    """The arrays of the call's state, which must lead to none of its batches."""
+    state = tracker.current(call.roots)
+    if call.batches:
+        _require_out_of_reach(call.batches, state.graph)
+    return state.read()
+
+
+def _require_out_of_reach(batches: list[object], graph: Graph) -> None:
+    if any(id(batch) in graph.numbers for batch in batches):
+        raise _SharedBatchError
+
+
 def _inline(call: Call) -> Any:
     """The plain call, with JAX arrays where a compiled one would have them."""
+    if call.batches:
+        _require_out_of_reach(call.batches, Graph(tuple(call.roots), Mode.OUTSIDE, skip_data=True))
     return call(
         [leaf if isinstance(leaf, jax.Array | jax.Ref) else jnp.asarray(leaf) for leaf in call.leaves]
     )
@@ -163,7 +178,8 @@ class _Stage:
     """A lowered or compiled call. JAX's own takes flat arrays, so calling this one calls the function."""
 
     def __init__(self, stage: Any, function: Callable[..., Any]):
-        self._stage, self._function = stage, function
+        self._stage = stage
+        self._function = function
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)

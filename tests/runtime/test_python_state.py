@@ -151,6 +151,29 @@ def test_a_write_to_such_a_batch_reaches_the_callers_object():
     assert (batch.x.tolist(), batch.mode) == ([4, 4], "sum")
 
 
+def test_a_setting_that_keeps_changing_is_named_also_beside_a_batch():
+    settings = {"power": 0}
+    function = ls.jit(lambda batch: batch.x ** settings["power"])
+    with pytest.warns(RuntimeWarning, match="keeps changing: 'settings/power'"):
+        for power in range(10):
+            settings["power"] = power
+            assert function(Batch(jnp.full((), 2.0))) == 2**power
+
+
+@pytest.mark.parametrize("way", ["compiled", "nested", "disabled"])
+def test_a_batch_that_is_also_closed_over_is_one_object(way):
+    shared = Batch(jnp.zeros(()))
+
+    @ls.jit
+    def raise_and_read(batch):
+        batch.x += 1
+        return shared.x
+
+    with jax.disable_jit(way == "disabled"):
+        result = ls.jit(lambda: raise_and_read(shared))() if way == "nested" else raise_and_read(shared)
+    assert (result, shared.x) == (1, 1)
+
+
 def test_references_are_written_as_arguments_and_in_closures():
     total, count = jax.new_ref(jnp.zeros(2)), jax.new_ref(jnp.zeros(()))
 

@@ -6,7 +6,7 @@ callbacks and new references, which then happen once.
 
 from collections.abc import Sequence
 
-from layerseq.rolling.flow import Flow, Masks, masks_of, union
+from layerseq.rolling.flow import Dataflow, Masks, masks_of, union
 from layerseq.rolling.steps import Scan, Step, Values
 from layerseq.rolling.tokens import Tokens
 from layerseq.upstream import jaxprs
@@ -14,12 +14,12 @@ from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
 from layerseq.upstream.rules import rule_of
 
 
-class Effects:
+class EffectRules:
     """Answers for the steps of one trace, whose derivative rules `tokens` has read."""
 
     def __init__(self, tokens: Tokens):
         self._tokens = tokens
-        self._flow = Flow(derivatives=False)
+        self._flow = Dataflow(derivatives=False)
 
     def obstacle(self, scan: Scan, steps: Sequence[Step], values: Values, order: int) -> str | None:
         """Why a scan of these steps would not do what the loop does, or None."""

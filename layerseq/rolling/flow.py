@@ -108,7 +108,7 @@ def masks_of(atoms: Sequence[Atom], known: dict[Atom, int]) -> Masks:
     return tuple([0 if type(atom) is Literal else known.get(atom, 0) for atom in atoms])
 
 
-class Flow:
+class Dataflow:
     """Follows masks through jaxprs. Without `derivatives`, it follows every dependence."""
 
     def __init__(self, derivatives: bool = True):
@@ -121,7 +121,9 @@ class Flow:
         known: dict[Atom, int] = {}
         self._add(known, body.invars, inputs)
         self._add(known, list(body.constants), captured)
-        for equation in body.eqns if known else ():
+        if not known:
+            return known
+        for equation in body.eqns:
             masks = masks_of(equation.invars, known)
             if any(masks) and not self._stops(equation):
                 self._add(known, equation.outvars, self.forward(equation, masks))
@@ -134,7 +136,9 @@ class Flow:
         """The sinks of the variables that have any."""
         known: dict[Atom, int] = {}
         self._add(known, body.outvars, outputs)
-        for equation in reversed(body.eqns) if known else ():
+        if not known:
+            return known
+        for equation in reversed(body.eqns):
             masks = tuple([known.get(atom, 0) for atom in equation.outvars])
             if any(masks) and not self._stops(equation):
                 self._add(known, equation.invars, self._backward(equation, masks))
@@ -224,12 +228,14 @@ class Flow:
         if name not in ("scan", "while"):
             return _joined(*[self._across(jaxpr, inputs, True) for jaxpr, inputs in bodies])
         jaxpr, inputs = bodies[-1]
-        carried = inputs[jaxprs.loop_parts(equation)[2]]
+        _, _, carry = jaxprs.loop_parts(equation)
+        carried = inputs[carry]
         return carried + self._across(jaxpr, inputs, True)[len(carried) :]
 
     def _backward(self, equation: Equation, masks: Masks) -> Masks:
         """The sinks of an equation's operands."""
-        name, bodies = equation.primitive.name, self._leaving(equation, masks)
+        name = equation.primitive.name
+        bodies = self._leaving(equation, masks)
         if not bodies:
             return (union(masks),) * len(equation.invars)
         if name not in ("scan", "while"):

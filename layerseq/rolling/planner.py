@@ -11,14 +11,14 @@ from layerseq.arrays import bytes_of
 from layerseq.packs import runs
 from layerseq.packs.runs import Pack, Run
 from layerseq.rolling import remat as recompute
-from layerseq.rolling.effects import Effects
-from layerseq.rolling.flow import Flow, Seeds, for_any
+from layerseq.rolling.effects import EffectRules
+from layerseq.rolling.flow import Dataflow, Seeds, for_any
 from layerseq.rolling.repeats import Items, Stretch
 from layerseq.rolling.scope import Fold, Remat, Scope
 from layerseq.rolling.steps import Checkpoint, Nested, Plan, Scan, Stage, Step, Values
 from layerseq.rolling.tokens import Tokens
 from layerseq.upstream import jaxprs
-from layerseq.upstream.jaxprs import Jaxpr
+from layerseq.upstream.jaxprs import Equation, Jaxpr
 
 # Outside our containers, "auto" scans a loop that is no chain of layers only from this many repeats.
 _FEWEST_OTHER_REPEATS = 16
@@ -32,6 +32,16 @@ class Piece(NamedTuple):
     stop: int
     scan: Scan | None = None
     body: Stretch | None = None
+
+
+class _Candidate(NamedTuple):
+    """A periodic range of items. The least comes first."""
+
+    cost: int  # minus the steps that a scan would save
+    period: int
+    start: int
+    stop: int
+    is_checked: bool  # whether its repeats are known to be wired alike
 
 
 class Found(NamedTuple):
@@ -48,10 +58,11 @@ class Planner:
     """Plans jaxprs for one trace. With `found`, it also lists there every run that it considered."""
 
     def __init__(self, scope: Scope, found: list[Found] | None = None):
-        self._scope, self._found = scope, found
+        self._scope = scope
+        self._found = found
         self.tokens = Tokens()
-        self._flow = Flow()
-        self._effects = Effects(self.tokens)
+        self._flow = Dataflow()
+        self._effects = EffectRules(self.tokens)
         self._nested: dict[tuple[int, Seeds], Plan] = {}
 
     def plan(self, jaxpr: Jaxpr, seeds: Seeds | None = None) -> Plan:
@@ -78,9 +89,8 @@ class Planner:
             elif len(step.layers) == depth:
                 stages.append(self._step(step))
             else:
-                stages += self._fold(
-                    stretch, items.bounds[first], items.bounds[last], depth, step.layers[depth].fold
-                )
+                fold = step.layers[depth].fold
+                stages += self._fold(stretch, items.bounds[first], items.bounds[last], depth, fold)
         return stages
 
     def _fold(self, stretch: Stretch, start: int, stop: int, depth: int, fold: Fold) -> list[Stage]:
@@ -90,9 +100,8 @@ class Planner:
         items = _items(stretch, start, stop, lambda position: id(stretch.steps[position].layers[depth]))
         remat = fold.remat if self._scope.order else None
         stages: list[Stage] = []
-        for is_loop, group in itertools.groupby(
-            self._divide(items, fold.pack, depth, fold), lambda piece: piece.scan is None
-        ):
+        pieces = self._divide(items, fold.pack, depth, fold)
+        for is_loop, group in itertools.groupby(pieces, lambda piece: piece.scan is None):
             if is_loop:
                 layers = [(items.bounds[first], items.bounds[last]) for first, last, _, _ in group]
                 stages += self._layers(stretch, layers, depth, remat, fold.length)
@@ -109,14 +118,19 @@ class Planner:
         """Plans layers that stay in a loop."""
 
         def saved(body: list[Stage], start: int, stop: int) -> list[Stage]:
-            return body if remat is None else [Checkpoint(body, stretch.read_after(start, stop), remat)]
+            if remat is None:
+                return body
+            return [Checkpoint(body, stretch.read_after(start, stop), remat)]
 
         planned = [saved(self._code(stretch, *span, depth + 1, self._scope.pack), *span) for span in layers]
-        size, stages = recompute.segment_length(length) if remat == "sqrt" else 1, []
+        size = recompute.segment_length(length) if remat == "sqrt" else 1
+        stages: list[Stage] = []
         for first in range(0, len(layers), size):
             segment = list(itertools.chain(*planned[first : first + size]))
             spans = layers[first : first + size]
-            stages += saved(segment, spans[0][0], spans[-1][1]) if len(spans) > 1 else segment
+            if len(spans) > 1:
+                segment = saved(segment, spans[0][0], spans[-1][1])
+            stages += segment
         return stages
 
     def _step(self, step: Step) -> Stage:
@@ -124,9 +138,8 @@ class Planner:
         if not any(map(_may_repeat, bodies)):
             return step
         plans = []
-        for body, seeds in zip(
-            bodies, self._flow.inside(step.equation, step.sources, step.sinks), strict=True
-        ):
+        inner_seeds = self._flow.inside(step.equation, step.sources, step.sinks)
+        for body, seeds in zip(bodies, inner_seeds, strict=True):
             if (id(body), seeds) not in self._nested:
                 self._nested[id(body), seeds] = self.plan(body, seeds)
             plans.append(self._nested[id(body), seeds])
@@ -134,25 +147,27 @@ class Planner:
 
     def _divide(self, items: Items, pack: Pack, depth: int, fold: Fold | None) -> list[Piece]:
         """The items in order, with the runs that become scans."""
-        fewest = 2 if pack is True or self._found is not None else runs.FEWEST_REPEATS
-        chosen: dict[int, Piece] = {}
-        taken, refused = np.zeros(len(items), bool), []
+        is_listing = self._found is not None  # Then the runs that will stay loops are wanted too.
+        fewest = 2 if pack is True or is_listing else runs.FEWEST_REPEATS
+        chosen: list[Piece] = []
+        taken = np.zeros(len(items), bool)
+        refused: list[tuple[int, int, Found]] = []
         # The range that saves the most steps comes first. An estimate is checked when its turn comes.
-        queue: list[tuple[int, int, int, int, bool]] = []
+        queue: list[_Candidate] = []
 
         def offer(start: int, stop: int, period: int, is_checked: bool) -> None:
-            if (count := (stop - start) // period) >= fewest:
+            count = (stop - start) // period
+            if count >= fewest:
                 saving = (count - 1) * (items.bounds[start + period] - items.bounds[start])
-                heapq.heappush(queue, (-saving, period, start, stop, is_checked))
+                heapq.heappush(queue, _Candidate(-saving, period, start, stop, is_checked))
 
-        if len(items) >= fewest and (pack is not False or self._found is not None):
+        if len(items) >= fewest and (pack is not False or is_listing):
             for start, stop, period in items.periodic(fewest):
                 offer(start, stop, period, False)
         while queue:
             _, period, start, stop, is_checked = heapq.heappop(queue)
             if taken[start:stop].any():
-                free = np.flatnonzero(np.diff(np.concatenate([[True], taken[start:stop], [True]])))
-                for low, high in free.reshape(-1, 2).tolist():
+                for low, high in _free_ranges(taken[start:stop]):
                     offer(start + low, start + high, period, False)
             elif not is_checked:
                 # What comes before a loop, such as a stem, often ends as its layers do.
@@ -170,31 +185,32 @@ class Planner:
                     continue
                 if self._scope.order and self._effects.can_recompute(body.steps):
                     scan = scan._replace(remat=recompute.default_for_scan())
-                taken[start:stop], chosen[start] = True, Piece(start, stop, scan, body)
+                taken[start:stop] = True
+                chosen.append(Piece(start, stop, scan, body))
                 self._report(found)
-        single = np.flatnonzero(~taken).tolist()
+        singles = [Piece(item, item + 1) for item in np.flatnonzero(~taken).tolist()]
         for start, stop, found in refused:
             if not taken[start:stop].any():
                 taken[start:stop] = True
                 self._report(found)
-        return sorted([*chosen.values(), *(Piece(item, item + 1) for item in single)], key=lambda p: p.start)
+        return sorted(chosen + singles, key=lambda piece: piece.start)
 
     def _report(self, found: Found) -> None:
         if self._found is not None:
             self._found.append(found)
 
     def _obstacle(self, scan: Scan, body: Stretch, pack: Pack, depth: int, fold: Fold | None) -> str | None:
+        """Why a scan is not wanted, or would not pay; None if it is to be made."""
         values = body.values
-        own = [c[0] for c in scan.rows.values() if c[0] in values.given or c[0] in values.constants]
+        first_rows = [column[0] for column in scan.rows.values()]
+        own = [value for value in first_rows if value in values.given or value in values.constants]
         size = sum(bytes_of(values.types[value]) for value in own)
-        inner = depth + (fold is not None)
+        inner = depth if fold is None else depth + 1
         nested = max((layer.fold.length for step in body.steps for layer in step.layers[inner:]), default=0)
         reason = runs.obstacle(pack, scan.repeats, size, nested, self._scope.held_twice)
         if reason or fold or pack is True:
             return reason
-        is_costly = any(
-            jaxprs.matches(s.equation, lambda e: e.primitive.name in jaxprs.PRODUCTS) for s in body.steps
-        )
+        is_costly = any(jaxprs.matches(step.equation, _is_product) for step in body.steps)
         has_weights = any(not _is_number(values, value) for value in own)
         if scan.carries and (is_costly or has_weights):
             return None
@@ -203,13 +219,24 @@ class Planner:
         return "the compiler does better with a loop of so little work"
 
 
+def _free_ranges(taken: np.ndarray) -> list[list[int]]:
+    """The start and the stop of each range in which nothing is taken."""
+    edges = np.flatnonzero(np.diff(np.concatenate([[True], taken, [True]])))
+    return edges.reshape(-1, 2).tolist()
+
+
+def _is_product(equation: Equation) -> bool:
+    return equation.primitive.name in jaxprs.PRODUCTS
+
+
 def _is_number(values: Values, value: int) -> bool:
     return value in values.constants and not values.types[value].shape
 
 
 def _items(stretch: Stretch, start: int, stop: int, key: Callable[[int], object]) -> Items:
     """The steps from `start` to `stop`, grouped where neighbours have the same key."""
-    return Items(stretch, [*(next(group) for _, group in itertools.groupby(range(start, stop), key)), stop])
+    firsts = [next(group) for _, group in itertools.groupby(range(start, stop), key)]
+    return Items(stretch, [*firsts, stop])
 
 
 def _may_repeat(jaxpr: Jaxpr) -> bool:

@@ -11,6 +11,8 @@ from layerseq.arrays import Array, PyTree
 from layerseq.rolling.scope import Remat
 from layerseq.upstream.jaxprs import ELEMENTWISE
 
+_FEWEST_LAYERS_IN_SEGMENTS = 4  # Fewer do not make two whole segments of two.
+
 
 def policy_of(remat: Remat) -> Any:
     """The `jax.checkpoint` policy for a `remat` setting."""
@@ -37,7 +39,7 @@ def scan(
     """`jax.lax.scan` under a `remat` setting."""
     if remat is not None:
         body = jax.checkpoint(body, policy=policy_of(remat), prevent_cse=False)
-    if remat != "sqrt" or count < 4:
+    if remat != "sqrt" or count < _FEWEST_LAYERS_IN_SEGMENTS:
         return jax.lax.scan(body, carry, packs, length=count)
 
     length = segment_length(count)

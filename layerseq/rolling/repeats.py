@@ -13,13 +13,16 @@ from layerseq.rolling.steps import Carry, Scan, Step, Value, Values
 
 _MOST_LAG = 3  # how many repeats back a repeat may read
 _RECENT = 4  # how many earlier like items suggest a period
+_GROWTH = 8  # how many repeats are checked first, and the factor by which that number grows
 
 
 class Stretch:
     """A list of steps, of which `outputs` are read afterwards. Runs in it are counted in steps."""
 
     def __init__(self, values: Values, steps: Sequence[Step], outputs: Sequence[Value]):
-        self.values, self.steps = values, steps
+        self.values = values
+        self.steps = steps
+        # A value's *rank* is its position here. One from outside the stretch has the rank -1.
         self.made = [value for step in steps for value in step.outputs]
         self._first_made = np.cumsum([0, *(len(step.outputs) for step in steps)])
         self._first_read = np.cumsum([0, *(len(step.inputs) for step in steps)])
@@ -43,15 +46,21 @@ class Stretch:
 
     def wired_alike(self, run: Run) -> int:
         """How many of the repeats of like steps, from the first, one scan can stand for."""
-        count = min(8, run.repeats)
-        while (found := self._wired_alike(run._replace(repeats=count))) == count < run.repeats:
-            count = min(8 * count, run.repeats)
-        return found
+        # A long range is asked again after each early mismatch, so a check must not read all of it.
+        count = min(_GROWTH, run.repeats)
+        while True:
+            found = self._wired_alike(run._replace(repeats=count))
+            if found < count or count == run.repeats:
+                return found
+            count = min(_GROWTH * count, run.repeats)
 
     def _wired_alike(self, run: Run) -> int:
         # Each operand is from outside the run until, if ever, it follows one place through the repeats.
-        ranks, width = self._table(self._ranks, run) - self._first_made[run.start], self._width(run)
-        inside, repeat = ranks >= 0, np.arange(run.repeats)[:, None]
+        ranks = self._table(self._ranks, run) - self._first_made[run.start]
+        width = self._width(run)
+        inside = ranks >= 0
+        repeat = np.arange(run.repeats)[:, None]
+        # For each operand, the first repeat in which it is from inside, and the rank that it has there.
         lags = np.where(inside.any(0), inside.argmax(0), run.repeats)
         source = ranks[np.minimum(lags, run.repeats - 1), np.arange(len(lags))]
         follows = (ranks == source + (repeat - lags) * width) & (source < width) & (lags <= _MOST_LAG)
@@ -69,17 +78,22 @@ class Stretch:
 
     def crossing(self, start: int, stop: int) -> int:
         """How many values these steps hand on to as many steps after them."""
-        ranks = self._ranks[self._first_read[stop] : self._first_read[min(2 * stop - start, len(self.steps))]]
-        return len(set(ranks[(ranks >= self._first_made[start]) & (ranks < self._first_made[stop])].tolist()))
+        next_stop = min(2 * stop - start, len(self.steps))
+        ranks = self._ranks[self._first_read[stop] : self._first_read[next_stop]]
+        is_handed_on = (ranks >= self._first_made[start]) & (ranks < self._first_made[stop])
+        return len(set(ranks[is_handed_on].tolist()))
 
     def scan_of(self, run: Run) -> tuple[Scan, "Stretch"]:
         """The scan for a run that is wired alike, with an empty body, and the steps that belong there."""
-        values, low, width = self.values, int(self._first_made[run.start]), self._width(run)
+        values = self.values
+        low = int(self._first_made[run.start])
+        width = self._width(run)
         ranks = (self._table(self._ranks, run) - low).T
         arguments: dict[tuple[Value, ...], Value] = {}
         carries, rows = [], {}
         columns = list(map(tuple, self._table(self._read, run).T.tolist()))
         for column, rank in zip(columns, ranks, strict=True):
+            # What a repeat makes itself, or what is the same for all, needs no argument.
             if column in arguments or rank[0] >= 0 or len(set(column)) == 1:
                 continue
             arguments[column] = argument = values.new(values.types[column[0]])
@@ -103,16 +117,16 @@ class Stretch:
                 last[carried[column[0]]] = column[-1]
             elif wanted:
                 emitted[column[0]] = column
-        return Scan([], run.repeats, carries, rows, emitted, last, None), Stretch(
-            values, steps, [*carried, *emitted]
-        )
+        scan = Scan([], run.repeats, carries, rows, emitted, last, remat=None)
+        return scan, Stretch(values, steps, [*carried, *emitted])
 
 
 class Items:
     """Neighbouring ranges of a stretch: the layers of a container, or single steps. Runs count in items."""
 
     def __init__(self, stretch: Stretch, bounds: list[int]):
-        self.stretch, self.bounds = stretch, bounds
+        self.stretch = stretch
+        self.bounds = bounds  # the first step of each item, and then the end of the last
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -124,7 +138,8 @@ class Items:
 
     @functools.cached_property
     def _tokens(self) -> list[int]:
-        steps, numbers = self.stretch.steps, dict[tuple[int, ...], int]()
+        steps = self.stretch.steps
+        numbers: dict[tuple[int, ...], int] = {}
         pairs = zip(self.bounds, self.bounds[1:], strict=False)
         return [
             numbers.setdefault(tuple([s.token for s in steps[start:stop]]), len(numbers))
@@ -159,13 +174,18 @@ class Items:
 
     def runs(self, start: int, stop: int, period: int, latest: bool) -> Iterator[Run]:
         """The runs that are wired alike in a periodic range. They begin where the fewest values cross."""
-        starts = range(start, start + (stop - start) % period + 1)[:: -1 if latest else 1]
+        starts = range(start, start + (stop - start) % period + 1)
+        if latest:  # Of equal ones, `min` takes the first.
+            starts = starts[::-1]
         start = min(
             starts, key=lambda first: self.stretch.crossing(self.bounds[first], self.bounds[first + period])
         )
-        while (most := (stop - start) // period) > 1:
+        while stop - start >= 2 * period:
+            most = (stop - start) // period
             count = self.stretch.wired_alike(self.in_steps(Run(start, period, most)))
             if count > 1:
                 yield Run(start, period, count)
-            # A short run may be a first repeat that is wired like no other.
-            start += period * (count if count > _MOST_LAG + 1 or count == most else 1)
+            if count > _MOST_LAG + 1 or count == most:
+                start += period * count
+            else:  # A short run may be a first repeat that is wired like no other.
+                start += period

@@ -28,16 +28,14 @@ def run(plan: Plan, inputs: Sequence[jax.Array]) -> list[jax.Array]:
 def _run(stages: list[Stage], values: Values, known: Known) -> None:
     for stage in stages:
         if isinstance(stage, Step):
-            known.update(
-                zip(stage.outputs, _step(stage, [known[v] for v in stage.inputs], values), strict=True)
-            )
+            outputs = _step(stage, [known[value] for value in stage.inputs], values)
+            known.update(zip(stage.outputs, outputs, strict=True))
         elif isinstance(stage, Scan):
             _scan(stage, values, known)
         elif isinstance(stage, Checkpoint):
             body = functools.partial(_outputs, stage, values, known)
-            known.update(
-                zip(stage.outputs, jax.checkpoint(body, policy=remat.policy_of(stage.remat))(), strict=True)
-            )
+            outputs = jax.checkpoint(body, policy=remat.policy_of(stage.remat))()
+            known.update(zip(stage.outputs, outputs, strict=True))
         else:
             _nested(stage, values, known)
 
@@ -87,9 +85,8 @@ def _scan(scan: Scan, values: Values, known: Known) -> None:
         return carried, [inner[value] for value in scan.emitted]
 
     first = [[known[value] for value in carry.first] for carry in scan.carries]
-    carried, emitted = remat.scan(
-        body, first, list(map(stacked, scan.rows.values())), scan.repeats, scan.remat
-    )
+    packs = list(map(stacked, scan.rows.values()))
+    carried, emitted = remat.scan(body, first, packs, scan.repeats, scan.remat)
     for carry, recent in zip(scan.carries, carried, strict=True):
         if carry.argument in scan.last:
             known[scan.last[carry.argument]] = typed(recent[-1], carry.argument)

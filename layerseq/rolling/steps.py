@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from jax.extend.core import Literal
 
-from layerseq.rolling.flow import Flow, Masks, Seeds, masks_of
+from layerseq.rolling.flow import Dataflow, Masks, Seeds, masks_of
 from layerseq.rolling.scope import LayerScope, Remat
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.upstream import jaxprs
@@ -67,10 +67,11 @@ Stage = Step | Scan | Checkpoint | Nested
 class Values:
     """The values of one jaxpr. Equal constants are one value."""
 
-    def __init__(self, jaxpr: Jaxpr, tokens: Tokens, order: int, flow: Flow, seeds: Seeds):
+    def __init__(self, jaxpr: Jaxpr, tokens: Tokens, order: int, flow: Dataflow, seeds: Seeds):
         body = Body.of(jaxpr)
         self.types: list[ArrayType] = []
         self.constants: dict[Value, Any] = {}
+        # By variable. A constant is there by its contents, and by its id, so that it is hashed only once.
         self._numbers: dict[Hashable, Value] = {}
         self._captured = body.constants
         self.inputs = [self._value(variable) for variable in body.invars]
@@ -86,11 +87,11 @@ class Values:
             inputs = tuple(map(self._value, equation.invars))
             outputs = tuple(map(self._value, equation.outvars))
             layers = jaxprs.scopes_of(equation, LayerScope)
-            if equation.primitive.name == "unstack" and (
-                inputs[0] in self.given or inputs[0] in self.constants
-            ):
+            is_unstack = equation.primitive.name == "unstack"
+            if is_unstack and (inputs[0] in self.given or inputs[0] in self.constants):
                 self.given.update(outputs)
-                varied.update(outputs if inputs[0] in varied else ())
+                if inputs[0] in varied:
+                    varied.update(outputs)
             # A scan has one derivative for all its repeats. So a frozen layer, or one that the loss does not
             # reach, is unlike the others: it must not pay for theirs, nor multiply their zeros by its
             # infinities.

@@ -18,7 +18,7 @@ from layerseq.packages import package_of
 from layerseq.rolling.binding import reads_variables
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
-from layerseq.upstream.rules import Rule, rule_of, users_parts
+from layerseq.upstream.rules import CustomRule, rule_of, users_parts
 from layerseq.upstream.traces import is_tracer
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range, types.EllipsisType})
@@ -149,7 +149,7 @@ class Tokens:
         self._objects[id(value)] = value
         return Identity(type(value) if self._by_code else value)
 
-    def _rule(self, equation: Equation, rule: Rule, order: int) -> Hashable:
+    def _rule(self, equation: Equation, rule: CustomRule, order: int) -> Hashable:
         """Equal forward programs may carry different rules, so the rule is traced."""
         kinds = jaxprs.types_of(equation.invars)
         first = rule.constants
@@ -234,8 +234,5 @@ class Tokens:
         self._by_identity(function)
         if self._by_code:
             return function.__code__, defaults
-        return (
-            function.__code__,
-            defaults,
-            *map(Identity, (function.__globals__, *(function.__closure__ or ()))),
-        )
+        scopes = (function.__globals__, *(function.__closure__ or ()))
+        return function.__code__, defaults, *map(Identity, scopes)

@@ -12,7 +12,7 @@ from layerseq import functions
 from layerseq.upstream.jaxprs import CUSTOM_RULES, Equation, Jaxpr
 
 
-class Rule(NamedTuple):
+class CustomRule(NamedTuple):
     """A call of a `custom_jvp` or `custom_vjp` function."""
 
     is_jvp: bool
@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     backward: object  # holds `bwd`
 
 
-def rule_of(equation: Equation) -> Rule | None:
+def rule_of(equation: Equation) -> CustomRule | None:
     """The custom derivative of an equation, or None."""
     name, params = equation.primitive.name, equation.params
     if name == "call_hi_primitive":
@@ -33,10 +33,12 @@ def rule_of(equation: Equation) -> Rule | None:
     settings = {key: value for key, value in params.items() if key not in CUSTOM_RULES[name]}
     forward = params[CUSTOM_RULES[name][0]]
     is_jvp = name == "custom_jvp_call"
-    return Rule(is_jvp, params["call_jaxpr"], params["num_consts"], settings, forward, params.get("bwd"))
+    return CustomRule(
+        is_jvp, params["call_jaxpr"], params["num_consts"], settings, forward, params.get("bwd")
+    )
 
 
-def _upgraded_rule(call: Any) -> Rule | None:
+def _upgraded_rule(call: Any) -> CustomRule | None:
     """Under `jax_custom_jvp3` and `jax_custom_vjp3`, one object holds the function and its rules."""
     name = type(call).__name__
     if name not in ("CustomJVPTraced", "CustomVJPTraced"):
@@ -45,8 +47,8 @@ def _upgraded_rule(call: Any) -> Rule | None:
     settings: dict[str, Any] = {key: value for key, value in call.params.items() if type(value) is bool}
     settings.update(kind=name, primal=primal)
     if name == "CustomJVPTraced":
-        return Rule(True, primal, len(jax.tree.leaves(call.in_avals[0])), settings, call.jvp_rule, None)
-    return Rule(False, primal, len(jax.tree.leaves(call.in_avals[:2])), settings, call.fwd, call.bwd)
+        return CustomRule(True, primal, len(jax.tree.leaves(call.in_avals[0])), settings, call.jvp_rule, None)
+    return CustomRule(False, primal, len(jax.tree.leaves(call.in_avals[:2])), settings, call.fwd, call.bwd)
 
 
 def users_parts(wrapper: object) -> list[object]:

@@ -36,7 +36,7 @@ def is_watched(code: type | FunctionType) -> bool:
     return not (is_framework_module(*module) or is_library_module(*module))
 
 
-class Names(NamedTuple):
+class CodeNames(NamedTuple):
     """The names in some code and in the functions that it defines."""
 
     globals: tuple[str, ...]
@@ -46,9 +46,12 @@ class Names(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> CodeNames:
     """The names that `code` mentions."""
-    named, read, written, imports = set(), set(_strings_in(code.co_consts)), set(), set()
+    named: set[str] = set()
+    read = set(_strings_in(code.co_consts))
+    written: set[str] = set()
+    imports: set[str] = set()
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
         if operation == "MATCH_CLASS":  # A class pattern reads attributes by position.
@@ -70,7 +73,7 @@ def names_in(code: CodeType) -> Names:
             read |= inner.read
             written |= inner.written
             imports |= inner.imports
-    return Names(tuple(sorted(named)), frozenset(read), frozenset(written), frozenset(imports))
+    return CodeNames(tuple(sorted(named)), frozenset(read), frozenset(written), frozenset(imports))
 
 
 def strings_in(code: CodeType) -> set[str]:

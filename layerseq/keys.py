@@ -6,6 +6,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
+_MOST_BYTES_UNHASHED = 64
+
 
 class Immutable:
     """The base of layerseq's own descriptions, which never change and have an exact `==`."""
@@ -29,7 +31,12 @@ class Identity:
         self._hash = id(value)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (type(other) is Identity and self._get() is other._get() is not None)
+        if self is other:
+            return True
+        if type(other) is not Identity:
+            return False
+        value = self._get()  # None once it has died, and two dead objects are not the same.
+        return value is not None and value is other._get()
 
     def __hash__(self) -> int:
         return self._hash
@@ -55,12 +62,15 @@ _LIVE_KEYS: weakref.WeakKeyDictionary[Key, weakref.ref[Key]] = weakref.WeakKeyDi
 def key_for(value: Hashable) -> Key:
     """The one key for all equal values. Dicts then find it by identity, and never compare it in full."""
     key = Key(value)
-    return _LIVE_KEYS.setdefault(key, weakref.ref(key))() or key
+    first = _LIVE_KEYS.setdefault(key, weakref.ref(key))()
+    if first is None:  # It has died since the look-up.
+        return key
+    return first
 
 
 def digest(array: np.ndarray) -> Hashable:
     """A key for the dtype, the shape and the bytes of an array."""
-    if array.nbytes <= 64:
+    if array.nbytes <= _MOST_BYTES_UNHASHED:
         return array.dtype, array.shape, array.tobytes()
     flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return array.dtype, array.shape, hashlib.sha1(flat.data, usedforsecurity=False).digest()

@@ -44,6 +44,34 @@ _FRAMEWORKS = frozenset(
         "wandb",
     ]
 )
+# Objects of these packages take output, and no result depends on them.
+_SINKS = frozenset(
+    [
+        "IPython",
+        "_io",
+        "_pytest",
+        "_thread",
+        "asyncio",
+        "concurrent",
+        "hypothesis",
+        "io",
+        "ipykernel",
+        "logging",
+        "matplotlib",
+        "multiprocessing",
+        "queue",
+        "_queue",
+        "rich",
+        "socket",
+        "tensorboard",
+        "tensorboardX",
+        "tensorflow",
+        "threading",
+        "tqdm",
+        "typing",
+        "wandb",
+    ]
+)
 _FEWEST_MODULES_OF_A_LIBRARY = 50
 
 
@@ -72,10 +100,16 @@ def is_library_module(name: object, file: str | None = None) -> bool:
     return _is_installed(file or _file_of(name)) and _is_large_and_apart_from_jax(package_of(name))
 
 
+def is_sink_module(name: str) -> bool:
+    """Whether a module of this name, if it is a framework's, has objects that only take output."""
+    return package_of(name) in _SINKS or name.startswith("torch.utils")
+
+
 def _file_of(name: object) -> str | None:
     for candidate in (name, package_of(name)):
         module = sys.modules.get(str(candidate))
-        if module is not None and (file := getattr(module, "__file__", None)):
+        file = getattr(module, "__file__", None)
+        if file:
             return file
     return None
 

@@ -30,7 +30,8 @@ class SkippingEncoder(Encoder):
             return container.size > _MOST_ITEMS
         size = len(container)
         is_spent = self._items_read > _MOST_ITEMS_IN_ALL
-        if size > (_ALWAYS_READ if is_spent else _MOST_ITEMS) and _begins_with_data(container):
+        longest_read = _ALWAYS_READ if is_spent else _MOST_ITEMS
+        if size > longest_read and _begins_with_data(container):
             return True
         self._items_read += size
         return False

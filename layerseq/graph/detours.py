@@ -61,7 +61,11 @@ def _behind_detours(graph: Graph, variables: set[int], model: Sequence[Spec]) ->
     candidates = [
         number for number in uncopied if graph.contents[number].items and not _is_shared(graph, number)
     ]
-    leading = {way: found for way in candidates if (found := _reached(graph, [way]) & variables)}
+    leading = {}
+    for way in candidates:
+        found = _reached(graph, [way]) & variables
+        if found:
+            leading[way] = found
     if not leading:
         return {}
     in_model = _reached(graph, nodes_in(model))

@@ -63,7 +63,8 @@ def _label(node: Node, names: tuple[Any, ...], position: int) -> Any:
 
 def _node_difference(a: Graph, b: Graph, number: int) -> str:
     one, other = a.nodes[number], b.nodes[number]
-    x, y, ours, theirs = a.records[number], b.records[number], a.contents[number], b.contents[number]
+    x, y = a.records[number], b.records[number]
+    ours, theirs = a.contents[number], b.contents[number]
     if x.head != y.head and one is other:
         return f"{place_of(a, number)} has other attributes"
     if x.head != y.head:
@@ -78,7 +79,9 @@ def _node_difference(a: Graph, b: Graph, number: int) -> str:
             for name in (*ours.names, *theirs.names)
             if name not in ours.names or name not in theirs.names
         ]
-        return f"{place_of(a, number, *odd[:1])} " + ("is in only one" if odd else "has another order")
+        if odd:
+            return f"{place_of(a, number, odd[0])} is in only one"
+        return f"{place_of(a, number)} has another order"
     if len(ours.items) != len(theirs.items):
         return f"{place_of(a, number)} has {len(ours.items)} items against {len(theirs.items)}"
     position = next(i for i, pair in enumerate(zip(x.specs, y.specs, strict=False)) if pair[0] != pair[1])

@@ -29,6 +29,10 @@ _NUMBERS = frozenset({int, float, complex})
 ATOMS = _EXACT | _NUMBERS
 _MARSHALLED = ATOMS - {type(functions.MISSING)}
 _MANY = 64
+# The `dtype.kind` of objects, bytes, strings, dates and durations, none of which JAX takes.
+_NOT_NUMERIC = "OSUMm"
+# Later versions mark the items that are shared, so equal lists could give different bytes.
+_MARSHAL_VERSION = 2
 
 
 class Mode(enum.Enum):
@@ -41,7 +45,7 @@ class Mode(enum.Enum):
     TREE = enum.auto()  # in an argument, a result or a Variable: numbers are leaves too, lists are values
 
 
-class Record(NamedTuple):
+class NodeRecord(NamedTuple):
     """One node, with specs in place of its contents."""
 
     head: Hashable
@@ -65,7 +69,8 @@ class Encoder:
         self.modes: list[Mode] = []
         self.opened: list[Any] = []  # the mutable things that were encoded by value
         self.numbers: dict[int, int] = {}
-        self._known, self._first = known or {}, first
+        self._known = known or {}  # the numbers of the nodes of an earlier walk, by their ids
+        self._first = first  # the number that the first new node gets
         self._specs: dict[int, Const] = {}
         self._entered: set[int] = set()  # A value that contains itself becomes a node.
 
@@ -76,7 +81,7 @@ class Encoder:
             return kind, value
         return self._specs.get(id(value)) or _method_for(kind)(self, value, mode)
 
-    def record(self, kind: Kind, node: Node, contents: Contents, mode: Mode) -> Record:
+    def record(self, kind: Kind, node: Node, contents: Contents, mode: Mode) -> NodeRecord:
         """The record of a node that was met in `mode`."""
         names, items = contents
         if type(kind) is kinds.Variable:
@@ -86,11 +91,11 @@ class Encoder:
         elif type(kind) is kinds.Module and not _NUMBERS.isdisjoint(map(type, items)):
             specs = self._attributes(node, contents)
         elif len(items) > _MANY and _MARSHALLED.issuperset(map(type, items)):
-            return Record(kind.head(node), self._names(names), (Many(items, marshal.dumps(items, 2)),))
+            specs = [Many(items, marshal.dumps(items, _MARSHAL_VERSION))]
         else:
             inner = Mode.MODULE if type(kind) is kinds.Module else mode
             specs = [self.encode(item, inner) for item in items]
-        return Record(kind.head(node), self._names(names), tuple(specs))
+        return NodeRecord(kind.head(node), self._names(names), tuple(specs))
 
     def _attributes(self, module: Any, contents: Contents) -> list[Spec]:
         """The specs of what a module holds. A number that is marked with `nnx.data` is a leaf, as in Flax."""
@@ -105,7 +110,9 @@ class Encoder:
         return specs
 
     def _names(self, names: tuple[Any, ...]) -> Spec:
-        return (str, names) if all(type(name) is str for name in names) else self.encode(names, Mode.OUTSIDE)
+        if all(type(name) is str for name in names):
+            return str, names
+        return self.encode(names, Mode.OUTSIDE)
 
     def node(self, value: Any, mode: Mode) -> Spec:
         """The number of an object. Its `modes` entry is MODULE if it is state, and OUTSIDE if not."""
@@ -141,15 +148,17 @@ class Encoder:
     def _number(self, value: Any, mode: Mode) -> Spec:
         if mode is Mode.TREE:
             return self.leaf(value)
-        return (int, value) if type(value) is int else Const(value, (type(value), repr(value)))
+        if type(value) is int:
+            return int, value
+        return Const(value, (type(value), repr(value)))  # `==` fails for NaN, and for the sign of zero.
 
     def _scalar(self, value: np.generic, mode: Mode) -> Spec:
-        if mode is Mode.TREE and value.dtype.kind not in "OSUMm":
+        if mode is Mode.TREE and value.dtype.kind not in _NOT_NUMERIC:
             return self.leaf(value)
         return Const(value, (value.dtype, value.tobytes()))
 
     def _array(self, value: Any, mode: Mode) -> Spec:
-        is_numeric = not isinstance(value, np.ndarray) or value.dtype.kind not in "OSUMm"
+        is_numeric = not isinstance(value, np.ndarray) or value.dtype.kind not in _NOT_NUMERIC
         if mode in (Mode.MODULE, Mode.TREE, Mode.FIELD) and is_numeric:
             return self.leaf(value)
         return self.node(value, Mode.OUTSIDE)
@@ -266,10 +275,14 @@ def _open(value: Any) -> paths.Opened | None:
     """The top level of a pytree; None for other objects."""
     if isinstance(value, paths.OwnPytree):
         return value._open()
-    pairs, treedef = paths.open_pytree(value) or ([], None)
-    if treedef is None or treedef.node_data()[1] is value:  # A leaf, or made with `register_static`.
+    top_level = paths.open_pytree(value)
+    if top_level is None:
         return None
-    return paths.Opened([child for _, child in pairs], treedef.node_data()[1], treedef.unflatten)
+    pairs, treedef = top_level
+    static = treedef.node_data()[1]
+    if static is value:  # It was made with `register_static`.
+        return None
+    return paths.Opened([child for _, child in pairs], static, treedef.unflatten)
 
 
 def mutable_array_error(variable: object) -> BadTypeError:

@@ -9,7 +9,7 @@ from flax import nnx
 
 from layerseq.arrays import Leaf
 from layerseq.graph import bulk, kinds, mentions
-from layerseq.graph.encoder import Encoder, Mode, Record
+from layerseq.graph.encoder import Encoder, Mode, NodeRecord
 from layerseq.graph.kinds import Contents, Kind
 from layerseq.graph.specs import LEAF, Spec, decode, nodes_in
 from layerseq.graph.watch import Watch
@@ -29,12 +29,15 @@ class Graph:
 
     def __init__(self, root: Node, mode: Mode = Mode.MODULE, skip_data: bool = False):
         self._encoder = encoder = bulk.SkippingEncoder() if skip_data else Encoder()
-        self.nodes, self.numbers, self.leaves = encoder.nodes, encoder.numbers, encoder.leaves
+        # These four are the encoder's own, and grow as it meets more.
+        self.nodes = encoder.nodes
+        self.numbers = encoder.numbers  # of the nodes, by their ids
+        self.leaves = encoder.leaves
         self.modes = encoder.modes
         self.root = encoder.encode(root, mode)
         self.kinds: list[Kind] = []
         self.contents: list[Contents] = []
-        self.records: list[Record] = []
+        self.records: list[NodeRecord] = []
         # The leaves of node i are leaves[starts[i]:starts[i + 1]]; those of the root come first.
         self.starts = [len(self.leaves)]
         self.words = mentions.Words()
@@ -139,7 +142,9 @@ class Graph:
         """These nodes, and the state that they hold without any code in between."""
         found, seen = list(numbers), set(numbers)
         for parent in found:
-            for child in self.children(parent) if type(self.kinds[parent]) is not kinds.Variable else ():
+            if type(self.kinds[parent]) is kinds.Variable:
+                continue
+            for child in self.children(parent):
                 if child not in seen and self.modes[child] is Mode.MODULE:
                     seen.add(child)
                     found.append(child)
@@ -167,9 +172,10 @@ class Graph:
         watch = Watch()
         if numbers is None:
             self.words.watch_imports(watch)
+            numbers = range(len(self.nodes))
         for value in self._encoder.opened:
             kinds.kind_of(value).watch(value, watch)
-        for number in range(len(self.nodes)) if numbers is None else numbers:
+        for number in numbers:
             kind, node = self.kinds[number], self.nodes[number]
             kind.watch(node, watch)
             if type(kind) is kinds.Variable and self.records[number].specs[0] is not LEAF:
@@ -207,7 +213,9 @@ class Graph:
         parents: dict[int, list[int]] = {number: [] for number in nodes_in(roots)}
         pending = list(parents)
         for number in pending:
-            for child in self.children(number) if self.kinds[number].can_copy else ():
+            if not self.kinds[number].can_copy:
+                continue
+            for child in self.children(number):
                 if child not in parents:
                     pending.append(child)
                 parents.setdefault(child, []).append(number)

@@ -23,12 +23,16 @@ from layerseq.arrays import Placeholder
 from layerseq.functions import MISSING
 from layerseq.graph.watch import Watch
 from layerseq.keys import Identity, Private, Unseen, digest
-from layerseq.packages import package_of
+from layerseq.packages import is_sink_module
 from layerseq.upstream import flax
 from layerseq.upstream.traces import jitted_function
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+# Bits of `type.__flags__`, which Python does not export.
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+# The classes written in C whose objects `Instance` can read, write and make in full.
+_TRANSPARENT = (object, types.SimpleNamespace, collections.defaultdict, *_CONTAINERS)
 GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 _CODE = (types.FunctionType, staticmethod, classmethod, property)
 
@@ -157,7 +161,9 @@ class NumPyArray(Sealed):
         return Contents(tuple(attributes), [*attributes.values(), *items])
 
     def stamp(self, node: Any) -> Hashable:
-        return digest(np.asarray(node)) if is_writable(node) and not node.dtype.hasobject else Identity(node)
+        if is_writable(node) and not node.dtype.hasobject:
+            return digest(np.asarray(node))
+        return Identity(node)
 
     def watch(self, node: Any, watch: Watch) -> None:
         if node.dtype.kind == "O" or self.cls is not np.ndarray:
@@ -231,18 +237,22 @@ class Instance(Kind):
         if issubclass(base, dict):
             for name, item in zip(names, items, strict=True):
                 base.__setitem__(target, name, item)
+        elif base is set:
+            set.update(target, items)
         else:
-            (set.update if base is set else base.extend)(target, items)
+            base.extend(target, items)
 
     def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
-        made = next(base for base in self.cls.__mro__ if not _is_python(base)).__new__(self.cls)  # type: ignore[call-overload]
+        made = _builtin_base(self.cls).__new__(self.cls)
         if self.base is collections.deque:
             self.base.__init__(made, (), node.maxlen)
         return made
 
     def watch(self, node: Any, watch: Watch) -> None:
-        if self.cls is self.base:
-            (watch.dicts if issubclass(self.base, dict) else watch.sequences).append(node)
+        if self.cls is self.base and issubclass(self.base, dict):
+            watch.dicts.append(node)
+        elif self.cls is self.base:
+            watch.sequences.append(node)
         elif self.base:
             watch.readers.append(lambda: [item for part in self.read(node) for item in part])
         else:
@@ -267,7 +277,9 @@ class Module(Instance):
         return made
 
     def _write_items(self, node: Any, names: tuple[Any, ...], items: list[Any]) -> None:
-        gone = set(flax.attributes_of(node)).difference(() if isinstance(node, nnx.Dict) else names)
+        gone = set(flax.attributes_of(node))
+        if not isinstance(node, nnx.Dict):  # A Dict loses all of its items, so that they come back in order.
+            gone.difference_update(names)
         for name in gone:
             del node.__dict__[name]
         node.__dict__.update(zip(names, items, strict=True))
@@ -318,7 +330,7 @@ class Partial(Instance):
         functools.partial.__setstate__(node, state)  # type: ignore[attr-defined]
 
     def blank(self, node: Any, swap: Callable[[types.CellType], Any]) -> object:
-        return functools.partial.__new__(self.cls, print)
+        return functools.partial.__new__(self.cls, print)  # It needs some function, until `write`.
 
 
 class Cell(Kind):
@@ -416,34 +428,22 @@ def _is_python(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not is_builtin
 
 
-# Objects of these packages take output, and no result depends on them.
-_SINKS = frozenset(
-    [
-        "IPython",
-        "_io",
-        "_pytest",
-        "_thread",
-        "asyncio",
-        "concurrent",
-        "hypothesis",
-        "io",
-        "ipykernel",
-        "logging",
-        "matplotlib",
-        "multiprocessing",
-        "queue",
-        "_queue",
-        "rich",
-        "socket",
-        "tensorboard",
-        "tensorboardX",
-        "tensorflow",
-        "threading",
-        "tqdm",
-        "typing",
-        "wandb",
-    ]
+def _builtin_base(cls: type) -> Any:
+    """The nearest class written in C that `cls` is or derives from."""
+    return next(base for base in cls.__mro__ if not _is_python(base))
+
+
+_SEALED = (
+    Private,
+    Placeholder,
+    jax.Array,
+    jax.Ref,
+    jax.core.Tracer,
+    types.FrameType,
+    types.TracebackType,
+    types.CodeType,
 )
+# The first entry that a class derives from gives its kind.
 _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     (nnx.Pytree, Module),
     (nnx.Variable, Variable),
@@ -456,19 +456,7 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     (np.ndarray, NumPyArray),
     (type(jax.jit(abs)), JitFunction),
     (Unseen, Ignored),
-    (
-        (
-            Private,
-            Placeholder,
-            jax.Array,
-            jax.Ref,
-            jax.core.Tracer,
-            types.FrameType,
-            types.TracebackType,
-            types.CodeType,
-        ),
-        Sealed,
-    ),
+    (_SEALED, Sealed),
     (GENERATORS, Stamped),
     ((bytearray, array.array), Stamped),
 )
@@ -486,15 +474,11 @@ def _kind_of_class(cls: type) -> Kind:
             return kind(cls)
     if any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in cls.__mro__):
         return Tensor(cls)
-    is_sink = package_of(cls.__module__) in _SINKS or cls.__module__.startswith("torch.utils")
-    if is_sink and functions.is_framework(cls) and cls.__name__ != "_local":
+    is_sink = is_sink_module(cls.__module__) and functions.is_framework(cls)
+    if is_sink and cls.__name__ != "_local":  # A `threading.local` holds the user's own values.
         return Sealed(cls)
-    builtin = next(base for base in cls.__mro__ if not _is_python(base))
-    if cls is not object and builtin in (
-        object,
-        types.SimpleNamespace,
-        collections.defaultdict,
-        *_CONTAINERS,
-    ):
+    if cls is not object and _builtin_base(cls) in _TRANSPARENT:  # A bare `object()` is a sentinel.
         return Instance(cls)
-    return Stamped(cls) if issubclass(cls, Iterator) else Kind(cls)
+    if issubclass(cls, Iterator):
+        return Stamped(cls)
+    return Kind(cls)

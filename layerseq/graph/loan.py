@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from layerseq import functions
 from layerseq.arrays import Leaf, Placeholder
 from layerseq.graph import kinds
-from layerseq.graph.encoder import Encoder, Mode, Record
+from layerseq.graph.encoder import Encoder, Mode, NodeRecord
 from layerseq.graph.graph import Graph
 from layerseq.graph.kinds import Kind
 from layerseq.graph.specs import Const, Spec, decode
@@ -38,8 +38,8 @@ class Changes(NamedTuple):
     """
 
     result: Spec
-    edits: tuple[tuple[int, Kind, Record], ...]  # the nodes in which more than arrays changed
-    created: tuple[tuple[Kind, Any, Record], ...]  # each with an empty object of its class
+    edits: tuple[tuple[int, Kind, NodeRecord], ...]  # the nodes in which more than arrays changed
+    created: tuple[tuple[Kind, Any, NodeRecord], ...]  # each with an empty object of its class
     targets: tuple[int, ...]  # the leaves of the graph that were replaced
 
     def apply(self, graph: Graph, leaves: Sequence[Leaf], nodes: Sequence[Node] | None = None) -> Any:
@@ -48,10 +48,12 @@ class Changes(NamedTuple):
         edited = [nodes[number] for number, _, _ in self.edits]
         for node in edited + [graph.nodes[graph.owners[index]] for index in self.targets]:
             flax.require_writable(node)
-        first, ties = len(nodes), flax.present_ties() if self.created else (None, None)
-        for kind, empty, _ in self.created:
-            nodes.append(kind.blank(empty, lambda cell: cell))
-            flax.tie(nodes[-1], ties)
+        first = len(nodes)
+        if self.created:
+            ties = flax.present_ties()
+            for kind, empty, _ in self.created:
+                nodes.append(kind.blank(empty, lambda cell: cell))
+                flax.tie(nodes[-1], ties)
         supply = iter([graph.current_leaf(leaf.leaf) if type(leaf) is Kept else leaf for leaf in leaves])
         result = decode(self.result, supply, nodes)
         new = [(number, kind, record) for number, (kind, _, record) in enumerate(self.created, first)]
@@ -69,7 +71,8 @@ class Loan:
     """
 
     def __init__(self, graph: Graph, leaves: Sequence[Leaf] | None = None, copied: Collection[int] = ()):
-        self._graph, self._copied = graph, copied
+        self._graph = graph
+        self._copied = copied
         self._leaves = graph.leaves if leaves is None else leaves
         self._lent = [number for number in graph.state if number not in copied]
         self._ties = [flax.ties_of(graph.nodes[number]) for number in self._lent]
@@ -124,13 +127,14 @@ class Loan:
         spec = encoder.encode(result, Mode.TREE)
         edits, targets = [], {}
         for number in graph.state:
-            start, span = len(encoder.leaves), range(graph.starts[number], graph.starts[number + 1])
+            start = len(encoder.leaves)
+            span = range(graph.starts[number], graph.starts[number + 1])
             record = encoder.read(graph.kinds[number], self.nodes[number], Mode.MODULE)
             new = encoder.leaves[start:]
             if record == graph.records[number]:
-                targets.update(
-                    {i: leaf for i, leaf in zip(span, new, strict=True) if leaf is not self._leaves[i]}
-                )
+                for index, leaf in zip(span, new, strict=True):
+                    if leaf is not self._leaves[index]:
+                        targets[index] = leaf
                 del encoder.leaves[start:]
             else:
                 edits.append((number, graph.kinds[number], record))
@@ -176,12 +180,14 @@ class _NewObjects(Encoder):
     def node(self, value: Any, mode: Mode) -> Spec:
         if id(value) in self._known or mode is Mode.MODULE or _is_data(value):
             return super().node(value, mode)
-        return self.leaf(value) if is_tracer(value) else Const(value, Identity(value))
+        if is_tracer(value):
+            return self.leaf(value)
+        return Const(value, Identity(value))
 
-    def read(self, kind: Kind, node: Node, mode: Mode) -> Record:
+    def read(self, kind: Kind, node: Node, mode: Mode) -> NodeRecord:
         return self.record(kind, node, kind.read(node), mode)
 
-    def finish(self) -> tuple[tuple[Kind, Any, Record], ...]:
+    def finish(self) -> tuple[tuple[Kind, Any, NodeRecord], ...]:
         """Reads the new nodes, and those that they lead to."""
         created = []
         for node, mode in zip(self.nodes, self.modes, strict=True):  # Both grow as they are read.

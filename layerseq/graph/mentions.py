@@ -79,9 +79,8 @@ class Words:
         self._has_all |= not _READ_ANY_ATTRIBUTE.isdisjoint(names.read)
         if not names.read.isdisjoint(("repr", "str")):
             self._names |= _DESCRIBING
-        if (
-            function.__code__.co_name not in _CONSTRUCTORS
-        ):  # A constructor sets all attributes of a new object.
+        # A constructor sets all attributes of a new object, so what it writes tells nothing.
+        if function.__code__.co_name not in _CONSTRUCTORS:
             self._names |= names.written
             self.makes_generators |= not _MAKE_GENERATORS.isdisjoint(names.read)
         if not _IMPORT_ANY_MODULE.isdisjoint(names.read):

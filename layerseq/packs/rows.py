@@ -37,6 +37,7 @@ def unstack(pack: jax.Array) -> list[jax.Array]:
     rows = list(jnp.unstack(pack))
     if is_tracer(rows[0]):
         for position, row in enumerate(rows):
+            # The callback gets the dead reference, which `pop` takes as its default.
             forget = functools.partial(_ORIGINS.pop, id(row))
             _ORIGINS[id(row)] = _Origin(pack, position, weakref.ref(row, forget))
     return rows

@@ -123,4 +123,6 @@ def _forget(cache: weakref.ref[Traces], key: tuple[int, ...], _: object) -> None
 
 def _key(state: State, is_personal: bool) -> Hashable:
     # A program that calls a user's function when it runs cannot serve for like objects.
-    return state.key, state.identities if is_personal else None
+    if is_personal:
+        return state.key, state.identities
+    return state.key, None

@@ -132,7 +132,8 @@ class Launch(NamedTuple):
         raise failure
 
     def _beside(self, program: Program, is_early: bool) -> list[jax.Array]:
-        trace, arrays = self.traced.trace, self.traced.arrays
+        trace = self.traced.trace
+        arguments = (*self.traced.arrays, *self.leaves, *trace.numbers)
         # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault.
         # Writing into the arrays of the step before the last took one step from 61 to 45 ms.
         reused = {
@@ -141,9 +142,9 @@ class Launch(NamedTuple):
             if holding.is_worth_reusing and not is_early
         }
         if not reused:
-            return program.jitted()(*arrays, *self.leaves, *self.traced.trace.numbers)
+            return program.jitted()(*arguments)
         spares = [holding.take_spare() for holding in reused.values()]
-        return program.writing_into(tuple(reused))(spares, *arrays, *self.leaves, *self.traced.trace.numbers)
+        return program.writing_into(tuple(reused))(spares, *arguments)
 
     def _in_place(self, program: Program) -> list[jax.Array]:
         arrays = self.traced.arrays

@@ -35,7 +35,7 @@ class Flight:
         """Waits for the call. If it failed, this undoes it and raises."""
         with uninterrupted():
             try:
-                wait(self._outputs, self._verdict)
+                _wait(self._outputs, self._verdict)
             except Exception as error:
                 self._error = error
             with LOCK:
@@ -58,7 +58,7 @@ class Flight:
 _UNSETTLED: dict[Flight, int] = {}
 
 
-def wait(outputs: list[jax.Array], verdict: Verdict | None) -> None:
+def _wait(outputs: list[jax.Array], verdict: Verdict | None) -> None:
     """Waits for a call, and raises if it has failed on the device or in a check."""
     jax.block_until_ready(outputs)
     if verdict is not None:

@@ -89,7 +89,7 @@ class Jitted(Generic[Arguments, Result]):
         positional, kwargs = list(args), dict(kwargs)
         static: dict[int | str, object] = {}
         positions = self._static_positions
-        # A method's `self` may look like a batch, but its arrays are settings.
+        # A method's `self` may look like a batch, but it counts by its identity.
         if args and self._is_method_of(args[0]) and is_batch(args[0]):
             positions = (0, *positions)
         for position in positions:

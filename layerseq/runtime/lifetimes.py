@@ -28,6 +28,7 @@ def register(cache: Cache) -> None:
     _CACHES.add(cache)
 
 
+# The default argument keeps the caches in reach as Python shuts down, when globals are gone.
 def _before_collection(phase: str, details: dict[str, int], caches: Iterable[Cache] = _CACHES) -> None:
     if phase == "start" and details["generation"] == _OLDEST_GENERATION:
         for cache in list(caches):

@@ -26,7 +26,7 @@ Entry = tuple[int, int]
 _ARITHMETIC = jaxprs.ELEMENTWISE | {"clamp", "cos", "eq", "ge", "gt", "le", "log", "lt", "ne", "sin"}
 
 
-class Numbers(NamedTuple):
+class JaxprNumbers(NamedTuple):
     """The numbers of one jaxpr, which must stay alive for the ids to hold."""
 
     vectors: tuple[np.ndarray, ...] = ()  # one for each dtype
@@ -34,12 +34,12 @@ class Numbers(NamedTuple):
     holders: frozenset[int] = frozenset()  # the ids of the equations that have some in their bodies
 
 
-def numbers_in(jaxpr: Jaxpr) -> Numbers:
+def numbers_in(jaxpr: Jaxpr) -> JaxprNumbers:
     """The floating literals of a jaxpr that will not be differentiated."""
     finder = _Finder()
     finder.read(jaxpr)
     vectors = tuple(np.array(values, dtype) for dtype, values in finder.values.items())
-    return Numbers(vectors, finder.entries, frozenset(finder.holders))
+    return JaxprNumbers(vectors, finder.entries, frozenset(finder.holders))
 
 
 class _Finder:
@@ -53,15 +53,18 @@ class _Finder:
     def read(self, jaxpr: Jaxpr) -> bool:
         """Tells whether the jaxpr has a number."""
         if id(jaxpr) not in self._has_any:
-            self._has_any[id(jaxpr)] = any(list(map(self._read_equation, Body.of(jaxpr).pruned().eqns)))
+            # Each equation must be read, so `any` may not stop at the first.
+            answers = [self._read_equation(equation) for equation in Body.of(jaxpr).pruned().eqns]
+            self._has_any[id(jaxpr)] = any(answers)
         return self._has_any[id(jaxpr)]
 
     def _read_equation(self, equation: Equation) -> bool:
         positions = [number for number in _open_positions(equation) if _varies(equation.invars[number])]
         for position in positions:
             self.entries[id(equation), position] = self._entry(equation, position)
-        if any(list(map(self.read, _bodies(equation)))):
-            self.holders.add(id(equation))
+        for body in _bodies(equation):
+            if self.read(body):
+                self.holders.add(id(equation))
         return bool(positions) or id(equation) in self.holders
 
     def _entry(self, equation: Equation, position: int) -> Entry:
@@ -105,7 +108,7 @@ def _bodies(equation: Equation) -> Sequence[Jaxpr]:
     return jaxprs.bodies_of(equation)
 
 
-def with_numbers_as_arguments(jaxpr: Jaxpr, numbers: Numbers) -> Jaxpr:
+def with_numbers_as_arguments(jaxpr: Jaxpr, numbers: JaxprNumbers) -> Jaxpr:
     """The jaxpr, with a further last input for each vector."""
     if not numbers.vectors:
         return jaxpr

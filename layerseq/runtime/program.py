@@ -12,7 +12,7 @@ from layerseq.keys import Key, key_for
 from layerseq.paths import is_node
 from layerseq.rolling.tokens import Tokens
 from layerseq.runtime import lifetimes
-from layerseq.runtime.numbers import Numbers, with_numbers_as_arguments
+from layerseq.runtime.numbers import JaxprNumbers, with_numbers_as_arguments
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import Jaxpr
 from layerseq.upstream.xla import compiler_options
@@ -87,7 +87,7 @@ _PROGRAMS: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictiona
 _RECENT: collections.OrderedDict[Key, Program] = collections.OrderedDict()
 
 
-def shared_program(jaxpr: Jaxpr, numbers: Numbers, tokens: Tokens, order: int, name: str) -> Program:
+def shared_program(jaxpr: Jaxpr, numbers: JaxprNumbers, tokens: Tokens, order: int, name: str) -> Program:
     """The one program for all jaxprs that differ only in `numbers`, with derivatives up to `order`."""
     key = key_for((tokens.jaxpr(jaxpr, order), name, traces.configuration()))
     program = _PROGRAMS.get(key)

@@ -16,7 +16,7 @@ from layerseq.rolling.run import run
 from layerseq.rolling.scope import Scope
 from layerseq.rolling.tokens import Tokens, constant_key
 from layerseq.runtime.call import Call
-from layerseq.runtime.numbers import Numbers, numbers_in
+from layerseq.runtime.numbers import JaxprNumbers, numbers_in
 from layerseq.runtime.program import Program, shared_program
 from layerseq.runtime.state import State
 from layerseq.upstream import traces
@@ -75,13 +75,9 @@ def has_same_numbers(a: Trace, b: Trace) -> bool:
 def is_same_trace(a: Trace, b: Trace) -> bool:
     """Whether two traces of one function compute and return the same, whatever their callbacks close over."""
     ours, theirs = a.effects, b.effects
-    if (ours.changed, ours.changes.result, ours.constants) != (
-        theirs.changed,
-        theirs.changes.result,
-        theirs.constants,
-    ):
+    if ours.changed != theirs.changed or ours.changes.result != theirs.changes.result:
         return False
-    if not has_same_numbers(a, b):
+    if ours.constants != theirs.constants or not has_same_numbers(a, b):
         return False
     if a.program is b.program:
         return True
@@ -148,7 +144,7 @@ def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> T
     if not plan.is_plain:
         jaxpr = jax.make_jaxpr(rolled)(*types)
     # Inside another transform, it is that one's owner who compiles.
-    numbers = Numbers() if order else numbers_in(jaxpr)
+    numbers = JaxprNumbers() if order else numbers_in(jaxpr)
     tokens = Tokens(stand_ins=numbers.entries)
     program = shared_program(jaxpr, numbers, tokens, order, call.name)
     return Trace(program, jax.device_put(numbers.vectors), observed[0], tokens.is_personal)

@@ -155,7 +155,11 @@ class Trackers(Private):
     def of(self, roots: Sequence[object]) -> Iterator[Tracker]:
         """The tracker of these roots, for one call."""
         key = tuple(map(id, roots))
-        tracker, references = self._kept.get(key) or (self._new_tracker(), None)
+        kept = self._kept.get(key)
+        if kept is None:
+            tracker, references = self._new_tracker(), None
+        else:
+            tracker, references = kept
         tracker.attach(roots)
         try:
             # A state that is made inside a transform may hold its tracers, and must not be kept.

@@ -7,7 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-_TRACE, DATA_FLAGS = "_pytree__state", "_pytree__nodes"
+_TRACE = "_pytree__state"
+DATA_FLAGS = "_pytree__nodes"
 # What Flax keeps on every module for its own use.
 BOOKKEEPING = frozenset({_TRACE, DATA_FLAGS})
 # The type of the mapping under `DATA_FLAGS`, which says of each attribute whether it is data.
@@ -15,12 +16,11 @@ DataFlags: type[Mapping[str, bool]] = type(vars(nnx.Module())[DATA_FLAGS])
 
 value_of: Callable[[nnx.Variable[Any]], Any] = operator.attrgetter("_raw_value")
 metadata_of: Callable[[nnx.Variable[Any]], dict[str, Any]] = operator.attrgetter("_var_metadata")
-# These two pass by Flax's hooks and its check of the trace.
-set_value: Callable[[nnx.Variable[Any], Any], None] = vars(nnx.Variable)["_raw_value"].__set__
-set_metadata: Callable[[nnx.Variable[Any], dict[str, Any]], None] = vars(nnx.Variable)[
-    "_var_metadata"
-].__set__
-_variable_trace = vars(nnx.Variable)["_trace_state"]
+_SLOTS = vars(nnx.Variable)
+# These two bypass Flax's hooks and its check of the trace.
+set_value: Callable[[nnx.Variable[Any], Any], None] = _SLOTS["_raw_value"].__set__
+set_metadata: Callable[[nnx.Variable[Any], dict[str, Any]], None] = _SLOTS["_var_metadata"].__set__
+_variable_trace = _SLOTS["_trace_state"]
 
 
 def attributes_of(module: nnx.Pytree) -> list[str]:
@@ -55,7 +55,9 @@ def ties_of(node: object) -> tuple[object, object]:
     """What ties `node` to its trace, in the form of `present_ties`."""
     if isinstance(node, nnx.Pytree):
         return vars(node)[_TRACE], None
-    return None, _variable_trace.__get__(node) if issubclass(type(node), nnx.Variable) else None
+    if issubclass(type(node), nnx.Variable):
+        return None, _variable_trace.__get__(node)
+    return None, None
 
 
 def tie(node: object, ties: tuple[object, object]) -> None:

@@ -59,7 +59,8 @@ class Body(NamedTuple):
 
     def pruned(self) -> "Body":
         """The same, with only the equations that an output or an effect depends on."""
-        needed, kept = {atom for atom in self.outvars if type(atom) is not Literal}, []
+        needed = {atom for atom in self.outvars if type(atom) is not Literal}
+        kept = []
         for equation in reversed(self.eqns):
             if equation.effects or not needed.isdisjoint(equation.outvars):
                 kept.append(equation)
@@ -178,9 +179,8 @@ def over_shards(
         return [jax.lax.pmax(number, tuple(sorted(axes))) for number in numbers], outputs
 
     specs = {"in_specs": (whole, list(params["in_specs"])), "out_specs": (whole, list(params["out_specs"]))}
-    return jax.shard_map(body, mesh=params["mesh"], axis_names=axes, check_vma=params["check_vma"], **specs)(
-        numbers, inputs
-    )
+    mapped = jax.shard_map(body, mesh=params["mesh"], axis_names=axes, check_vma=params["check_vma"], **specs)
+    return mapped(numbers, inputs)
 
 
 def draws_from_one_key(equation: Equation) -> bool:
@@ -270,8 +270,10 @@ def scan_parts(equation: Equation) -> tuple[slice, slice, slice]:
     def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
         return sum(a.shape == b.shape for a, b in zip(types_of(outer), types_of(inner), strict=True))
 
-    carried, fixed = unstacked(equation.outvars, body.outvars), unstacked(equation.invars, body.invars)
-    return slice(fixed - carried), slice(fixed - carried, fixed), slice(fixed, None)
+    carried = unstacked(equation.outvars, body.outvars)
+    first_row = unstacked(equation.invars, body.invars)
+    first_carry = first_row - carried
+    return slice(first_carry), slice(first_carry, first_row), slice(first_row, None)
 
 
 def loop_parts(equation: Equation) -> tuple[Jaxpr, int, slice]:
@@ -310,7 +312,8 @@ def with_bodies(
     if name == "cond":
         return jax.lax.switch(inputs[0], [lambda body=body: body(inputs[1:]) for body in bodies])
     if name == "while":
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        first = params["cond_nconsts"]
+        second = first + params["body_nconsts"]
         return jax.lax.while_loop(
             lambda carry: bodies[0](inputs[:first] + carry)[0],
             lambda carry: bodies[1](inputs[first:second] + carry),

@@ -65,12 +65,17 @@ def without_labels(slot: str) -> str:
 
 def keywords(tx: optax.GradientTransformation) -> frozenset[str]:
     """Which of `value`, `grad` and `value_fn` some part of `tx` can take."""
-    offered, taken = frozenset({"value", "grad", "value_fn"}), set[str]()
-    for function in (part for part in _parts(tx.update, everything=True) if isinstance(part, FunctionType)):
-        parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+    offered = frozenset({"value", "grad", "value_fn"})
+    taken: set[str] = set()
+    for part in _parts(tx.update, everything=True):
+        if not isinstance(part, FunctionType):
+            continue
+        parameters = list(inspect.signature(part, follow_wrapped=False).parameters.values())
+        # The first three parameters of an update are the updates, the state and the weights.
         taken.update(p.name for i, p in enumerate(parameters) if i > 2 or p.kind is p.KEYWORD_ONLY)
         takes_any = len(parameters) > 2 and parameters[-1].kind is parameters[-1].VAR_KEYWORD
-        taken.update(offered if takes_any and not is_framework(function) else ())
+        if takes_any and not is_framework(part):  # Optax's own `**extra_args` only passes them on.
+            taken.update(offered)
     return offered & taken
 
 
@@ -101,14 +106,13 @@ def _maker(part: Any) -> str:
     return part.__qualname__.partition(".")[0] if is_optax else ""
 
 
-def _parts(
-    tx: optax.GradientTransformation, skipped: tuple[str, ...] = (), everything: bool = False
-) -> Iterator[Any]:
-    """Optax's functions in `tx` and all that they capture, with tuples and lists opened.
+def _parts(root: object, skipped: tuple[str, ...] = (), everything: bool = False) -> Iterator[Any]:
+    """Optax's functions in a transformation or its update, and all that they capture.
 
-    With `everything`, a user's functions, methods and partials are opened too.
+    Tuples and lists are opened. With `everything`, so are a user's functions, methods and partials.
     """
-    seen, pending = set(), [tx]
+    seen = set()
+    pending: list[Any] = [root]
     while pending:
         part = pending.pop()
         if id(part) in seen:

@@ -1,6 +1,6 @@
 """layerseq's two primitives. Defining one takes JAX's interpreter tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,9 @@ def gate(value: jax.Array, chosen: jax.Array) -> jax.Array:
 
 
 def _transpose_gate(cotangent: jax.Array, value: jax.Array, chosen: jax.Array) -> tuple[Any, None]:
-    return (cotangent if type(cotangent) is ad.Zero else gate_p.bind(cotangent, chosen)), None
+    if type(cotangent) is ad.Zero:
+        return cotangent, None
+    return gate_p.bind(cotangent, chosen), None
 
 
 def _batch_gate(axis: Any, arguments: tuple[jax.Array, Any], dimensions: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -73,14 +75,15 @@ def _wholly_manual(function: Callable[..., jax.Array]) -> Callable[..., jax.Arra
         whole = jax.sharding.PartitionSpec()
         if mesh.explicit_axes:
             flags = jax.reshard(flags, whole)
-        return jax.shard_map(function, in_specs=whole, out_specs=whole, axis_names=others, check_vma=False)(
-            *flags
-        )
+        mapped = jax.shard_map(function, in_specs=whole, out_specs=whole, axis_names=others, check_vma=False)
+        return mapped(*flags)
 
     return call
 
 
-def _batch_alarm(axis: Any, arguments: jax.Array, dimensions: Any, **params: Any) -> tuple[Any, int | None]:
+def _batch_alarm(
+    axis: Any, arguments: Sequence[jax.Array], dimensions: Sequence[int | None], **params: Any
+) -> tuple[Any, int | None]:
     if all(dimension is None for dimension in dimensions):
         return alarm_p.bind(*arguments, **params), None
     pairs = zip(arguments, dimensions, strict=True)

@@ -8,7 +8,6 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.graph.graph import Graph
-from layerseq.ported import linear
 from layerseq.resizing.steps import Shape
 from layerseq.resizing.tracing import Attributes, Example, StandIns
 
@@ -98,8 +97,6 @@ def _convolution(layer: Any, kernel: Shape, depthwise: bool) -> dict[str, Any]:
     inputs, outputs = kernel[-2:]
     if getattr(layer, "transpose_kernel", False):
         inputs, outputs = outputs, inputs
-    if isinstance(layer, linear.ConvTranspose):
-        outputs *= layer.groups
     groups = getattr(layer, "feature_group_count", 1)
     if depthwise:
         groups = outputs // (layer.out_features // groups)

@@ -33,7 +33,7 @@ def moved(array: np.ndarray, moves: Sequence[Move], fresh: np.ndarray) -> np.nda
     is_fresh = np.zeros((1,) * array.ndim, bool)
     for axis, sources in moves:
         array = np.take(array, sources, axis)
-        others = [other for other in range(array.ndim) if other != axis]
+        others = tuple(other for other in range(array.ndim) if other != axis)
         is_fresh = is_fresh | np.expand_dims(sources == FRESH, others)
     return np.where(is_fresh, np.asarray(fresh, array.dtype), array)
 

@@ -1,16 +1,16 @@
 """`assign`."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 from flax import nnx
 
 from layerseq import paths
 from layerseq.addressing import casts, sources, torch_layout
-from layerseq.addressing.sources import Source
+from layerseq.addressing.report import Report, advice_on_layout, complaint
+from layerseq.addressing.sources import SourceLayout, WeightSource
 from layerseq.addressing.targets import Target, targets_of
-from layerseq.arrays import Array, describe
+from layerseq.arrays import Array
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint.weights import Offer
 from layerseq.containers import locations
@@ -20,20 +20,14 @@ from layerseq.runtime.interrupts import uninterrupted
 from layerseq.upstream import flax
 from layerseq.upstream.traces import is_tracer
 
-Layout = Literal["torch"] | None
-_SHOWN = 3
-
-
-class Report(NamedTuple):
-    """What `assign` did not set, as sorted lists of paths."""
-
-    missing: list[str]  # the model has them, and the source does not
-    unexpected: list[str]  # the source has them, and the model does not
-    mismatched: list[str]  # both have them, with another shape or kind of number
-
 
 def assign(
-    model: nnx.Module, source: Source, strict: bool = True, *, under: str = "", layout: Layout = None
+    model: nnx.Module,
+    source: WeightSource,
+    strict: bool = True,
+    *,
+    under: str = "",
+    layout: SourceLayout = None,
 ) -> Report:
     """Sets a model's parameters and statistics by path, in place: all that it takes or, if it fails, none.
 
@@ -75,7 +69,7 @@ def assign(
         taken, report = _match(targets, offers, unexpected)
         _require_unscaled(model, taken, unexpected, layout)
         if not taken or (strict and any(report)):
-            raise StructureError(_complaint(report, targets, offers, bool(taken), layout))
+            raise StructureError(complaint(report, targets, offers, bool(taken), layout))
         values = []
         for target, own in taken.items():
             array = _read(target, own)
@@ -92,7 +86,7 @@ def assign(
     return report
 
 
-def _require_layout(source: Source, layout: Layout) -> None:
+def _require_layout(source: WeightSource, layout: SourceLayout) -> None:
     if layout is None:
         if is_torch_module(source):
             raise BadTypeError(
@@ -104,7 +98,7 @@ def _require_layout(source: Source, layout: Layout) -> None:
         raise BadTypeError("the source is an NNX module, which has Flax's names and axes: leave out layout.")
 
 
-def _under(under: str, entries: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def _under(under: str, entries: dict[str, Any], layout: SourceLayout) -> dict[str, Any]:
     if layout == "torch":
         under = torch_layout.slashed(under)
         entries = {torch_layout.slashed(name): entry for name, entry in entries.items()}
@@ -115,13 +109,13 @@ def _under(under: str, entries: dict[str, Any], layout: Layout) -> dict[str, Any
     found = {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}
     if not found:
         parents = {path.rpartition("/")[0] for path in entries} | {path.partition("/")[0] for path in entries}
-        hint = paths.suggestion(under, parents - {""}) + _advice_on_layout(list(entries), layout)
+        hint = paths.suggestion(under, parents - {""}) + advice_on_layout(list(entries), layout)
         raise StructureError(f"nothing in the source fits the model: it has nothing under '{under}'.{hint}")
     return found
 
 
 def _placed(
-    model: nnx.Module, targets: dict[str, Target], offers: dict[str, Offer], layout: Layout
+    model: nnx.Module, targets: dict[str, Target], offers: dict[str, Offer], layout: SourceLayout
 ) -> tuple[dict[str, Offer], list[str]]:
     """The offers that the model has a path for, under that path, and the names of the others."""
     if layout == "torch":
@@ -150,7 +144,7 @@ def _match(
 
 
 def _require_unscaled(
-    model: nnx.Module, taken: dict[Target, list[Offer]], unexpected: list[str], layout: Layout
+    model: nnx.Module, taken: dict[Target, list[Offer]], unexpected: list[str], layout: SourceLayout
 ) -> None:
     """Raises if an 8-bit weight would be taken without what lies beside it, which may be its scale.
 
@@ -166,7 +160,7 @@ def _require_unscaled(
     ]
     if not beside or not narrow:
         return
-    name_of = torch_layout.Names(model) if layout == "torch" else paths.join
+    name_of = torch_layout.TorchNames(model) if layout == "torch" else paths.join
     for target in narrow:
         *parts, last = target.path.split("/")
         for place in (parts, [*parts, last], [*parts, "weight"]):
@@ -175,8 +169,7 @@ def _require_unscaled(
                 raise BadValueError(
                     f"'{target.path}' is {taken[target][0].dtype} in the source, and the model has no place "
                     f"for '{scale}' beside it. If that is its scale, its values alone are wrong: take the "
-                    "weights "
-                    "from before quantising, or apply the scale. Else pass a dict without that tensor."
+                    "weights from before quantising, or apply the scale. Else leave it out of a dict."
                 )
 
 
@@ -190,57 +183,3 @@ def _read(target: Target, offers: list[Offer]) -> Array:
             f"'{target.path}' is tied to another path in the model, but the source has two values."
         )
     return first
-
-
-def _complaint(
-    report: Report, targets: dict[str, Target], offers: dict[str, Offer], has_taken: bool, layout: Layout
-) -> str:
-    def contrast(path: str) -> str:
-        there = "there" if layout is None else "there, with its axes in Flax's order"
-        return (
-            f"'{path}' is {describe(offers[path])} {there}, and {describe(targets[path].value)} in the model"
-        )
-
-    advice = _advice_on_layout(report.unexpected, layout)
-    if not has_taken:
-        advice += _advice_on_under(report.unexpected, targets)
-    faults = ["the source does not fit the model:" if has_taken else "nothing in the source fits the model:"]
-    if report.missing:
-        faults.append(f"it lacks {_listed(report.missing)}.")
-    if report.missing and layout is None and not any(targets[path].is_parameter for path in report.missing):
-        faults.append(
-            "Running statistics and other state belong to a model as its parameters do: pass the other "
-            "module itself, or ls.parameters(other, (nnx.Param, nnx.BatchStat))."
-        )
-    if report.unexpected:
-        hint = advice or paths.suggestion(report.unexpected[0], targets)
-        faults.append(f"The model has no {_listed(report.unexpected)}.{hint}")
-    if report.mismatched:
-        faults.append(f"{_listed(report.mismatched, contrast)}.")
-    if has_taken and not advice:
-        faults.append("To take what fits, pass strict=False, and read the report that it returns.")
-    return " ".join(faults)
-
-
-def _advice_on_layout(names: list[str], layout: Layout) -> str:
-    """A sentence, with a space before it, if these names look like PyTorch's."""
-    if layout is None and any("." in name or name == "weight" for name in names):
-        return ' If these are PyTorch\'s names, pass layout="torch".'
-    return ""
-
-
-def _advice_on_under(names: list[str], targets: dict[str, Target]) -> str:
-    """A sentence, with a space before it, if the model's layers seem to lie one level down in the source."""
-    own = {path.partition("/")[0] for path in targets}
-    for name in names:
-        first, _, rest = name.partition("/")
-        if first not in own and rest.partition("/")[0] in own:
-            return f" If the model's layers lie under '{first}' there, add that to under=."
-    return ""
-
-
-def _listed(names: list[str], show: Callable[[str], str] = repr) -> str:
-    text = ", ".join(map(show, names[:_SHOWN]))
-    if len(names) > _SHOWN:
-        text += f" and {len(names) - _SHOWN} more"
-    return text

@@ -13,7 +13,7 @@ from layerseq.errors import BadValueError
 from layerseq.upstream.traces import is_tracer
 
 # Each kind of number can stand for those before it.
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[type[np.generic], ...] = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def fits(offer: Offer, value: Any) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from flax import nnx
@@ -17,11 +17,12 @@ from layerseq.errors import BadTypeError
 from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.training.data.conversion import as_array
 
-Source = Mapping[str, Any] | nnx.Module | TorchModule | str | os.PathLike[str]
+WeightSource = Mapping[str, Any] | nnx.Module | TorchModule | str | os.PathLike[str]
+SourceLayout = Literal["torch"] | None
 
 
 @contextlib.contextmanager
-def opened(source: Source) -> Iterator[dict[str, Any]]:
+def opened(source: WeightSource) -> Iterator[dict[str, Any]]:
     """The source's entries by name: arrays, offers, or whatever else a mapping holds."""
     if isinstance(source, str | bytes | os.PathLike):
         with weights.offered(source) as offers:

@@ -14,8 +14,8 @@ from layerseq import paths
 from layerseq.addressing.targets import visits_of_arrays
 from layerseq.arrays import Array
 from layerseq.checkpoint.weights import Offer
+from layerseq.containers.layers import NORMS
 
-NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 # The first BERT files, which are still in wide use, have "gamma" and "beta".
 _NAMES_IN_A_NORM = {
     "scale": ("weight", "gamma"),
@@ -53,29 +53,29 @@ def _squeezed(array: Array) -> Array:
     return array.squeeze()
 
 
-class Rule(NamedTuple):
+class TorchRule(NamedTuple):
     """Where PyTorch keeps one array of a layer."""
 
     names: tuple[str, ...]  # any of these
     arrange: Callable[[Array], Array] = _unchanged  # from PyTorch's axes to the layer's
 
 
-def rule_for(layer: object, attribute: str) -> Rule:
+def rule_for(layer: object, attribute: str) -> TorchRule:
     """The rule for an attribute. In a class that has none, it keeps its name and its axes."""
     if isinstance(layer, NORMS) and attribute in _NAMES_IN_A_NORM:
         # Over several axes, Flax keeps a scale flat.
         has_several_axes = np.size(getattr(layer, "feature_axes", -1)) > 1
-        return Rule(_NAMES_IN_A_NORM[attribute], _flat if has_several_axes else _unchanged)
+        return TorchRule(_NAMES_IN_A_NORM[attribute], _flat if has_several_axes else _unchanged)
     match layer, attribute:
         case nnx.ConvTranspose(transpose_kernel=False), "kernel":
-            return Rule(("weight",), _mirrored)
+            return TorchRule(("weight",), _mirrored)
         case nnx.Linear() | nnx.Conv() | nnx.ConvTranspose(), "kernel":
-            return Rule(("weight",), _features_last)
+            return TorchRule(("weight",), _features_last)
         case nnx.Embed(), "embedding":
-            return Rule(("weight",))
+            return TorchRule(("weight",))
         case nnx.PReLU(), "negative_slope":
-            return Rule(("weight",), _squeezed)
-    return Rule((attribute,))
+            return TorchRule(("weight",), _squeezed)
+    return TorchRule((attribute,))
 
 
 def slashed(name: str) -> str:
@@ -83,7 +83,7 @@ def slashed(name: str) -> str:
     return name.replace(".", "/")
 
 
-class Names:
+class TorchNames:
     """PyTorch's names, with slashes, for the paths of one model."""
 
     def __init__(self, model: nnx.Module):
@@ -106,7 +106,7 @@ def _modules_below(visit: paths.Visit) -> list[paths.Child]:
 
 def translated(model: nnx.Module, offers: dict[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
     """The offers under the model's paths and with its axes, and the names that it has no place for."""
-    name_of = Names(model)
+    name_of = TorchNames(model)
     found: dict[str, Offer] = {}
     used: set[int] = set()
     counters: set[str] = set()
@@ -124,10 +124,10 @@ def translated(model: nnx.Module, offers: dict[str, Offer]) -> tuple[dict[str, O
     return found, [name for name, offer in offers.items() if id(offer) not in used and name not in counters]
 
 
-def _arranged(offer: Offer, rule: Rule) -> Offer:
+def _arranged(offer: Offer, rule: TorchRule) -> Offer:
     blank = np.broadcast_to(False, offer.shape)  # It takes no memory.
     return Offer(rule.arrange(blank).shape, offer.dtype, functools.partial(_read_arranged, offer, rule))
 
 
-def _read_arranged(offer: Offer, rule: Rule) -> Array:
+def _read_arranged(offer: Offer, rule: TorchRule) -> Array:
     return rule.arrange(offer.read())

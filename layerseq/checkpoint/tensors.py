@@ -77,6 +77,7 @@ def from_tensor(entry: JsonObject, tensor: np.ndarray, device: Device) -> Any:
     """The array that `entry` describes."""
     kind = entry["kind"]
     shape = tuple(entry["shape"])
+    array: Array
     if kind == "key":
         array = jax.random.wrap_key_data(_placed(tensor, device, shape), impl=str(entry["impl"]))
     else:
@@ -120,7 +121,7 @@ def abstract(entry: JsonObject, device: Device) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=entry["kind"] == "weak")
 
 
-def _weak(array: np.ndarray) -> Array:
+def _weak(array: Array) -> Array:
     """`array` with a weak type, if its dtype is the one that a Python number gets."""
     # JAX has no public cast to a weak type, but an array that is filled with a Python number has one.
     blank = jnp.full(array.shape, np.zeros((), array.dtype).item())

@@ -9,6 +9,7 @@ from typing import Any
 
 from flax import linen, nnx
 
+from layerseq.containers.layers import NORMS
 from layerseq.errors import BadTypeError
 from layerseq.packages import package_of
 from layerseq.paths import Layer, name_of
@@ -16,7 +17,7 @@ from layerseq.upstream.flax import InitSignature
 
 # Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.
 _NORMS = (
-    *(nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm),
+    *NORMS,
     *(linen.BatchNorm, linen.GroupNorm, linen.InstanceNorm, linen.LayerNorm, linen.RMSNorm),
 )
 

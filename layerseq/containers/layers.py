@@ -1,4 +1,4 @@
-"""Two layers that Flax lacks."""
+"""Two layers that Flax lacks, and the list of its norms."""
 
 import math
 
@@ -9,6 +9,8 @@ from flax import nnx
 from layerseq.arrays import PyTree, describe
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.upstream.flax import InitSignature
+
+NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 
 
 def flatten(x: PyTree) -> jax.Array:

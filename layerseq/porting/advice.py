@@ -6,7 +6,7 @@ from flax import nnx
 from torch import nn
 
 from layerseq import paths
-from layerseq.addressing.torch_layout import NORMS
+from layerseq.containers.layers import NORMS
 from layerseq.paths import Layer
 from layerseq.porting.builders import epsilon_of
 

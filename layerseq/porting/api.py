@@ -58,8 +58,7 @@ def comparable(module: object) -> "torch.nn.Module":
     if not is_torch_module(module):
         raise BadTypeError(
             f"the module must be a torch.nn.Module, got {describe(module)}. For a state_dict or a file, "
-            "build "
-            'the model, and call ls.assign(model, source, layout="torch").'
+            'build the model, and call ls.assign(model, source, layout="torch").'
         )
     if is_tracing():
         raise UsageError("a port is compared by its values. Call this outside jit and other transforms.")

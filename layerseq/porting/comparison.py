@@ -16,7 +16,7 @@ from flax import nnx
 from torch import nn
 
 from layerseq import paths
-from layerseq.addressing.torch_layout import Names
+from layerseq.addressing.torch_layout import TorchNames
 from layerseq.arrays import Array, PyTree, describe, is_inexact
 from layerseq.containers.modes import set_eval
 from layerseq.containers.tree import Place, tree
@@ -24,7 +24,7 @@ from layerseq.errors import BadValueError
 from layerseq.keys import Private
 from layerseq.paths import Keywords
 from layerseq.porting import advice, agreement, reference
-from layerseq.porting.reference import Call, Record
+from layerseq.porting.reference import CallRecord, ModuleCall
 from layerseq.probes.observe import tap_every_layer
 from layerseq.training.data.conversion import batch_of, map_leaves, narrowed
 from layerseq.upstream.traces import is_tracer
@@ -58,7 +58,7 @@ def compare(
     args, kwargs = map_leaves(lambda leaf: _as_input(leaf, dtypes[0]), batch_of((args, kwargs), "the input"))
     copy = nnx.clone(model)
     set_eval(copy)
-    name_of = Names(copy)
+    name_of = TorchNames(copy)
     names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
     names = {parts: name for parts, name in names.items() if not _is_under(paths.join(parts), skip)}
     records = reference.record(module, args, kwargs, set(names.values()))
@@ -116,13 +116,13 @@ class _Comparison(Private):
     """Pairs the n-th call of a module with the n-th call of the layers at its paths."""
 
     def __init__(
-        self, paired: dict[paths.Parts, Record], roundoff: float, rtol: float | None, channels_last: bool
+        self, paired: dict[paths.Parts, CallRecord], roundoff: float, rtol: float | None, channels_last: bool
     ):
         self._paired = paired
         self._roundoff = roundoff
         self._rtol = agreement.default_rtol(roundoff) if rtol is None else rtol
         self._channels_last = channels_last
-        self._calls: collections.Counter[Record] = collections.Counter()
+        self._calls: collections.Counter[CallRecord] = collections.Counter()
         self.compared: list[str] = []
         self._is_paused = False
 
@@ -133,7 +133,7 @@ class _Comparison(Private):
 
     def _drop_unequal_counts(self, model: nnx.Module, args: tuple[Any, ...], kwargs: Keywords) -> None:
         """Leaves out a module, such as a shared ReLU, that the port calls more or less often."""
-        counts: collections.Counter[Record] = collections.Counter()
+        counts: collections.Counter[CallRecord] = collections.Counter()
 
         def count(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
             output = call(*args, **kwargs)
@@ -205,7 +205,7 @@ class _Comparison(Private):
         return bool((excess <= _MARGIN * (moves + agreement.usual(moves, excess > 0))).all())
 
     def _noise(
-        self, call: Callable[..., Any], args: tuple[Any, ...], theirs: Call, number: int
+        self, call: Callable[..., Any], args: tuple[Any, ...], theirs: ModuleCall, number: int
     ) -> np.ndarray:
         """How far a rounding of the first input moves each entry of an output: far, where terms cancel."""
         # Further inputs are often masks, which a layer may compare with 1.
@@ -220,7 +220,12 @@ class _Comparison(Private):
         return np.nan_to_num(gaps, posinf=0).max(axis=0)
 
     def _cause(
-        self, place: Place, record: Record, args: tuple[Any, ...], theirs: Call, shape: tuple[int, ...]
+        self,
+        place: Place,
+        record: CallRecord,
+        args: tuple[Any, ...],
+        theirs: ModuleCall,
+        shape: tuple[int, ...],
     ) -> str:
         """Where to look: at the layer, at the code before it, or at the place of the channels."""
         if not place.parts:

@@ -163,9 +163,8 @@ def _require_only(known: set[str], module: nn.Module, parts: paths.Parts, recurs
             module,
             parts,
             f"has the further parameter '{others[0]}', as weight_norm, spectral_norm and pruning add. If it "
-            "need "
-            "not train that way, remove it with torch.nn.utils.parametrize.remove_parametrizations or the "
-            "like. " + _BY_HAND,
+            "need not train that way, remove it with torch.nn.utils.parametrize.remove_parametrizations or "
+            f"the like. {_BY_HAND}",
         )
 
 

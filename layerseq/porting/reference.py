@@ -18,26 +18,26 @@ from layerseq.porting.builders import dtype_of
 from layerseq.training.data.conversion import map_leaves
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """One call of a module, with NumPy arrays in place of its tensors."""
 
     inputs: PyTree
     output: PyTree
 
 
-class Record:
+class CallRecord:
     """The calls of one module, at whichever of its paths."""
 
     def __init__(self, module: nn.Module):
         self.module = module
-        self.calls: list[Call] = []
+        self.calls: list[ModuleCall] = []
         self._open: list[PyTree] = []
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._open.append(_in_numpy(args))
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: PyTree) -> None:
-        self.calls.append(Call(self._open.pop(), _in_numpy(output)))
+        self.calls.append(ModuleCall(self._open.pop(), _in_numpy(output)))
 
 
 def children_of(module: nn.Module) -> list[tuple[paths.Label, nn.Module]]:
@@ -70,15 +70,15 @@ def float_dtypes(module: nn.Module) -> list[np.dtype]:
 
 def record(
     module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, wanted: Collection[str]
-) -> dict[str, Record]:
+) -> dict[str, CallRecord]:
     """Calls `module` on NumPy arrays. Gives the records at the wanted paths, and its own at the empty one."""
     if any(tensor.device.type != "cpu" for tensor in module.parameters()):
         module = copy.deepcopy(module).cpu()  # A GPU convolves float32 with 10 bits.
-    by_module: dict[int, Record] = {}
-    records = {"": Record(module)}
+    by_module: dict[int, CallRecord] = {}
+    records = {"": CallRecord(module)}
     for path, layer in _by_path(module):
         if path and path in wanted and not isinstance(layer, torch.jit.ScriptModule):  # Those take no hooks.
-            records[path] = by_module.setdefault(id(layer), Record(layer))
+            records[path] = by_module.setdefault(id(layer), CallRecord(layer))
     with contextlib.ExitStack() as hooks, _evaluating(module), torch.no_grad():
         for one in by_module.values():
             hooks.enter_context(one.module.register_forward_pre_hook(one.enter))
@@ -89,7 +89,7 @@ def record(
         except Exception as error:
             error.add_note("The PyTorch module itself fails on this input.")
             raise
-    records[""].calls.append(Call(args, _in_numpy(output)))
+    records[""].calls.append(ModuleCall(args, _in_numpy(output)))
     return records
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.containers.layers import NORMS
 from layerseq.graph.graph import Graph
 from layerseq.resizing.steps import Shape
 from layerseq.resizing.tracing import Attributes, Example, StandIns
 
-NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.InstanceNorm, nnx.GroupNorm)
 ShapeOf = Callable[[Any], Shape]
 
 

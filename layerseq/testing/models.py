@@ -1,7 +1,7 @@
 """`sequentials`: a Hypothesis strategy of models."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from layerseq.containers.sequential import Residual, Sequential
 from layerseq.errors import BadValueError, require_count
 from layerseq.paths import Layer
 from layerseq.testing.sites import Site
-from layerseq.testing.values import ShapeOrStrategy, as_jax, random_array, shapes_of
+from layerseq.testing.values import as_jax, random_array, shapes_of
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy
@@ -82,7 +82,7 @@ def _lines(label: object, layer: Layer, path: str, seen: dict[int, str]) -> Iter
 
 def sequentials(
     *factories: Factory | Iterable[Factory],
-    shape: "ShapeOrStrategy | None" = None,
+    shape: "int | Sequence[int] | SearchStrategy[tuple[int, ...]] | None" = None,
     dtype: DTypeLike | None = None,
     min_layers: int = 0,
     max_layers: int = 8,

@@ -4,10 +4,11 @@ Any other plain object counts by its identity, and its arrays are constants. A n
 then be a new program for each call. So a batch is taken apart like a pytree, and its arrays are traced.
 """
 
+import contextlib
 import dataclasses
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -69,11 +70,14 @@ def data_in(value: Any, depth: int = 0, is_frozen: bool = False) -> Iterator[obj
         yield from data_in(item, depth + 1, is_frozen)
 
 
-def fields_of(record: Any) -> dict[str, object]:
-    """The attributes of a dataclass or a namespace."""
-    if hasattr(record, "__dict__"):
-        return dict(vars(record))
-    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+def fields_of(record: object) -> dict[str, object]:
+    """The attributes of a dataclass or a namespace. A subclass may have both slots and a `__dict__`."""
+    kind = cast(kinds.Instance, kinds.kind_of(record))
+    fields = dict(kind.attributes(record))
+    for slot in kind.slots:
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            fields[slot.__name__] = slot.__get__(record)
+    return fields
 
 
 def _is_record(value: object) -> bool:

@@ -12,7 +12,8 @@ from layerseq.paths import Keywords
 
 class _WithWrites(NamedTuple):
     result: Any
-    fields: list[dict[str, object]]  # for each batch, those that were written to
+    written: list[dict[str, object]]  # for each batch, the fields that have a new value
+    deleted: list[list[str]]  # for each batch, the fields that are gone
 
 
 def call_and_note_writes(
@@ -31,11 +32,15 @@ def call_and_note_writes(
             f"The arrays of the {name} are traced. If they are settings, list it in static_argnames."
         )
         raise
-    written = [
-        {name: value for name, value in fields_of(batch).items() if _contents(value) != old.get(name)}
-        for batch, old in zip(encoder.batches, contents, strict=True)
-    ]
-    return _WithWrites(result, written) if any(written) else result
+    written = []
+    deleted = []
+    for batch, old in zip(encoder.batches, contents, strict=True):
+        fields = fields_of(batch)
+        written.append({name: value for name, value in fields.items() if _contents(value) != old.get(name)})
+        deleted.append([name for name in old if name not in fields])
+    if any(written) or any(deleted):
+        return _WithWrites(result, written, deleted)
+    return result
 
 
 def _contents(value: object) -> Hashable:
@@ -51,7 +56,9 @@ def apply_writes(batches: Sequence[object], result: Any) -> Any:
     """Makes the writes that came with a result, and returns the function's own."""
     if type(result) is not _WithWrites:
         return result
-    for batch, fields in zip(batches, result.fields, strict=True):
-        for name, value in fields.items():
+    for batch, written, deleted in zip(batches, result.written, result.deleted, strict=True):
+        for name, value in written.items():
             object.__setattr__(batch, name, value)
+        for name in deleted:
+            object.__delattr__(batch, name)
     return result.result

@@ -30,6 +30,7 @@ from layerseq.upstream.traces import is_on, is_tracing
 Arguments = ParamSpec("Arguments")
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
+Done = TypeVar("Done")
 
 
 class _SharedBatchError(Exception):
@@ -64,19 +65,25 @@ class Jitted(Generic[Arguments, Result]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        call = self._call(args, kwargs)
-        try:
-            return apply_writes(call.batches, self._result(call))
-        except _SharedBatchError:
-            pass  # The next call stands outside the handler, so that its errors are not chained to this one.
-        # A copy would not see writes to the object itself, so the function gets the caller's own.
-        return self._result(self._call(args, kwargs, opens_batches=False))
+        return self._on_call(lambda call: apply_writes(call.batches, self._result(call)), args, kwargs)
 
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
         """The call, lowered and not run: for `.as_text()` and `.compile().memory_analysis()`."""
+        return self._on_call(self._lower, args, kwargs)
+
+    def _on_call(self, action: Callable[[Call], Done], args: tuple[Any, ...], kwargs: Keywords) -> Done:
+        """Does `action` with copies of the batches among the arguments, unless one of them is shared."""
         call = self._call(args, kwargs)
+        is_passed_twice = len(set(map(id, call.batches))) < len(call.batches)
+        if not is_passed_twice:
+            with contextlib.suppress(_SharedBatchError):
+                return action(call)
+        # A copy would not see writes to the object itself, so the function gets the caller's own.
+        return action(self._call(args, kwargs, opens_batches=False))
+
+    def _lower(self, call: Call) -> jax.stages.Lowered:
         with LOCK, self._trackers.of(call.roots) as tracker:
-            traced = tracker.trace(call, tracker.current(call.roots).read())
+            traced = tracker.trace(call, _read_state(tracker, call))
             traced.take_back()
         program = traced.trace.program
         judged = verdicts.judged(program, kept=())
@@ -105,8 +112,6 @@ class Jitted(Generic[Arguments, Result]):
         return getattr(type(instance), getattr(self._function, "__name__", ""), None) is self
 
     def _result(self, call: Call) -> Any:
-        if call.batches and len(set(map(id, call.batches))) < len(call.batches):
-            raise _SharedBatchError
         if is_on("disable_jit"):
             with suspended():
                 return _inline(call)

@@ -151,6 +151,58 @@ def test_a_write_to_such_a_batch_reaches_the_callers_object():
     assert (batch.x.tolist(), batch.mode) == ([4, 4], "sum")
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: np.ndarray
+    mode: str = "sum"
+
+
+@dataclasses.dataclass
+class Weighted(Slotted):
+    weight: np.ndarray | None = None
+
+
+@pytest.mark.parametrize("kind", [Batch, Slotted, Weighted, types.SimpleNamespace])
+def test_a_field_that_is_deleted_is_gone_from_the_callers_object(kind):
+    @ls.jit
+    def take(batch):
+        x = batch.x
+        del batch.x
+        return x.sum()
+
+    for value in (1.0, 2.0):
+        batch = kind(x=jnp.full(3, value), mode="mean")
+        assert take(batch) == 3 * value
+        assert (hasattr(batch, "x"), batch.mode) == (False, "mean")
+
+
+def test_writes_reach_both_the_slots_and_the_dict_of_a_batch():
+    @ls.jit
+    def double(batch):
+        batch.x, batch.weight = 2 * batch.x, 2 * batch.weight
+
+    batch = Weighted(jnp.ones(()), weight=jnp.full((), 3.0))
+    double(batch), double(batch)
+    assert (batch.x, batch.weight) == (4, 12)
+
+
+@pytest.mark.parametrize("way", ["passed twice", "closed over"])
+def test_lower_shows_the_program_that_a_shared_batch_runs(way):
+    shared = Batch(jnp.ones(2))
+
+    @ls.jit
+    def of_two(batch, other):
+        batch.x += 1
+        return jnp.tanh(other.x) if batch is other else jnp.exp(other.x)
+
+    if way == "passed twice":
+        text = of_two.lower(shared, shared).as_text()
+    else:
+        text = ls.jit(lambda batch: of_two.__wrapped__(batch, shared)).lower(shared).as_text()
+    assert ("stablehlo.tanh" in text, "stablehlo.exponential" in text) == (True, False)
+    assert shared.x.tolist() == [1, 1]
+
+
 def test_a_setting_that_keeps_changing_is_named_also_beside_a_batch():
     settings = {"power": 0}
     function = ls.jit(lambda batch: batch.x ** settings["power"])

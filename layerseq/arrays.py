@@ -13,6 +13,7 @@ from layerseq.upstream.traces import is_tracer, typeof
 # Python's types cannot describe a pytree.
 PyTree = Any
 Array = jax.Array | np.ndarray
+Shape = tuple[int, ...]
 # Where an array lies if it spans several devices; None if it is on one.
 Spread = jax.sharding.Sharding | None
 

@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Array, Spread, is_array_type, is_key, require_not_held, spread_of
+from layerseq.arrays import Array, Shape, Spread, is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
@@ -27,7 +27,6 @@ from layerseq.packs import storage
 from layerseq.paths import Node
 from layerseq.upstream.optax import names as names_in
 
-Shape = tuple[int, ...]
 _FIX = "Pass the transformation that it was trained with."
 _WEIGHT = (accumulate.WEIGHT, None)
 

@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import describe
+from layerseq.arrays import Shape, describe
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.flows.chain import Bijection, forward, inverse, require_invertible
-
-Shape = tuple[int, ...]
 
 
 class Distribution(Protocol):

@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 _MOST_DIFFERENCES = 3
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
     """The layers from `start` up to `stop` of the list at `path`."""
 
     path: str
@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 class Explanation(Tabular):
     """Prints as a table; `rows` holds the data."""
 
-    def __init__(self, rows: list[Verdict]):
+    def __init__(self, rows: list[Finding]):
         self.rows = rows
 
     def _contents(self) -> tuple[Sequence[str], Sequence[Sequence[str]], str]:
@@ -64,7 +64,7 @@ class Explanation(Tabular):
         return f"{count} packed runs"
 
 
-def _result(row: Verdict) -> str:
+def _result(row: Finding) -> str:
     if row.packed:
         return "packed"
     if row.fix:
@@ -115,9 +115,9 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
     lists = _lists(tree(model))
     rows = []
     for run in found:
-        verdict = _verdict_on(run, lists)
-        if verdict is not None:
-            rows.append(verdict)
+        finding = _finding_on(run, lists)
+        if finding is not None:
+            rows.append(finding)
     rows += _unlike(plan.values.steps, lists, rows)
     order = {paths.join(parts): number for number, parts in enumerate(lists)}
     distinct = dict.fromkeys(rows)
@@ -140,11 +140,11 @@ def _marks(step: Step) -> list[paths.Parts]:
     return [mark.parts for mark in jaxprs.scopes_of(step.equation, Mark)]
 
 
-def _verdict_on(run: Found, lists: Lists) -> Verdict | None:
+def _finding_on(run: Found, lists: Lists) -> Finding | None:
     """A run in terms of the layers that its first two repeats lie in."""
     moves = _moves(run)
     if not moves:
-        return _verdict_without_layers(run)
+        return _finding_without_layers(run)
     [parent] = _commonest([first[:-1] for first, _ in moves], 1)
     places = lists[parent]
     position = {place.parts: number for number, place in enumerate(places)}
@@ -160,7 +160,7 @@ def _verdict_on(run: Found, lists: Lists) -> Verdict | None:
     stop = min(start + length, len(position))
     pattern = tuple(paths.name_of(place.layer) for place in places[start : start + period])
     is_packed = not run.obstacle
-    return Verdict(paths.join(parent), start, stop, pattern, run.repeats, is_packed, run.obstacle, _fix(run))
+    return Finding(paths.join(parent), start, stop, pattern, run.repeats, is_packed, run.obstacle, _fix(run))
 
 
 def _moves(run: Found) -> list[tuple[paths.Parts, paths.Parts]]:
@@ -181,14 +181,14 @@ def _commonest(items: list[Item], count: int) -> list[Item]:
     return [item for item, _ in collections.Counter(items).most_common(count)]
 
 
-def _verdict_without_layers(run: Found) -> Verdict | None:
+def _finding_without_layers(run: Found) -> Finding | None:
     """A loop over something other than layers is listed only if it is packed."""
     if run.obstacle:
         return None
     marks = _marks(run.steps[0])
     path = paths.join(marks[-1]) if marks else ""
     size = len(run.steps) // run.repeats
-    return Verdict(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
+    return Finding(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
 
 
 def _fix(run: Found) -> str | None:
@@ -201,13 +201,13 @@ def _fix(run: Found) -> str | None:
     return "use pack=True in ls.jit or ls.fit to scan it anyway"
 
 
-def _unlike(steps: list[Step], lists: Lists, known: list[Verdict]) -> list[Verdict]:
+def _unlike(steps: list[Step], lists: Lists, known: list[Finding]) -> list[Finding]:
     """Layers that look like a run by their types, and whose traces are not."""
     steps_in = collections.defaultdict(list)
     for step in steps:
         for parts in _marks(step):
             steps_in[parts].append(step)
-    verdicts: list[Verdict] = []
+    findings: list[Finding] = []
     repeated: set[paths.Parts] = set()  # The layers of a known run after its first repeat.
     for parent, places in lists.items():
         if any(parent[:length] in repeated for length in range(len(parent) + 1)):
@@ -222,13 +222,13 @@ def _unlike(steps: list[Step], lists: Lists, known: list[Verdict]) -> list[Verdi
         layer_steps = [steps_in[place.parts] for place in places]
         for run in find_runs(kinds):
             if run.repeats >= FEWEST_REPEATS:
-                verdicts.extend(_breaks_in(run, path, names, layer_steps, covered.keys()))
-    return verdicts
+                findings.extend(_breaks_in(run, path, names, layer_steps, covered.keys()))
+    return findings
 
 
 def _breaks_in(
     run: Run, path: str, names: list[str], steps: list[list[Step]], covered: Set[int]
-) -> Iterator[Verdict]:
+) -> Iterator[Finding]:
     """Why layers of like types were not rolled as one. Those at `covered` lie in runs that were found."""
     differences = []
     for a in range(run.start, run.stop - run.period):
@@ -238,17 +238,17 @@ def _breaks_in(
         if steps[a] or steps[b]:
             differences.append((a, _why(a, b, steps[a], steps[b])))
 
-    def verdict(start: int, repeats: int, reason: str, fix: str | None) -> Verdict:
+    def finding(start: int, repeats: int, reason: str, fix: str | None) -> Finding:
         pattern = tuple(names[start : start + run.period])
-        return Verdict(path, start, start + run.period * repeats, pattern, repeats, False, reason, fix)
+        return Finding(path, start, start + run.period * repeats, pattern, repeats, False, reason, fix)
 
     if covered.isdisjoint(range(run.start, run.stop)):  # The first difference speaks for all of it.
         for _, why in differences[:1]:
-            yield verdict(run.start, run.repeats, *why)
+            yield finding(run.start, run.repeats, *why)
         return
     last_pair = run.stop - 2 * run.period
     for a, why in differences[:_MOST_DIFFERENCES]:
-        yield verdict(min(a, last_pair), 2, *why)
+        yield finding(min(a, last_pair), 2, *why)
 
 
 def _why(a: int, b: int, ours: list[Step], theirs: list[Step]) -> tuple[str, str | None]:

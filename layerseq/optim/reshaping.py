@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from layerseq.arrays import require_not_held
+from layerseq.arrays import Shape, require_not_held
 from layerseq.errors import StructureError
 from layerseq.moves import FRESH, Change, Move, moved, placed_like
 from layerseq.optim import copies, initial, trials, young
@@ -22,8 +22,6 @@ from layerseq.optim.slots import PieceKey, Pieces, Skeleton, dissect
 from layerseq.optim.step import OWN_SLOTS
 from layerseq.upstream.optax import is_uniform
 from layerseq.upstream.traces import is_tracer
-
-Shape = tuple[int, ...]
 
 
 class _Habits(NamedTuple):

@@ -10,7 +10,7 @@ from layerseq.upstream.traces import is_tracer
 
 # The positions of the values that travel as one array: the rows of a pack, or one lone value.
 Group = tuple[int, ...]
-Join = Callable[[list[Any]], Any]
+Combine = Callable[[list[Any]], Any]
 Split = Callable[[Any], list[Any]]
 # Makes the leaves that `traced_arrays` took from the outputs of a transform. It may be given a `Split` too.
 Restore = Callable[..., list[Any]]
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
         """The groups that have several rows."""
         return [group for group in self.groups if len(group) > 1]
 
-    def pack(self, values: Sequence[Any], join: Join = rows.stack) -> list[Any]:
+    def pack(self, values: Sequence[Any], join: Combine = rows.stack) -> list[Any]:
         """One array for each group."""
         arrays = []
         for group in self.groups:

@@ -39,13 +39,13 @@ def _is_finite(leaf: Leaf) -> bool:
     return bool(np.isfinite(np.asarray(leaf)).all())  # JAX would narrow a float64, which may then overflow.
 
 
-class Found(NamedTuple):
+class Location(NamedTuple):
     """Where a value is first not finite. Without a place, that is in the code around the model."""
 
     place: Place | None
 
 
-def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives: bool) -> Found | None:
+def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives: bool) -> Location | None:
     """The first layer whose output is not finite. Nothing changes.
 
     If it `forgives`, one does not count whose infinities a later layer takes in, as a softmax does a mask's.
@@ -63,15 +63,15 @@ def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives:
     with Loan(Graph((model, inputs, use), skip_data=True)):
         result = use(tap_every_layer(model, hook).model, inputs)
     if found:
-        return Found(found[0])
+        return Location(found[0])
     if not is_finite(result):
-        return Found(None)
+        return Location(None)
     return None
 
 
 def in_backward_pass(
     use: ModelCall, model: nnx.Module, inputs: PyTree, wrt: Filter, by_inputs: bool
-) -> Found | None:
+) -> Location | None:
     """The first layer that turns a finite gradient into one that is not. Nothing changes."""
     graph = Graph((model, inputs, use), skip_data=True)
     parameters = Parameters(model, wrt)
@@ -102,14 +102,14 @@ def in_backward_pass(
     if events:
         place, side = events[0]
         if side == "input":
-            return Found(place)
+            return Location(place)
         # What came after the layer is at fault, and is no layer itself.
         if not place.parts:
-            return Found(None)
-        return Found(_innermost(places, place.parts[:-1]))
+            return Location(None)
+        return Location(_innermost(places, place.parts[:-1]))
     for number, gradient in reversed(list(zip(trained, gradients, strict=True))):
         if not is_finite(gradient):
-            return Found(_innermost(places, parameters.structure.paths[number].split("/")))
+            return Location(_innermost(places, parameters.structure.paths[number].split("/")))
     return None
 
 

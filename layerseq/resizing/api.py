@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Leaf, describe, require_not_held
+from layerseq.arrays import Leaf, Shape, describe, require_not_held
 from layerseq.errors import (
     BadIndexError,
     BadTypeError,
@@ -28,7 +28,6 @@ from layerseq.resizing.places import kernel_at, output_axis
 from layerseq.resizing.retracing import changed_number, stand_ins_at
 from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
-from layerseq.resizing.steps import Shape
 from layerseq.resizing.tracing import Attributes, Example
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.tracker import LOCK

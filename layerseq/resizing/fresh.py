@@ -8,13 +8,12 @@ import jax
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import is_inexact
+from layerseq.arrays import Shape, is_inexact
 from layerseq.containers.layers import NORMS
 from layerseq.moves import FRESH, Move
 from layerseq.ported import linear
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.places import ArrayPlace
-from layerseq.resizing.steps import Shape
 
 _LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Conv, nnx.ConvTranspose, nnx.Einsum)
 _STARTS = {"bias": 0, "mean": 0, "scale": 1, "var": 1}

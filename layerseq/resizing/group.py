@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from layerseq.arrays import is_inexact
+from layerseq.arrays import Shape, is_inexact
 from layerseq.errors import StructureError
 from layerseq.graph.graph import Graph
 from layerseq.paths import Visit, join
@@ -16,7 +16,7 @@ from layerseq.resizing.rules import Relations
 from layerseq.resizing.siblings import Region, bare_branches
 from layerseq.resizing.sizes import NORMS, is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread
-from layerseq.resizing.steps import Axis, Shape
+from layerseq.resizing.steps import Axis
 from layerseq.resizing.tracing import Example, TracedCall
 
 

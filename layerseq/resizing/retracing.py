@@ -11,7 +11,7 @@ from layerseq.graph.graph import Graph
 from layerseq.resizing.group import UnitGroup, relations_of
 from layerseq.resizing.sizes import resized
 from layerseq.resizing.spread import ObstacleError, UnitSpread
-from layerseq.resizing.steps import Step, Steps
+from layerseq.resizing.steps import FlatStep, Steps
 from layerseq.resizing.tracing import Example, StandIns, TracedCall
 
 _ADVICE = "Let the code take that size from the shape of an array."
@@ -112,14 +112,14 @@ def _first_changed_number(group: UnitGroup, new: Steps) -> int | None:
     return None
 
 
-def _counts_terms(step: Step, value: int, totals: set[int], steps: Steps) -> bool:
+def _counts_terms(step: FlatStep, value: int, totals: set[int], steps: Steps) -> bool:
     """Whether `value` stands where a mean or a variance has its number of terms."""
     if step.name == "sub":  # A variance subtracts its correction first.
         return step.inputs[0] == value and not steps.shapes[step.outputs[0]]
     return step.name == "div" and step.inputs[0] in totals
 
 
-def _terms(steps: Steps, step: Step) -> float:
+def _terms(steps: Steps, step: FlatStep) -> float:
     return math.prod(steps.shapes[step.inputs[0]][axis] for axis in step.params["axes"])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from layerseq.resizing.layouts import UnitLayout
 from layerseq.resizing.rules import Relations
-from layerseq.resizing.steps import Axis, Step, Steps
+from layerseq.resizing.steps import Axis, FlatStep, Steps
 
 # Operations whose result is their first operand in another form.
 _FORMS = frozenset(
@@ -59,7 +59,7 @@ class Roles:
             else:
                 self.mixing.append(number)
 
-    def _read(self, step: Step) -> None:
+    def _read(self, step: FlatStep) -> None:
         if not self._varying.isdisjoint(step.inputs):
             self._varying.update(step.outputs)
         if step.name in ("dot_general", "conv_general_dilated", "gather"):
@@ -84,7 +84,7 @@ class Roles:
             elif self._keeps_zeros(step, operands):
                 self._origins[axis] = best._replace(factors=best.factors + 1)
 
-    def _keeps_zeros(self, step: Step, operands: list[Axis]) -> bool:
+    def _keeps_zeros(self, step: FlatStep, operands: list[Axis]) -> bool:
         if step.name == "div":
             return all(value != step.inputs[1] for value, _ in operands)
         # A factor that is computed from weights alone, such as one over their norm, may be infinite at zero.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerseq.resizing.steps import Axis, Step, Steps
+from layerseq.resizing.steps import Axis, FlatStep, Steps
 
 
 class AxisLink(NamedTuple):
@@ -100,43 +100,43 @@ class Relations:
         self.close([(value, axis) for value in (operand, result) for axis in but])
 
 
-def _unknown(relations: Relations, step: Step) -> None:
+def _unknown(relations: Relations, step: FlatStep) -> None:
     for value in step.inputs + step.outputs:
         relations.close(relations.axes(value))
 
 
-def _nothing(relations: Relations, step: Step) -> None:
+def _nothing(relations: Relations, step: FlatStep) -> None:
     pass
 
 
-def _elementwise(relations: Relations, step: Step) -> None:
+def _elementwise(relations: Relations, step: FlatStep) -> None:
     for value in step.inputs:
         if relations.shapes[value]:
             relations.join(relations.axes(value), relations.axes(step.outputs[0]))
 
 
-def _bitcast(relations: Relations, step: Step) -> None:
+def _bitcast(relations: Relations, step: FlatStep) -> None:
     if relations.shapes[step.inputs[0]] == relations.shapes[step.outputs[0]]:
         _elementwise(relations, step)
     else:
         _unknown(relations, step)
 
 
-def _pairwise(relations: Relations, step: Step) -> None:
+def _pairwise(relations: Relations, step: FlatStep) -> None:
     for operand, result in zip(step.inputs, step.outputs, strict=False):
         relations.pass_on(operand, result, ())
 
 
-def _random(relations: Relations, step: Step) -> None:
+def _random(relations: Relations, step: FlatStep) -> None:
     keys = relations.axes(step.inputs[0])
     relations.close(keys + relations.axes(step.outputs[0])[: len(keys)])
 
 
-def _iota(relations: Relations, step: Step) -> None:
+def _iota(relations: Relations, step: FlatStep) -> None:
     relations.close([(step.outputs[0], step.params["dimension"])])
 
 
-def _dot(relations: Relations, step: Step) -> None:
+def _dot(relations: Relations, step: FlatStep) -> None:
     left, right = step.inputs
     (left_summed, right_summed), (left_batch, right_batch) = step.params["dimension_numbers"]
     for one, other in zip(left_summed, right_summed, strict=True):
@@ -150,7 +150,7 @@ def _dot(relations: Relations, step: Step) -> None:
     relations.join(batch + free, relations.axes(step.outputs[0]))
 
 
-def _convolution(relations: Relations, step: Step) -> None:
+def _convolution(relations: Relations, step: FlatStep) -> None:
     if step.params["batch_group_count"] != 1:
         _unknown(relations, step)
         return
@@ -169,22 +169,22 @@ def _convolution(relations: Relations, step: Step) -> None:
         relations.close([image[1], *kernel])
 
 
-def _broadcast(relations: Relations, step: Step) -> None:
+def _broadcast(relations: Relations, step: FlatStep) -> None:
     targets = [(step.outputs[0], axis) for axis in step.params["broadcast_dimensions"]]
     relations.join(relations.axes(step.inputs[0]), targets)
 
 
-def _transpose(relations: Relations, step: Step) -> None:
+def _transpose(relations: Relations, step: FlatStep) -> None:
     relations.join(
         [(step.inputs[0], axis) for axis in step.params["permutation"]], relations.axes(step.outputs[0])
     )
 
 
-def _squeeze(relations: Relations, step: Step) -> None:
+def _squeeze(relations: Relations, step: FlatStep) -> None:
     relations.join(relations.axes(step.inputs[0], step.params["dimensions"]), relations.axes(step.outputs[0]))
 
 
-def _reshape(relations: Relations, step: Step) -> None:
+def _reshape(relations: Relations, step: FlatStep) -> None:
     operand, result = step.inputs[0], step.outputs[0]
     if step.params["dimensions"] is not None or 0 in relations.shapes[operand]:
         _unknown(relations, step)
@@ -209,7 +209,7 @@ def _reshape(relations: Relations, step: Step) -> None:
             relations.close(few + many)
 
 
-def _reduce(relations: Relations, step: Step) -> None:
+def _reduce(relations: Relations, step: FlatStep) -> None:
     operand, axes = step.inputs[0], step.params["axes"]
     relations.join(relations.axes(operand, axes), relations.axes(step.outputs[0]))
     for axis in axes:
@@ -219,22 +219,22 @@ def _reduce(relations: Relations, step: Step) -> None:
             relations.reduce((operand, axis), is_sum=step.name == "reduce_sum")
 
 
-def _window(relations: Relations, step: Step) -> None:
+def _window(relations: Relations, step: FlatStep) -> None:
     names = "window_dimensions", "window_strides", "base_dilation", "padding"
     settings = zip(*(step.params[name] for name in names), strict=True)
     pooled = [axis for axis, setting in enumerate(settings) if setting != (1, 1, 1, (0, 0))]
     relations.pass_on(step.inputs[0], step.outputs[0], pooled)
 
 
-def _pad(relations: Relations, step: Step) -> None:
+def _pad(relations: Relations, step: FlatStep) -> None:
     padded = [axis for axis, amounts in enumerate(step.params["padding_config"]) if any(amounts)]
     relations.pass_on(step.inputs[0], step.outputs[0], padded)
 
 
-def _along(parameter: str) -> Callable[[Relations, Step], None]:
+def _along(parameter: str) -> Callable[[Relations, FlatStep], None]:
     """The rule of an operation that works along the axes that this parameter names."""
 
-    def rule(relations: Relations, step: Step) -> None:
+    def rule(relations: Relations, step: FlatStep) -> None:
         axes = np.atleast_1d(step.params.get(parameter, -1)) % len(relations.shapes[step.inputs[0]])
         for operand in step.inputs:
             for result in step.outputs:
@@ -252,20 +252,20 @@ def _pieces(relations: Relations, whole: int, pieces: list[int], axis: int) -> N
         start += size
 
 
-def _concatenate(relations: Relations, step: Step) -> None:
+def _concatenate(relations: Relations, step: FlatStep) -> None:
     _pieces(relations, step.outputs[0], step.inputs, step.params["dimension"])
 
 
-def _split(relations: Relations, step: Step) -> None:
+def _split(relations: Relations, step: FlatStep) -> None:
     _pieces(relations, step.inputs[0], step.outputs, step.params["axis"])
 
 
-def _stack(relations: Relations, step: Step) -> None:
+def _stack(relations: Relations, step: FlatStep) -> None:
     (whole,), rows = step.outputs, step.inputs
     _rows(relations, whole, rows, step.params.get("axis", 0))
 
 
-def _unstack(relations: Relations, step: Step) -> None:
+def _unstack(relations: Relations, step: FlatStep) -> None:
     _rows(relations, step.inputs[0], step.outputs, step.params.get("axis", 0))
 
 
@@ -275,7 +275,7 @@ def _rows(relations: Relations, whole: int, rows: list[int], axis: int) -> None:
         relations.join(relations.axes(row), relations.axes(whole, [axis]))
 
 
-def _cut(relations: Relations, step: Step, positions: Callable[[int, int], np.ndarray]) -> None:
+def _cut(relations: Relations, step: FlatStep, positions: Callable[[int, int], np.ndarray]) -> None:
     """`positions(axis, size)` gives the operand's position for each of the result's."""
     for operand, result in zip(relations.axes(step.inputs[0]), relations.axes(step.outputs[0]), strict=True):
         if relations.size(operand) == relations.size(result):
@@ -284,18 +284,18 @@ def _cut(relations: Relations, step: Step, positions: Callable[[int, int], np.nd
             relations.link(result, operand, positions(result[1], relations.size(result)))
 
 
-def _slice(relations: Relations, step: Step) -> None:
+def _slice(relations: Relations, step: FlatStep) -> None:
     starts = step.params["start_indices"]
     strides = step.params["strides"] or (1,) * len(starts)
     _cut(relations, step, lambda axis, size: starts[axis] + strides[axis] * np.arange(size))
 
 
-def _tile(relations: Relations, step: Step) -> None:
+def _tile(relations: Relations, step: FlatStep) -> None:
     shape = relations.shapes[step.inputs[0]]
     _cut(relations, step, lambda axis, size: np.arange(size) % shape[axis])
 
 
-def _dynamic_slice(relations: Relations, step: Step) -> None:
+def _dynamic_slice(relations: Relations, step: FlatStep) -> None:
     operand, part = step.inputs[0], step.outputs[0]
     if step.name == "dynamic_update_slice":
         relations.pass_on(operand, part, ())
@@ -304,17 +304,17 @@ def _dynamic_slice(relations: Relations, step: Step) -> None:
     relations.pass_on(operand, part, [axis for axis, (old, new) in enumerate(sizes) if old != new])
 
 
-def _gather(relations: Relations, step: Step) -> None:
+def _gather(relations: Relations, step: FlatStep) -> None:
     numbers = step.params["dimension_numbers"]
     _indexed(relations, step, step.outputs[0], *numbers)
 
 
-def _scatter(relations: Relations, step: Step) -> None:
+def _scatter(relations: Relations, step: FlatStep) -> None:
     relations.pass_on(step.inputs[0], step.outputs[0], ())
     _indexed(relations, step, step.inputs[2], *step.params["dimension_numbers"])
 
 
-def _indexed(relations: Relations, step: Step, taken: int, *numbers: tuple[int, ...]) -> None:
+def _indexed(relations: Relations, step: FlatStep, taken: int, *numbers: tuple[int, ...]) -> None:
     """`taken` holds windows of the first operand, at the indices in the second."""
     table, indices = step.inputs[:2]
     window, dropped, indexed, table_batch, indices_batch = numbers
@@ -329,7 +329,7 @@ def _indexed(relations: Relations, step: Step, taken: int, *numbers: tuple[int, 
             relations.join([source], [(taken, axis)])
 
 
-_NAMES: dict[Callable[[Relations, Step], None], str] = {
+_NAMES: dict[Callable[[Relations, FlatStep], None], str] = {
     _elementwise: (
         "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj "
         "convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag "

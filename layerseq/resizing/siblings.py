@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable
 
 from flax import nnx
 
+from layerseq.arrays import Shape
 from layerseq.containers.branches import Parallel, Zip
 from layerseq.containers.sequential import Residual, Sequential
 from layerseq.containers.switch import Switch
 from layerseq.paths import Visit, walk
-from layerseq.resizing.steps import Shape
 
 _CONTAINERS = (Sequential, Residual, Parallel, Zip, Switch)
 

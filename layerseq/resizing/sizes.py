@@ -7,9 +7,9 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import Shape
 from layerseq.containers.layers import NORMS
 from layerseq.graph.graph import Graph
-from layerseq.resizing.steps import Shape
 from layerseq.resizing.tracing import Attributes, Example, StandIns
 
 ShapeOf = Callable[[Any], Shape]

@@ -7,10 +7,10 @@ value at different times or in different branches, and `row` and `rows`, which l
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from layerseq.arrays import Shape
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
 
-Shape = tuple[int, ...]
 Axis = tuple[int, int]  # a value, and one of its axes
 
 
@@ -18,7 +18,7 @@ class LayerMark(str):
     """The name of a `jax.named_scope` that is the path of a layer."""
 
 
-class Step(NamedTuple):
+class FlatStep(NamedTuple):
     """One operation."""
 
     name: str
@@ -33,7 +33,7 @@ class Steps:
 
     def __init__(self, jaxpr: Jaxpr):
         self.shapes: list[Shape] = []
-        self.steps: list[Step] = []
+        self.steps: list[FlatStep] = []
         self.constants: dict[int, Any] = {}
         self._layer = ""
         self.results = self._open(jaxpr, self._like(Body.of(jaxpr).invars))
@@ -56,7 +56,7 @@ class Steps:
 
     def _own(self, name: str, inputs: Sequence[int], shape: Shape) -> int:
         output = self._new(shape)
-        self.steps.append(Step(name, {}, list(inputs), [output], self._layer))
+        self.steps.append(FlatStep(name, {}, list(inputs), [output], self._layer))
         return output
 
     def _join(self, *values: int) -> int:
@@ -87,7 +87,7 @@ class Steps:
         if name == "while":
             return self._while(equation, inputs)
         outputs = self._like(equation.outvars)
-        self.steps.append(Step(name, params, inputs, outputs, self._layer))
+        self.steps.append(FlatStep(name, params, inputs, outputs, self._layer))
         return outputs
 
     def _scan(self, equation: Equation, inputs: list[int]) -> list[int]:

@@ -9,14 +9,14 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, PyTree
+from layerseq.arrays import Leaf, PyTree, Shape
 from layerseq.graph.graph import Graph
 from layerseq.graph.loan import Loan
 from layerseq.keys import Private
 from layerseq.paths import Keywords
 from layerseq.probes.taps import Tapped
 from layerseq.resizing.places import visits
-from layerseq.resizing.steps import LayerMark, Shape, Steps
+from layerseq.resizing.steps import LayerMark, Steps
 from layerseq.upstream.traces import fresh_caches
 
 Attributes = Sequence[tuple[nnx.Pytree, Mapping[str, object]]]

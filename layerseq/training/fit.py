@@ -19,7 +19,7 @@ from layerseq.optim.optimizer import Optimizer
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.training.data.chunks import Data
 from layerseq.training.run.history import History
-from layerseq.training.run.run import Run
+from layerseq.training.run.run import TrainingRun
 from layerseq.training.run.schedule import Callback, Schedule
 from layerseq.training.trainer.ensemble_arrays import EnsembleArrays, MemberArrays
 from layerseq.training.trainer.member import Member, seed_of
@@ -127,7 +127,9 @@ def fit(
     placement = placement_for(mesh, shard)
     require_choice("nonfinite", nonfinite, "raise", "skip")
     member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, watch)
-    run = Run(schedule, [ModelArrays(member, placement, holds=True)], nonfinite == "skip", is_ensemble=False)
+    run = TrainingRun(
+        schedule, [ModelArrays(member, placement, holds=True)], nonfinite == "skip", is_ensemble=False
+    )
     run.train()
     return run.logs[member].history()
 
@@ -222,7 +224,7 @@ def fit_ensemble(
         arrays = [EnsembleArrays(members, AcrossMembers(mesh))]
     else:
         arrays = [EnsembleArrays(members, placement)]
-    run = Run(schedule, arrays, nonfinite == "skip", is_ensemble=True)
+    run = TrainingRun(schedule, arrays, nonfinite == "skip", is_ensemble=True)
     run.train()
 
     histories = []

@@ -14,7 +14,7 @@ from layerseq.graph.loan import Loan
 from layerseq.graph.specs import decode
 from layerseq.optim.optimizer import Optimizer
 from layerseq.probes import nonfinite
-from layerseq.probes.nonfinite import Found, is_finite
+from layerseq.probes.nonfinite import Location, is_finite
 from layerseq.training.trainer.member import Member
 from layerseq.training.trainer.placement import through_host
 from layerseq.training.trainer.steps import loss_of_step, train_step
@@ -71,7 +71,7 @@ def _sentences(member: Member, batch: PyTree) -> list[str]:
     return []
 
 
-def _named(found: Found) -> str:
+def _named(found: Location) -> str:
     if found.place is None:
         return "the loss function's own code"
     name = paths.name_of(found.place.layer)

@@ -102,7 +102,7 @@ def require_update(member: Member, batches: int, to_come: int) -> None:
 def require_use(trainer: Trainer, source: Source, first: Chunk) -> None:
     """Raises if no batch of the data makes the loss use a parameter that trains."""
     if isinstance(source, Batches) and not source.is_indexed:
-        return  # A later batch of a stream may. `Run` sees to that at its first pause.
+        return  # A later batch of a stream may. `TrainingRun` sees to that at its first pause.
     if all(IDLE in trainer.metric_names(train_step, chunk) for chunk in _forms(source, first)):
         raise idle_error()
 

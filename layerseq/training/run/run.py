@@ -1,4 +1,4 @@
-"""`Run`: the loop that `fit` and `fit_ensemble` share."""
+"""`TrainingRun`: the loop that `fit` and `fit_ensemble` share."""
 
 import contextlib
 import math
@@ -34,7 +34,7 @@ from layerseq.training.trainer.trainer import Trainer
 from layerseq.upstream.traces import is_on
 
 
-class Run:
+class TrainingRun:
     """Trains some members, all on the same batches. There is one trainer for each of `arrays`."""
 
     def __init__(self, schedule: Schedule, arrays: Sequence[MemberArrays], skips: bool, is_ensemble: bool):

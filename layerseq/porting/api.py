@@ -33,13 +33,13 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
 
     Raises:
         BadTypeError: For any other module. The message has its path, and the way to port it by hand.
-        BadValueError: For a setting that cannot be ported, or if an output differs, as with a hook.
+        BadValueError: For a setting that cannot be ported, or a hook that changes an output or a gradient.
     """
     original = comparable(module)
     if not isinstance(rngs, nnx.Rngs | None):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
     # These import PyTorch, which is an extra.
-    from layerseq.porting import comparison, conversion
+    from layerseq.porting import comparison, conversion, hooks
 
     model, whole = conversion.converted(original)
     try:
@@ -49,6 +49,8 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
             f"{error.finding} A hook, or a method that was replaced, may change what PyTorch computes there. "
             "Remove it, or port that module by hand."
         ) from None
+    (example,), _ = comparison.input_for(whole, ((x,), {}))
+    hooks.require_same_gradients(whole, example)
     conversion.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 

@@ -54,8 +54,7 @@ def compare(
     rtol: float | None = None,
 ) -> list[str]:
     """The paths of the layers that were compared, each after those inside it. Raises a `DifferenceError`."""
-    dtypes = reference.float_dtypes(module) or [np.dtype(np.float32)]
-    args, kwargs = map_leaves(lambda leaf: _as_input(leaf, dtypes[0]), batch_of((args, kwargs), "the input"))
+    args, kwargs = input_for(module, (args, kwargs))
     copy = nnx.clone(model)
     set_eval(copy)
     name_of = TorchNames(copy)
@@ -64,6 +63,7 @@ def compare(
     records = reference.record(module, args, kwargs, set(names.values()))
     _require_telling(records[""].calls[0].output)
 
+    dtypes = reference.float_dtypes(module)
     dtypes += [leaf.dtype for leaf in jax.tree.leaves(nnx.state(copy, nnx.Param)) if is_inexact(leaf)]
     paired = {parts: records[name] for parts, name in names.items() if name in records}
     comparison = _Comparison(paired, agreement.roundoff_of(dtypes), rtol, channels_last)
@@ -79,8 +79,13 @@ def compare(
         raise
 
 
+def input_for(module: nn.Module, given: PyTree) -> PyTree:
+    """The arrays in NumPy, and floats in the dtype of the module's weights."""
+    dtype = reference.float_dtypes(module)[0]
+    return map_leaves(lambda leaf: _as_input(leaf, dtype), batch_of(given, "the input"))
+
+
 def _as_input(leaf: object, dtype: np.dtype) -> object:
-    """An array in NumPy, and floats in the dtype of the module's weights."""
     if not isinstance(leaf, jax.Array | np.ndarray):
         return leaf
     return np.asarray(leaf, dtype if jnp.issubdtype(leaf.dtype, jnp.floating) else None)

@@ -56,16 +56,18 @@ def children_of(module: nn.Module) -> list[tuple[paths.Label, nn.Module]]:
     return children
 
 
-def _by_path(module: nn.Module, parts: paths.Parts = ()) -> Iterator[tuple[str, nn.Module]]:
+def by_path(module: nn.Module, parts: paths.Parts = ()) -> Iterator[tuple[str, nn.Module]]:
+    """`module` and each module in it, a repeated one at each place."""
     yield paths.join(parts), module
     for label, child in children_of(module):
-        yield from _by_path(child, (*parts, label))
+        yield from by_path(child, (*parts, label))
 
 
 def float_dtypes(module: nn.Module) -> list[np.dtype]:
-    """The dtype of each of the module's real weights and statistics."""
+    """The dtype of each of the module's real weights and statistics, or float32 if it has none."""
     tensors = itertools.chain(module.parameters(), module.buffers())
-    return [dtype_of(tensor) for tensor in tensors if tensor.is_floating_point()]
+    dtypes = [dtype_of(tensor) for tensor in tensors if tensor.is_floating_point()]
+    return dtypes or [np.dtype(np.float32)]
 
 
 def record(
@@ -76,10 +78,10 @@ def record(
         module = copy.deepcopy(module).cpu()  # A GPU convolves float32 with 10 bits.
     by_module: dict[int, CallRecord] = {}
     records = {"": CallRecord(module)}
-    for path, layer in _by_path(module):
+    for path, layer in by_path(module):
         if path and path in wanted and not isinstance(layer, torch.jit.ScriptModule):  # Those take no hooks.
             records[path] = by_module.setdefault(id(layer), CallRecord(layer))
-    with contextlib.ExitStack() as hooks, _evaluating(module), torch.no_grad():
+    with contextlib.ExitStack() as hooks, evaluating(module), torch.no_grad():
         for one in by_module.values():
             hooks.enter_context(one.module.register_forward_pre_hook(one.enter))
             hooks.enter_context(one.module.register_forward_hook(one.leave))
@@ -94,7 +96,8 @@ def record(
 
 
 @contextlib.contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Puts `module` in eval mode, and then each layer back in its own."""
     modes = [(layer, layer.training) for layer in module.modules()]
     try:
         module.eval()
@@ -105,8 +108,11 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def _in_torch(value: object) -> object:
-    if not isinstance(value, np.ndarray):
-        return value
+    return as_tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def as_tensor(value: np.ndarray) -> torch.Tensor:
+    """A copy on the CPU."""
     if value.dtype == jnp.bfloat16:
         return torch.tensor(value.astype(np.float32), dtype=torch.bfloat16)
     if value.dtype.kind in "iu":  # PyTorch indexes with nothing narrower than 32 bits.

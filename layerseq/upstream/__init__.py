@@ -1,4 +1,4 @@
-"""Each thing that layerseq needs of JAX, Flax or Optax and that is not stable API.
+"""Each thing that layerseq needs of JAX, Flax, Optax or PyTorch and that is not stable API.
 
 `tests/upstream` has a test for each, which fails when it moves.
 """

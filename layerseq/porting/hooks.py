@@ -1,0 +1,112 @@
+"""Refuses a module whose hooks change its gradients. A port has no hooks, so it would train otherwise.
+
+The gradients are taken with the hooks and without, so a hook that only looks is let through.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from layerseq.errors import BadValueError
+from layerseq.porting import reference
+from layerseq.upstream.torch import Hooks, gradient_hooks, has_accumulation_hook, module_hooks
+
+# The size of the gradient at the output: large, to bring out a hook that clips, but within float16.
+_SIZE = 256.0
+# A GPU may add in another order on each run.
+_TOLERANCE = 1e-4
+_WAY_ON = (
+    "The port would train without it. Remove it, with `remove()` on the handle that PyTorch gave you. "
+    "If it is needed, do the same in your loss or in an Optax transformation."
+)
+
+
+class _Hooked(NamedTuple):
+    """A module or a parameter that has hooks."""
+
+    name: str
+    hooks: Hooks
+
+
+def require_same_gradients(module: nn.Module, x: np.ndarray) -> None:
+    """Raises a `BadValueError` that names the first hook which changes a gradient on `x`, in eval mode."""
+    hooked = list(_hooked_in(module))
+    if not hooked:
+        return
+    try:
+        with _without(hooked):
+            plain = _gradients(module, x)
+    except RuntimeError:
+        return  # PyTorch cannot train this module at all, as with weights made in inference mode.
+    if _change(module, x, plain) is None:
+        return
+    # One more hook acts in each round, so the last round is the call above.
+    for count, suspect in enumerate(hooked, start=1):
+        with _without(hooked[count:]):
+            change = _change(module, x, plain)
+        if change is not None:
+            raise BadValueError(f"{suspect.name} has a hook that {change}. {_WAY_ON}")
+
+
+def _hooked_in(module: nn.Module) -> Iterator[_Hooked]:
+    seen: set[int] = set()
+    for path, layer in reference.by_path(module):
+        place = f"'{path}'" if path else "the module"
+        place += f" ({type(layer).__name__})"
+        found = [_Hooked(place, hooks) for hooks in module_hooks(layer)]
+        for label, parameter in layer.named_parameters(recurse=False):
+            if not parameter.requires_grad:
+                continue
+            name = f"the {label} of {place}"
+            if has_accumulation_hook(parameter):  # It is not tried, since it may well update the weights.
+                raise BadValueError(f"{name} has a hook that runs on its accumulated gradient. {_WAY_ON}")
+            found.append(_Hooked(name, gradient_hooks(parameter)))
+        for one in found:
+            if one.hooks and id(one.hooks) not in seen:
+                seen.add(id(one.hooks))
+                yield one
+
+
+@contextlib.contextmanager
+def _without(hooked: Sequence[_Hooked]) -> Iterator[None]:
+    kept = [dict(one.hooks) for one in hooked]
+    try:
+        for one in hooked:
+            one.hooks.clear()
+        yield
+    finally:
+        for one, hooks in zip(hooked, kept, strict=True):
+            one.hooks.update(hooks)
+
+
+def _change(module: nn.Module, x: np.ndarray, plain: Sequence[torch.Tensor]) -> str | None:
+    """What the hooks that are active do to the gradients, if anything."""
+    try:
+        gradients = _gradients(module, x)
+    except Exception as error:
+        return f"fails when a gradient is taken ({type(error).__name__}: {error})"
+    for actual, expected in zip(gradients, plain, strict=True):
+        size = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+        if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * size, equal_nan=True):
+            return "changes the gradients"
+    return None
+
+
+def _gradients(module: nn.Module, x: np.ndarray) -> list[torch.Tensor]:
+    """Those of the trainable parameters and of the input. No `.grad` is written."""
+    with torch.inference_mode(False), torch.enable_grad(), reference.evaluating(module):
+        tensor = reference.as_tensor(x)
+        for parameter in module.parameters():
+            tensor = tensor.to(parameter.device)
+        tensor.requires_grad_(tensor.is_floating_point())
+        sources = [source for source in (tensor, *module.parameters()) if source.requires_grad]
+        output = module(tensor.clone())  # The first layer may work in place.
+        if not output.requires_grad:
+            return [torch.zeros_like(source) for source in sources]
+        noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        gradients = torch.autograd.grad(output, sources, (_SIZE * noise).to(output), materialize_grads=True)
+    return [gradient.to_dense() for gradient in gradients]

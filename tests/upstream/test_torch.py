@@ -1,0 +1,28 @@
+"""Fails when PyTorch keeps its hooks elsewhere, or no longer reads the tables that it shows."""
+
+import pytest
+
+from layerseq.upstream.torch import gradient_hooks, has_accumulation_hook, module_hooks
+
+torch = pytest.importorskip("torch")
+
+
+def test_each_kind_of_hook_is_listed_and_stops_when_its_table_is_cleared():
+    layer, calls = torch.nn.Linear(2, 2), []
+    assert not any([*module_hooks(layer), gradient_hooks(layer.weight), has_accumulation_hook(layer.bias)])
+    for register in (
+        layer.register_forward_pre_hook,
+        layer.register_forward_hook,
+        layer.register_full_backward_pre_hook,
+        layer.register_full_backward_hook,
+        layer.weight.register_hook,
+    ):
+        register(lambda *args: calls.append(None))
+    tables = [*module_hooks(layer), gradient_hooks(layer.weight)]
+    for left in range(5, -1, -1):
+        calls.clear()
+        layer(torch.ones(2, requires_grad=True)).sum().backward()
+        assert len(calls) == left
+        tables[left - 1].clear()
+    layer.bias.register_post_accumulate_grad_hook(print)
+    assert has_accumulation_hook(layer.bias)

@@ -50,7 +50,7 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
             "Remove it, or port that module by hand."
         ) from None
     (example,), _ = comparison.input_for(whole, ((x,), {}))
-    hooks.require_same_gradients(whole, example)
+    hooks.require_harmless(whole, example)
     conversion.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 

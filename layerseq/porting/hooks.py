@@ -1,9 +1,10 @@
-"""Refuses a module whose hooks change its gradients. A port has no hooks, so it would train otherwise.
+"""Refuses a module whose hooks change how it trains. A port has no hooks, so it would train otherwise.
 
-The gradients are taken with the hooks and without, so a hook that only looks is let through.
+The output and the gradients are taken with the hooks and without, so a hook that only looks is let through.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch import nn
 
 from layerseq.errors import BadValueError
 from layerseq.porting import reference
-from layerseq.upstream.torch import Hooks, gradient_hooks, has_accumulation_hook, module_hooks
+from layerseq.upstream.torch import Hooks, global_hooks, gradient_hooks, has_accumulation_hook, module_hooks
 
 # The size of the gradient at the output: large, to bring out a hook that clips, but within float16.
 _SIZE = 256.0
@@ -21,7 +22,7 @@ _SIZE = 256.0
 _TOLERANCE = 1e-4
 _WAY_ON = (
     "The port would train without it. Remove it, with `remove()` on the handle that PyTorch gave you. "
-    "If it is needed, do the same in your loss or in an Optax transformation."
+    "If it is needed, do the same in a layer, in your loss or in an Optax transformation."
 )
 
 
@@ -32,14 +33,27 @@ class _Hooked(NamedTuple):
     hooks: Hooks
 
 
-def require_same_gradients(module: nn.Module, x: np.ndarray) -> None:
-    """Raises a `BadValueError` that names the first hook which changes a gradient on `x`, in eval mode."""
+class _Pass(NamedTuple):
+    """What a forward and a backward pass give."""
+
+    output: torch.Tensor
+    gradients: list[torch.Tensor]
+
+
+def require_harmless(module: nn.Module, x: np.ndarray) -> None:
+    """Raises a `BadValueError` that names the first hook which changes the output or a gradient on `x`."""
     hooked = list(_hooked_in(module))
     if not hooked:
         return
+    for training in (False, True):
+        with _showing_mode(module, training):
+            _require_same_pass(module, x, hooked)
+
+
+def _require_same_pass(module: nn.Module, x: np.ndarray, hooked: Sequence[_Hooked]) -> None:
     try:
         with _without(hooked):
-            plain = _gradients(module, x)
+            plain = _run(module, x)
     except RuntimeError:
         return  # PyTorch cannot train this module at all, as with weights made in inference mode.
     if _change(module, x, plain) is None:
@@ -53,6 +67,9 @@ def require_same_gradients(module: nn.Module, x: np.ndarray) -> None:
 
 
 def _hooked_in(module: nn.Module) -> Iterator[_Hooked]:
+    for hooks in global_hooks():
+        if hooks:
+            yield _Hooked("torch.nn, for all modules,", hooks)
     seen: set[int] = set()
     for path, layer in reference.by_path(module):
         place = f"'{path}'" if path else "the module"
@@ -83,22 +100,54 @@ def _without(hooked: Sequence[_Hooked]) -> Iterator[None]:
             one.hooks.update(hooks)
 
 
-def _change(module: nn.Module, x: np.ndarray, plain: Sequence[torch.Tensor]) -> str | None:
-    """What the hooks that are active do to the gradients, if anything."""
+@contextlib.contextmanager
+def _showing_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    """Hooks find this mode, but the layers compute in eval mode, so no mask is drawn or statistic moved."""
+    layers = {
+        layer
+        for container in module.modules()
+        if isinstance(container, nn.Sequential)
+        for layer in container
+        if not isinstance(layer, nn.Sequential)
+    }
+    with reference.evaluating(module), contextlib.ExitStack() as undo:
+        for layer in module.modules():
+            layer.training = training
+        for layer in layers:
+            vars(layer)["forward"] = functools.partial(_forward_in_eval_mode, layer)
+            undo.callback(delattr, layer, "forward")
+        yield
+
+
+def _forward_in_eval_mode(layer: nn.Module, x: torch.Tensor) -> object:
+    with reference.evaluating(layer):
+        return type(layer).forward(layer, x)
+
+
+def _change(module: nn.Module, x: np.ndarray, plain: _Pass) -> str | None:
+    """What the hooks that are active do to a pass, if anything."""
     try:
-        gradients = _gradients(module, x)
+        actual = _run(module, x)
     except Exception as error:
         return f"fails when a gradient is taken ({type(error).__name__}: {error})"
-    for actual, expected in zip(gradients, plain, strict=True):
-        size = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
-        if not torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * size, equal_nan=True):
-            return "changes the gradients"
+    when = " in training mode" if module.training else ""
+    if not _is_close(actual.output, plain.output):
+        return f"changes the output{when}"
+    if not all(map(_is_close, actual.gradients, plain.gradients)):
+        return f"changes the gradients{when}"
     return None
 
 
-def _gradients(module: nn.Module, x: np.ndarray) -> list[torch.Tensor]:
-    """Those of the trainable parameters and of the input. No `.grad` is written."""
-    with torch.inference_mode(False), torch.enable_grad(), reference.evaluating(module):
+def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    size = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+    return torch.allclose(actual, expected, rtol=0, atol=_TOLERANCE * size, equal_nan=True)
+
+
+def _run(module: nn.Module, x: np.ndarray) -> _Pass:
+    """The gradients are those of the trainable parameters and of the input. No `.grad` is written."""
+    with torch.inference_mode(False), torch.enable_grad():
         tensor = reference.as_tensor(x)
         for parameter in module.parameters():
             tensor = tensor.to(parameter.device)
@@ -106,7 +155,7 @@ def _gradients(module: nn.Module, x: np.ndarray) -> list[torch.Tensor]:
         sources = [source for source in (tensor, *module.parameters()) if source.requires_grad]
         output = module(tensor.clone())  # The first layer may work in place.
         if not output.requires_grad:
-            return [torch.zeros_like(source) for source in sources]
+            return _Pass(output, [torch.zeros_like(source) for source in sources])
         noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         gradients = torch.autograd.grad(output, sources, (_SIZE * noise).to(output), materialize_grads=True)
-    return [gradient.to_dense() for gradient in gradients]
+    return _Pass(output.detach(), [gradient.to_dense() for gradient in gradients])

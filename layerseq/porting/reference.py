@@ -97,11 +97,12 @@ def record(
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Puts `module` in eval mode, and then each layer back in its own."""
+    """Puts `module` in eval mode, and then each layer back in its own. The generator is put back too."""
     modes = [(layer, layer.training) for layer in module.modules()]
     try:
         module.eval()
-        yield
+        with torch.random.fork_rng(devices=[]):  # A hook may draw noise.
+            yield
     finally:
         for layer, training in modes:
             layer.training = training

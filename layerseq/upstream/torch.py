@@ -9,11 +9,19 @@ if TYPE_CHECKING:
 # Hooks by their numbers. PyTorch reads the very dict, so a change to it takes effect.
 Hooks = dict[int, Callable[..., Any]]
 
+_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 
 def module_hooks(module: "torch.nn.Module") -> list[Hooks]:
     """The hooks around the module's own forward and backward pass."""
-    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return [getattr(module, name) for name in names]
+    return [getattr(module, table) for table in _TABLES]
+
+
+def global_hooks() -> list[Hooks]:
+    """The hooks around every module, from `register_module_forward_hook` and the like."""
+    from torch.nn.modules import module  # PyTorch is an extra.
+
+    return [getattr(module, f"_global{table}") for table in _TABLES]
 
 
 def gradient_hooks(parameter: "torch.Tensor") -> Hooks:

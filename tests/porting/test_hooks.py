@@ -5,6 +5,7 @@ import pytest
 import torch
 from flax import nnx
 from torch import nn
+from torch.nn import functional as F
 
 import layerseq as ls
 
@@ -39,6 +40,18 @@ CHANGING = {
     ),
     "detach": (lambda m: m[1][0].register_forward_hook(lambda _, x, y: y.detach()), "^'1/0'.*changes"),
     "detach all": (lambda m: m.register_forward_hook(lambda _, x, y: y.detach()), "^the module.*changes"),
+    "dropout in training": (
+        lambda m: m[1][0].register_forward_hook(lambda layer, _, y: F.dropout(y, training=layer.training)),
+        "^'1/0'.*changes the output in training mode",
+    ),
+    "noise at the end": (
+        lambda m: m.register_forward_hook(lambda layer, _, y: y + layer.training * torch.randn_like(y)),
+        "^the module.*changes the output in training mode",
+    ),
+    "reversal in training": (
+        lambda m: m[0].register_full_backward_hook(lambda *args: reverse(*args) if m.training else None),
+        "^'0'.*changes the gradients in training mode",
+    ),
     "accumulated": (
         lambda m: m[0].bias.register_post_accumulate_grad_hook(lambda bias: bias.data.zero_()),
         "the bias of '0'.*accumulated",
@@ -53,9 +66,11 @@ def test_a_hook_that_changes_training_is_named_among_harmless_ones_and_can_be_re
     module = stack()
     module[1][1].weight.register_hook(lambda gradient: None)
     handle = add(module)
+    state = torch.get_rng_state()
     for _ in range(2):  # The hook is still there after a refusal.
         with pytest.raises(ls.BadValueError, match=f"{message}.*remove"):
             ls.from_torch(module, X)
+    assert torch.equal(state, torch.get_rng_state())
     handle.remove()
     np.testing.assert_allclose(ls.from_torch(module, X)(X.numpy()), stack()(X).detach(), atol=1e-6)
 
@@ -73,6 +88,26 @@ def test_hooks_that_only_look_are_let_through_and_the_module_stays_as_it_was(con
     seen.clear()
     module(X.clone().requires_grad_()).sum().backward()
     assert [seen.count(kind) for kind in ("forward", "backward", "parameter")] == [7, 7, 6]
+
+
+def test_a_hook_that_samples_for_a_log_is_let_through_with_one_example_and_mixed_modes():
+    module, seen = stack().append(nn.BatchNorm1d(2)).append(nn.Dropout()), []
+    module[1].eval()
+    module[0].register_forward_hook(lambda _, x, y: seen.append(y[0, torch.randint(3, ())]))
+    ls.from_torch(module, X[:1])
+    assert [layer.training for layer in module] == [True, False, True, True]
+    assert module[2].num_batches_tracked == 0
+    module(X)
+    assert module[2].num_batches_tracked == 1
+
+
+def test_a_hook_for_all_modules_is_refused_only_if_it_changes_training():
+    everywhere = nn.modules.module
+    with everywhere.register_module_forward_hook(lambda *args: None):
+        ls.from_torch(stack(), X)
+    halving = everywhere.register_module_full_backward_pre_hook(lambda _, outputs: (outputs[0] / 2,))
+    with halving, pytest.raises(ls.BadValueError, match=r"for all modules.*changes the gradients"):
+        ls.from_torch(stack(), X)
 
 
 def test_a_hook_is_found_under_no_grad_and_behind_ids():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerseq.upstream.torch import gradient_hooks, has_accumulation_hook, module_hooks
+from layerseq.upstream.torch import global_hooks, gradient_hooks, has_accumulation_hook, module_hooks
 
 torch = pytest.importorskip("torch")
 
@@ -26,3 +26,14 @@ def test_each_kind_of_hook_is_listed_and_stops_when_its_table_is_cleared():
         tables[left - 1].clear()
     layer.bias.register_post_accumulate_grad_hook(print)
     assert has_accumulation_hook(layer.bias)
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_a_hook_for_all_modules_is_listed_and_stops_when_its_table_is_cleared(kind):
+    register, calls = getattr(torch.nn.modules.module, f"register_module_{kind}_hook"), []
+    with register(lambda *args: calls.append(None)):
+        (table,) = filter(None, global_hooks())
+        for _ in range(2):
+            torch.nn.Tanh()(torch.ones(2, requires_grad=True)).sum().backward()
+            table.clear()
+    assert len(calls) == 1

@@ -45,6 +45,12 @@ class Mode(enum.Enum):
     TREE = enum.auto()  # in an argument, a result or a Variable: numbers are leaves too, lists are values
 
 
+class Fields(NamedTuple):
+    """Values for a batch's fields. Wherever they are met, their numbers stay numbers, as in the batch."""
+
+    by_name: dict[str, object]
+
+
 class NodeRecord(NamedTuple):
     """One node, with specs in place of its contents."""
 
@@ -223,6 +229,9 @@ class Encoder:
             return self._other(value, mode)
         return self._branch(_make_namedtuple, (type(value), *value), mode)
 
+    def _fields(self, value: Fields, mode: Mode) -> Spec:
+        return self._branch(_make_fields, value, Mode.FIELD)
+
     def _slice(self, value: slice, mode: Mode) -> Spec:
         return self._branch(_make_slice, (value.start, value.stop, value.step), Mode.STATIC)
 
@@ -311,6 +320,7 @@ _METHODS: tuple[tuple[Any, Callable[[Encoder, Any, Mode], Spec]], ...] = (
     (types.FunctionType, Encoder._function),
     (types.MethodType, Encoder._method),
     ((types.BuiltinFunctionType, types.MethodWrapperType), Encoder._builtin),
+    (Fields, Encoder._fields),
     ((tuple, frozenset), Encoder._tuple),
     (slice, Encoder._slice),
     (jax.tree_util.PyTreeDef, Encoder._treedef),
@@ -336,6 +346,10 @@ def _get_attribute(parts: list[Any]) -> Any:
 
 def _make_namedtuple(parts: list[Any]) -> tuple[Any, ...]:
     return tuple.__new__(parts[0], parts[1:])
+
+
+def _make_fields(parts: list[Any]) -> Fields:
+    return Fields(*parts)
 
 
 def _make_slice(parts: list[Any]) -> slice:

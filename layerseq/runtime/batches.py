@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 
 from layerseq.graph.batches import ArgumentEncoder, fields_of
-from layerseq.graph.encoder import Mode
+from layerseq.graph.encoder import Fields, Mode
 from layerseq.paths import Keywords
 
 
 class _WithWrites(NamedTuple):
     result: Any
-    written: list[dict[str, object]]  # for each batch, the fields that have a new value
+    written: list[Fields]  # for each batch, the fields that have a new value
     deleted: list[list[str]]  # for each batch, the fields that are gone
 
 
@@ -39,7 +39,7 @@ def call_and_note_writes(
         written.append({name: value for name, value in fields.items() if _contents(value) != old.get(name)})
         deleted.append([name for name in old if name not in fields])
     if any(written) or any(deleted):
-        return _WithWrites(result, written, deleted)
+        return _WithWrites(result, [Fields(fields) for fields in written], deleted)
     return result
 
 
@@ -57,7 +57,7 @@ def apply_writes(batches: Sequence[object], result: Any) -> Any:
     if type(result) is not _WithWrites:
         return result
     for batch, written, deleted in zip(batches, result.written, result.deleted, strict=True):
-        for name, value in written.items():
+        for name, value in written.by_name.items():
             object.__setattr__(batch, name, value)
         for name in deleted:
             object.__delattr__(batch, name)

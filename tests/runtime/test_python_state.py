@@ -176,6 +176,23 @@ def test_a_field_that_is_deleted_is_gone_from_the_callers_object(kind):
         assert (hasattr(batch, "x"), batch.mode) == (False, "mean")
 
 
+@pytest.mark.parametrize("number", [1_700_000_000.25, 2**40, np.float64(0.1), (2**31, 0.1)])
+def test_a_number_that_is_written_to_a_batch_keeps_its_type_and_digits(number):
+    batch = types.SimpleNamespace(x=jnp.ones(2))
+    ls.jit(lambda batch: setattr(batch, "stamp", number))(batch)
+    assert repr(batch.stamp) == repr(number)
+
+
+def test_a_cursor_in_a_batch_stays_static():
+    @ls.jit
+    def take(batch):
+        batch.at += 1
+        return batch.x[batch.at - 1 : batch.at + 1]
+
+    batch = types.SimpleNamespace(x=jnp.arange(4), at=0)
+    assert [take(batch).tolist() for _ in range(3)] == [[0, 1], [1, 2], [2, 3]]
+
+
 def test_writes_reach_both_the_slots_and_the_dict_of_a_batch():
     @ls.jit
     def double(batch):

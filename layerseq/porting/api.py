@@ -33,7 +33,7 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
 
     Raises:
         BadTypeError: For any other module. The message has its path, and the way to port it by hand.
-        BadValueError: For a setting that cannot be ported, or a hook that changes an output or a gradient.
+        BadValueError: For a setting that cannot be ported, or a hook that does more than look.
     """
     original = comparable(module)
     if not isinstance(rngs, nnx.Rngs | None):
@@ -42,15 +42,16 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
     from layerseq.porting import comparison, conversion, hooks
 
     model, whole = conversion.converted(original)
-    try:
-        comparison.compare(model, whole, (x,), {})
-    except comparison.DifferenceError as error:
-        raise BadValueError(
-            f"{error.finding} A hook, or a method that was replaced, may change what PyTorch computes there. "
-            "Remove it, or port that module by hand."
-        ) from None
     (example,), _ = comparison.input_for(whole, ((x,), {}))
     hooks.require_harmless(whole, example)
+    try:
+        with hooks.removed(whole):  # They may need gradients, and the comparison takes none.
+            comparison.compare(model, whole, (x,), {})
+    except comparison.DifferenceError as error:
+        raise BadValueError(
+            f"{error.finding} A method that was replaced may change what PyTorch computes there. "
+            "Remove it, or port that module by hand."
+        ) from None
     conversion.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 

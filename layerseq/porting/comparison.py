@@ -107,7 +107,7 @@ def _require_telling(output: PyTree) -> None:
         raise BadValueError(
             "the PyTorch module gives no values for this input, so there is nothing to compare."
         )
-    if any(np.isnan(array).any() for array in arrays):
+    if any(np.isnan(np.asarray(array)).any() for array in arrays):
         raise BadValueError(
             "the PyTorch module itself gives NaN for this input, which would hide a difference. Pass another."
         )

@@ -1,6 +1,7 @@
 """Refuses a module whose hooks change how it trains. A port has no hooks, so it would train otherwise.
 
-The output and the gradients are taken with the hooks and without, so a hook that only looks is let through.
+A hook that only looks is let through. Each is watched as it runs. A write through NumPy, or a hook on a
+`grad_fn`, escapes the watch, so the output and the gradients are also compared with those without hooks.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from torch import nn
 
 from layerseq.errors import BadValueError
 from layerseq.porting import reference
+from layerseq.porting.watch import HookError, Snapshot, watch
 from layerseq.upstream.torch import Hooks, global_hooks, gradient_hooks, has_accumulation_hook, module_hooks
 
 # The size of the gradient at the output: large, to bring out a hook that clips, but within float16.
@@ -41,29 +43,51 @@ class _Pass(NamedTuple):
 
 
 def require_harmless(module: nn.Module, x: np.ndarray) -> None:
-    """Raises a `BadValueError` that names the first hook which changes the output or a gradient on `x`."""
+    """Raises a `BadValueError` that names a hook which does more than look, in a pass on `x`."""
     hooked = list(_hooked_in(module))
     if not hooked:
         return
-    for training in (False, True):
-        with _showing_mode(module, training):
-            _require_same_pass(module, x, hooked)
+    try:
+        for training in (False, True):
+            with _showing_mode(module, training):
+                _require_same_pass(module, x, hooked)
+    except HookError as error:
+        raise BadValueError(f"{error}. {_WAY_ON}") from error.__cause__
+
+
+def removed(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """A context in which no hook acts on `module`."""
+    return _only(module, (), list(_hooked_in(module)))
 
 
 def _require_same_pass(module: nn.Module, x: np.ndarray, hooked: Sequence[_Hooked]) -> None:
     try:
-        with _without(hooked):
+        with _only(module, (), hooked):
             plain = _run(module, x)
-    except RuntimeError:
-        return  # PyTorch cannot train this module at all, as with weights made in inference mode.
-    if _change(module, x, plain) is None:
+    except Exception:  # PyTorch cannot train this module, as with weights made in inference mode.
+        with _only(module, hooked, hooked):
+            _try_forward(module, x)
         return
-    # One more hook acts in each round, so the last round is the call above.
-    for count, suspect in enumerate(hooked, start=1):
-        with _without(hooked[count:]):
-            change = _change(module, x, plain)
-        if change is not None:
-            raise BadValueError(f"{suspect.name} has a hook that {change}. {_WAY_ON}")
+    with _only(module, hooked, hooked):
+        change = _change(module, x, plain)
+    if change is None:
+        return
+    # One more hook acts in each round, so the last round would be the call above.
+    for count, suspect in enumerate(hooked[:-1], start=1):
+        with _only(module, hooked[:count], hooked):
+            if _change(module, x, plain) is not None:
+                raise HookError(f"{suspect.name} has a hook that {change}")
+    raise HookError(f"{hooked[-1].name} has a hook that {change}")
+
+
+def _try_forward(module: nn.Module, x: np.ndarray) -> None:
+    try:
+        with torch.no_grad():
+            module(_tensor_for(module, x))
+    except HookError:
+        raise
+    except Exception:
+        return  # The module itself fails on `x`, which the comparison of the layers reports.
 
 
 def _hooked_in(module: nn.Module) -> Iterator[_Hooked]:
@@ -89,15 +113,21 @@ def _hooked_in(module: nn.Module) -> Iterator[_Hooked]:
 
 
 @contextlib.contextmanager
-def _without(hooked: Sequence[_Hooked]) -> Iterator[None]:
-    kept = [dict(one.hooks) for one in hooked]
+def _only(module: nn.Module, active: Sequence[_Hooked], hooked: Sequence[_Hooked]) -> Iterator[None]:
+    """Of all that are `hooked`, only the hooks of the `active` run, and they are watched."""
+    kept = {id(one.hooks): dict(one.hooks) for one in hooked}
+    snapshot = Snapshot(module)
     try:
         for one in hooked:
             one.hooks.clear()
+        for one in active:
+            one.hooks.update(kept[id(one.hooks)])
+            watch(one.hooks, one.name, snapshot)
         yield
     finally:
-        for one, hooks in zip(hooked, kept, strict=True):
-            one.hooks.update(hooks)
+        for one in hooked:
+            one.hooks.clear()
+            one.hooks.update(kept[id(one.hooks)])
 
 
 @contextlib.contextmanager
@@ -128,13 +158,14 @@ def _change(module: nn.Module, x: np.ndarray, plain: _Pass) -> str | None:
     """What the hooks that are active do to a pass, if anything."""
     try:
         actual = _run(module, x)
+    except HookError:
+        raise
     except Exception as error:
         return f"fails when a gradient is taken ({type(error).__name__}: {error})"
-    when = " in training mode" if module.training else ""
     if not _is_close(actual.output, plain.output):
-        return f"changes the output{when}"
+        return "changes the output"
     if not all(map(_is_close, actual.gradients, plain.gradients)):
-        return f"changes the gradients{when}"
+        return "changes the gradients"
     return None
 
 
@@ -148,9 +179,7 @@ def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 def _run(module: nn.Module, x: np.ndarray) -> _Pass:
     """The gradients are those of the trainable parameters and of the input. No `.grad` is written."""
     with torch.inference_mode(False), torch.enable_grad():
-        tensor = reference.as_tensor(x)
-        for parameter in module.parameters():
-            tensor = tensor.to(parameter.device)
+        tensor = _tensor_for(module, x)
         tensor.requires_grad_(tensor.is_floating_point())
         sources = [source for source in (tensor, *module.parameters()) if source.requires_grad]
         output = module(tensor.clone())  # The first layer may work in place.
@@ -159,3 +188,10 @@ def _run(module: nn.Module, x: np.ndarray) -> _Pass:
         noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
         gradients = torch.autograd.grad(output, sources, (_SIZE * noise).to(output), materialize_grads=True)
     return _Pass(output.detach(), [gradient.to_dense() for gradient in gradients])
+
+
+def _tensor_for(module: nn.Module, x: np.ndarray) -> torch.Tensor:
+    tensor = reference.as_tensor(x)
+    for parameter in module.parameters():
+        tensor = tensor.to(parameter.device)
+    return tensor

@@ -89,7 +89,9 @@ def record(
         try:
             output = module(*tensors, **keywords)
         except Exception as error:
-            error.add_note("The PyTorch module itself fails on this input.")
+            error.add_note(
+                "The PyTorch module itself fails on this input, in eval mode and without gradients."
+            )
             raise
     records[""].calls.append(ModuleCall(args, _in_numpy(output)))
     return records

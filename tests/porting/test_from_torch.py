@@ -334,7 +334,7 @@ REFUSED = [
     (lambda: nn.LSTM(3, 3), TypeError, r"'1/0' \(LSTM\).*layout=.torch.*check_port"),
     (lambda: nn.DataParallel(nn.Sequential()), TypeError, "'1/0'.*only wraps its Sequential 'module'"),
     (lambda: Doubled(3, 3), TypeError, r"'1/0' \(Doubled\) is not among"),
-    (hooked, ValueError, r"'1/0' \(Linear\) differs.*A hook"),
+    (hooked, ValueError, r"'1/0' \(Linear\) has a hook that returns"),
     (aliased, ValueError, "'1/0/1'.*in the memory of one of '1/0/0'"),
     (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*weight_norm"),
     (lambda: nn.utils.spectral_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*'weight_orig'"),

@@ -30,28 +30,65 @@ def watch(module, seen):
         parameter.register_hook(lambda gradient: seen.append("parameter"))
 
 
+def renorm(layer, inputs):
+    layer.weight.data = layer.weight.data.renorm(2, 0, 0.1)
+
+
+def quietly(function):
+    """A hook that calls `function` with the module and the output, and returns nothing."""
+
+    def hook(layer, inputs, output):
+        function(layer, output)
+
+    return lambda m: m[0].register_forward_hook(hook)
+
+
+def halve_in_numpy(layer, output):
+    output.detach().numpy()[:] /= 2
+
+
 CHANGING = {
-    "mask": (lambda m: m[0].weight.register_hook(torch.tril), r"the weight of '0' \(Linear\).*changes"),
-    "clip": (lambda m: m[1][1].bias.register_hook(lambda g: g.clamp(-5, 5)), "the bias of '1/1'.*changes"),
-    "reversal at the input": (lambda m: m[0].register_full_backward_hook(reverse), "^'0'.*changes"),
+    "mask": (lambda m: m[0].weight.register_hook(torch.tril), r"the weight of '0' \(Linear\).*returns"),
+    "clip that x does not reach": (
+        lambda m: m[1][1].bias.register_hook(lambda g: g.clamp(-1e9, 1e9)),
+        "the bias of '1/1'.*returns",
+    ),
+    "clip only if large": (
+        lambda m: m[1][1].bias.register_hook(lambda g: g / g.norm() if g.norm() > 5 else None),
+        "the bias of '1/1'.*returns",
+    ),
+    "tiny decay": (lambda m: m[0].bias.register_hook(lambda g: g + 1e-6 * m[0].bias), "bias of '0'.*returns"),
+    "clip in place": (lambda m: m[0].bias.register_hook(lambda g: g.clamp_(max=1e9)), "bias of '0'.*writes"),
+    "reversal at the input": (lambda m: m[0].register_full_backward_hook(reverse), "^'0'.*returns"),
     "scale": (
         lambda m: m[1].register_full_backward_pre_hook(lambda _, outputs: (outputs[0] / 2,)),
-        r"^'1' \(Sequential\).*changes",
+        r"^'1' \(Sequential\).*returns",
     ),
-    "detach": (lambda m: m[1][0].register_forward_hook(lambda _, x, y: y.detach()), "^'1/0'.*changes"),
-    "detach all": (lambda m: m.register_forward_hook(lambda _, x, y: y.detach()), "^the module.*changes"),
+    "detach": (lambda m: m[1][0].register_forward_hook(lambda _, x, y: y.detach()), "^'1/0'.*returns"),
+    "skip": (lambda m: m[1][0].register_forward_hook(lambda _, x, y: x[0]), "^'1/0'.*changes the output"),
     "dropout in training": (
         lambda m: m[1][0].register_forward_hook(lambda layer, _, y: F.dropout(y, training=layer.training)),
-        "^'1/0'.*changes the output in training mode",
+        "^'1/0'.*returns",
     ),
     "noise at the end": (
-        lambda m: m.register_forward_hook(lambda layer, _, y: y + layer.training * torch.randn_like(y)),
-        "^the module.*changes the output in training mode",
+        lambda m: m.register_forward_hook(lambda _, x, y: y + torch.randn_like(y) if m.training else y),
+        "^the module.*returns",
     ),
     "reversal in training": (
         lambda m: m[0].register_full_backward_hook(lambda *args: reverse(*args) if m.training else None),
-        "^'0'.*changes the gradients in training mode",
+        "^'0'.*returns",
     ),
+    "pruning again": (quietly(lambda layer, _: layer.weight.data.mul_(torch.ones(3, 3))), "^'0'.*writes"),
+    "max norm in place": (quietly(lambda layer, _: layer.weight.data.clamp_(max=0)), "^'0'.*writes"),
+    "max norm": (lambda m: m[0].register_forward_pre_hook(renorm), "^'0'.*sets `data`"),
+    "stays in eval mode": (quietly(lambda layer, _: layer.eval()), "^'0'.*sets `training`"),
+    "freezes": (quietly(lambda layer, _: layer.requires_grad_(False)), "^'0'.*sets `requires_grad`"),
+    "on the activation": (quietly(lambda _, y: y.register_hook(lambda g: g.clamp(max=1e9))), "^'0'.*returns"),
+    "on the grad_fn": (
+        quietly(lambda _, y: y.grad_fn.register_prehook(lambda g: (-g[0],))),
+        "^'0'.*changes the gradients",
+    ),
+    "through NumPy": (quietly(halve_in_numpy), "^'0'.*changes the output"),
     "accumulated": (
         lambda m: m[0].bias.register_post_accumulate_grad_hook(lambda bias: bias.data.zero_()),
         "the bias of '0'.*accumulated",
@@ -71,6 +108,8 @@ def test_a_hook_that_changes_training_is_named_among_harmless_ones_and_can_be_re
         with pytest.raises(ls.BadValueError, match=f"{message}.*remove"):
             ls.from_torch(module, X)
     assert torch.equal(state, torch.get_rng_state())
+    assert all(layer.training for layer in module.modules())
+    assert all(parameter.requires_grad for parameter in module.parameters())
     handle.remove()
     np.testing.assert_allclose(ls.from_torch(module, X)(X.numpy()), stack()(X).detach(), atol=1e-6)
 
@@ -101,12 +140,39 @@ def test_a_hook_that_samples_for_a_log_is_let_through_with_one_example_and_mixed
     assert module[2].num_batches_tracked == 1
 
 
+def test_hooks_that_keep_activations_and_their_gradients_are_let_through():
+    module, total, kept = stack(), torch.zeros(3), []
+
+    def keep(layer, inputs, output):
+        output.retain_grad()
+        output.register_hook(lambda gradient: kept.append(gradient.numpy()) or gradient)
+        total.add_(output.detach().clone().abs_().sum(0))
+        layer.activation = output
+        return output
+
+    module[0].register_forward_hook(keep)
+    np.testing.assert_allclose(ls.from_torch(module, X)(X.numpy()), stack()(X).detach(), atol=1e-6)
+    assert kept and total.all()
+
+
+def test_a_hook_is_named_also_where_the_module_fails_without_it_or_cannot_train():
+    flattening = stack()
+    flattening.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(1))
+    with pytest.raises(ls.BadValueError, match=r"^the module.*returns"):
+        ls.from_torch(flattening, X[:, :, None])
+    with torch.inference_mode():
+        untrainable = stack()
+    untrainable[0].register_forward_hook(lambda _, x, y: 2 * y)
+    with pytest.raises(ls.BadValueError, match=r"^'0'.*returns"):
+        ls.from_torch(untrainable, X)
+
+
 def test_a_hook_for_all_modules_is_refused_only_if_it_changes_training():
     everywhere = nn.modules.module
     with everywhere.register_module_forward_hook(lambda *args: None):
         ls.from_torch(stack(), X)
     halving = everywhere.register_module_full_backward_pre_hook(lambda _, outputs: (outputs[0] / 2,))
-    with halving, pytest.raises(ls.BadValueError, match=r"for all modules.*changes the gradients"):
+    with halving, pytest.raises(ls.BadValueError, match=r"for all modules.*returns"):
         ls.from_torch(stack(), X)
 
 

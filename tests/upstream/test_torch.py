@@ -1,10 +1,16 @@
-"""Fails when PyTorch keeps its hooks elsewhere, or no longer reads the tables that it shows."""
+"""Fails when PyTorch keeps its hooks elsewhere, no longer reads those tables, or hides a write."""
 
 import pytest
 
-from layerseq.upstream.torch import global_hooks, gradient_hooks, has_accumulation_hook, module_hooks
-
 torch = pytest.importorskip("torch")
+
+from layerseq.upstream.torch import (  # noqa: E402 (It imports PyTorch.)
+    BeforeWrites,
+    global_hooks,
+    gradient_hooks,
+    has_accumulation_hook,
+    module_hooks,
+)
 
 
 def test_each_kind_of_hook_is_listed_and_stops_when_its_table_is_cleared():
@@ -37,3 +43,14 @@ def test_a_hook_for_all_modules_is_listed_and_stops_when_its_table_is_cleared(ki
             torch.nn.Tanh()(torch.ones(2, requires_grad=True)).sum().backward()
             table.clear()
     assert len(calls) == 1
+
+
+def test_each_kind_of_write_is_announced_before_it_happens_and_no_read_is():
+    tensor, seen = torch.ones(1), []
+    with BeforeWrites(lambda written: seen.append(written.item())):
+        tensor.view(1, 1).exp().sum()
+        tensor.data.add_(1)
+        torch.add(tensor, 1, out=tensor)
+        tensor[0] = 4
+        torch._foreach_mul_([tensor], 2)
+    assert (seen, tensor.item()) == ([1, 2, 3, 4], 8)

@@ -45,7 +45,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 if importlib.util.find_spec("torch") is None:  # The search for doctests imports every module.
-    collect_ignore = ["layerseq/porting", "tests/porting"]
+    collect_ignore = ["layerseq/porting", "layerseq/upstream/torch.py", "tests/porting"]
 
 
 def pytest_configure(config):

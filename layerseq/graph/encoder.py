@@ -230,7 +230,7 @@ class Encoder:
         return self._branch(_make_namedtuple, (type(value), *value), mode)
 
     def _fields(self, value: Fields, mode: Mode) -> Spec:
-        return self._branch(_make_fields, value, Mode.FIELD)
+        return self._tuple(value, Mode.FIELD)
 
     def _slice(self, value: slice, mode: Mode) -> Spec:
         return self._branch(_make_slice, (value.start, value.stop, value.step), Mode.STATIC)
@@ -346,10 +346,6 @@ def _get_attribute(parts: list[Any]) -> Any:
 
 def _make_namedtuple(parts: list[Any]) -> tuple[Any, ...]:
     return tuple.__new__(parts[0], parts[1:])
-
-
-def _make_fields(parts: list[Any]) -> Fields:
-    return Fields(*parts)
 
 
 def _make_slice(parts: list[Any]) -> slice:

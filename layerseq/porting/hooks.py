@@ -55,26 +55,26 @@ def require_harmless(module: nn.Module, x: np.ndarray) -> None:
         raise BadValueError(f"{error}. {_WAY_ON}") from error.__cause__
 
 
-def removed(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+def removed(module: nn.Module) -> contextlib.AbstractContextManager[object]:
     """A context in which no hook acts on `module`."""
-    return _only(module, (), list(_hooked_in(module)))
+    return _without(list(_hooked_in(module)))
 
 
 def _require_same_pass(module: nn.Module, x: np.ndarray, hooked: Sequence[_Hooked]) -> None:
     try:
-        with _only(module, (), hooked):
+        with _without(hooked):
             plain = _run(module, x)
     except Exception:  # PyTorch cannot train this module, as with weights made in inference mode.
-        with _only(module, hooked, hooked):
+        with _watching(module, hooked):
             _try_forward(module, x)
         return
-    with _only(module, hooked, hooked):
+    with _watching(module, hooked):
         change = _change(module, x, plain)
     if change is None:
         return
     # One more hook acts in each round, so the last round would be the call above.
     for count, suspect in enumerate(hooked[:-1], start=1):
-        with _only(module, hooked[:count], hooked):
+        with _watching(module, hooked[:count]), _without(hooked[count:]):
             if _change(module, x, plain) is not None:
                 raise HookError(f"{suspect.name} has a hook that {change}")
     raise HookError(f"{hooked[-1].name} has a hook that {change}")
@@ -113,21 +113,27 @@ def _hooked_in(module: nn.Module) -> Iterator[_Hooked]:
 
 
 @contextlib.contextmanager
-def _only(module: nn.Module, active: Sequence[_Hooked], hooked: Sequence[_Hooked]) -> Iterator[None]:
-    """Of all that are `hooked`, only the hooks of the `active` run, and they are watched."""
-    kept = {id(one.hooks): dict(one.hooks) for one in hooked}
-    snapshot = Snapshot(module)
+def _without(hooked: Sequence[_Hooked]) -> Iterator[list[Hooks]]:
+    """Empties the tables, gives what they held, and puts that back at the end."""
+    kept = [dict(one.hooks) for one in hooked]
     try:
         for one in hooked:
             one.hooks.clear()
-        for one in active:
-            one.hooks.update(kept[id(one.hooks)])
+        yield kept
+    finally:
+        for one, hooks in zip(hooked, kept, strict=True):
+            one.hooks.clear()
+            one.hooks.update(hooks)
+
+
+@contextlib.contextmanager
+def _watching(module: nn.Module, hooked: Sequence[_Hooked]) -> Iterator[None]:
+    snapshot = Snapshot(module)
+    with _without(hooked) as kept:
+        for one, hooks in zip(hooked, kept, strict=True):
+            one.hooks.update(hooks)
             watch(one.hooks, one.name, snapshot)
         yield
-    finally:
-        for one in hooked:
-            one.hooks.clear()
-            one.hooks.update(kept[id(one.hooks)])
 
 
 @contextlib.contextmanager

@@ -318,6 +318,11 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Shifted(nn.Conv1d):
+    def _conv_forward(self, *args):
+        return super()._conv_forward(*args) + 0.01
+
+
 def hooked():
     layer = nn.Linear(3, 3)
     layer.register_forward_hook(lambda module, args, output: output + 0.01)
@@ -335,6 +340,7 @@ REFUSED = [
     (lambda: nn.DataParallel(nn.Sequential()), TypeError, "'1/0'.*only wraps its Sequential 'module'"),
     (lambda: Doubled(3, 3), TypeError, r"'1/0' \(Doubled\) is not among"),
     (hooked, ValueError, r"'1/0' \(Linear\) has a hook that returns"),
+    (lambda: Shifted(2, 2, 1), ValueError, r"'1/0' \(Conv\) differs.*A method that was replaced"),
     (aliased, ValueError, "'1/0/1'.*in the memory of one of '1/0/0'"),
     (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*weight_norm"),
     (lambda: nn.utils.spectral_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*'weight_orig'"),

@@ -65,6 +65,7 @@ CHANGING = {
         r"^'1' \(Sequential\).*returns",
     ),
     "detach": (lambda m: m[1][0].register_forward_hook(lambda _, x, y: y.detach()), "^'1/0'.*returns"),
+    "detach all": (lambda m: m.register_forward_hook(lambda _, x, y: y.detach()), "^the module.*returns"),
     "skip": (lambda m: m[1][0].register_forward_hook(lambda _, x, y: x[0]), "^'1/0'.*changes the output"),
     "dropout in training": (
         lambda m: m[1][0].register_forward_hook(lambda layer, _, y: F.dropout(y, training=layer.training)),

@@ -21,8 +21,9 @@ from tests.helpers import (
 )
 
 METHODS = ["sequential", "vectorized", "parallel"]
-X = np.asarray(inputs(10, 4))
-OPTIONS = {"epochs": 2, "batch_size": 4, "seed": 3, "validation": (X[:6],)}
+# The batches have 16, 16 and 8 examples. BatchNorm on very few would magnify the rounding that vmap changes.
+X = np.asarray(inputs(40, 4))
+OPTIONS = {"epochs": 2, "batch_size": 16, "seed": 3, "validation": (X[:24],)}
 
 
 def member(seed, rate=None):

@@ -20,11 +20,13 @@ test: install
 
 # Generated programs, and sequences of calls of fit, against plain JAX and Optax. Each of two processes tries FUZZ
 # programs and RUNS sequences, with new random seeds. Then the gradient check on 200 hard inputs for each of
-# eight sound layers, and, with EXTRAS=dev,torch, STACKS generated PyTorch models against their ports.
+# eight sound layers, all foreign code in layers, and, with EXTRAS=dev,torch, STACKS generated PyTorch models
+# against their ports.
 fuzz: install
 	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
 	LAYERSEQ_RUNS=$(RUNS) $(BIN)/python -m pytest -q -n 2 -rP tests/training/test_laws.py
 	LAYERSEQ_SEEDS=200 $(BIN)/python -m pytest -q -n 2 tests/testing/test_gradients.py -k no_false_alarm
+	LAYERSEQ_FOREIGN=1 $(BIN)/python -m pytest -q -n 2 tests/foreign
 ifneq ($(findstring torch,$(EXTRAS)),)
 	LAYERSEQ_STACKS=$(STACKS) $(BIN)/python -m pytest -q tests/porting -k generated_stacks
 endif

@@ -23,8 +23,10 @@ class _Hidden(NamedTuple):
     function: paths.Visit
 
 
-def variables_reached(graph: Graph, starts: Iterable[int]) -> frozenset[int]:
-    """The ids of the Variables that these nodes lead to."""
+def variables_reached(function: object) -> frozenset[int]:
+    """The ids of the Variables that a function leads to."""
+    graph = Graph((function,), skip_data=True, arguments=1)
+    starts = nodes_in([graph.root])
     nodes = (graph.nodes[number] for number, _ in _reached(graph, starts, set(), graph.children))
     return frozenset(id(node) for node in nodes if isinstance(node, nnx.Variable))
 
@@ -56,7 +58,7 @@ def _hidden(root: Node, known: Collection[int]) -> Iterator[_Hidden]:
             callables.append(visit)
     if not callables:
         return
-    graph = Graph(tuple(visit.value for visit in callables), skip_data=True)
+    graph = Graph(tuple(visit.value for visit in callables), skip_data=True, arguments=len(callables))
     # What lies under a node with a path has a path too, and its functions are among the callables.
     seen = {graph.numbers[identity] for identity in with_path if identity in graph.numbers}
     for visit, spec in zip(callables, graph.root.children, strict=True):  # type: ignore[union-attr]

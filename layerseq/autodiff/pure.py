@@ -20,9 +20,9 @@ from layerseq.graph import detours
 from layerseq.graph.difference import place_of
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
-from layerseq.graph.kinds import GENERATORS
+from layerseq.graph.kinds import is_generator
 from layerseq.graph.loan import Loan
-from layerseq.graph.specs import Branch, Spec, nodes_in
+from layerseq.graph.specs import Branch, Spec
 from layerseq.packs import rows
 from layerseq.packs.layout import Layout
 from layerseq.rolling import scope
@@ -45,6 +45,7 @@ class PureCall:
         arguments: Any,
         update_state: bool,
     ):
+        self._function = function
         self._models = models
         self._origins = [TangentOrigin.of(model, found) for model, found in models]
         self._update_state = update_state
@@ -117,8 +118,7 @@ class PureCall:
         """Undoes what the last run did in Python, before the function is differentiated unrolled."""
         self._graph.undo_outside()
         for number, before, now in zip(self._graph.stamped, self._stamps, self._graph.stamps(), strict=True):
-            is_generator = isinstance(self._graph.nodes[number], GENERATORS)  # The runtime checks those.
-            if now != before and not is_generator:
+            if now != before and not is_generator(self._graph.nodes[number]):  # The runtime checks those.
                 raise UsageError(
                     "the function has a derivative rule that reads a variable, so it must be traced twice, "
                     f"but it advances or writes to {place_of(self._graph, number)}, which cannot be undone. "
@@ -130,7 +130,8 @@ class PureCall:
     def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
         """The list of Tangents, and the cotangents of any further primals."""
         # The backward pass is traced first, because its jaxpr tells what is unused.
-        jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
+        with scope.suspecting_the_roller():
+            jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
         inputs = jax.tree.leaves(cotangent)
         row_counts = [None if len(group) == 1 else len(group) for group in self._layout.groups]
         # The backward pass of an unrolled function is left for the outer trace to roll.
@@ -146,9 +147,9 @@ class PureCall:
     def _tangents(self, gradients: list[jax.Array], flags: list[Used]) -> list[Tangent]:
         """Each model's Tangent, with these entries for the active parameters, and zeros for the frozen."""
         entries = dict(zip(self._active, zip(gradients, flags, strict=True), strict=True))
-        _, function = _given_and_function(self._graph)
-        closed_over = variables_reached(self._graph, nodes_in(function))
-        is_of_constant = all(flag is False for flag in flags)
+        closed_over: frozenset[int] = frozenset()
+        if all(flag is False for flag in flags):
+            closed_over = variables_reached(self._function)
         tangents = []
         for (_, found), values, origin in zip(self._models, self._values, self._origins, strict=True):
             own = [entries.get(id(variable)) for variable in found.variables]
@@ -158,7 +159,6 @@ class PureCall:
             arrays = [array for array, _ in filled]
             used = [flag for _, flag in filled]
             tangent = Tangent(found.structure, arrays, used, origin)
-            tangent._is_of_constant = is_of_constant
             tangent._closed_over = closed_over
             tangents.append(tangent)
         return tangents
@@ -184,7 +184,7 @@ def call_with(
 
 def _graph_of(function: Callable[..., Any], arguments: Any) -> Graph:
     """All that the call can reach. What the function is given comes apart from what it closes over."""
-    return Graph((arguments, function), Mode.TREE, skip_data=True)
+    return Graph((arguments, function), Mode.TREE, skip_data=True, arguments=1)
 
 
 def _nodes_to_copy(graph: Graph, variables: list[int]) -> set[int]:

@@ -90,8 +90,8 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         if any(map(is_tracer, [*self._arrays, *self._flags])):
             self._trace = active_trace()
         # Whether it is the gradient of a loss that used none of the parameters.
-        self._is_of_constant = False
-        self._closed_over: frozenset[int] = frozenset()  # the ids of the Variables that were constants
+        # If the loss used no parameter at all, the ids of the Variables that it closed over.
+        self._closed_over: frozenset[int] = frozenset()
 
     @property
     def _used(self) -> list[KnownUse]:

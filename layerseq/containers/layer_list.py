@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 from flax import nnx
 
@@ -14,7 +14,10 @@ from layerseq.containers.display import list_repr
 from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
 from layerseq.paths import Layer, unwrapped
+from layerseq.upstream import pickling
 from layerseq.upstream.traces import is_tracing, trace_id
+
+pickling.register()
 
 # Containers built inside a transform, which may be edited there: nothing outside misses the edit.
 _BUILT_IN_TRACE: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -44,8 +47,21 @@ def require_settable(location: locations.Location, value: Any, path: str) -> Non
         stored(value, f"the layer for '{path}'")
 
 
+class _NoLayers:
+    """Tells code that was written for `nnx.Sequential` what to write. A subclass may still set the name."""
+
+    def __get__(self, container: object, cls: type) -> NoReturn:
+        raise AttributeError(
+            f"a {cls.__name__} has no attribute 'layers', because it is itself the list. Write model[i], "
+            "len(model), model.append(layer) or `for layer in model`."
+        )
+
+
 class LayerList(paths.Container, Router, MutableSequence[Any]):
     """An editable list of layers, some of which may have names."""
+
+    if not TYPE_CHECKING:
+        layers = _NoLayers()
 
     def __init__(self, *layers: Any):
         if len(layers) == 1 and _is_collection(layers[0]):

@@ -5,8 +5,7 @@ the real weights, which are constants there, and part of the gradient would be m
 """
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from types import ModuleType
+from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
 from flax import nnx
@@ -44,7 +43,7 @@ def refused(
     stand_ins = {number: _Detoured(values[number], graph, number, way) for number, way in found.items()}
     if found:
         # A function that closes over the model must see the real weights, so nothing can tell the two apart.
-        for number in _reached(graph, nodes_in(function)) & found.keys():
+        for number in graph.reached_from(nodes_in(function)) & found.keys():
             stand_ins[number].refuse()
     try:
         for number, variable in real.items():
@@ -58,31 +57,13 @@ def refused(
 def _behind_detours(graph: Graph, variables: set[int], model: Sequence[Spec]) -> dict[int, int]:
     """For each of the Variables that has one, a node in the model that leads to it and cannot be copied."""
     uncopied = [number for number, kind in enumerate(graph.kinds) if not kind.can_copy]
-    candidates = [
-        number for number in uncopied if graph.contents[number].items and not _is_shared(graph, number)
-    ]
+    candidates = [number for number in uncopied if graph.contents[number].items]
     leading = {}
     for way in candidates:
-        found = _reached(graph, [way]) & variables
+        found = graph.reached_from([way]) & variables
         if found:
             leading[way] = found
     if not leading:
         return {}
-    in_model = _reached(graph, nodes_in(model))
+    in_model = graph.reached_from(nodes_in(model))
     return {variable: way for way, found in leading.items() if way in in_model for variable in found}
-
-
-def _is_shared(graph: Graph, number: int) -> bool:
-    """Classes and Python modules belong to no model. What they lead to is closed over."""
-    return isinstance(graph.nodes[number], type | ModuleType)
-
-
-def _reached(graph: Graph, starts: Iterable[int]) -> set[int]:
-    pending = list(starts)
-    seen = set(pending)
-    for number in pending:
-        if not _is_shared(graph, number):
-            new = set(graph.children(number)) - seen
-            seen |= new
-            pending.extend(new)
-    return seen

@@ -1,12 +1,18 @@
 """Says in words where two graphs differ."""
 
+import collections
 import reprlib
 import types
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from layerseq import paths
 from layerseq.arrays import describe, kind_of, type_of
+from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
+from layerseq.graph.kinds import is_generator
 from layerseq.graph.specs import Many, nodes_in
 from layerseq.paths import Node
 
@@ -53,6 +59,31 @@ def place_of(graph: Graph, number: int, *more: Any) -> str:
     if shown and isinstance(first, types.ModuleType):
         shown.insert(0, first.__name__)
     return f"'{paths.join(shown)}'" if shown else "it"
+
+
+def counters_in(graph: Graph, stamps: Sequence[Hashable]) -> dict[tuple[object, ...], Hashable]:
+    """By their paths, the Python numbers outside the modules, and the stamps of iterators and NumPy arrays.
+
+    Numbers in sets and queues have no place, and are left out.
+    """
+    parents = parents_in(graph)
+    places: list[tuple[object, ...]] = []
+    numbers: dict[tuple[object, ...], Hashable] = {}
+    for number, (node, (names, items)) in enumerate(zip(graph.nodes, graph.contents, strict=True)):
+        parent, label = parents.get(number, (None, number))
+        places.append((label,) if parent is None else (*places[parent], label))
+        if graph.modes[number] is Mode.MODULE or isinstance(node, set | collections.deque):
+            continue
+        for position, item in enumerate(items):
+            parts = item if isinstance(item, tuple) else (item,)
+            found = [part for part in parts if type(part) in (int, float) or isinstance(part, np.number)]
+            if found:
+                name = names[position] if position < len(names) else position
+                numbers[*places[number], name] = repr(found)
+    for number, stamp in zip(graph.stamped, stamps, strict=True):
+        if not is_generator(graph.nodes[number]):
+            numbers[places[number]] = stamp
+    return numbers
 
 
 def _label(node: Node, names: tuple[Any, ...], position: int) -> Any:

@@ -75,6 +75,7 @@ class Encoder:
         self.modes: list[Mode] = []
         self.opened: list[Any] = []  # the mutable things that were encoded by value
         self.numbers: dict[int, int] = {}
+        self.unread: set[int] = set()  # the ids of the containers that it passes over
         self._known = known or {}  # the numbers of the nodes of an earlier walk, by their ids
         self._first = first  # the number that the first new node gets
         self._specs: dict[int, Const] = {}
@@ -220,7 +221,7 @@ class Encoder:
 
     def _tuple(self, value: Any, mode: Mode) -> Spec:
         if mode is Mode.OUTSIDE and self.passes_over(value):
-            return self._identity(value, mode)
+            return self._outside(value, mode)
         if type(value) is tuple:
             return self._branch(tuple, value, mode)
         if type(value) is frozenset:

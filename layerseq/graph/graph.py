@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, cast
 
 from flax import nnx
@@ -11,7 +12,7 @@ from layerseq.arrays import Leaf
 from layerseq.graph import bulk, kinds, mentions
 from layerseq.graph.encoder import Encoder, Mode, NodeRecord
 from layerseq.graph.kinds import Contents, Kind
-from layerseq.graph.specs import LEAF, Spec, decode, nodes_in
+from layerseq.graph.specs import LEAF, Branch, Spec, decode, nodes_in
 from layerseq.graph.watch import Watch
 from layerseq.paths import Node
 from layerseq.upstream import flax
@@ -24,11 +25,32 @@ class Graph:
     (functions, classes, plain objects) is *outside*, and its arrays are constants. Of plain objects, classes
     and Python modules it has only the attributes that the code mentions.
 
-    With `skip_data`, bulk data outside is left unread. Such a graph can be lent, but its key tells nothing.
+    With `skip_data`, bulk data that only code leads to is left unread. Such a graph can be lent, but its key
+    tells nothing. It still has all that a module leads to, or one of the first `arguments` items of the root.
     """
 
-    def __init__(self, root: Node, mode: Mode = Mode.MODULE, skip_data: bool = False):
-        self._encoder = encoder = bulk.SkippingEncoder() if skip_data else Encoder()
+    def __init__(self, root: Node, mode: Mode = Mode.MODULE, skip_data: bool = False, arguments: int = 0):
+        needed: set[int] = set()
+        while True:
+            self._read(root, mode, bulk.SkippingEncoder(needed) if skip_data else Encoder())
+            missed = self._missed_containers(arguments)
+            if not missed:
+                break
+            needed |= missed
+
+    def _missed_containers(self, arguments: int) -> set[int]:
+        """The ids of the unread containers that modules or arguments lead to, unless they are plain data."""
+        if not self._encoder.unread:
+            return set()
+        starts = [number for number, mode in enumerate(self.modes) if mode is Mode.MODULE]
+        if arguments:
+            starts += nodes_in(cast(Branch, self.root).children[:arguments])
+        reached = (self.nodes[number] for number in self.reached_from(starts))
+        unread = [node for node in reached if id(node) in self._encoder.unread]
+        return {id(node) for node in unread if not bulk.is_plain_data(node)}
+
+    def _read(self, root: Node, mode: Mode, encoder: Encoder) -> None:
+        self._encoder = encoder
         # These four are the encoder's own, and grow as it meets more.
         self.nodes = encoder.nodes
         self.numbers = encoder.numbers  # of the nodes, by their ids
@@ -73,7 +95,8 @@ class Graph:
 
     def _kind_outside(self, number: int, kind: Kind) -> Kind:
         node = self.nodes[number]
-        if bulk.is_container(kind, node) and self._encoder.passes_over(node):
+        is_unread = id(node) in self._encoder.unread  # A tuple is judged before it gets a number.
+        if is_unread or (bulk.is_container(kind, node) and self._encoder.passes_over(node)):
             return bulk.skipped(kind, node)
         self.words.meet(node)
         filtered = mentions.filtered(kind, node, self.words)
@@ -137,6 +160,17 @@ class Graph:
         """The nodes that a node refers to."""
         record = self.records[number]
         return nodes_in((record.names, *record.specs))
+
+    def reached_from(self, starts: Iterable[int]) -> set[int]:
+        """These nodes, and all that they hold. Classes and Python modules belong to nobody, and end a way."""
+        pending = list(starts)
+        seen = set(pending)
+        for number in pending:
+            if not isinstance(self.nodes[number], type | ModuleType):
+                new = set(self.children(number)) - seen
+                seen |= new
+                pending.extend(new)
+        return seen
 
     def state_under(self, numbers: Sequence[int]) -> list[int]:
         """These nodes, and the state that they hold without any code in between."""

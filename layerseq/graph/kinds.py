@@ -33,7 +33,7 @@ _IMMUTABLE_TYPE = 1 << 8
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 # The classes written in C whose objects `Instance` can read, write and make in full.
 _TRANSPARENT = (object, types.SimpleNamespace, collections.defaultdict, *_CONTAINERS)
-GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
+_GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 _CODE = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -143,6 +143,20 @@ class Tensor(Sealed):
 
     def stamp(self, node: Any) -> Hashable:
         return -1 if node.is_inference() else node._version
+
+
+class TorchGenerator(Sealed):
+    """A `torch.Generator`."""
+
+    has_stamp = True
+
+    def stamp(self, node: Any) -> Hashable:
+        return digest(node.get_state().numpy())
+
+
+def is_generator(node: object) -> bool:
+    """Whether a node is a random generator of Python, NumPy or PyTorch."""
+    return isinstance(node, _GENERATORS) or type(kind_of(node)) is TorchGenerator
 
 
 class NumPyArray(Sealed):
@@ -412,6 +426,8 @@ class Class(Kind):
             or isinstance(member, _CODE)
             or callable(member)
         }
+        # From Python 3.14, this function computes the annotations. It closes over all of the class.
+        members.pop("__annotate_func__", None)
         return Contents(tuple(members), [*members.values(), *node.__bases__])
 
     def watch(self, node: Any, watch: Watch) -> None:
@@ -457,7 +473,7 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     (type(jax.jit(abs)), JitFunction),
     (Unseen, Ignored),
     (_SEALED, Sealed),
-    (GENERATORS, Stamped),
+    (_GENERATORS, Stamped),
     ((bytearray, array.array), Stamped),
 )
 
@@ -472,8 +488,11 @@ def _kind_of_class(cls: type) -> Kind:
     for bases, kind in _KINDS:
         if issubclass(cls, bases):
             return kind(cls)
-    if any(base.__module__ == "torch" and base.__name__ == "Tensor" for base in cls.__mro__):
+    names = {(base.__module__, base.__name__) for base in cls.__mro__}  # PyTorch may not be installed.
+    if ("torch", "Tensor") in names:
         return Tensor(cls)
+    if ("torch._C", "Generator") in names:
+        return TorchGenerator(cls)
     is_sink = is_sink_module(cls.__module__) and functions.is_framework(cls)
     if is_sink and cls.__name__ != "_local":  # A `threading.local` holds the user's own values.
         return Sealed(cls)

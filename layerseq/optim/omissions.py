@@ -18,7 +18,7 @@ def require_something_trains(
             f"wrt={wrt!r} matches no parameter of the model, so nothing would train. "
             "Add the layers that it is meant for first, or pass another filter."
         )
-    if not isinstance(tangent, Tangent) or not tangent._is_of_constant:
+    if not isinstance(tangent, Tangent) or not tangent._closed_over:
         return
     for path, variable in zip(own.structure.paths, own.variables, strict=True):
         if id(variable) in tangent._closed_over and not is_frozen(variable):

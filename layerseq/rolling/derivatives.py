@@ -37,7 +37,7 @@ def differentiated(
     If the trace turns out to be of no use, `function` runs again, unrolled.
     """
     outer = scope.current()
-    if outer is None:
+    if outer is None or not outer.rolls:
         return apply(function, primals)
     # A transform between the two traces may differentiate too.
     inner = outer._replace(order=outer.order + (1 if scope.is_direct() else 2))
@@ -57,10 +57,11 @@ def differentiated(
     else:
         seeds = flow.for_reverse(jaxpr, len(jax.tree.leaves(shape[0])))
     planner = Planner(inner)
-    plan = planner.plan(jaxpr, seeds)
+    with scope.suspecting_the_roller():
+        plan = planner.plan(jaxpr, seeds)
     if planner.tokens.has_open_rule:
         caller.start_over()
         with traces.fresh_caches():  # JAX has kept what the rules gave when they ran late.
             return apply(function, primals)
-    with scope.finished("derivative"):
+    with scope.suspecting_the_roller(), scope.finished("derivative"):
         return apply(rolled, primals)

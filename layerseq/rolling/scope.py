@@ -20,6 +20,8 @@ class Scope(NamedTuple):
     pack: Pack  # for loops outside our containers
     held_twice: bool  # whether the model keeps its own arrays beside the packs
     order: int  # how many times the result may be differentiated
+    rolls: bool = True  # whether a function is rolled before it is differentiated
+    errors: list[Exception] | None = None  # gets those that `suspecting_the_roller` sees
     trace: object = None
 
 
@@ -41,6 +43,21 @@ def is_direct() -> bool:
     """Whether operations go straight into a trace that will be rolled, with no other transform between."""
     scope = current()
     return scope is not None and scope.trace == trace_id()
+
+
+@contextlib.contextmanager
+def suspecting_the_roller() -> Iterator[None]:
+    """Notes an error in the block, so that the owner of the trace can make it again without rolling.
+
+    The block cannot try again by itself: what it has put into the trace, effects included, stays there.
+    """
+    try:
+        yield
+    except Exception as error:
+        scope = current()
+        if scope is not None and scope.errors is not None:
+            scope.errors.append(error)
+        raise
 
 
 @dataclasses.dataclass(eq=False, frozen=True)

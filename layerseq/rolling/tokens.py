@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -51,11 +51,14 @@ class Tokens:
     keys tell whether two traces agree, and not whether one can serve for the other.
     """
 
-    def __init__(self, by_code: bool = False, stand_ins: Mapping[tuple[int, int], Hashable] | None = None):
+    def __init__(self, by_code: bool = False):
         self._by_code = by_code
-        # What counts in place of some literals, by the id of their equation and their position there.
-        self._stand_ins = stand_ins or {}
+        self.size = 0  # how many equations it has read
         self.is_personal = False  # whether a key holds a user's function or a reference by its identity
+        self.has_callback = False
+        # Whether a primitive holds an object that we cannot read, but that it may read as it is compiled.
+        self.has_opaque_setting = False
+        self._is_in_callback = False
         # Whether a derivative rule must run as its function is called: it refers to a value of some trace,
         # or reads a variable.
         self.has_open_rule = False
@@ -82,8 +85,7 @@ class Tokens:
     def equation(self, equation: Equation, order: int) -> Hashable:
         """What an equation does with its operands, and its derivatives up to `order`."""
         rule = rule_of(equation)
-        settings = rule.settings if rule else equation.params
-        params = [(name, self._key(value, order)) for name, value in settings.items()]
+        params = self._settings(equation, rule.settings if rule else equation.params, order)
         if rule:
             forward = users_parts(rule.forward)
             for part in (*forward, *users_parts(rule.backward)):
@@ -93,6 +95,19 @@ class Tokens:
                 self.has_open_rule = self.has_open_rule or reads_variables(forward)
                 params.append(("rule", self._rule(equation, rule, order)))
         return equation.primitive, tuple(params), equation.ctx
+
+    def _settings(self, equation: Equation, settings: Mapping[str, object], order: int) -> list[Hashable]:
+        self.size += 1
+        if equation.primitive.name == "remat2" and not order:  # Only a derivative asks the policy.
+            self._objects[id(settings["policy"])] = settings["policy"]
+            settings = {**settings, "policy": None}
+        was_in_callback = self._is_in_callback
+        self._is_in_callback = jaxprs.is_callback(equation)
+        self.has_callback |= self._is_in_callback
+        try:
+            return [(name, self._key(value, order)) for name, value in settings.items()]
+        finally:
+            self._is_in_callback = was_in_callback
 
     def jaxpr(self, jaxpr: Jaxpr, order: int) -> Hashable:
         """What a jaxpr computes, constants included."""
@@ -107,15 +122,8 @@ class Tokens:
                     return atom.aval, self._constant(body.constants[atom])
                 return numbers.setdefault(atom, len(numbers))
 
-            def operands(equation: Equation) -> Iterator[Hashable]:
-                for position, atom in enumerate(equation.invars):
-                    if type(atom) is Literal and (id(equation), position) in self._stand_ins:
-                        yield atom.aval, self._stand_ins[id(equation), position]
-                    else:
-                        yield name(atom)
-
             live = body.pruned().eqns
-            steps = [(self.equation(e, order), *operands(e), *map(name, e.outvars)) for e in live]
+            steps = [(self.equation(e, order), *map(name, (*e.invars, *e.outvars))) for e in live]
             self._note_unused(body, live)
             key = tuple(v.aval for v in body.invars), tuple(steps), tuple(map(name, body.outvars))
             self._known[id(jaxpr), order] = jaxpr, key
@@ -127,11 +135,13 @@ class Tokens:
             self._note(constant)
         if len(live) == len(body.eqns):
             return
-        was_personal, kept = self.is_personal, set(map(id, live))
+        kept = set(map(id, live))
+        dead = Tokens()
         for equation in body.eqns:
             if id(equation) not in kept:
-                self.equation(equation, 0)
-        self.is_personal = was_personal
+                dead.equation(equation, 0)
+        self._arrays.update(dead._arrays)
+        self._objects.update(dead._objects)
 
     def _note(self, constant: Any) -> None:
         if jaxprs.is_concrete_reference(constant):
@@ -146,6 +156,8 @@ class Tokens:
 
     def _by_identity(self, value: object) -> Hashable:
         self.is_personal = True
+        # A callback's function and a reference are read as the program runs, so no copy of them goes stale.
+        self.has_opaque_setting |= not (self._is_in_callback or jaxprs.is_concrete_reference(value))
         self._objects[id(value)] = value
         return Identity(type(value) if self._by_code else value)
 
@@ -190,6 +202,8 @@ class Tokens:
             return kind, frozenset(self._key(item, order) for item in value)
         if isinstance(value, dict):
             return self._key(list(value.items()), order)
+        if isinstance(value, jax.tree_util.PyTreeDef):  # Its own `==` would ask that of the user's objects.
+            return kind, self._key((value.node_data(), value.children()), order)
         if isinstance(value, slice):
             return kind, self._key((value.start, value.stop, value.step), order)
         if isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):

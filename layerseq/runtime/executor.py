@@ -18,7 +18,7 @@ from layerseq.packs import beside, storage
 from layerseq.runtime import flights, tracing, verdicts
 from layerseq.runtime.call import Call
 from layerseq.runtime.flights import Flight
-from layerseq.runtime.holding import Held, HeldError, Holding, is_large
+from layerseq.runtime.holding import Held, HeldError, Holding
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.program import Program
 from layerseq.runtime.state import State
@@ -162,7 +162,7 @@ def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
     held = state.holdings(effects.changed)
     if held and is_tracing():
         raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
-    is_in_place = is_large(holding.type for holding in held.values())
+    is_in_place = traced.trace.program.can_donate(holding.type for holding in held.values())
     return Launch(traced, leaves, held, is_in_place, flights.behind(state))
 
 

@@ -2,29 +2,30 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
-from layerseq.errors import BadTypeError, BadValueError, UsageError
+from layerseq.errors import BadTypeError, UsageError
 from layerseq.graph.batches import is_batch
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
-from layerseq.runtime import collector, turns, verdicts
+from layerseq.runtime import collector, options, turns, verdicts
 from layerseq.runtime.batches import apply_writes
 from layerseq.runtime.call import Call
 from layerseq.runtime.executor import Launch, Outcome, prepare
 from layerseq.runtime.hold import suspended
 from layerseq.runtime.holding import HeldError
 from layerseq.runtime.interrupts import uninterrupted
+from layerseq.runtime.options import Names, Positions, Static
 from layerseq.runtime.tracker import LOCK, Tracker, Trackers
+from layerseq.upstream import flax
 from layerseq.upstream.traces import is_on, is_tracing
 
 Arguments = ParamSpec("Arguments")
@@ -40,18 +41,11 @@ class _SharedBatchError(Exception):
 class Jitted(Generic[Arguments, Result]):
     """A function compiled by `ls.jit`."""
 
-    def __init__(
-        self, function: Callable[Arguments, Result], static_argnames: Iterable[str] | str, pack: Pack
-    ):
-        if not callable(function):
-            raise BadTypeError(f"ls.jit takes a function, got {type(function).__name__}.")
+    def __init__(self, function: Callable[Arguments, Result], static: Static, pack: Pack):
         require_pack(pack)
         functools.update_wrapper(self, function, updated=())
-        if isinstance(static_argnames, str):
-            static_argnames = [static_argnames]
         self._function = function
-        self._static_names = frozenset(static_argnames)
-        self._static_positions = _positions(function, self._static_names)
+        self._static = static
         name = getattr(function, "__name__", "the function")
         self._trackers = Trackers(f"'{name}'", pack, held_twice=True)
 
@@ -74,6 +68,11 @@ class Jitted(Generic[Arguments, Result]):
     def _on_call(self, action: Callable[[Call], Done], args: tuple[Any, ...], kwargs: Keywords) -> Done:
         """Does `action` with copies of the batches among the arguments, unless one of them is shared."""
         call = self._call(args, kwargs)
+        if flax.ends_cached_partial(call.roots):
+            raise UsageError(
+                "nnx.cached_partial works only with Flax's own transforms. Call the ls.jit function with the "
+                "model itself. To make each call cheaper, put the loop in `with ls.hold(model, optimizer):`."
+            )
         is_passed_twice = len(set(map(id, call.batches))) < len(call.batches)
         if not is_passed_twice:
             with contextlib.suppress(_SharedBatchError):
@@ -95,15 +94,14 @@ class Jitted(Generic[Arguments, Result]):
     def _call(self, args: tuple[Any, ...], kwargs: Keywords, opens_batches: bool = True) -> Call:
         positional, kwargs = list(args), dict(kwargs)
         static: dict[int | str, object] = {}
-        positions = self._static_positions
+        positions = self._static.positions_among(len(args))
         # A method's `self` may look like a batch, but it counts by its identity.
         if args and self._is_method_of(args[0]) and is_batch(args[0]):
-            positions = (0, *positions)
-        for position in positions:
-            if position < len(args):
-                static[position] = args[position]
-                positional[position] = None
-        for name in sorted(self._static_names & kwargs.keys()):
+            positions.add(0)
+        for position in sorted(positions):
+            static[position] = args[position]
+            positional[position] = None
+        for name in sorted(self._static.names & kwargs.keys()):
             static[name] = kwargs.pop(name)
         call = Call.of(self._function, tuple(positional), kwargs or None, static or None, opens_batches)
         return call._replace(notes_writes=True) if call.batches else call
@@ -198,13 +196,34 @@ class _Stage:
 
 @overload
 def jit(
-    fn: Callable[Arguments, Result], static_argnames: Iterable[str] | str = (), *, pack: Pack = "auto"
+    fn: Callable[Arguments, Result],
+    static_argnames: Names = (),
+    *,
+    static_argnums: Positions = (),
+    donate_argnums: Positions = (),
+    donate_argnames: Names = (),
+    pack: Pack = "auto",
 ) -> Jitted[Arguments, Result]: ...
 @overload
 def jit(
-    fn: None = None, static_argnames: Iterable[str] | str = (), *, pack: Pack = "auto"
+    fn: None = None,
+    static_argnames: Names = (),
+    *,
+    static_argnums: Positions = (),
+    donate_argnums: Positions = (),
+    donate_argnames: Names = (),
+    pack: Pack = "auto",
 ) -> Callable[[Callable[Arguments, Result]], Jitted[Arguments, Result]]: ...
-def jit(fn: Any = None, static_argnames: Iterable[str] | str = (), *, pack: Pack = "auto") -> Any:
+def jit(
+    fn: Any = None,
+    static_argnames: Names = (),
+    *,
+    static_argnums: Positions = (),
+    donate_argnums: Positions = (),
+    donate_argnames: Names = (),
+    pack: Pack = "auto",
+    **others: object,
+) -> Any:
     """Compiles a function of modules, optimizers and arrays, with a scan for each loop over like layers.
 
     >>> @ls.jit
@@ -225,30 +244,24 @@ def jit(fn: Any = None, static_argnames: Iterable[str] | str = (), *, pack: Pack
         fn: The function. Without it, the result is a decorator.
         static_argnames: The arguments whose numbers are not traced. Strings, bools, None and functions never
             are.
+        static_argnums: The same, by position.
+        donate_argnums: Taken as `nnx.jit` takes it, and ignored: no argument is ever deleted. `ls.hold`
+            updates a large state in place.
+        donate_argnames: Likewise.
         pack: When to scan loops outside layerseq's containers: "auto" (where it pays), True or False.
+        **others: The other options of `nnx.jit`, such as `in_shardings`, are refused.
 
     Returns:
         A function like `fn`, which also has `lower(*args)`.
 
     Raises:
-        BadValueError: If `static_argnames` has a name that `fn` does not take.
+        BadValueError: If a static argument is one that `fn` does not take.
     """
+    options.refuse(others)
     if fn is None:
-        return functools.partial(jit, static_argnames=static_argnames, pack=pack)
-    return Jitted(fn, static_argnames, pack)
-
-
-def _positions(function: Callable[..., Any], names: frozenset[str]) -> tuple[int, ...]:
-    """Where these arguments stand, if they are passed by position."""
-    if not names:
-        return ()
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    unknown = sorted(names - parameters.keys())
-    if unknown and not takes_any:
-        raise BadValueError(f"static_argnames has {unknown}, but the function takes {list(parameters)}.")
-    return tuple(
-        position
-        for position, parameter in enumerate(parameters.values())
-        if parameter.name in names and parameter.kind < parameter.VAR_POSITIONAL
-    )
+        return functools.partial(
+            jit, static_argnames=static_argnames, static_argnums=static_argnums, pack=pack
+        )
+    if not callable(fn):
+        raise BadTypeError(f"ls.jit takes a function, got {type(fn).__name__}.")
+    return Jitted(fn, Static.of(fn, static_argnames, static_argnums), pack)

@@ -8,7 +8,6 @@ places do not, or a rate that happened to equal the decay would get a program of
 import collections
 import functools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,27 +25,23 @@ Entry = tuple[int, int]
 _ARITHMETIC = jaxprs.ELEMENTWISE | {"clamp", "cos", "eq", "ge", "gt", "le", "log", "lt", "ne", "sin"}
 
 
-class JaxprNumbers(NamedTuple):
-    """The numbers of one jaxpr, which must stay alive for the ids to hold."""
+def lifted(jaxpr: Jaxpr) -> tuple[Jaxpr, tuple[np.ndarray, ...]]:
+    """The jaxpr with further last inputs in place of its floats, and those: a vector for each dtype.
 
-    vectors: tuple[np.ndarray, ...] = ()  # one for each dtype
-    entries: dict[Use, Entry] = {}  # noqa: RUF012 (It is never written to.)
-    holders: frozenset[int] = frozenset()  # the ids of the equations that have some in their bodies
-
-
-def numbers_in(jaxpr: Jaxpr) -> JaxprNumbers:
-    """The floating literals of a jaxpr that will not be differentiated."""
+    It must not be differentiated. A float that is out of reach, as in a custom rule, stays a literal.
+    """
     finder = _Finder()
-    finder.read(jaxpr)
+    if not finder.read(jaxpr):
+        return jaxpr, ()
     vectors = tuple(np.array(values, dtype) for dtype, values in finder.values.items())
-    return JaxprNumbers(vectors, finder.entries, frozenset(finder.holders))
+    return _with_arguments(jaxpr, finder, vectors), vectors
 
 
 class _Finder:
     def __init__(self) -> None:
         self.values: dict[np.dtype, list[np.ndarray]] = collections.defaultdict(list)
         self.entries: dict[Use, Entry] = {}
-        self.holders: set[int] = set()
+        self.holders: set[int] = set()  # the ids of the equations that have some in their bodies
         self._known: dict[Hashable, Entry] = {}
         self._has_any: dict[int, bool] = {}  # by the id of a jaxpr, which many equations may share
 
@@ -108,11 +103,7 @@ def _bodies(equation: Equation) -> Sequence[Jaxpr]:
     return jaxprs.bodies_of(equation)
 
 
-def with_numbers_as_arguments(jaxpr: Jaxpr, numbers: JaxprNumbers) -> Jaxpr:
-    """The jaxpr, with a further last input for each vector."""
-    if not numbers.vectors:
-        return jaxpr
-
+def _with_arguments(jaxpr: Jaxpr, numbers: _Finder, vectors: tuple[np.ndarray, ...]) -> Jaxpr:
     def function(inputs: list[jax.Array], vectors: tuple[jax.Array, ...]) -> list[jax.Array]:
         scalars = {
             (number, row): jax.lax.index_in_dim(vector, row, keepdims=False)
@@ -139,4 +130,4 @@ def with_numbers_as_arguments(jaxpr: Jaxpr, numbers: JaxprNumbers) -> Jaxpr:
 
         return evaluate(jaxpr, inputs)
 
-    return jax.make_jaxpr(function)(jaxprs.types_of(Body.of(jaxpr).invars), numbers.vectors)
+    return jax.make_jaxpr(function)(jaxprs.types_of(Body.of(jaxpr).invars), vectors)

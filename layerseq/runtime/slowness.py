@@ -1,7 +1,7 @@
 """Warns of calls that are right, and slower than they need be."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Slowness(Private):
         self._traces_in_a_row = 0
         self._last_setting: Hashable = None
         self._has_named_data = False
+        self._has_named_failure = False
 
     def reset(self) -> None:
         """Notes a call that was not traced, or changes that are made on purpose."""
@@ -54,6 +55,18 @@ class Slowness(Private):
             )
         message = f"{self.name} is traced again on every call, which is slow, because {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def note_failures(self, failures: Sequence[str]) -> None:
+        """Warns once of the passes that have raised, and that a step goes without."""
+        if self._has_named_failure or not failures:
+            return
+        self._has_named_failure = True
+        warnings.warn(
+            f"{self.name} gives the same results, but may be slower than it need be: layerseq could not "
+            f"{', or '.join(failures)}.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def note_state(self, state: State) -> None:
         """Notes a new state, and warns once if watching it takes long."""

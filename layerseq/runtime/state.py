@@ -38,10 +38,10 @@ class State:
         self.graph = graph = _graph_with_whole_packs(roots)
         self.layout = layout_of(graph, pack, held_twice, _held_groups(graph))
         self.groups = self.layout.groups
-        self._stamps = graph.stamps()
+        self.stamps = graph.stamps()
         self._watch = graph.watch()
         self._checks_keys = is_on("debug_key_reuse")
-        self.key = key_for((graph.key(), self._stamps, self.layout, pack, held_twice))
+        self.key = key_for((graph.key(), self.stamps, self.layout, pack, held_twice))
         self._owners = owners_in(graph)
         self.owner_ids = tuple(id(graph.nodes[number]) for number in self._owners)
         self.has_tracers = any(map(is_tracer, graph.nodes))
@@ -98,7 +98,7 @@ class State:
         """Whether nothing but the arrays of Variables has changed."""
         if is_on("debug_key_reuse") != self._checks_keys:  # It decides whether anything is packed.
             return False
-        return not self._watch.changed() and self.graph.stamps() == self._stamps
+        return not self._watch.changed() and self.graph.stamps() == self.stamps
 
     def _arrays_fit(self) -> bool:
         leaves = self.graph.current_leaves()
@@ -118,7 +118,7 @@ class State:
 
     def restamped(self) -> str:
         """Names an array, a random generator or an iterator whose state has changed."""
-        for number, now, before in zip(self.graph.stamped, self.graph.stamps(), self._stamps, strict=True):
+        for number, now, before in zip(self.graph.stamped, self.graph.stamps(), self.stamps, strict=True):
             if now != before:
                 return f"the state of {place_of(self.graph, number)}"
         return "an object"

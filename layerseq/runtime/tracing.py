@@ -1,10 +1,12 @@
 """Learns what a call does to a state, by making it with tracers in the real objects."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from layerseq.arrays import Leaf, type_of
 from layerseq.graph.loan import Changes, Kept, Loan
@@ -14,13 +16,16 @@ from layerseq.rolling import scope
 from layerseq.rolling.planner import Planner
 from layerseq.rolling.run import run
 from layerseq.rolling.scope import Scope
-from layerseq.rolling.tokens import Tokens, constant_key
+from layerseq.rolling.tokens import constant_key
+from layerseq.runtime import numbers
 from layerseq.runtime.call import Call
-from layerseq.runtime.numbers import JaxprNumbers, numbers_in
+from layerseq.runtime.passes import attempt, failure_to
 from layerseq.runtime.program import Program, shared_program
 from layerseq.runtime.state import State
 from layerseq.upstream import traces
-from layerseq.upstream.jaxprs import ArrayType
+from layerseq.upstream.jaxprs import ArrayType, Jaxpr
+
+_ROLLING = "pack its layers"
 
 
 class Effects(NamedTuple):
@@ -57,9 +62,16 @@ class Trace(NamedTuple):
     program: Program
     numbers: tuple[jax.Array, ...]  # the program's last arguments
     effects: Effects
-    is_personal: bool  # whether the program calls a user's function when it runs
+    failures: tuple[str, ...]  # the passes that it goes without
     # Whether the function's own writes to Python objects have been seen not to matter.
     is_repeat: bool = False
+    # False if it has used up something that cannot be put back, and so two like traces would prove nothing.
+    can_repeat: bool = True
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether the program calls a user's function when it runs."""
+        return self.program.is_personal
 
     def renumbered(self, old: State, new: State) -> "Trace":
         """The trace for another state of the same modules."""
@@ -81,7 +93,7 @@ def is_same_trace(a: Trace, b: Trace) -> bool:
         return False
     if a.program is b.program:
         return True
-    return Tokens(by_code=True).jaxpr(a.program.jaxpr, 0) == Tokens(by_code=True).jaxpr(b.program.jaxpr, 0)
+    return a.program.is_like(b.program)
 
 
 def observe(state: State, call: Call, arrays: Sequence[Leaf]) -> tuple[list[jax.Array], Effects]:
@@ -125,7 +137,38 @@ def _is_like(a: jax.Array, b: jax.Array) -> bool:
 
 def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> Trace:
     """Traces a call on arrays of these types, and rolls it. It may be differentiated `order` times."""
-    settings = Scope(state.pack, state.held_twice, order)
+    failures: list[str] = []
+    jaxpr, effects = _rolled_trace(state, call, types, order, failures)
+    vectors: tuple[np.ndarray, ...] = ()
+    if not order:  # Inside another transform, it is that one's owner who compiles.
+        lift = functools.partial(numbers.lifted, jaxpr)
+        jaxpr, vectors = attempt("make its floats an argument", lift, failures) or (jaxpr, ())
+    program = shared_program(jaxpr, order, call.name, failures)
+    return Trace(program, jax.device_put(vectors), effects, tuple(failures))
+
+
+def _rolled_trace(
+    state: State, call: Call, types: Sequence[ArrayType], order: int, failures: list[str]
+) -> tuple[Jaxpr, Effects]:
+    errors: list[Exception] = []
+    settings = Scope(state.pack, state.held_twice, order, errors=errors)
+    try:
+        jaxpr, effects = plain_trace(state, call, types, settings)
+    except Exception:
+        if not errors:
+            raise
+    if errors:  # If it is the user's own error, it comes again.
+        failures.append(failure_to(_ROLLING, errors[0]))
+        errors.clear()
+        state.graph.undo_outside()
+        return plain_trace(state, call, types, settings._replace(rolls=False, errors=None))
+    return attempt(_ROLLING, lambda: _rolled(jaxpr, settings), failures) or jaxpr, effects
+
+
+def plain_trace(
+    state: State, call: Call, types: Sequence[ArrayType], settings: Scope
+) -> tuple[Jaxpr, Effects]:
+    """The jaxpr of a call, before any pass, and what its outputs mean."""
     observed: list[Effects] = []
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
@@ -134,17 +177,17 @@ def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> T
         observed.append(effects)
         return outputs
 
-    def rolled(*arrays: jax.Array) -> list[jax.Array]:
+    with traces.fresh_caches():
+        return jax.make_jaxpr(function)(*types), observed[0]
+
+
+def _rolled(jaxpr: Jaxpr, settings: Scope) -> Jaxpr:
+    plan = Planner(settings).plan(jaxpr)
+    if plan.is_plain:
+        return jaxpr
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
         with scope.entered(settings):
             return run(plan, arrays)
 
-    with traces.fresh_caches():
-        jaxpr = jax.make_jaxpr(function)(*types)
-    plan = Planner(settings).plan(jaxpr)
-    if not plan.is_plain:
-        jaxpr = jax.make_jaxpr(rolled)(*types)
-    # Inside another transform, it is that one's owner who compiles.
-    numbers = JaxprNumbers() if order else numbers_in(jaxpr)
-    tokens = Tokens(stand_ins=numbers.entries)
-    program = shared_program(jaxpr, numbers, tokens, order, call.name)
-    return Trace(program, jax.device_put(numbers.vectors), observed[0], tokens.is_personal)
+    return jax.make_jaxpr(function)(*jaxpr.in_avals)

@@ -14,7 +14,7 @@ from layerseq.arrays import require_not_held, type_of
 from layerseq.keys import Identity, Private
 from layerseq.packs.runs import Pack
 from layerseq.paths import is_node
-from layerseq.runtime import collector, lifetimes, noise, tracing
+from layerseq.runtime import collector, freezing, lifetimes, tracing
 from layerseq.runtime.cache import Form, Traces
 from layerseq.runtime.call import Call
 from layerseq.runtime.following import state_after_following
@@ -49,7 +49,10 @@ class Traced(NamedTuple):
 class Tracker(Private):
     """The state of one function's calls."""
 
-    def __init__(self, traces: Traces, slowness: Slowness, pack: Pack, held_twice: bool):
+    def __init__(
+        self, traces: Traces, slowness: Slowness, pack: Pack, held_twice: bool, refuses_counters: bool = False
+    ):
+        self._refuses_counters = refuses_counters  # `ls.jit` does not, since people count traces that way.
         self._traces = traces
         self.slowness = slowness
         self._pack = pack
@@ -84,20 +87,23 @@ class Tracker(Private):
         self.slowness.note_state(state)
         traced = self._learn(state, call, form, arrays)
         self.state = traced.state
+        self.slowness.note_failures(traced.trace.failures)
         self.slowness.note_trace(outdated or traced.unsettled, traced.state, _setting(call, form))
         return traced
 
     @collector.paused()
     def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
         once = functools.partial(tracing.trace, state, call, form.types, form.order)
-        trace = noise.trace_without_noise(state, self.slowness.name, once)
-        trace = trace._replace(is_repeat=self._traces.repeats(state, form, trace))
+        trace = freezing.trace_without_draws(state, self.slowness.name, once)
+        trace = trace._replace(is_repeat=self._traces.repeats(state, form, trace) and trace.can_repeat)
         if state.has_same_objects():
             self._traces.keep(state, form, trace)
             return Traced(state, form, trace, arrays)
 
         # The function has written to Python objects.
         after = self._new_state(call.roots)
+        if self._refuses_counters:
+            freezing.require_no_counter(state, after, call.roots, self.slowness.name, once)
         if not after.has_same_arrays_as(state):
             return Traced(state, form, trace, arrays, unsettled=state)
         trace = trace.renumbered(state, after)

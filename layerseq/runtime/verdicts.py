@@ -17,6 +17,7 @@ import numpy as np
 
 from layerseq.arrays import on_device, placed_as
 from layerseq.errors import LayerseqError
+from layerseq.rolling.tokens import Tokens
 from layerseq.runtime.program import Program
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
@@ -82,7 +83,7 @@ def judged(program: Program, kept: tuple[int, ...]) -> Judged | None:
             return [*outputs, verdict.code]
 
         jaxpr = jax.make_jaxpr(function)(*program.jaxpr.in_avals)
-        return Judged(Program(jaxpr, program._name, ()), tuple(errors))
+        return Judged(Program(jaxpr, program._name, Tokens()), tuple(errors))
 
     return program.variant((Judged, kept), make)
 

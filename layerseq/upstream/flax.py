@@ -2,10 +2,11 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flax import nnx
+from flax.nnx.graphlib import GRAPH_CONTEXT
 
 _TRACE = "_pytree__state"
 DATA_FLAGS = "_pytree__nodes"
@@ -74,6 +75,15 @@ def require_writable(node: Any) -> None:
         node._check_valid_context(lambda: f"Cannot mutate '{type(node).__name__}' from different trace level")
     elif issubclass(type(node), nnx.Variable):
         node._check_can_update()
+
+
+def ends_cached_partial(arguments: Iterable[object]) -> bool:
+    """Whether `nnx.cached_partial` is calling with these. If so, Flax is kept from raising its own error."""
+    cache = GRAPH_CONTEXT.tmp_static_cache
+    if cache is None or not any(argument in cache for argument in arguments):
+        return False
+    GRAPH_CONTEXT.tmp_static_cache = None
+    return True
 
 
 class SeesFlattening:

@@ -22,6 +22,7 @@ CUSTOM_RULES = {
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
 }
 _CALLS = frozenset({"jit", "closed_call", "core_call", "remat", "remat2", "checkpoint", *CUSTOM_RULES})
+_REBUILT = frozenset({"cond", "jit", "remat2", "scan", "while"})
 # Operations that XLA fuses into one pass over memory, and so cost little to repeat.
 ELEMENTWISE = frozenset(
     "abs add broadcast_in_dim convert_element_type div erf exp integer_pow logistic max min mul neg "  # noqa: SIM905
@@ -54,8 +55,10 @@ class Body(NamedTuple):
     @classmethod
     def of(cls, jaxpr: Jaxpr) -> "Body":
         inner: Any = getattr(jaxpr, "jaxpr", jaxpr)
-        constants = dict(zip(inner.constvars, getattr(jaxpr, "consts", None) or (), strict=True))
-        return cls(constants, inner.invars, inner.eqns, inner.outvars)
+        values = getattr(jaxpr, "consts", None)
+        if not values:  # Another library may keep a jaxpr apart from its constants. They are inputs then.
+            return cls({}, [*inner.constvars, *inner.invars], inner.eqns, inner.outvars)
+        return cls(dict(zip(inner.constvars, values, strict=True)), inner.invars, inner.eqns, inner.outvars)
 
     def pruned(self) -> "Body":
         """The same, with only the equations that an output or an effect depends on."""
@@ -286,20 +289,24 @@ def loop_parts(equation: Equation) -> tuple[Jaxpr, int, slice]:
 
 
 def bodies_of(equation: Equation) -> Sequence[Jaxpr]:
-    """The jaxprs of an equation that `with_bodies` can replace."""
+    """The jaxprs of an equation that `with_bodies` can replace. Any other is to be bound as it is."""
     name, params = equation.primitive.name, equation.params
+    if name not in _REBUILT or not all(isinstance(kind, ArrayType) for kind in types_of(equation.outvars)):
+        return ()
     if name == "cond":
         # `jax.lax.switch` cannot make a choice by platform again.
         return () if params.get("branches_platforms") else params["branches"]
     if name == "while":
-        return params["cond_jaxpr"], params["body_jaxpr"]
+        # Under vmap its condition may be an array, which `jax.lax.while_loop` does not take.
+        (condition,) = params["cond_jaxpr"].out_avals
+        return () if condition.shape else (params["cond_jaxpr"], params["body_jaxpr"])
     if name == "jit":
         # Its body is inlined, which would drop its shardings.
         shardings = (*params["in_shardings"], *params["out_shardings"])
         return () if any(isinstance(s, jax.sharding.Sharding) for s in shardings) else (params["jaxpr"],)
     if name == "remat2":
         return () if params["differentiated"] else (params["jaxpr"],)
-    return (params["jaxpr"],) if name == "scan" else ()
+    return (params["jaxpr"],)
 
 
 def with_bodies(

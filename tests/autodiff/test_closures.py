@@ -150,3 +150,62 @@ def test_a_new_list_without_some_layers_needs_sync():
     optimizer.sync(shorter := model[:1])
     step(shorter, optimizer)
     assert optimizer.state_of("0/bias")["0/count"] == 2
+
+
+class Gain(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(np.ones((), "float32"))
+
+
+PLANS = {
+    "list": list,
+    "tuple": tuple,
+    "dict": lambda pairs: dict(enumerate(pairs)).values(),
+    "nested": lambda pairs: [[tuple(pairs)] * 300] * 300,
+    "objects": lambda pairs: np.fromiter(pairs, object),
+}
+
+
+def pairs_in(plan):
+    return plan[0][0] if len(plan) == 300 and isinstance(plan[0], list) else plan
+
+
+def planned(gains, kind):
+    """A plan in which the modules come after 300 entries of plain data, and a function that follows it."""
+    plan = PLANS[kind]([(None, 0.0)] * 300 + [(gain, 1.0 + number) for number, gain in enumerate(gains)])
+    return lambda: sum(scale * gain.gain[...] for gain, scale in pairs_in(plan) if gain is not None)
+
+
+@pytest.mark.parametrize("kind", ["list", "tuple", "nested"])
+@pytest.mark.parametrize("place", ["model", "argument"])
+def test_a_long_list_that_leads_to_the_models_layers_passes_their_gradients(place, kind):
+    model = nnx.Dict(gains=nnx.List([Gain(), Gain()]))
+    follow = planned(model.gains, kind)
+    if place == "model":
+        model.gains[0].follow = follow
+        tangent = ls.grad(lambda model: model.gains[0].follow())(model)
+    else:
+        tangent = ls.grad(lambda model, follow: follow())(model, follow)
+    assert (list(tangent.values()), tangent.unused) == ([1, 2], set())
+
+
+@pytest.mark.parametrize("kind", ["dict", "objects"])
+def test_a_long_container_that_no_gradient_can_pass_is_refused_as_a_short_one_is(kind):
+    model = nnx.Dict(gains=nnx.List([Gain(), Gain()]))
+    model.gains[0].follow = planned(model.gains, kind)
+    with pytest.raises(ls.UsageError, match="no gradient can pass"):
+        ls.grad(lambda model: model.gains[0].follow())(model)
+
+
+@pytest.mark.parametrize("kind", PLANS)
+def test_a_layer_without_a_path_is_found_in_a_long_list(kind):
+    follow = planned([Gain()], kind)
+    with pytest.raises(ls.StructureError, match="has no path"):
+        ls.Optimizer(ls.Sequential(linear(), lambda x: x * follow()), SGD)
+
+
+def test_a_loss_that_reaches_the_model_only_through_a_long_list_of_its_own_is_refused():
+    model = nnx.Dict(gains=nnx.List([Gain()]))
+    follow = planned(model.gains, "list")
+    with pytest.raises(ls.UsageError, match="closes over 'gains/0/gain'"):
+        ls.Optimizer(model, SGD).update(model, ls.grad(lambda model: follow())(model))

@@ -1,4 +1,5 @@
 import copy
+import functools
 import operator
 import pickle
 
@@ -144,3 +145,28 @@ def test_bad_settings_are_refused():
         ls.Sequential(remat="all")
     with pytest.raises(ValueError, match="pack must be"):
         ls.Sequential().pack = "yes"
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+def test_a_model_with_jaxs_own_functions_comes_back_from_a_pickle(protocol):
+    model = ls.Sequential(
+        ls.mlp([4, 4, 4], rngs=nnx.Rngs(0)),
+        jnp.tanh,
+        functools.partial(nnx.leaky_relu, negative_slope=0.2),
+        blocks(1, activation=nnx.relu),
+        functools.partial(jnp.add, 1.0),
+    )
+    loaded = pickle.loads(pickle.dumps(model, protocol))
+    assert (loaded[0][1], loaded[1], loaded[3][0].activation) == (nnx.relu, jnp.tanh, nnx.relu)
+    assert_close(loaded(inputs()), model(inputs()))
+
+
+def test_code_for_nnx_sequential_is_told_that_the_model_is_the_list():
+    class WithLayers(ls.Sequential):
+        def __init__(self):
+            super().__init__()
+            self.layers = 3
+
+    with pytest.raises(AttributeError, match=r"no attribute 'layers'.*model\[i\]"):
+        ls.Sequential(jnp.tanh).layers.append(jnp.sin)
+    assert WithLayers().layers == 3

@@ -2,6 +2,8 @@
 
 import argparse
 import gc
+import pathlib
+import sys
 import threading
 from unittest import mock
 
@@ -25,6 +27,7 @@ from tests.helpers import (
     inputs,
     linear,
     moments,
+    run_python,
     square,
     train_step,
 )
@@ -247,3 +250,78 @@ def test_a_bfloat16_step_is_shared_like_any_other():
     with compilations() as compiled, counting(executor, "wait_for_callbacks") as waited:
         train(1)
     assert (compiled, waited.call_count) == ([], 0)
+
+
+@pytest.mark.parametrize("way", ["fit", "hold"])
+@pytest.mark.parametrize("call", [jax.debug.callback, lambda f, x: jax.pure_callback(f, x, x)])
+def test_a_host_callback_that_raises_leaves_a_large_state_at_its_last_good_step(call, way, monkeypatch):
+    monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
+    (model, optimizer), (twin, plain), x = pair(), pair(), inputs()
+
+    def log(first):
+        if first == 0:
+            raise ConnectionError("logger down")
+        return first
+
+    def loss_fn(model, x):
+        logged = call(log, x[0, 0])
+        return square(model, x) * (1 if logged is None else logged / x[0, 0])
+
+    step = ls.jit(lambda model, optimizer, x: optimizer.update(model, ls.grad(loss_fn)(model, x)))
+    batches = [(x,), (x,), (0 * x,), (x,)]
+    with pytest.raises(Exception, match="logger down"):
+        if way == "fit":
+            ls.fit(model, loss_fn, batches, optimizer)
+        with ls.hold(model, optimizer):
+            for batch in batches:
+                step(model, optimizer, *batch)
+    train_step(twin, plain, x), train_step(twin, plain, x)
+    assert_close((arrays(model), moments(optimizer, model)), (arrays(twin), moments(plain, twin)))
+
+
+def compiles_again(width):
+    """Whether a new model of this width finds no program. The model is dropped."""
+    model, x = linear(fan_out=width), inputs()
+    with compilations() as compiled:
+        ls.jit(lambda model, x: jnp.arctan(model(x)).sum())(model, x)
+    del model
+    gc.collect()
+    return bool(compiled)
+
+
+def test_the_programs_of_dropped_models_are_kept_up_to_a_total_size(monkeypatch):
+    monkeypatch.setattr("layerseq.runtime.program._MOST_RECENT_EQUATIONS", 12)  # Each has 5.
+    assert [compiles_again(width) for width in (11, 12, 11, 13, 11, 12)] == [1, 1, 0, 1, 0, 1]
+
+
+MANY_MAPS = """
+import mmap, pathlib, sys
+import jax.numpy as jnp, numpy as np
+import layerseq as ls
+
+def maps():
+    return pathlib.Path("/proc/self/maps").read_text().count("\\n")
+
+def function(x):
+    for power in range(2, 40):
+        x = jnp.sort(x * x[::-1].max() ** power)
+    return x
+
+kept = ls.jit(function)
+kept(np.ones(2, "float32"))
+before = maps()
+kept(np.ones(3, "float32"))
+each = maps() - before
+assert each > 50, each
+ballast = [mmap.mmap(-1, 4096) for _ in range(int(sys.argv[1]) - maps() - 3 * each)]
+print([float(kept(np.ones(size, "float32"))[0]) for size in (4, 5, 6, 7, 8, 9, 2)])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's memory maps")
+@pytest.mark.cpu("elsewhere kernels take no maps")
+def test_compiled_code_makes_way_before_the_process_runs_out_of_memory_maps():
+    limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+    if limit > 2**21:
+        pytest.skip("the limit is too high to reach")
+    assert run_python("-c", MANY_MAPS, limit).splitlines()[-1] == str([1.0] * 7)

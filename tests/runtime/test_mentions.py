@@ -141,6 +141,11 @@ def test_a_gradient_reads_none_of_a_dataset_and_jit_names_it_once(container):
     assert len(warned) == 1
 
 
+def test_a_gradient_walks_no_plain_data_that_a_layer_names():
+    dataset = [(np.zeros(2), label) for label in range(20_000)]
+    assert len(Graph(ls.Sequential(lambda x: x / len(dataset)), skip_data=True).nodes) < 50
+
+
 def test_an_array_that_a_loss_adds_to_a_long_log_gets_its_value():
     log, model = [0.0] * 1000, linear()
     loss, _ = ls.value_and_grad(lambda model: log.append(square(model, inputs())) or log[-1])(model)

@@ -1,6 +1,8 @@
 """A compiled function that writes to Python objects, or draws from Python's generators."""
 
+import collections
 import dataclasses
+import itertools
 import random
 import threading
 import types
@@ -12,7 +14,7 @@ import optax
 import pytest
 
 import layerseq as ls
-from tests.helpers import compilations, linear
+from tests.helpers import assert_same_bits, compilations, linear
 
 X = np.ones((4, 1))
 
@@ -102,21 +104,150 @@ def test_noise_that_would_be_frozen_is_refused(draw, way):
         results_of(way, DRAWS[draw], 2)
 
 
-def test_a_draw_that_decides_a_branch_is_refused():
-    generator = random.Random(7)  # Its first two draws are below a half, and its third is not.
-    with pytest.raises(ls.UsageError, match="the generator 'generator'"):
-        ls.jit(lambda x: x if generator.random() < 0.5 else -x)(1.0)
+@pytest.mark.parametrize("way", ["jit", "fit"])
+@pytest.mark.parametrize("draw", ["np.random", "random", "Generator", "RandomState", "Random"])
+def test_a_draw_is_refused_even_if_no_trace_shows_it(draw, way):
+    with pytest.raises(ls.UsageError, match=r"draws from .*`key`"):
+        results_of(way, lambda: 2.0 if DRAWS[draw]() > 1e9 else 1.0, 2)
 
 
-def test_a_generator_that_is_seeded_inside_or_moved_by_another_thread_is_fine():
-    def beside_a_loader():
-        loader = threading.Thread(target=np.random.normal)
-        loader.start(), loader.join()
-        return 2.0
+def test_a_rare_draw_from_pytorchs_generators_is_refused():
+    torch = pytest.importorskip("torch")
+    own = torch.Generator()
+    with pytest.raises(ls.UsageError, match="PyTorch's generator"):
+        ls.jit(lambda x: -x if torch.rand(()) < 1e-9 else x)(1.0)
+    with pytest.raises(ls.UsageError, match="the generator 'own'"):
+        ls.jit(lambda x: -x if torch.rand((), generator=own) < 1e-9 else x)(1.0)
+
+
+def test_a_draw_beside_an_iterator_is_made_anew_for_each_call():
+    generator, twin, ticks = random.Random(7), random.Random(7), iter(range(100))
+
+    def function():
+        next(ticks)
+        return float(generator.random() < 0.5)  # The first two draws are below a half, and the third is not.
+
+    assert results_of("jit", function, 4) == [float(twin.random() < 0.5) for _ in range(4)]
+
+
+def test_a_generator_that_is_seeded_inside_is_fine():
+    def seeding_the_global_one():
+        np.random.seed(3)
+        return np.random.normal()
 
     expected = np.float32(np.random.default_rng(3).normal())
     assert results_of("jit", lambda: np.random.default_rng(3).normal(), 2) == [expected] * 2
-    assert results_of("fit", beside_a_loader, 2) == [2, 2]
+    assert results_of("fit", seeding_the_global_one, 2) == [np.float32(seeding_the_global_one())] * 2
+
+
+@pytest.mark.parametrize("way", ["jit", "fit"])
+def test_a_generator_that_a_loaders_thread_moves_is_fine(way):
+    done, drawn = threading.Event(), threading.Semaphore(0)
+
+    def load():
+        while not done.wait(0.001):
+            np.random.normal()
+            drawn.release()
+
+    def function():
+        while drawn.acquire(blocking=False):
+            pass
+        drawn.acquire(), drawn.acquire()  # So each trace is sure to see a draw.
+        return 2.0
+
+    loader = threading.Thread(target=load)
+    loader.start()
+    try:
+        assert results_of(way, function, 2) == [2, 2]
+    finally:
+        done.set()
+        loader.join()
+
+
+def test_a_draw_is_refused_also_beside_data_that_draws():
+    batches = ((X + np.random.normal(),) for _ in range(50))
+    loss = lambda model, x: model.bias[0] * (np.random.rand() > 1e-9)  # noqa: E731
+    with pytest.raises(ls.UsageError, match=r"draws from np\.random"):
+        ls.fit(linear(), loss, batches, optax.sgd(0.1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    calls: int
+
+
+def counters():
+    """Functions that give how often they were called before, each with a count of another kind."""
+    cell, table, listed = 0, collections.Counter(), [0.0]
+    holder = types.SimpleNamespace(calls=np.int64(0), pair=("warm", 0), progress=Progress(0))
+
+    def in_a_closure():
+        nonlocal cell
+        cell += 1
+        return cell - 1
+
+    def under_a_new_key():
+        table["calls"] += 1
+        return table["calls"] - 1
+
+    def in_a_list():
+        listed[0] += 1
+        return listed[0] - 1
+
+    def in_an_attribute():
+        holder.calls += 1
+        return holder.calls - 1
+
+    def in_a_tuple():
+        holder.pair = ("warm", holder.pair[1] + 1)
+        return holder.pair[1] - 1
+
+    def in_a_new_object():
+        holder.progress = Progress(holder.progress.calls + 1)
+        return holder.progress.calls - 1
+
+    functions = in_a_closure, under_a_new_key, in_a_list, in_an_attribute, in_a_tuple, in_a_new_object
+    return {function.__name__: function for function in functions}
+
+
+@pytest.mark.parametrize("kind", counters())
+def test_fit_refuses_a_counter_before_any_step_and_leaves_it_as_it_was(kind):
+    count, model = counters()[kind], linear()
+    with pytest.raises(ls.UsageError, match=r"advances '.*(cell|calls|listed|pair).*`step`"):
+        ls.fit(model, lambda model, x: model.bias[0] * (1 + (count() > 10)), (X,), optax.sgd(0.1), epochs=20)
+    assert count() == 0
+    assert_same_bits(model, linear())
+
+
+def test_jit_lets_a_counter_count_its_traces():
+    count = counters()["in_a_closure"]
+    assert results_of("jit", lambda: float(count() > 10), 20) == [0] * 20
+    assert count() == 2
+
+
+def test_fit_takes_a_number_that_is_set_once_and_a_log_of_numbers():
+    notes, recent = {"rows": 0, "first": 1.0, "log": []}, collections.deque([0], maxlen=1)
+
+    def function():
+        first, notes["first"] = notes["first"], 0.0
+        notes["rows"] = len(X)
+        notes["log"].append(len(notes["log"]))
+        recent.append(len(notes["log"]))
+        return first
+
+    assert results_of("fit", function, 12) == [1] + [0] * 11
+    assert notes["log"] == [0, 1, 2]
+
+
+def test_fit_refuses_a_loss_that_advances_an_iterator_or_an_array():
+    ticks, batches, calls = itertools.count(), iter([X] * 100), np.zeros(1)
+    for name, function in {
+        "ticks": lambda: float(next(ticks) > 10),
+        "batches": lambda: next(batches).sum(),
+        "calls": lambda: np.add(calls, 1, out=calls).item(),
+    }.items():
+        with pytest.raises(ls.UsageError, match=f"advances '.*{name}'"):
+            results_of("fit", function, 20)
 
 
 @dataclasses.dataclass

@@ -215,3 +215,17 @@ def test_a_pytree_is_told_before_it_is_taken_apart(flatten):
 
     flatten(node := Listening())
     assert node in told
+
+
+def test_flax_shows_the_arguments_of_a_cached_partial_until_it_is_ended():
+    def ask(model):
+        return [flax.ends_cached_partial(arguments) for arguments in ([X, linear()], [model], [model])]
+
+    assert nnx.cached_partial(ask, linear())() == [False, True, False]
+
+
+def test_a_jaxpr_without_its_constants_takes_them_as_inputs():
+    closed = jax.make_jaxpr(lambda x: x * np.arange(2.0))(X)
+    apart = closed.replace(consts=None) if closed.jaxpr is closed else closed.jaxpr
+    (output,) = jaxprs.Body.of(apart).interpret([*closed.consts, X], jaxprs.bind)
+    assert (len(closed.consts), output.tolist()) == (1, [0, 2])

@@ -1,6 +1,7 @@
 """`CompiledLoop`: runs a traced step on many batches of a chunk in one call."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from layerseq.containers import checks
 from layerseq.errors import LayerseqError
 from layerseq.graph.specs import decode
 from layerseq.runtime import verdicts
+from layerseq.runtime.passes import attempt
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.compiling import Compilation
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
@@ -144,6 +146,25 @@ class CompiledLoop:
         if self._arrays.width is None:
             return [decode(spec, iter(logs), ())]
         return [decode(spec, (log[:, number] for log in logs), ()) for number in range(len(call.finite))]
+
+
+def loop_for(arrays: MemberArrays, ready: Ready, chunk: Chunk, check: Check) -> CompiledLoop | None:
+    """The loop for a step, or None if each member must take its steps one by one.
+
+    That is so if the step does more than give arrays new values, or if a primitive in it refuses to be in a
+    loop or under `vmap`.
+    """
+    if not ready.trace.effects.changes_only_values:
+        return None
+    program = ready.trace.program
+    failures: list[str] = program.variant((loop_for, arrays.width, check), list)
+    if not failures:
+        make = functools.partial(CompiledLoop, arrays, ready, chunk, check)
+        loop = attempt("take many steps in one call", make, failures)
+        if loop is not None:
+            return loop
+    arrays.each()[0].tracker.slowness.note_failures(failures)
+    return None
 
 
 def _stride(jaxpr: Jaxpr, steps: int) -> int | None:

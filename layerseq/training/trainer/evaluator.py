@@ -11,7 +11,7 @@ from layerseq.arrays import PyTree
 from layerseq.packs import storage
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
-from layerseq.training.trainer.compiled_loop import CompiledLoop
+from layerseq.training.trainer.compiled_loop import CompiledLoop, loop_for
 from layerseq.training.trainer.compiling import OnWait
 from layerseq.training.trainer.draws import new_keys
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
@@ -49,9 +49,8 @@ class Evaluator:
         for chunk in map(self._arrays.placement.chunk, chunks):
             ready = self._arrays.ready(self._step, chunk.abstract_batch())
             ready.traced.take_back()
-            if not (ready.is_repeatable and ready.trace.effects.changes_only_values):
+            if not ready.is_repeatable or loop_for(self._arrays, ready, chunk, check=None) is None:
                 return
-            CompiledLoop(self._arrays, ready, chunk, check=None)
 
     def run(self, chunk: Chunk) -> Iterator[list[PyTree]]:
         """For some of the batches at a time, each member's results, with a row for each batch."""
@@ -74,18 +73,18 @@ class Evaluator:
                     self._seed = None
             for number, array in self._advanced.items():
                 ready.arrays[number] = array
-            if ready.trace.effects.changes_only_values and not is_on("disable_jit"):
-                return self._looped_steps(ready, chunk, start)
+            loop = None if is_on("disable_jit") else loop_for(self._arrays, ready, chunk, check=None)
+            if loop is not None:
+                return self._looped_steps(loop, ready, start)
             ready.traced.take_back()
             shares = self._arrays.shares(ready.arrays)
             self._copies = list(map(_copy, self._arrays.each(), shares))
         local = self._arrays.placement.local(chunk)
         return 1, [self._single_step(copy, local, start) for copy in self._copies]
 
-    def _looped_steps(self, ready: Ready, chunk: Chunk, start: int) -> tuple[int, list[PyTree]]:
-        loop = CompiledLoop(self._arrays, ready, chunk, check=None)
+    def _looped_steps(self, loop: CompiledLoop, ready: Ready, start: int) -> tuple[int, list[PyTree]]:
         loop.compilation.wait(self._on_wait)
-        with loop.running(start, min(loop.most_steps, chunk.steps - start)) as started:
+        with loop.running(start, min(loop.most_steps, loop.chunk.steps - start)) as started:
             call = loop.finish(started)
         if call.failure:
             raise call.failure

@@ -58,7 +58,8 @@ class ModelArrays:
         self.members = [member]
         self.placement = placement
         placement.note_model(member.model)
-        self.tracker = Tracker(_TRACES, Slowness("the loss"), member.pack, held_twice=not holds)
+        slowness = Slowness("the loss")
+        self.tracker = Tracker(_TRACES, slowness, member.pack, held_twice=not holds, refuses_counters=holds)
         held: list[nnx.Pytree] = []
         if holds and member.optimizer is not None:
             held = [member.model, member.optimizer]

@@ -4,21 +4,17 @@ import contextlib
 import weakref
 from collections.abc import Hashable, Sequence
 
-import jax
-
 from layerseq.errors import BadValueError
-from layerseq.rolling import scope
 from layerseq.rolling.scope import Scope
 from layerseq.runtime.call import Call
 from layerseq.runtime.state import State
-from layerseq.runtime.tracing import observe
+from layerseq.runtime.tracing import plain_trace
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer import pairs
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.model_arrays import Ready
 from layerseq.training.trainer.steps import StepFunction
-from layerseq.upstream import traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
 
 
@@ -63,14 +59,9 @@ def _implicit_pairings(state: State, call: Call, types: Sequence[ArrayType]) -> 
 
 def _traced(state: State, call: Call, types: Sequence[ArrayType]) -> Jaxpr:
     """A trace that is never run, and so must leave nothing behind."""
-
-    def function(*arrays: jax.Array) -> list[jax.Array]:
-        with scope.entered(Scope(state.pack, state.held_twice, 0)):
-            return observe(state, call, arrays)[0]
-
     try:
-        with traces.fresh_caches():
-            return jax.make_jaxpr(function)(*types)
+        jaxpr, _ = plain_trace(state, call, types, Scope(state.pack, state.held_twice, 0))
+        return jaxpr
     finally:
         if not state.has_same_objects():
             state.graph.undo_outside()

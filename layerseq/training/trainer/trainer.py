@@ -16,11 +16,10 @@ from jax.experimental import multihost_utils
 from layerseq.arrays import spread_of
 from layerseq.graph.specs import decode
 from layerseq.runtime.executor import Outcome
-from layerseq.runtime.holding import is_large
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.tracker import LOCK
 from layerseq.training.data.chunks import Chunk
-from layerseq.training.trainer.compiled_loop import CompiledLoop, Finished
+from layerseq.training.trainer.compiled_loop import CompiledLoop, Finished, loop_for
 from layerseq.training.trainer.compiling import OnWait
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.loop_program import Check, is_finite
@@ -53,8 +52,9 @@ class _Pace:
 
 
 def _check_for(ready: Ready) -> Check:
-    changed_types = ready.trace.program.jaxpr.out_avals[: len(ready.trace.effects.changed)]
-    return "step" if is_large(changed_types) else "end"
+    program = ready.trace.program
+    changed_types = program.jaxpr.out_avals[: len(ready.trace.effects.changed)]
+    return "step" if program.can_donate(changed_types) else "end"
 
 
 class Trainer:
@@ -92,10 +92,10 @@ class Trainer:
             chunk = self.arrays.placement.chunk(chunk)
             ready = self.arrays.ready(step, chunk.abstract_batch())
             ready.traced.take_back()
-            if not (ready.is_repeatable and ready.trace.effects.changes_only_values):
-                return  # What comes later depends on this step.
             check = _check_for(ready) if step is train_step else None
-            CompiledLoop(self.arrays, ready, chunk, check)  # Making it starts the compilation.
+            # Making a loop starts its compilation.
+            if not ready.is_repeatable or loop_for(self.arrays, ready, chunk, check) is None:
+                return  # What comes later depends on this step.
 
     def train(self, chunk: Chunk) -> Iterator[int]:
         """Takes the chunk's steps. After each call, it yields how many that were."""
@@ -111,12 +111,11 @@ class Trainer:
             return self._single_step(chunk, start, eagerly=True)
         ready = self.arrays.ready(train_step, chunk.abstract_batch())
         require_matching_targets(self.arrays, train_step, chunk, ready)
-        effects = ready.trace.effects
-        if not effects.changes_only_values:
+        check = _check_for(ready)
+        loop = loop_for(self.arrays, ready, chunk, check)
+        if loop is None:
             ready.traced.take_back()
             return self._single_step(chunk, start, eagerly=False)
-        check = _check_for(ready)
-        loop = CompiledLoop(self.arrays, ready, chunk, check)
         loop.compilation.wait(self._on_wait)
         if check == "step":
             return self._donated_steps(loop, ready, chunk, start)

@@ -12,13 +12,15 @@ from flax import nnx
 
 import layerseq as ls
 from tests.runtime.programs.description import OPTIMIZERS, TRAINING, initial_weight, scale_of, slope_of
-from tests.runtime.programs.loops import LOOPS, chain, loss_of, with_slope
+from tests.runtime.programs.loops import LOOPS, chain, loss_of, shared_helper, with_slope
 
 
 class World:
     """What the layers and the loss can reach besides the model."""
 
-    def __init__(self):
+    def __init__(self, program):
+        value = optax.value_of_this_run if program.sweep else 1.0
+        self.helper = shared_helper(0.6 * value) if program.helper else lambda x: x
         self.settings, self.weights, self.seen = argparse.Namespace(gain=1.0), np.ones(1), []
         self.rngs, self.tied = nnx.Rngs(0), nnx.Param(jnp.eye(2))
         self.static_index, self.traced_index = 0, nnx.Variable(jnp.array(0))
@@ -41,7 +43,7 @@ class Layer(nnx.Module):
         h = x
         if "norm" in self.features:
             h = h / (jnp.linalg.norm(h, axis=-1, keepdims=True) + 0.5)
-        h = jnp.tanh(h @ self.weight[...] + 0.1) * self.scale
+        h = self.world.helper(jnp.tanh(h @ self.weight[...] + 0.1)) * self.scale
         if "setting" in self.features:
             h = h * self.world.settings.gain
         if "effect" in self.features:
@@ -92,6 +94,7 @@ def _outputs(program, world, model, x):
     world.seen.clear()  # So a second trace gives what the first gave.
     if program.sweep:
         x = x * optax.value_of_this_run
+    x = world.helper(x)
     match program.loop:
         case "call":
             return call(x)
@@ -133,7 +136,7 @@ def _functions(program, world):
 
 class Actual:
     def __init__(self, program):
-        self.program, self.world = program, World()
+        self.program, self.world = program, World(program)
         layers = program.build(self)
         if program.holder == "ours":
             self.model = ls.Sequential(layers, pack=program.pack, remat=program.remat)

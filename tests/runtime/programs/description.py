@@ -43,6 +43,7 @@ class Program:
     optimizer: str = "momentum"
     zero_row: bool = False
     sweep: bool = False  # Whether a like run came before, with another value of something that is not watched
+    helper: bool = False  # Whether the input and the layers share a jitted function with that value
 
     def __repr__(self):
         changed = [
@@ -143,7 +144,7 @@ def draw(seed):
     if change == "branch":
         switch = choices.choice(["static", "traced", "traced"])
 
-    return Program(
+    program = Program(
         layers=_draw_layers(choices, way, loop),
         way=way,
         loop=loop,
@@ -153,10 +154,13 @@ def draw(seed):
         switch=switch,
         change=change,
         optimizer=choices.choice(["momentum", "momentum", "adamw"]),
-        # An outer gradient is taken by the input, and the norm of a zero row has none.
-        zero_row=choices.random() < 0.7 and way != "outer grad",
+        # The norm of a zero row has no derivative. An outer gradient asks for it, and so does a scan.
+        zero_row=choices.random() < 0.7 and way != "outer grad" and loop != "in a scan",
         sweep=choices.random() < 0.06,
     )
+    if choices.random() < 0.15:
+        return dataclasses.replace(program, helper=True, sweep=choices.random() < 0.8)
+    return program
 
 
 def _draw_change(choices, way):

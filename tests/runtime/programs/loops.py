@@ -23,6 +23,14 @@ def with_slope(slope, reverse=False):
     return function
 
 
+def shared_helper(value):
+    """Calls one jitted function both directly and inside a custom rule, where its float cannot be reached."""
+    helper = jax.jit(lambda x: jnp.sin(value * x))
+    straight_through = jax.custom_jvp(lambda x: helper(x))
+    straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+    return lambda x: (helper(x) + straight_through(x)) / 2
+
+
 def chain(layers, x):
     for layer in layers:
         x = layer(x)

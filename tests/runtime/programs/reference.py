@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from tests.runtime.programs.description import OPTIMIZERS, TRAINING, initial_weight, scale_of, slope_of
-from tests.runtime.programs.loops import LOOPS, loss_of, with_slope
+from tests.runtime.programs.loops import LOOPS, loss_of, shared_helper, with_slope
 
 _UPDATES = {name: jax.jit(tx.update) for name, tx in OPTIMIZERS.items()}
 
@@ -27,6 +27,7 @@ class Reference:
     def __init__(self, program, unwatched):
         self.program, self.unwatched = program, unwatched
         self.world = argparse.Namespace(settings=argparse.Namespace(gain=1.0), weights=np.ones(1))
+        self.helper = shared_helper(0.6 * unwatched) if program.helper else lambda x: x
         self.weights, self.moments, self.frozen = {}, {}, set()
         self.state = {"noise": 0}
         self.training, self.index = True, 0
@@ -129,14 +130,14 @@ class Reference:
     def _loss(self, weights, x):
         state = {**self.state, "effects": 0}
         layers = [functools.partial(self._apply, twin, weights[twin.name], state) for twin in self._chosen()]
-        outputs = LOOPS[self.program.loop](layers, x * self.unwatched)
+        outputs = LOOPS[self.program.loop](layers, self.helper(x * self.unwatched))
         return self.world.weights[0] * loss_of(outputs), state
 
     def _apply(self, twin, weight, state, x):
         features, h = twin.features, x
         if "norm" in features:
             h = h / (jnp.linalg.norm(h, axis=-1, keepdims=True) + 0.5)
-        h = jnp.tanh(h @ weight + 0.1) * twin.scale
+        h = self.helper(jnp.tanh(h @ weight + 0.1)) * twin.scale
         if "setting" in features:
             h = h * self.world.settings.gain
         if "effect" in features:

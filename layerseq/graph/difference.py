@@ -3,7 +3,7 @@
 import collections
 import reprlib
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from layerseq import paths
 from layerseq.arrays import describe, kind_of, type_of
 from layerseq.graph.encoder import Mode
 from layerseq.graph.graph import Graph
-from layerseq.graph.kinds import is_generator
 from layerseq.graph.specs import Many, nodes_in
 from layerseq.paths import Node
 
@@ -61,17 +60,20 @@ def place_of(graph: Graph, number: int, *more: Any) -> str:
     return f"'{paths.join(shown)}'" if shown else "it"
 
 
-def counters_in(graph: Graph, stamps: Sequence[Hashable]) -> dict[tuple[object, ...], Hashable]:
-    """By their paths, the Python numbers outside the modules, and the stamps of iterators and NumPy arrays.
-
-    Numbers in sets and queues have no place, and are left out.
-    """
+def paths_in(graph: Graph) -> list[tuple[object, ...]]:
+    """For each node, the labels on the way to it. They stay the same while other parts of the graph grow."""
     parents = parents_in(graph)
-    places: list[tuple[object, ...]] = []
-    numbers: dict[tuple[object, ...], Hashable] = {}
-    for number, (node, (names, items)) in enumerate(zip(graph.nodes, graph.contents, strict=True)):
+    found: list[tuple[object, ...]] = []
+    for number in range(len(graph.nodes)):
         parent, label = parents.get(number, (None, number))
-        places.append((label,) if parent is None else (*places[parent], label))
+        found.append((label,) if parent is None else (*found[parent], label))
+    return found
+
+
+def numbers_in(graph: Graph, path_of: Sequence[tuple[object, ...]]) -> dict[tuple[object, ...], str]:
+    """The Python numbers outside the modules, by their paths. Those in sets and queues have no place."""
+    numbers = {}
+    for number, (node, (names, items)) in enumerate(zip(graph.nodes, graph.contents, strict=True)):
         if graph.modes[number] is Mode.MODULE or isinstance(node, set | collections.deque):
             continue
         for position, item in enumerate(items):
@@ -79,10 +81,7 @@ def counters_in(graph: Graph, stamps: Sequence[Hashable]) -> dict[tuple[object, 
             found = [part for part in parts if type(part) in (int, float) or isinstance(part, np.number)]
             if found:
                 name = names[position] if position < len(names) else position
-                numbers[*places[number], name] = repr(found)
-    for number, stamp in zip(graph.stamped, stamps, strict=True):
-        if not is_generator(graph.nodes[number]):
-            numbers[places[number]] = stamp
+                numbers[*path_of[number], name] = repr(found)
     return numbers
 
 

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import Any, cast
 
 from flax import nnx
@@ -161,12 +161,12 @@ class Graph:
         record = self.records[number]
         return nodes_in((record.names, *record.specs))
 
-    def reached_from(self, starts: Iterable[int]) -> set[int]:
-        """These nodes, and all that they hold. Classes and Python modules belong to nobody, and end a way."""
+    def reached_from(self, starts: Iterable[int], ends: type | UnionType = type | ModuleType) -> set[int]:
+        """These nodes, and all that they hold. By default classes and Python modules end a way."""
         pending = list(starts)
         seen = set(pending)
         for number in pending:
-            if not isinstance(self.nodes[number], type | ModuleType):
+            if not issubclass(type(self.nodes[number]), ends):
                 new = set(self.children(number)) - seen
                 seen |= new
                 pending.extend(new)
@@ -287,11 +287,35 @@ class Graph:
     def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Node]) -> None:
         self.kinds[number].write(nodes[number], self.records[number].contents(iter(own), nodes))
 
-    def undo_outside(self) -> None:
-        """Puts back what has been written to the objects outside since the walk."""
-        for kind, node, before, mode in zip(self.kinds, self.nodes, self.contents, self.modes, strict=True):
-            if mode is Mode.OUTSIDE and kind.can_write and not kind.read(node).is_same(before):
-                kind.write(node, before)
+    def changed_outside(self) -> list[int]:
+        """The objects outside that have been written to since the walk, and that can be put back.
+
+        What only an iterator leads to is its own state, and putting back a part of that would break it.
+        """
+        changed = [
+            number
+            for number, (kind, node) in enumerate(zip(self.kinds, self.nodes, strict=True))
+            if self.modes[number] is Mode.OUTSIDE
+            and kind.can_write
+            and not kind.read(node).is_same(self.contents[number])
+        ]
+        if not changed:
+            return []
+        children = {child for number in range(len(self.nodes)) for child in self.children(number)}
+        starts = [*nodes_in([self.root]), *(set(range(len(self.nodes))) - children)]
+        reached = self.reached_from(starts, ends=Iterator)
+        return [number for number in changed if number in reached]
+
+    def reached_through_code(self) -> set[int]:
+        """All that a class, a Python module or another object without a copy leads to, but for iterators."""
+        holders = [number for number, kind in enumerate(self.kinds) if not kind.can_copy]
+        starts = [number for number in holders if not issubclass(type(self.nodes[number]), Iterator)]
+        return self.reached_from(starts, ends=Iterator)
+
+    def undo_outside(self, numbers: Iterable[int] | None = None) -> None:
+        """Puts these objects outside back as the walk found them; by default, all that have changed."""
+        for number in self.changed_outside() if numbers is None else numbers:
+            self.kinds[number].write(self.nodes[number], self.contents[number])
 
     def replace(self, new: Mapping[int, Leaf]) -> None:
         """Puts new leaves into the nodes that hold them."""

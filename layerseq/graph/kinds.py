@@ -129,6 +129,15 @@ class Stamped(Kind):
         return digest(np.frombuffer(pickle.dumps(node), np.uint8))
 
 
+class SealedIterator(Sealed):
+    """An iterator of a framework, such as a DataLoader's. The counts that it keeps tell when it has moved."""
+
+    has_stamp = True
+
+    def stamp(self, node: Any) -> Hashable:
+        return tuple(value for value in getattr(node, "__dict__", {}).values() if type(value) is int)
+
+
 class JitFunction(Sealed):
     """A function under `jax.jit`."""
 
@@ -495,7 +504,7 @@ def _kind_of_class(cls: type) -> Kind:
         return TorchGenerator(cls)
     is_sink = is_sink_module(cls.__module__) and functions.is_framework(cls)
     if is_sink and cls.__name__ != "_local":  # A `threading.local` holds the user's own values.
-        return Sealed(cls)
+        return SealedIterator(cls) if issubclass(cls, Iterator) else Sealed(cls)
     if cls is not object and _builtin_base(cls) in _TRANSPARENT:  # A bare `object()` is a sentinel.
         return Instance(cls)
     if issubclass(cls, Iterator):

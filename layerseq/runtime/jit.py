@@ -59,7 +59,12 @@ class Jitted(Generic[Arguments, Result]):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._on_call(lambda call: apply_writes(call.batches, self._result(call)), args, kwargs)
+        try:
+            return self._on_call(lambda call: apply_writes(call.batches, self._result(call)), args, kwargs)
+        except jax.errors.JAXTypeError as error:  # JAX's own advice names our flat list of arrays.
+            if any(type(value) in (int, float) for value in (*args, *kwargs.values())):
+                error.add_note("ls.jit traces a number that static_argnames or static_argnums does not list.")
+            raise
 
     def lower(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> jax.stages.Lowered:
         """The call, lowered and not run: for `.as_text()` and `.compile().memory_analysis()`."""

@@ -65,8 +65,6 @@ class Trace(NamedTuple):
     failures: tuple[str, ...]  # the passes that it goes without
     # Whether the function's own writes to Python objects have been seen not to matter.
     is_repeat: bool = False
-    # False if it has used up something that cannot be put back, and so two like traces would prove nothing.
-    can_repeat: bool = True
 
     @property
     def is_personal(self) -> bool:

@@ -18,6 +18,7 @@ from layerseq.runtime import collector, freezing, lifetimes, tracing
 from layerseq.runtime.cache import Form, Traces
 from layerseq.runtime.call import Call
 from layerseq.runtime.following import state_after_following
+from layerseq.runtime.rehearsal import undo_own_writes
 from layerseq.runtime.slowness import Slowness
 from layerseq.runtime.state import State, can_detach
 from layerseq.runtime.tracing import Trace
@@ -34,6 +35,7 @@ class Traced(NamedTuple):
     """A call that is ready to run: its trace, and one array for each group of its state."""
 
     state: State
+    call: Call
     form: Form
     trace: Trace
     arrays: list[jax.Array]
@@ -43,7 +45,7 @@ class Traced(NamedTuple):
     def take_back(self) -> None:
         """For a trace that will not be run, undoes what it wrote to Python objects, if that may matter."""
         if self.unsettled is not None:
-            self.unsettled.graph.undo_outside()
+            undo_own_writes(self.unsettled, self.call)
 
 
 class Tracker(Private):
@@ -82,7 +84,7 @@ class Tracker(Private):
         trace = self._traces.find(state, form)
         if trace is not None:
             self.slowness.reset()
-            return Traced(state, form, trace, arrays)
+            return Traced(state, call, form, trace, arrays)
         require_not_held(call.leaves)
         self.slowness.note_state(state)
         traced = self._learn(state, call, form, arrays)
@@ -93,25 +95,30 @@ class Tracker(Private):
 
     @collector.paused()
     def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
-        once = functools.partial(tracing.trace, state, call, form.types, form.order)
-        trace = freezing.trace_without_draws(state, self.slowness.name, once)
-        trace = trace._replace(is_repeat=self._traces.repeats(state, form, trace) and trace.can_repeat)
-        if state.has_same_objects():
-            self._traces.keep(state, form, trace)
-            return Traced(state, form, trace, arrays)
-
-        # The function has written to Python objects.
-        after = self._new_state(call.roots)
+        generators = freezing.global_generators()
+        trace = tracing.trace(state, call, form.types, form.order)
+        after = state if state.has_same_objects() else self._new_state(call.roots)
+        first = freezing.FirstTrace(state, after, generators, call, self.slowness.name)
         if self._refuses_counters:
-            freezing.require_no_counter(state, after, call.roots, self.slowness.name, once)
+            first.require_no_counter()
+        if not first.has_used_up_something:
+            first.require_no_draw()
+        # Where no rehearsal could look for a draw, each call gets a trace of its own, and so draws anew.
+        can_repeat = not (first.has_used_up_something and first.has_drawn)
+        trace = trace._replace(is_repeat=self._traces.repeats(state, form, trace) and can_repeat)
+        if after is state:
+            self._traces.keep(state, form, trace)
+            return Traced(state, call, form, trace, arrays)
+
+        # Python objects have been written to.
         if not after.has_same_arrays_as(state):
-            return Traced(state, form, trace, arrays, unsettled=state)
+            return Traced(state, call, form, trace, arrays, unsettled=state)
         trace = trace.renumbered(state, after)
         if trace.is_repeat or after.key == state.key:
             self._traces.keep(after, form, trace)
-            return Traced(after, form, trace, arrays)
+            return Traced(after, call, form, trace, arrays)
         self._traces.expect_again(after, form, trace)
-        return Traced(after, form, trace, arrays, unsettled=state)
+        return Traced(after, call, form, trace, arrays, unsettled=state)
 
     def note_callbacks(self, roots: Sequence[object], traced: Traced) -> None:
         """After a run, treats what host callbacks wrote as the function's own writes."""

@@ -67,3 +67,8 @@ def test_cached_partial_is_refused_before_anything_changes_and_flax_goes_on():
         return nnx.jit(repeat)(model, ls.jit(jnp.sin)(x))
 
     assert_close(nnx.cached_partial(prepare_and_step, model)(inputs()), model(jnp.sin(inputs())))
+
+
+def test_a_number_that_should_be_static_is_told_the_way():
+    with pytest.raises(TypeError, match="static_argnums does not list"):
+        ls.jit(repeat)(linear(), inputs(), 2)

@@ -3,9 +3,12 @@
 import collections
 import dataclasses
 import itertools
+import queue
 import random
 import threading
+import time
 import types
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -248,6 +251,73 @@ def test_fit_refuses_a_loss_that_advances_an_iterator_or_an_array():
     }.items():
         with pytest.raises(ls.UsageError, match=f"advances '.*{name}'"):
             results_of("fit", function, 20)
+
+
+def test_fit_refuses_a_second_loader_in_the_loss():
+    torch = pytest.importorskip("torch")
+    unlabeled = iter(torch.utils.data.DataLoader(torch.ones(100, 1)))
+    with pytest.raises(ls.UsageError, match=r"advances '.*unlabeled'.*with the data"):
+        results_of("fit", lambda: next(unlabeled).item(), 8)
+
+
+def test_a_refusal_leaves_an_iterator_whole():
+    weights = itertools.cycle(range(9))
+    with pytest.raises(ls.UsageError, match="advances"):
+        results_of("fit", lambda: float(next(weights)), 20)
+    assert sorted(itertools.islice(weights, 9)) == list(range(9))
+
+
+def test_a_draw_that_is_made_once_and_kept_is_refused_too_and_not_kept():
+    generator, kept = np.random.default_rng(0), {}
+    with pytest.raises(ls.UsageError, match="draw them outside the function"):
+        results_of("fit", lambda: kept["noise"] if kept else kept.setdefault("noise", generator.normal()), 3)
+    assert not kept
+
+
+def test_what_another_thread_writes_during_a_trace_is_not_undone():
+    shared = {"first": 1.0, "rows": 0, "buffer": []}
+    asked, served, written = queue.Queue(), queue.Queue(), []
+
+    def actor():
+        while asked.get():
+            shared["rows"] += 1
+            shared["buffer"].append(shared["rows"])
+            written.append(shared["rows"])
+            served.put(True)
+
+    def function():
+        first, shared["first"] = shared["first"], 0.0
+        if first:  # So the thread is sure to write in the middle of each trace that has the flag.
+            asked.put(True), served.get()
+        return first
+
+    thread = threading.Thread(target=actor)
+    thread.start()
+    try:
+        assert results_of("fit", function, 3) == [1, 0, 0]
+    finally:
+        asked.put(False)
+        thread.join()
+    assert shared["buffer"] == written == list(range(1, len(written) + 1))
+    assert len(written) > 1
+
+
+def test_a_loader_that_keeps_its_place_in_a_dict_of_the_loss_is_not_wound_back():
+    run = {"weight": 1.0, "place": 0}
+
+    def batches():
+        while run["place"] < 6:
+            time.sleep(0.02)
+            run["place"] += 1
+            yield (X * run["place"],)
+
+    def loss(model, x):
+        return run["weight"] * model.bias[0], {"place": x[0, 0]}
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the loss is traced again")
+        history = ls.fit(linear(), loss, batches(), optax.sgd(0.1), prefetch=4)
+    assert history["place"].tolist() == [1, 2, 3, 4, 5, 6]
 
 
 @dataclasses.dataclass

@@ -18,6 +18,7 @@ from layerseq.packages import package_of
 from layerseq.rolling.binding import reads_variables
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
+from layerseq.upstream.primitives import MakeError, alarm_p
 from layerseq.upstream.rules import CustomRule, rule_of, users_parts
 from layerseq.upstream.traces import is_tracer
 
@@ -56,6 +57,7 @@ class Tokens:
         self.size = 0  # how many equations it has read
         self.is_personal = False  # whether a key holds a user's function or a reference by its identity
         self.has_callback = False
+        self.alarms: list[MakeError] = []  # of the checks that fail at run time, as a Switch's of its index
         # Whether a primitive holds an object that we cannot read, but that it may read as it is compiled.
         self.has_opaque_setting = False
         self._is_in_callback = False
@@ -101,6 +103,8 @@ class Tokens:
         if equation.primitive.name == "remat2" and not order:  # Only a derivative asks the policy.
             self._objects[id(settings["policy"])] = settings["policy"]
             settings = {**settings, "policy": None}
+        if equation.primitive is alarm_p:
+            self.alarms.append(equation.params["error"])
         was_in_callback = self._is_in_callback
         self._is_in_callback = jaxprs.is_callback(equation)
         self.has_callback |= self._is_in_callback

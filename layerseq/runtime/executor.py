@@ -15,16 +15,14 @@ from layerseq.arrays import Leaf, spread_of
 from layerseq.errors import UsageError
 from layerseq.graph.specs import decode
 from layerseq.packs import beside, storage
-from layerseq.runtime import flights, tracing, verdicts
+from layerseq.runtime import flights, tracing
 from layerseq.runtime.call import Call
 from layerseq.runtime.flights import Flight
 from layerseq.runtime.holding import Held, HeldError, Holding
 from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.program import Program
 from layerseq.runtime.state import State
 from layerseq.runtime.tracing import Effects
 from layerseq.runtime.tracker import Traced
-from layerseq.runtime.verdicts import Judged, Verdict
 from layerseq.upstream.traces import is_tracing
 
 
@@ -76,82 +74,50 @@ class Launch(NamedTuple):
         With `may_return_early`, it may instead show when the outcome's `flight` is settled.
         """
         trace = self.traced.trace
-        judged = self._judged()
-        program = trace.program if judged is None else judged.program
-        is_early = may_return_early and self._can_return_early(has_checks=judged is not None)
+        is_early = may_return_early and self._can_return_early()
         # A call that can be dropped without a trace is queued behind the earlier ones, so the device never
         # waits for the host.
         if self.is_in_place or not is_early:
             flights.settle(self.earlier)
-        try:
-            outputs = self._in_place(program) if self.is_in_place else self._beside(program, is_early)
-        finally:
-            flights.settle(self.earlier)
-
-        verdict = None
-        if judged is not None:
-            verdict = Verdict(outputs.pop(), judged.errors)
-        outcome = _outcome(self.traced.state, trace.effects, self.traced.arrays, outputs, self.held)
-        if is_early:
-            return outcome._replace(flight=Flight(self.held.values(), outputs, verdict))
-        if not is_tracing() and (trace.effects.changes_anything or trace.is_personal or verdict):
-            self._wait(outcome, outputs, verdict)
+        if is_tracing():
+            return self._outcome(self._start())
+        with trace.program.catching_alarms() as errors:
+            outputs = self._start()
+            outcome = self._outcome(outputs)
+            if is_early:
+                return outcome._replace(flight=Flight(self.held.values(), outputs))
+            if trace.effects.changes_anything or trace.is_personal or trace.program.alarms:
+                jax.block_until_ready(outputs)
+            if trace.is_personal:
+                wait_for_callbacks(has_outputs=bool(outputs))
+        if errors:
+            raise errors[0]
         return outcome
 
-    def _judged(self) -> Judged | None:
-        """The program that returns the verdict of its checks, if it has any and is to run by itself."""
-        if is_tracing():
-            return None
-        trace = self.traced.trace
-        return verdicts.judged(trace.program, kept=trace.effects.changed if self.is_in_place else ())
-
-    def _can_return_early(self, has_checks: bool) -> bool:
+    def _can_return_early(self) -> bool:
         """Whether putting back the arrays of its holdings undoes the call."""
-        # A CPU computes with the host's own cores, and its calls write into the arrays that would be kept.
+        # A CPU computes with the host's own cores, so returning early would gain nothing.
         if not self.held or jax.default_backend() == "cpu":
             return False
         trace = self.traced.trace
         effects = trace.effects
         if len(self.held) < len(effects.changed) or effects.changes.edits or effects.changes.targets:
             return False
-        if trace.is_personal or trace.program.jaxpr.effects:
-            return False
-        return not (self.is_in_place and has_checks)
+        return not (trace.is_personal or trace.program.jaxpr.effects or trace.program.alarms)
 
-    def _wait(self, outcome: Outcome, outputs: list[jax.Array], verdict: Verdict | None) -> None:
-        jax.block_until_ready(outputs)
-        if self.traced.trace.is_personal:
-            wait_for_callbacks(has_outputs=bool(outputs))
-        failure = None if verdict is None else verdict.failure()
-        if failure is None:
-            return
-        if self.is_in_place:  # The old arrays are gone, but the new ones have their values.
-            for number, array in zip(outcome.effects.changed, outcome.new, strict=True):
-                if number in self.held:
-                    self.held[number].replace(array)
-        raise failure
+    def _start(self) -> list[jax.Array]:
+        arrays, trace = self.traced.arrays, self.traced.trace
+        donated = self.held if self.is_in_place else {}
+        try:
+            for number, holding in donated.items():
+                holding.own()
+                arrays[number] = holding.array
+            return trace.program.jitted(tuple(donated))(*arrays, *self.leaves, *trace.numbers)
+        finally:
+            flights.settle(self.earlier)
 
-    def _beside(self, program: Program, is_early: bool) -> list[jax.Array]:
-        trace = self.traced.trace
-        arguments = (*self.traced.arrays, *self.leaves, *trace.numbers)
-        # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault.
-        # Writing into the arrays of the step before the last took one step from 61 to 45 ms.
-        reused = {
-            trace.effects.changed.index(number): holding
-            for number, holding in self.held.items()
-            if holding.is_worth_reusing and not is_early
-        }
-        if not reused:
-            return program.jitted()(*arguments)
-        spares = [holding.take_spare() for holding in reused.values()]
-        return program.writing_into(tuple(reused))(spares, *arguments)
-
-    def _in_place(self, program: Program) -> list[jax.Array]:
-        arrays = self.traced.arrays
-        for number, holding in self.held.items():
-            holding.own()
-            arrays[number] = holding.array
-        return program.jitted(donated=tuple(self.held))(*arrays, *self.leaves, *self.traced.trace.numbers)
+    def _outcome(self, outputs: list[jax.Array]) -> Outcome:
+        return _outcome(self.traced.state, self.traced.trace.effects, self.traced.arrays, outputs, self.held)
 
 
 def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
@@ -162,7 +128,9 @@ def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
     held = state.holdings(effects.changed)
     if held and is_tracing():
         raise UsageError("held arrays cannot be changed inside another transform. Call this outside it.")
-    is_in_place = traced.trace.program.can_donate(holding.type for holding in held.values())
+    program = traced.trace.program
+    # After a failed check the results are spoilt, so the old arrays must still be there.
+    is_in_place = program.can_donate(holding.type for holding in held.values()) and not program.alarms
     return Launch(traced, leaves, held, is_in_place, flights.behind(state))
 
 

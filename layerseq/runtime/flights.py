@@ -13,16 +13,14 @@ from layerseq.runtime.holding import Holding
 from layerseq.runtime.interrupts import uninterrupted
 from layerseq.runtime.state import State
 from layerseq.runtime.tracker import LOCK
-from layerseq.runtime.verdicts import Verdict
 
 
 class Flight:
     """One such call. Make it before its commit, and `start` it with that."""
 
-    def __init__(self, holdings: Collection[Holding], outputs: list[jax.Array], verdict: Verdict | None):
+    def __init__(self, holdings: Collection[Holding], outputs: list[jax.Array]):
         self._old = {holding: holding.array for holding in holdings}
         self._outputs = outputs
-        self._verdict = verdict
         self._error: Exception | None = None
 
     def start(self) -> None:
@@ -35,7 +33,7 @@ class Flight:
         """Waits for the call. If it failed, this undoes it and raises."""
         with uninterrupted():
             try:
-                _wait(self._outputs, self._verdict)
+                jax.block_until_ready(self._outputs)
             except Exception as error:
                 self._error = error
             with LOCK:
@@ -51,20 +49,10 @@ class Flight:
                 holding.replace(array, is_owned=False)
         self._old = {}
         self._outputs = []
-        self._verdict = None
 
 
 # Each with the thread that made the call.
 _UNSETTLED: dict[Flight, int] = {}
-
-
-def _wait(outputs: list[jax.Array], verdict: Verdict | None) -> None:
-    """Waits for a call, and raises if it has failed on the device or in a check."""
-    jax.block_until_ready(outputs)
-    if verdict is not None:
-        failure = verdict.failure()
-        if failure is not None:
-            raise failure
 
 
 def behind(state: State) -> list[Flight]:

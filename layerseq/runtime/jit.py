@@ -16,7 +16,7 @@ from layerseq.graph.graph import Graph
 from layerseq.packs.runs import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.rolling import scope
-from layerseq.runtime import collector, options, turns, verdicts
+from layerseq.runtime import collector, options, turns
 from layerseq.runtime.batches import apply_writes
 from layerseq.runtime.call import Call
 from layerseq.runtime.executor import Launch, Outcome, prepare
@@ -89,11 +89,7 @@ class Jitted(Generic[Arguments, Result]):
         with LOCK, self._trackers.of(call.roots) as tracker:
             traced = tracker.trace(call, _read_state(tracker, call))
             traced.take_back()
-        program = traced.trace.program
-        judged = verdicts.judged(program, kept=())
-        if judged is not None:
-            program = judged.program
-        lowered = program.jitted().lower(*traced.arrays, *call.leaves, *traced.trace.numbers)
+        lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves, *traced.trace.numbers)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: Keywords, opens_batches: bool = True) -> Call:

@@ -1,9 +1,11 @@
 """`Program`: a rolled jaxpr with its compiled forms. Equal traces share one."""
 
 import collections
+import contextlib
 import gc
+import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ from layerseq.runtime.holding import is_large
 from layerseq.runtime.passes import attempt
 from layerseq.upstream import jaxprs, traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
+from layerseq.upstream.primitives import diverted
 from layerseq.upstream.xla import compiler_options
 
 Variant = TypeVar("Variant")
@@ -43,6 +46,8 @@ class Program:
         # Whether Python may run, and raise, in the middle of it. Arrays that were donated would be lost then.
         self._may_raise = tokens.has_callback or tokens.has_opaque_setting if tokens else True
         self._user_objects = tokens.user_objects if tokens else [jaxpr]  # its callbacks and derivative rules
+        self.alarms = tokens.alarms if tokens else []
+        self._turn = threading.RLock()
         _ALIVE.add(self)
 
     def can_donate(self, types: Iterable[ArrayType]) -> bool:
@@ -90,25 +95,22 @@ class Program:
         def function(*arrays: jax.Array) -> list[jax.Array]:
             return jaxprs.evaluate(jaxpr, arrays)
 
+        def jit() -> jax.stages.Wrapped:
+            function.__name__ = self._name  # For profiles and JAX's logs.
+            return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options())
+
         # Inside another transform it has no compiler options.
-        return self.variant((donated, traces.is_tracing()), lambda: self._jit(function, donated))
+        return self.variant((donated, traces.is_tracing()), jit)
 
-    def writing_into(self, positions: tuple[int, ...]) -> jax.stages.Wrapped:
-        """The program under `jax.jit`, with a first argument: the arrays that these outputs overwrite."""
-        jaxpr = self.jaxpr
-
-        def function(spares: list[jax.Array], *arrays: jax.Array) -> list[jax.Array]:
-            outputs = jaxprs.evaluate(jaxpr, arrays)
-            for position, spare in zip(positions, spares, strict=True):
-                # JAX drops a donated argument that the result does not depend on.
-                outputs[position] = jax.lax.dynamic_update_slice(spare, outputs[position], [0] * spare.ndim)
-            return outputs
-
-        return self.variant(("into", positions), lambda: self._jit(function, (0,)))
-
-    def _jit(self, function: Callable[..., list[jax.Array]], donated: tuple[int, ...]) -> jax.stages.Wrapped:
-        function.__name__ = self._name  # For profiles and JAX's logs.
-        return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options())
+    @contextlib.contextmanager
+    def catching_alarms(self) -> Iterator[list[Exception]]:
+        """Lists the errors of the checks that fail in a run. The block must wait for that run to end."""
+        if not self.alarms:
+            yield []
+            return
+        # An alarm cannot tell whose run it is in, so threads take turns.
+        with self._turn, diverted(self.alarms) as errors:
+            yield errors
 
 
 _ALIVE: weakref.WeakSet[Program] = weakref.WeakSet()

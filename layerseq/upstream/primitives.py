@@ -1,6 +1,8 @@
 """layerseq's two primitives. Defining one takes JAX's interpreter tables."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +14,12 @@ from jax.interpreters import ad, batching, mlir
 # The identity, which marks a value as coming from a branch that may not have been chosen. It survives into
 # the backward pass, where `autodiff.usage` reads its flag. Under vmap the flag is true if any example's is.
 gate_p = Primitive("layerseq_gate")
-# The identity on a flag. When compiled code finds the flag set, it calls `report(detail)` on the host.
-# With the parameter `error`, `runtime.verdicts` can raise `error(detail)` afterwards instead.
+# The identity on a flag. When compiled code finds the flag set, it raises `error(detail)` on the host.
 alarm_p = Primitive("layerseq_alarm")
+
+MakeError = Callable[[np.ndarray], Exception]
+# Where the errors of some alarms go instead, by the id of their `error`. Callbacks run on any thread.
+_DIVERTED: dict[int, list[Exception]] = {}
 
 
 def gate(value: jax.Array, chosen: jax.Array) -> jax.Array:
@@ -40,24 +45,36 @@ ad.primitive_transposes[gate_p] = _transpose_gate
 batching.fancy_primitive_batchers[gate_p] = _batch_gate
 
 
-def _sound(
-    failed: jax.Array, detail: jax.Array, *, report: Callable[[np.ndarray], None], **_: Any
-) -> jax.Array:
+@contextlib.contextmanager
+def diverted(alarms: Collection[MakeError]) -> Iterator[list[Exception]]:
+    """Makes the errors of these alarms land in a list. Raising in compiled code would lose donated arrays."""
+    errors: list[Exception] = []
+    try:
+        _DIVERTED.update(dict.fromkeys(map(id, alarms), errors))
+        yield errors
+    finally:
+        for alarm in alarms:
+            _DIVERTED.pop(id(alarm), None)
+
+
+def _sound(failed: jax.Array, detail: jax.Array, *, error: MakeError) -> jax.Array:
     if np.any(failed):
-        report(np.asarray(detail)[np.asarray(failed)][0])
+        failure = error(np.asarray(detail)[np.asarray(failed)][0])
+        if id(error) not in _DIVERTED:
+            raise failure
+        _DIVERTED[id(error)].append(failure)
     return failed
 
 
 def _lower_alarm(context: Any, *operands: Any, **params: Any) -> Any:
     failed, detail = operands
-    report = params["report"]
     if context.module_context.lowering_parameters.for_export:  # An exported function cannot call Python.
         return [failed]
 
     def check(failed: jax.Array, detail: jax.Array) -> jax.Array:
         def call() -> jax.Array:
             flags = jax.ShapeDtypeStruct(failed.shape, bool)
-            return jax.pure_callback(lambda *a: _sound(*a, report=report), flags, failed, detail)
+            return jax.pure_callback(functools.partial(_sound, **params), flags, failed, detail)
 
         return failed | jax.lax.cond(failed.any(), call, lambda: jnp.zeros(failed.shape, bool))
 

@@ -16,7 +16,7 @@ def _off_the_cpu(monkeypatch):
 
 
 def pair():
-    model = ls.Sequential(blocks(4), ls.Switch(linear(0), linear(1)))
+    model = ls.Sequential(blocks(4), ls.Switch({"a": linear(0), "b": linear(1)}))
     return model, ls.Optimizer(model, optax.adam(0.01, eps=1e-3))
 
 
@@ -61,23 +61,19 @@ def test_just_one_call_is_in_flight(device, is_large, monkeypatch):
 
 LATER = {
     "the end": lambda model, optimizer: None,
-    "a step": lambda model, optimizer: STEP(model, optimizer, inputs(), index=0),
-    "a reading call": lambda model, optimizer: ls.jit(square)(model, inputs(), index=0),
+    "a step": lambda model, optimizer: STEP(model, optimizer, inputs(), index="a"),
+    "a reading call": lambda model, optimizer: ls.jit(square)(model, inputs(), index="a"),
     "the step count": lambda model, optimizer: optimizer.step,
     "fit": lambda model, optimizer: ls.fit(model, lambda m, x: square(m, x, index=0), (inputs(),), optimizer),
 }
 
 
 @pytest.mark.parametrize("later", LATER)
-@pytest.mark.parametrize("error", [MemoryError, IndexError])
-def test_a_failure_comes_later_and_leaves_the_last_good_step(device, error, later):
+def test_a_failure_comes_later_and_leaves_the_last_good_step(device, later):
     (model, optimizer), reached = pair(), []
-    with pytest.raises(error), ls.hold(model, optimizer):
-        STEP(model, optimizer, inputs(), index=1)
-        if error is IndexError:
-            STEP(model, optimizer, inputs(), index=2)
-        else:
-            device.broken.append(STEP(model, optimizer, inputs(), index=0))
+    with pytest.raises(MemoryError), ls.hold(model, optimizer):
+        STEP(model, optimizer, inputs(), index="b")
+        device.broken.append(STEP(model, optimizer, inputs(), index="a"))
         reached.append("the failing step")
         LATER[later](model, optimizer)
         reached.append("the end")
@@ -86,21 +82,30 @@ def test_a_failure_comes_later_and_leaves_the_last_good_step(device, error, late
 
 
 @pytest.mark.parametrize("is_large", [False, True])
-def test_training_goes_on_after_a_failure_is_caught(is_large, monkeypatch):
+def test_a_bad_index_fails_at_once_and_training_goes_on(is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
     model, optimizer = pair()
     with ls.hold(model, optimizer):
         STEP(model, optimizer, inputs(), index=1)
         with pytest.raises(IndexError, match="index 7"):
-            for index in (7, 1):
-                STEP(model, optimizer, inputs(), index=index)
+            STEP(model, optimizer, inputs(), index=7)
         STEP(model, optimizer, inputs(), index=0)
     assert_has_taken([1, 0], model, optimizer)
 
 
-def test_a_step_that_changes_what_is_not_held_fails_at_once():
+def test_training_goes_on_after_a_failure_on_the_device_is_caught(device):
     model, optimizer = pair()
-    with ls.hold(model), pytest.raises(IndexError):
-        STEP(model, optimizer, inputs(), index=2)
-    assert_has_taken([], model, optimizer)
+    with ls.hold(model, optimizer):
+        device.broken.append(STEP(model, optimizer, inputs(), index="b"))
+        with pytest.raises(MemoryError):
+            STEP(model, optimizer, inputs(), index="b")
+        STEP(model, optimizer, inputs(), index="a")
+    assert_has_taken([0], model, optimizer)
+
+
+def test_a_step_that_changes_what_is_not_held_is_waited_for(device):
+    model, optimizer = pair()
+    with ls.hold(model):
+        loss = STEP(model, optimizer, inputs(), index="a")
+        assert any(loss is leaf for leaf in device.waited)

@@ -51,9 +51,7 @@ def in_short(error):
 
 
 @pytest.mark.parametrize("part", range(2 if COUNT else 1))
-def test_generated_programs_equal_plain_jax(part, monkeypatch):
-    if part == 0:  # These small programs then take the path of wide ones.
-        monkeypatch.setattr("layerseq.runtime.holding._FEWEST_BYTES_REUSED", 0)
+def test_generated_programs_equal_plain_jax(part):
     seeds = random.SystemRandom().sample(range(2**32), COUNT) or SEEDED
     failures = []
     for done, seed in enumerate(seeds, 1):

@@ -176,14 +176,10 @@ def test_the_gate_survives_differentiation_and_vmap():
 
 
 def test_the_alarm_sounds_in_compiled_code_only_when_set():
-    heard = []
-    function = jax.jit(jax.vmap(lambda x: primitives.alarm_p.bind(x > 2, x, report=report)))
-
-    def report(detail):
-        heard.append(float(detail))
-
-    jax.block_until_ready((function(X), function(2 * X)))
-    assert heard == [4]
+    function = jax.jit(jax.vmap(lambda x: primitives.alarm_p.bind(x > 2, x, error=ValueError)))
+    with primitives.diverted([ValueError]) as errors:
+        jax.block_until_ready((function(X), function(2 * X)))
+    assert [error.args for error in errors] == [(4,)]
 
 
 def test_the_parts_of_a_transformation_can_be_read():

@@ -11,18 +11,15 @@ import jax
 import numpy as np
 
 from layerseq.arrays import PyTree, bytes_of, spread_of
-from layerseq.containers import checks
-from layerseq.errors import LayerseqError
 from layerseq.graph.specs import decode
-from layerseq.runtime import verdicts
 from layerseq.runtime.passes import attempt
+from layerseq.runtime.program import Program
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.trainer.compiling import Compilation
 from layerseq.training.trainer.ensemble_arrays import MemberArrays
 from layerseq.training.trainer.loop_program import Check, LoopOptions, LoopState, first_progress, make_loop
 from layerseq.training.trainer.model_arrays import Ready
 from layerseq.upstream import jaxprs
-from layerseq.upstream.jaxprs import Jaxpr
 
 _MOST_LOG_BYTES = 16 << 20
 # Off the CPU: the steps of one launch, of which fewer than this many are wasted at the end of a call.
@@ -34,7 +31,7 @@ class Started(NamedTuple):
     """A call that the device is working on."""
 
     state: LoopState
-    failures: list[LayerseqError]  # It fills with the checks that fail in compiled code.
+    failures: list[Exception]  # It fills with the checks that fail in compiled code.
     began: float
     start: int  # the chunk's batch that it begins with
 
@@ -46,7 +43,7 @@ class Finished(NamedTuple):
     logs: list[np.ndarray]
     steps: int
     finite: np.ndarray  # for each member
-    failure: LayerseqError | None
+    failure: Exception | None
     seconds: float
     start: int
 
@@ -67,7 +64,7 @@ class CompiledLoop:
             changed=changed,
             check=check,
             room=self.room,
-            stride=_stride(program.jaxpr, min(self.room, chunk.steps)),
+            stride=_stride(program, min(self.room, chunk.steps)),
             has_members=arrays.width is not None,
             shardings=tuple(ready.shardings[number] for number in changed),
             replicated=arrays.placement.replicated(ready.shardings),
@@ -116,7 +113,7 @@ class CompiledLoop:
     @contextlib.contextmanager
     def running(self, start: int, steps: int) -> Iterator[Started]:
         """Starts so many steps, from the chunk's batch `start`. The block ends with `finish`."""
-        with checks.collecting() as failures:
+        with self._ready.trace.program.catching_alarms() as failures:
             began = time.perf_counter()
             with self._context():
                 changing, progress, *rest = self._arguments(start, steps)
@@ -134,8 +131,6 @@ class CompiledLoop:
         finite = np.reshape(finite, -1)[: len(self._arrays.members)]
         self._arrays.note_callbacks(self._ready)
         failure = next(iter(started.failures), None)
-        if failure is None and state.verdict is not None:
-            failure = state.verdict.failure()
         seconds = time.perf_counter() - started.began
         return Finished(state.arrays, logs, int(steps), finite, failure, seconds, started.start)
 
@@ -167,14 +162,15 @@ def loop_for(arrays: MemberArrays, ready: Ready, chunk: Chunk, check: Check) -> 
     return None
 
 
-def _stride(jaxpr: Jaxpr, steps: int) -> int | None:
+def _stride(program: Program, steps: int) -> int | None:
     """The fixed number of steps in one launch; None on a CPU, where a loop may end when it is done.
 
     Elsewhere XLA waits for the device after each step of a loop whose length it does not know.
     """
     if jax.default_backend() == "cpu":
         return None
-    if verdicts.has_checks(jaxpr):  # It has a traced Switch, for whose branch XLA waits anyway.
+    jaxpr = program.jaxpr
+    if program.alarms:  # It has a traced Switch, for whose branch XLA waits anyway.
         return None
     # A wasted step would repeat an effect. And beside a large step, a launch costs nothing.
     is_large = sum(map(bytes_of, jaxpr.in_avals)) > _MOST_BYTES_IN_STRIDES

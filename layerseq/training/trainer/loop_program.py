@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Leaf, Spread, on_device
-from layerseq.runtime import verdicts
 from layerseq.training.trainer.persistence import overwritten
 from layerseq.training.trainer.recompute import with_tail
 from layerseq.upstream import jaxprs
@@ -46,7 +45,6 @@ class LoopState(NamedTuple):
     logs: list[jax.Array]
     steps: jax.Array
     finite: jax.Array  # for each member; with the check "step", only the last step can have failed
-    verdict: verdicts.Verdict | None = None  # of the checks in all of the steps, once the loop has ended
 
     @property
     def progress(self) -> LoopProgress:
@@ -140,15 +138,11 @@ def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:
             return _checked(last, changing, options)
         return last
 
-    def run_with_verdict(*arguments: Any) -> LoopState:
-        state, verdict = verdicts.call(run, *arguments)
-        return state._replace(verdict=verdict)
-
     replicated = options.replicated
     return jax.jit(
-        run_with_verdict if verdicts.has_checks(jaxpr) else run,
+        run,
         donate_argnums=(0,) if options.check == "step" else (),
-        out_shardings=LoopState(list(options.shardings), replicated, replicated, replicated, replicated),  # type: ignore[arg-type]
+        out_shardings=LoopState(list(options.shardings), replicated, replicated, replicated),  # type: ignore[arg-type]
         compiler_options=compiler_options(),
     )
 
@@ -184,7 +178,7 @@ def _step(
 
 
 def _checked(last: LoopState, first: list[jax.Array], options: LoopOptions) -> LoopState:
-    """The end of a loop, with the verdict on all of its steps."""
+    """The end of a loop, with whether all of its steps were finite."""
     losses = last.logs[0]
     if not options.has_members:
         return last._replace(finite=last.finite & is_finite(last.arrays, first, losses))

@@ -23,10 +23,10 @@ test: install
 # eight sound layers, all foreign code in layers, and, with EXTRAS=dev,torch, STACKS generated PyTorch models
 # against their ports.
 fuzz: install
-	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/runtime/test_programs.py
+	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/compiler/runtime/test_programs.py
 	LAYERSEQ_RUNS=$(RUNS) $(BIN)/python -m pytest -q -n 2 -rP tests/training/test_laws.py
 	LAYERSEQ_SEEDS=200 $(BIN)/python -m pytest -q -n 2 tests/testing/test_gradients.py -k no_false_alarm
-	LAYERSEQ_FOREIGN=1 $(BIN)/python -m pytest -q -n 2 tests/foreign
+	LAYERSEQ_FOREIGN=1 $(BIN)/python -m pytest -q -n 2 tests/compiler/foreign
 ifneq ($(findstring torch,$(EXTRAS)),)
 	LAYERSEQ_STACKS=$(STACKS) $(BIN)/python -m pytest -q tests/porting -k generated_stacks
 endif

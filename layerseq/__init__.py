@@ -10,6 +10,8 @@ from layerseq.autodiff.parameters import freeze, move, parameters, unfreeze, zer
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, jvp, value_and_grad, vjp
 from layerseq.checkpoint.api import load, save
+from layerseq.compiler.runtime.hold import hold
+from layerseq.compiler.runtime.jit import jit
 from layerseq.containers.branches import Parallel, Splat, Zip
 from layerseq.containers.layers import DropPath, flatten
 from layerseq.containers.merges import add, agree, concat
@@ -30,19 +32,17 @@ from layerseq.errors import (
     UsageError,
 )
 from layerseq.inspection.explain import explain
-from layerseq.inspection.nonfinite import first_nonfinite
+from layerseq.inspection.first_nonfinite import first_nonfinite
 from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
 from layerseq.porting.api import from_torch
 from layerseq.resizing.api import Units, units
-from layerseq.runtime.hold import hold
-from layerseq.runtime.jit import jit
 from layerseq.training.fit import fit, fit_ensemble
 from layerseq.training.inference import evaluate, predict
 from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
-from layerseq.training.trainer.mean import Mean
-from layerseq.training.trainer.stats import layer_stats
+from layerseq.training.step.mean import Mean
+from layerseq.training.step.stats import layer_stats
 
 # These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.
 _LAZY = ("flows", "testing")

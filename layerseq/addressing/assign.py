@@ -16,8 +16,8 @@ from layerseq.checkpoint.weights import Offer
 from layerseq.containers import locations
 from layerseq.errors import BadTypeError, BadValueError, StructureError, require_choice
 from layerseq.ported.protocol import is_torch_module
-from layerseq.runtime.interrupts import uninterrupted
 from layerseq.upstream import flax
+from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracer
 
 

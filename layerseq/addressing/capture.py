@@ -10,11 +10,11 @@ from flax import nnx
 
 from layerseq.addressing.layers import layers
 from layerseq.arrays import describe
+from layerseq.compiler.keys import Identity, Private
 from layerseq.containers.selection import Where, select
 from layerseq.errors import BadTypeError, UsageError
-from layerseq.keys import Identity, Private
+from layerseq.inspection.taps import Hook, Tapped
 from layerseq.paths import Keywords, name_of, walk
-from layerseq.probes.taps import Hook, Tapped
 from layerseq.upstream.traces import is_tracer, trace_id
 
 Patch = Callable[[Any], Any]

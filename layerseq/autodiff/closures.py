@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from layerseq import functions, paths
+from layerseq import paths
 from layerseq.autodiff.structure import Filter, is_frozen
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.specs import nodes_in
+from layerseq.compiler.runtime.follower import Follower
 from layerseq.errors import StructureError
-from layerseq.graph.graph import Graph
-from layerseq.graph.specs import nodes_in
 from layerseq.paths import Node
-from layerseq.runtime.following import Follower
+from layerseq.upstream import functions
 
 
 class _Hidden(NamedTuple):

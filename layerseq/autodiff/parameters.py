@@ -11,8 +11,8 @@ from layerseq import paths
 from layerseq.arrays import describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
 from layerseq.autodiff.tangent import STALE, KnownUse, Tangent, TangentOrigin, Used
+from layerseq.compiler.packs.layout import map_rows
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.packs.layout import map_rows
 from layerseq.paths import Node
 from layerseq.upstream.statistics import keep_if_frozen
 

@@ -15,19 +15,19 @@ from layerseq.autodiff.parameters import zeros_for
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.autodiff.tangent import Tangent, TangentOrigin, Used
 from layerseq.autodiff.usage import used_outputs
+from layerseq.compiler.graph import uncopyable
+from layerseq.compiler.graph.difference import place_of
+from layerseq.compiler.graph.encoder import Mode
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.kinds import is_generator
+from layerseq.compiler.graph.lending import Lending, lend_and_discard
+from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler.graph.specs import Branch, Spec
+from layerseq.compiler.packs import rows
+from layerseq.compiler.packs.layout import Layout
+from layerseq.compiler.rolling import scope
+from layerseq.compiler.rolling.derivatives import Differentiable, differentiated
 from layerseq.errors import UsageError
-from layerseq.graph import detours
-from layerseq.graph.difference import place_of
-from layerseq.graph.encoder import Mode
-from layerseq.graph.graph import Graph
-from layerseq.graph.kinds import is_generator
-from layerseq.graph.loan import Loan
-from layerseq.graph.specs import Branch, Spec
-from layerseq.packs import rows
-from layerseq.packs.layout import Layout
-from layerseq.rolling import scope
-from layerseq.rolling.derivatives import Differentiable, differentiated
-from layerseq.runtime.lending import Lending, lend_and_discard
 from layerseq.upstream import jaxprs
 
 
@@ -95,7 +95,7 @@ class PureCall:
                         # An inner loan undoes the changes before the outer one can see them.
                         stack.enter_context(Loan(_graph_of(function, arguments)))
                     given, closed_over = _given_and_function(self._graph)
-                    stack.enter_context(detours.refused(self._graph, self._numbers, given, closed_over))
+                    stack.enter_context(uncopyable.refused(self._graph, self._numbers, given, closed_over))
                     value, result = evaluate(arguments, *more)
                 returned.append(result)
                 return value, result

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from layerseq import paths
 from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
+from layerseq.compiler.graph.encoder import mutable_array_error
+from layerseq.compiler.keys import Immutable
 from layerseq.errors import BadTypeError, StructureError
-from layerseq.graph.encoder import mutable_array_error
-from layerseq.keys import Immutable
-from layerseq.packages import package_of
 from layerseq.upstream import statistics
 from layerseq.upstream.jaxprs import ArrayType
+from layerseq.upstream.packages import package_of
 
 FROZEN = statistics.FROZEN
 # Any NNX filter: a class of Variable, a tag, a function of path and Variable, or a combination.

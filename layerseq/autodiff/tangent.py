@@ -17,9 +17,9 @@ from layerseq import paths
 from layerseq.arrays import Array, describe
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
+from layerseq.compiler.packs.layout import Layout, map_rows
+from layerseq.compiler.packs.rows import stack
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
-from layerseq.packs.layout import Layout, map_rows
-from layerseq.packs.rows import stack
 from layerseq.upstream.traces import active_trace, is_tracer, is_tracing, resumed
 
 # Whether the loss used a parameter: a bool, or a Boolean array where a Switch decides at run time.

@@ -15,9 +15,9 @@ from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.pure import PureCall, conjugated
 from layerseq.autodiff.structure import Filter
 from layerseq.autodiff.tangent import Tangent
+from layerseq.compiler.rolling.derivatives import Differentiable
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.paths import is_node
-from layerseq.rolling.derivatives import Differentiable
 
 Arguments = ParamSpec("Arguments")
 Aux = TypeVar("Aux")

@@ -14,8 +14,8 @@ import types
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from layerseq import functions
 from layerseq.errors import CheckpointError
+from layerseq.upstream import functions
 
 
 def assigned_by(cls: Any) -> list[str]:

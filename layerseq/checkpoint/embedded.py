@@ -16,8 +16,8 @@ from layerseq.checkpoint import api, file, upgrade
 from layerseq.checkpoint.decode import rebuild
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.fill import fill
+from layerseq.compiler.graph.graph import Graph
 from layerseq.errors import StructureError
-from layerseq.graph.graph import Graph
 from layerseq.optim.optimizer import Optimizer
 
 ModelAndOptimizer = tuple[nnx.Module, Optimizer]

@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 from flax.core import FrozenDict
 
-from layerseq import functions, paths
+from layerseq import paths
 from layerseq.arrays import require_not_held
 from layerseq.autodiff.closures import require_paths
 from layerseq.checkpoint import classes, names, optimizers, tensors
@@ -25,6 +25,7 @@ from layerseq.checkpoint.tensors import Json, JsonObject, Shaped
 from layerseq.errors import BadValueError
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Node, is_node
+from layerseq.upstream import functions
 from layerseq.upstream.flax import BOOKKEEPING
 
 SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}

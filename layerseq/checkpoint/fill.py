@@ -18,7 +18,7 @@ from layerseq.checkpoint.flax_versions import adapt, may_be_bare
 from layerseq.checkpoint.tensors import Device, Json, JsonObject, Shaped
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Node
-from layerseq.runtime.interrupts import uninterrupted
+from layerseq.upstream.signals import uninterrupted
 
 
 class _Filler(Decoder):

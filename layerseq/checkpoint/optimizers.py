@@ -16,6 +16,7 @@ from layerseq.arrays import Array, Shape, Spread, is_array_type, is_key, require
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
+from layerseq.compiler.packs import storage
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
 from layerseq.optim import accumulate, clock, fields, following, initial, scales, young
 from layerseq.optim.fields import Link
@@ -23,7 +24,6 @@ from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import PieceKey, Skeleton
 from layerseq.optim.store import Store
-from layerseq.packs import storage
 from layerseq.paths import Node
 from layerseq.upstream.optax import names as names_in
 

@@ -11,9 +11,9 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
+from layerseq.compiler.rolling.scope import Fold, LayerScope
 from layerseq.containers.keywords import route
 from layerseq.paths import Keywords, Layer, Node
-from layerseq.rolling.scope import Fold, LayerScope
 
 _ATTRIBUTE = "_layerseq_origin"
 

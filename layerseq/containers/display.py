@@ -4,7 +4,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.packs.runs import find_runs
+from layerseq.packing import find_runs
 from layerseq.paths import Layer
 
 _MOST_LINES = 16

@@ -11,9 +11,9 @@ from flax import linen, nnx
 
 from layerseq.containers.layers import NORMS
 from layerseq.errors import BadTypeError
-from layerseq.packages import package_of
 from layerseq.paths import Layer, name_of
 from layerseq.upstream.flax import InitSignature
+from layerseq.upstream.packages import package_of
 
 # Their `mask` selects the entries to take statistics over; an attention mask corrupts them silently.
 _NORMS = (

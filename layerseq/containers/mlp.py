@@ -11,9 +11,9 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from layerseq import devices
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError, require_count
-from layerseq.packs import host
 from layerseq.upstream import draws
 
 # A longer kernel is drawn by Flax, which makes no copies of it.
@@ -90,10 +90,10 @@ def _draw_lengths(widths: list[int]) -> dict[int, int]:
 def _kernel(lengths: dict[int, int], key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
     """Flax's default kernel, without its two compilations for each shape."""
     size = math.prod(shape)
-    if size in lengths and host.is_eager() and host.is_unplaced(key) and draws.can_cut(key):
+    if size in lengths and devices.is_eager() and devices.is_unplaced(key) and draws.can_cut(key):
         return draws.lecun_normal(key, shape, lengths[size])
     return nnx.initializers.lecun_normal()(key, shape, dtype)
 
 
 def _bias(key: jax.Array, shape: tuple[int], dtype: DTypeLike) -> jax.Array:
-    return host.full(shape, 0, dtype)
+    return devices.full(shape, 0, dtype)

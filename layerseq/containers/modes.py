@@ -4,7 +4,8 @@ import inspect
 
 from flax import nnx
 
-from layerseq import functions, paths
+from layerseq import paths
+from layerseq.upstream import functions
 from layerseq.upstream.statistics import has_frozen_statistics
 
 MODE_FLAGS = ("deterministic", "use_running_average")

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from layerseq.graph.graph import Graph
-from layerseq.rolling.remat import policy_of
-from layerseq.rolling.scope import Remat
-from layerseq.runtime.lending import Lending
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.lending import Lending
+from layerseq.compiler.rolling.remat import policy_of
+from layerseq.compiler.rolling.scope import Remat
 
 
 def checkpointed(function: Callable[[], Any], reach: Any, remat: Remat) -> Any:

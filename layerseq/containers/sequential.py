@@ -8,16 +8,16 @@ import jax
 
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
+from layerseq.compiler.rolling import scope
+from layerseq.compiler.rolling.remat import segment_length
+from layerseq.compiler.rolling.scope import Remat
 from layerseq.containers.calls import inside_layer
 from layerseq.containers.keywords import require_takers, route
 from layerseq.containers.layer_list import LayerList
 from layerseq.containers.remat import checkpointed
 from layerseq.errors import BadValueError
-from layerseq.packs.runs import Pack, require_pack
+from layerseq.packing import Pack, require_pack
 from layerseq.paths import Keywords, Label, Layer
-from layerseq.rolling import scope
-from layerseq.rolling.remat import segment_length
-from layerseq.rolling.scope import Remat
 from layerseq.upstream.traces import is_tracing
 
 Carry = TypeVar("Carry")

@@ -9,15 +9,15 @@ import numpy as np
 
 from layerseq import paths
 from layerseq.arrays import Array, Leaf, PyTree, describe
+from layerseq.compiler.graph.difference import place_of
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.lending import lend
 from layerseq.containers.calls import call_layer
 from layerseq.containers.checks import checked
 from layerseq.containers.keywords import Consumed, require_takers
 from layerseq.containers.layer_list import LayerList
 from layerseq.errors import BadIndexError, BadTypeError, StructureError, UsageError
-from layerseq.graph.difference import place_of
-from layerseq.graph.graph import Graph
 from layerseq.paths import Keywords
-from layerseq.runtime.lending import lend
 from layerseq.upstream import jaxprs
 from layerseq.upstream.primitives import gate
 from layerseq.upstream.traces import is_tracer

@@ -8,8 +8,8 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.containers.keywords import Router
-from layerseq.packages import package_of
 from layerseq.paths import Child, Layer, Visit
+from layerseq.upstream.packages import package_of
 
 _NO_LAYERS = (nnx.Variable, nnx.Rngs, nnx.RngStream, type)
 

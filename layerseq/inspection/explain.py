@@ -10,17 +10,17 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, describe
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.lending import changed_leaves
+from layerseq.compiler.rolling import scope
+from layerseq.compiler.rolling.flow import Seeds
+from layerseq.compiler.rolling.planner import Found, Planner
+from layerseq.compiler.rolling.plans import Step
+from layerseq.compiler.rolling.scope import Scope
 from layerseq.containers.tree import Place, tree
-from layerseq.graph.graph import Graph
+from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
-from layerseq.packs.runs import FEWEST_REPEATS, Run, find_runs
-from layerseq.probes.observe import Mark, observe
-from layerseq.rolling import scope
-from layerseq.rolling.flow import Seeds
-from layerseq.rolling.planner import Found, Planner
-from layerseq.rolling.scope import Scope
-from layerseq.rolling.steps import Step
-from layerseq.runtime.lending import changed_leaves
+from layerseq.packing import FEWEST_REPEATS, Run, find_runs
 from layerseq.upstream import jaxprs, traces
 
 Item = TypeVar("Item")

@@ -1,53 +1,151 @@
-"""`first_nonfinite`."""
+"""Finds where NaN or inf first appears: in a layer's output, or on the way back in its gradient."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import PyTree
-from layerseq.errors import UsageError
+from layerseq.arrays import Leaf, PyTree, is_inexact
+from layerseq.autodiff.structure import Filter, Parameters
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.loan import Loan
+from layerseq.containers.tree import Place, tree
+from layerseq.inspection.observe import tap_every_layer
 from layerseq.paths import Keywords
-from layerseq.probes import nonfinite
-from layerseq.probes.observe import require_callable
-from layerseq.upstream.traces import is_tracing
+from layerseq.upstream.traces import is_tracer
+
+# Calls the model that it is given, with the other argument as its inputs.
+ModelCall = Callable[[Any, PyTree], PyTree]
+Side = Literal["input", "output"]
 
 
-def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> str | None:
-    """The path of the first layer whose output, or else whose gradient, has NaN or inf. Nothing changes.
+def is_finite(tree: PyTree) -> bool:
+    """Whether no leaf has NaN or inf.
 
-    >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.ones(2))
-    '1'
-    >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.zeros(2))  # in the gradient
-    '1'
-
-    Args:
-        model: A callable NNX module.
-        x: Its input.
-        *inputs: Further positional inputs.
-        **kwargs: Keywords for the call.
-
-    Returns:
-        The path, which is "" if the fault is in the model's own code; or None if all is finite.
-
-    Raises:
-        UsageError: Inside a transform, where there are no values.
+    A tracer counts as finite: inside a layer's own jit or scan, that layer answers for what is in it.
     """
-    if is_tracing():
-        raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
-    require_callable(model)
-    arguments = (x, *inputs), kwargs
-    found = nonfinite.in_forward_pass(_call, model, arguments, forgives=False)
-    if found is None:
-        try:
-            found = nonfinite.in_backward_pass(_call, model, arguments, nnx.Param, by_inputs=True)
-        except Exception:  # The call has worked, so the model has no backward pass, as one with NumPy in it.
-            return None
-    if found is None:
-        return None
-    return paths.join(found.place.parts) if found.place else ""
+    return all(map(_is_finite, jax.tree.leaves(tree)))
 
 
-def _call(model: Any, arguments: tuple[tuple[Any, ...], Keywords]) -> PyTree:
-    args, kwargs = arguments
-    return model(*args, **kwargs)
+def _is_finite(leaf: Leaf) -> bool:
+    if is_tracer(leaf) or not is_inexact(leaf):
+        return True
+    if isinstance(leaf, jax.Array):
+        return bool(jnp.isfinite(leaf).all())
+    return bool(np.isfinite(np.asarray(leaf)).all())  # JAX would narrow a float64, which may then overflow.
+
+
+class Location(NamedTuple):
+    """Where a value is first not finite. Without a place, that is in the code around the model."""
+
+    place: Place | None
+
+
+def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives: bool) -> Location | None:
+    """The first layer whose output is not finite. Nothing changes.
+
+    If it `forgives`, one does not count whose infinities a later layer takes in, as a softmax does a mask's.
+    """
+    found: list[Place] = []
+
+    def hook(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
+        output = call(*args, **kwargs)
+        if not found and not is_finite(output):
+            found.append(place)
+        elif found and forgives and not is_finite(args) and is_finite(output):
+            found.clear()
+        return output
+
+    with Loan(Graph((model, inputs, use), skip_data=True)):
+        result = use(tap_every_layer(model, hook).model, inputs)
+    if found:
+        return Location(found[0])
+    if not is_finite(result):
+        return Location(None)
+    return None
+
+
+def in_backward_pass(
+    use: ModelCall, model: nnx.Module, inputs: PyTree, wrt: Filter, by_inputs: bool
+) -> Location | None:
+    """The first layer that turns a finite gradient into one that is not. Nothing changes."""
+    graph = Graph((model, inputs, use), skip_data=True)
+    parameters = Parameters(model, wrt)
+    trained = [number for number, is_frozen in enumerate(parameters.frozen()) if not is_frozen]
+    indices = [graph.starts[graph.numbers[id(parameters.variables[number])]] for number in trained]
+    events: list[tuple[Place, Side]] = []
+
+    def hook(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
+        args, kwargs = _probed((args, kwargs), lambda: events.append((place, "input")))
+        return _probed(call(*args, **kwargs), lambda: events.append((place, "output")))
+
+    leaves, structure = jax.tree.flatten(inputs, is_leaf=paths.is_node)
+    free = {}
+    if by_inputs:
+        free = {n: leaf for n, leaf in enumerate(leaves) if hasattr(leaf, "shape") and is_inexact(leaf)}
+
+    def weighted(values: list[jax.Array], free: dict[int, jax.Array]) -> jax.Array:
+        lent = list(graph.leaves)
+        for index, value in zip(indices, values, strict=True):
+            lent[index] = value
+        given = jax.tree.unflatten(structure, [free.get(n, leaf) for n, leaf in enumerate(leaves)])
+        with Loan(graph, lent):
+            return _weighted_sum(use(tap_every_layer(model, hook).model, given))
+
+    values = parameters.values()
+    gradients, _ = jax.grad(weighted, (0, 1))([values[number] for number in trained], free)
+    places = list(tree(model).everything())
+    if events:
+        place, side = events[0]
+        if side == "input":
+            return Location(place)
+        # What came after the layer is at fault, and is no layer itself.
+        if not place.parts:
+            return Location(None)
+        return Location(_innermost(places, place.parts[:-1]))
+    for number, gradient in reversed(list(zip(trained, gradients, strict=True))):
+        if not is_finite(gradient):
+            return Location(_innermost(places, parameters.structure.paths[number].split("/")))
+    return None
+
+
+def _innermost(places: Sequence[Place], parts: Sequence[paths.Label]) -> Place:
+    """The innermost layer that has this path in it. The places come parents first."""
+    path = paths.join(parts) + "/"
+    around = [place for place in places if not place.parts or path.startswith(paths.join(place.parts) + "/")]
+    return around[-1]
+
+
+def _weighted_sum(output: PyTree) -> jax.Array:
+    """A scalar to differentiate. Its weights are random, since equal ones give a softmax no gradient."""
+    total = jnp.zeros(())
+    for leaf in filter(is_inexact, jax.tree.leaves(output)):
+        weights = np.random.default_rng(0).uniform(0.5, 1.5, np.shape(leaf)).astype(np.float32)
+        total += jnp.sum(weights * jnp.real(leaf))
+    return total
+
+
+def _probed(tree: PyTree, alarm: Callable[[], None]) -> PyTree:
+    """The same values. In the backward pass, a gradient by one of them that is not finite calls `alarm`."""
+
+    @jax.custom_vjp
+    def probe(array: jax.Array) -> jax.Array:
+        return array
+
+    def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
+        if not is_finite(gradient):
+            alarm()
+        return (gradient,)
+
+    probe.defvjp(lambda array: (array, None), backward)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=paths.is_node)
+    if not any(map(is_tracer, leaves)):
+        return tree
+    for number, leaf in enumerate(leaves):
+        if is_tracer(leaf) and is_inexact(leaf):
+            leaves[number] = probe(leaf)
+    return jax.tree.unflatten(structure, leaves)

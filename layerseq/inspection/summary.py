@@ -14,12 +14,12 @@ from layerseq import paths
 from layerseq.arrays import PyTree, describe
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.compiler.graph.graph import Graph
 from layerseq.containers.modes import is_evaluating
 from layerseq.containers.tree import Place, tree
-from layerseq.graph.graph import Graph
+from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.tables import Tabular
-from layerseq.packs.runs import find_runs
-from layerseq.probes.observe import Observation, observe
+from layerseq.packing import find_runs
 
 _FEWEST_FOLDED = 3
 _HEADERS = ("path", "type", "output", "parameters", "gradient", "notes")

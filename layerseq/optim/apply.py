@@ -7,22 +7,22 @@ import jax
 import numpy as np
 import optax
 
+from layerseq import packing
 from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure
 from layerseq.autodiff.tangent import Used
+from layerseq.compiler.packs.layout import Layout
+from layerseq.compiler.rolling import scope
+from layerseq.compiler.runtime.executor import as_sharded
 from layerseq.errors import BadValueError
-from layerseq.optim import devices
+from layerseq.optim import placing
 from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.masks import Mask, as_vector, summarise
 from layerseq.optim.step import Inputs, Settings, compiled_step, step
 from layerseq.optim.store import Groups
-from layerseq.packs import runs
-from layerseq.packs.layout import Layout
 from layerseq.paths import Keywords
-from layerseq.rolling import scope
-from layerseq.runtime.executor import as_sharded
-from layerseq.runtime.interrupts import uninterrupted
+from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
 
 # An eager update of more parameters than this stacks the like ones, or it would take long to compile.
@@ -68,10 +68,10 @@ def _like_groups(names: tuple[str, ...], values: list[jax.Array], frozen: list[b
     alike: dict[tuple[Hashable, bool, int], list[str]] = collections.defaultdict(list)
     for path, value, is_frozen in zip(names, values, frozen, strict=True):
         if not is_on_host(value):
-            alike[(kind_of(value), devices.of(value)), is_frozen, bytes_of(type_of(value))].append(path)
+            alike[(kind_of(value), placing.of(value)), is_frozen, bytes_of(type_of(value))].append(path)
     groups = []
     for (_, _, size), paths in alike.items():
-        if not runs.obstacle("auto", len(paths), size, 0, held_twice=True):
+        if not packing.obstacle("auto", len(paths), size, 0, held_twice=True):
             groups.append(tuple(paths))
     return tuple(sorted(groups))
 
@@ -175,7 +175,7 @@ def _step_eagerly(
         used = as_vector(given.used, len(paths))
         frozen = as_vector(given.frozen, len(paths))
         arguments.append(given._replace(used=used, frozen=frozen))
-    if len({devices.of(given.value) for given in inputs}) > 1:
+    if len({placing.of(given.value) for given in inputs}) > 1:
         return _step_on_one_device(settings, tx, extra, arguments, state)
     # Wait, so that a step that fails raises before anything is written.
     packs, new_state = jax.block_until_ready(compiled_step(settings, tx, extra, arguments, state))
@@ -191,6 +191,6 @@ def _step_on_one_device(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The step for layers on several devices. A transformation may need them all at once, as for a norm."""
     old = [given.value for given in inputs], state
-    extra, inputs, state = devices.gathered((extra, inputs, state), beside=inputs[0].value)
+    extra, inputs, state = placing.gathered((extra, inputs, state), beside=inputs[0].value)
     new = compiled_step(settings, tx, extra, inputs, state)
-    return jax.block_until_ready(jax.tree.map(devices.put_back, new, old))
+    return jax.block_until_ready(jax.tree.map(placing.put_back, new, old))

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
+from layerseq.compiler.runtime.holding import current_value
 from layerseq.optim.fields import OptimizerFields, clock_of
-from layerseq.runtime.holding import current_value
 
 
 def updates_made(optimizer: OptimizerFields) -> int:

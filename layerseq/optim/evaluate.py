@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from layerseq.optim.masks import Mask
-from layerseq.optim.program import MergedUpdate, Output, Select, Vertex
+from layerseq.optim.merging import MergedUpdate, Output, Select, Vertex
 from layerseq.upstream.jaxprs import Equation, bind, draws_from_one_key, matches
 
 # For each fold: how to reduce an axis, how to join two results, and what an absent term counts as.

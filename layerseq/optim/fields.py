@@ -11,14 +11,14 @@ import numpy as np
 import optax
 from flax import nnx
 
+from layerseq import devices
 from layerseq.autodiff.structure import Filter
+from layerseq.compiler.keys import Unseen
+from layerseq.compiler.runtime.follower import Follower
 from layerseq.errors import BadTypeError
-from layerseq.keys import Unseen
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
-from layerseq.packs import host
-from layerseq.runtime.following import Follower
 from layerseq.upstream.flax import SeesFlattening
 
 
@@ -129,7 +129,7 @@ def serving(variables: Sequence[nnx.Variable[jax.Array]]) -> list[OptimizerField
 def clock_of(optimizer: OptimizerFields) -> nnx.Variable[jax.Array]:
     """The Variable that counts the updates. A copy that Flax made gets one at zero."""
     if not hasattr(optimizer, "_clock"):
-        object.__setattr__(optimizer, "_clock", nnx.OptState(host.full((), 0, np.int32)))
+        object.__setattr__(optimizer, "_clock", nnx.OptState(devices.full((), 0, np.int32)))
     return optimizer._clock
 
 

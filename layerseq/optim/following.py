@@ -11,11 +11,11 @@ from flax import nnx
 from layerseq import paths
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.compiler.runtime.holding import is_held
 from layerseq.errors import StructureError
-from layerseq.optim import devices, migration
+from layerseq.optim import migration, placing
 from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, link_of, set_link
 from layerseq.optim.settings import Signature
-from layerseq.runtime.holding import is_held
 from layerseq.upstream.traces import is_tracing
 
 _IN_TRANSFORM = (
@@ -117,7 +117,7 @@ def _follow(
         return found
     if link is None or not is_own_model or not link.is_of(found.variables):
         set_link(optimizer, Link(model, tuple(found.variables)))
-    devices.follow_parameters(optimizer, found)
+    placing.follow_parameters(optimizer, found)
     return found
 
 
@@ -134,7 +134,7 @@ def is_up_to_date(optimizer: OptimizerFields, link: Link, found: Parameters) -> 
         return False
     if optimizer._edited.stranded or migration.has_thawed(optimizer, found):
         return False
-    return not devices.left_behind(optimizer, found)
+    return not placing.left_behind(optimizer, found)
 
 
 def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:

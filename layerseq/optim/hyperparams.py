@@ -9,11 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from layerseq.arrays import spread_of
+from layerseq.compiler.runtime.holding import current_value, set_current_value
 from layerseq.errors import BadKeyError, BadValueError
 from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.slots import name_of
 from layerseq.optim.store import Store
-from layerseq.runtime.holding import current_value, set_current_value
 
 
 class Hyperparams(Mapping[str, Any]):

@@ -11,11 +11,11 @@ import optax
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
+from layerseq import devices
 from layerseq.arrays import is_on_host, on_device, spread_of
 from layerseq.optim import accumulate, copies
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton, dissect, working
-from layerseq.packs import host
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.optax import INJECTED
@@ -76,7 +76,7 @@ def fresh(
     pieces: Pieces = {}
     for (slot, path), kind in traced.types.items():
         if path in deferred and _can_defer(kind):
-            pieces[slot, path] = host.full(DEFERRED, 0, kind.dtype)
+            pieces[slot, path] = devices.full(DEFERRED, 0, kind.dtype)
         elif is_abstract:
             pieces[slot, path] = jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
     if not is_abstract:
@@ -93,7 +93,7 @@ def _whole(
 ) -> tuple[Skeleton, Pieces]:
     """All of a fresh state. A trace shows which pieces are constants, and those need no compilation."""
     # Only outside a trace does `zeros_like` follow a parameter to the place that was chosen for it.
-    if host.is_eager() and all(map(host.is_unplaced, values)):
+    if devices.is_eager() and all(map(devices.is_unplaced, values)):
         traced = None
         # An `init` may need concrete values. If it fails for another reason, it does so again below.
         with contextlib.suppress(Exception):
@@ -191,13 +191,13 @@ def _apply(equation: jaxprs.Equation, arguments: list[jax.Array]) -> list[jax.Ar
     if equation.primitive.name == "broadcast_in_dim" and equation.params["sharding"] is None:
         (kind,) = jaxprs.types_of(equation.outvars)
         if _is_plain_number(arguments[0], kind):
-            return [host.full(kind.shape, np.asarray(arguments[0]), kind.dtype)]
+            return [devices.full(kind.shape, np.asarray(arguments[0]), kind.dtype)]
     return jaxprs.bind(equation, arguments)
 
 
 def _as_array(output: jax.Array, kind: ArrayType) -> jax.Array:
     if _is_plain_number(output, kind):
-        return host.full((), np.asarray(output), kind.dtype)
+        return devices.full((), np.asarray(output), kind.dtype)
     return jnp.asarray(output)
 
 

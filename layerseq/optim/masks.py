@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
-from layerseq.packs import rows
+from layerseq.compiler.packs import rows
 
 # True or False for all rows, which costs nothing at run time, or a Boolean array with an entry for each.
 Mask = bool | Array

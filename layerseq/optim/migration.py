@@ -9,12 +9,12 @@ import numpy as np
 
 from layerseq.arrays import type_of
 from layerseq.autodiff.structure import Parameters
+from layerseq.compiler.packs.layout import Layout
 from layerseq.errors import LayerseqError, StructureError
 from layerseq.optim import copies, initial, scales, young
 from layerseq.optim.fields import OptimizerFields, link_of, replace_state
 from layerseq.optim.settings import Edited, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton
-from layerseq.packs.layout import Layout
 from layerseq.upstream.optax import without_labels
 from layerseq.upstream.traces import is_tracer
 

@@ -14,8 +14,9 @@ from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.parameters import share_of
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.runtime.follower import Action
 from layerseq.errors import StructureError, UsageError
-from layerseq.graph.graph import Graph
 from layerseq.optim import (
     clock,
     copies,
@@ -35,7 +36,6 @@ from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
 from layerseq.optim.settings import Counters, Edited, Options, Signature
 from layerseq.readonly import ReadOnly
-from layerseq.runtime.following import Action
 from layerseq.upstream.flax import InitSignature
 from layerseq.upstream.traces import is_tracing
 

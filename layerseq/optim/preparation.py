@@ -10,10 +10,10 @@ import jax
 from flax import nnx
 
 from layerseq.autodiff.structure import Parameters
+from layerseq.compiler.runtime.follower import Action
+from layerseq.compiler.runtime.holding import require_released
 from layerseq.optim import following
 from layerseq.optim.fields import OptimizerFields, link_of, register
-from layerseq.runtime.following import Action
-from layerseq.runtime.holding import require_released
 
 
 def following_edits(optimizer: OptimizerFields, roots: Sequence[object]) -> Action | None:

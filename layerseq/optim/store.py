@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from layerseq import devices
 from layerseq.arrays import is_key, is_on_host, kind_of
-from layerseq.keys import Immutable
+from layerseq.compiler.keys import Immutable
+from layerseq.compiler.packs import rows
 from layerseq.optim.slots import ArrayOrStruct, PieceKey
-from layerseq.packs import host, rows
 from layerseq.paths import OwnPytree
 from layerseq.upstream.traces import is_tracing
 
@@ -220,7 +221,7 @@ def _unshared(arrays: Iterable[ArrayOrStruct]) -> list[ArrayOrStruct]:
 
 
 def _copy(array: jax.Array) -> jax.Array:
-    if host.is_eager() and host.is_unplaced(array) and not is_key(array):
+    if devices.is_eager() and devices.is_unplaced(array) and not is_key(array):
         return jax.device_put(array, may_alias=False)  # That compiles nothing.
     return _compiled_copy(array)
 

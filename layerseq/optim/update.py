@@ -12,7 +12,7 @@ import optax
 from layerseq.arrays import PyTree, on_device, type_of
 from layerseq.optim.evaluate import Evaluation
 from layerseq.optim.masks import Mask, where_active
-from layerseq.optim.program import Counted, MergedUpdate, Operand, Output, SharedCountError, StandInError
+from layerseq.optim.merging import Counted, MergedUpdate, Operand, Output, SharedCountError, StandInError
 from layerseq.optim.slots import PieceKey, Skeleton, StateLeaf, outline
 from layerseq.optim.store import Bucket
 from layerseq.paths import Keywords

@@ -9,6 +9,8 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import Leaf, Shape, describe, require_not_held
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.runtime.tracker import LOCK
 from layerseq.errors import (
     BadIndexError,
     BadTypeError,
@@ -17,9 +19,8 @@ from layerseq.errors import (
     UsageError,
     require_count,
 )
-from layerseq.graph.graph import Graph
-from layerseq.moves import FRESH, Change, Move, moved, placed_like
 from layerseq.optim import reshaping
+from layerseq.optim.moves import FRESH, Change, Move, moved, placed_like
 from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.index import UnitIndex, chosen
@@ -29,9 +30,8 @@ from layerseq.resizing.retracing import changed_number, stand_ins_at
 from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
 from layerseq.resizing.tracing import Attributes, Example
-from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.tracker import LOCK
 from layerseq.upstream import flax
+from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
 
 

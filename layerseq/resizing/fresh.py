@@ -10,7 +10,7 @@ from flax import nnx
 
 from layerseq.arrays import Shape, is_inexact
 from layerseq.containers.layers import NORMS
-from layerseq.moves import FRESH, Move
+from layerseq.optim.moves import FRESH, Move
 from layerseq.ported import linear
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.places import ArrayPlace

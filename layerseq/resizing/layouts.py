@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerseq.moves import FRESH
+from layerseq.optim.moves import FRESH
 
 NO_UNIT = -1
 

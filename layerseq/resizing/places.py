@@ -9,10 +9,10 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
+from layerseq.compiler.graph.graph import Graph
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError
-from layerseq.graph.graph import Graph
-from layerseq.packages import package_of
 from layerseq.paths import Visit
+from layerseq.upstream.packages import package_of
 
 
 class ArrayPlace(NamedTuple):

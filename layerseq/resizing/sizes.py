@@ -8,8 +8,8 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Shape
+from layerseq.compiler.graph.graph import Graph
 from layerseq.containers.layers import NORMS
-from layerseq.graph.graph import Graph
 from layerseq.resizing.tracing import Attributes, Example, StandIns
 
 ShapeOf = Callable[[Any], Shape]

@@ -10,11 +10,11 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, Shape
-from layerseq.graph.graph import Graph
-from layerseq.graph.loan import Loan
-from layerseq.keys import Private
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler.keys import Private
+from layerseq.inspection.taps import Tapped
 from layerseq.paths import Keywords
-from layerseq.probes.taps import Tapped
 from layerseq.resizing.places import visits
 from layerseq.resizing.steps import LayerMark, Steps
 from layerseq.upstream.traces import fresh_caches

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from layerseq.probes.nonfinite import is_finite
+from layerseq.inspection.nonfinite import is_finite
 from layerseq.testing import precision
 from layerseq.testing.sites import NEEDS_VALUES, Site
 from layerseq.testing.vectors import Pure, as_vector, pullback_of

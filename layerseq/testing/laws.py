@@ -16,9 +16,9 @@ from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import grad
 from layerseq.checkpoint import api
 from layerseq.checkpoint.encode import Description
+from layerseq.compiler.graph.loan import Loan
 from layerseq.containers.modes import MODE_FLAGS, set_eval
 from layerseq.errors import LayerseqError, StructureError
-from layerseq.graph.loan import Loan
 from layerseq.testing import precision
 from layerseq.testing.comparison import difference, first_difference
 from layerseq.testing.finite import summary_of

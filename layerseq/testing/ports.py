@@ -7,9 +7,9 @@ from flax import nnx
 from layerseq.addressing.layers import layers
 from layerseq.containers.selection import Where
 from layerseq.errors import BadTypeError, BadValueError
+from layerseq.inspection.observe import require_callable
 from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.porting.api import comparable
-from layerseq.probes.observe import require_callable
 
 
 def check_port(

@@ -11,12 +11,12 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, is_inexact
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.loan import Loan
 from layerseq.containers.tree import tree
-from layerseq.graph.graph import Graph
-from layerseq.graph.loan import Loan
+from layerseq.inspection.observe import Observation, observe
+from layerseq.inspection.taps import Tapped
 from layerseq.paths import Keywords, Layer
-from layerseq.probes.observe import Observation, observe
-from layerseq.probes.taps import Tapped
 from layerseq.upstream.traces import is_tracer
 
 Result = TypeVar("Result")

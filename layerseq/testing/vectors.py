@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 from layerseq import paths
 from layerseq.arrays import Array, PyTree, is_inexact
-from layerseq.graph.difference import place_of
-from layerseq.graph.loan import Loan
+from layerseq.compiler.graph.difference import place_of
+from layerseq.compiler.graph.loan import Loan
 from layerseq.testing import precision
 from layerseq.testing.sites import Site, floats_in
 

@@ -12,21 +12,21 @@ from flax import nnx
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
+from layerseq.compiler.loop.ensemble_arrays import EnsembleArrays, MemberArrays
+from layerseq.compiler.loop.model_arrays import ModelArrays
+from layerseq.compiler.loop.placement import AcrossMembers, placement_for
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.clock import catch_up
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
-from layerseq.packs.runs import Pack, require_pack
+from layerseq.packing import Pack, require_pack
 from layerseq.training.data.chunks import Data
 from layerseq.training.run.history import History
 from layerseq.training.run.run import TrainingRun
 from layerseq.training.run.schedule import Callback, Schedule
-from layerseq.training.trainer.ensemble_arrays import EnsembleArrays, MemberArrays
-from layerseq.training.trainer.member import Member, seed_of
-from layerseq.training.trainer.model_arrays import ModelArrays
-from layerseq.training.trainer.placement import AcrossMembers, placement_for
-from layerseq.training.trainer.steps import Loss
-from layerseq.training.trainer.watching import WatchFunction
+from layerseq.training.step.member import Member, seed_of
+from layerseq.training.step.steps import Loss
+from layerseq.training.step.watching import WatchFunction
 
 
 def fit(

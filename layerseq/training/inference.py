@@ -13,6 +13,9 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
+from layerseq.compiler.loop.evaluator import Evaluator
+from layerseq.compiler.loop.model_arrays import ModelArrays
+from layerseq.compiler.loop.placement import placement_for
 from layerseq.errors import BadValueError, UsageError, require_count
 from layerseq.paths import Keywords
 from layerseq.training.data import datasets
@@ -22,11 +25,8 @@ from layerseq.training.data.columns import Columns
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
-from layerseq.training.trainer.evaluator import Evaluator
-from layerseq.training.trainer.member import Member, seed_of
-from layerseq.training.trainer.model_arrays import ModelArrays
-from layerseq.training.trainer.placement import placement_for
-from layerseq.training.trainer.steps import Loss, StepFunction, prediction_step, validation_step
+from layerseq.training.step.member import Member, seed_of
+from layerseq.training.step.steps import Loss, StepFunction, prediction_step, validation_step
 from layerseq.upstream.traces import is_tracing
 
 _BATCH_SIZE = 256

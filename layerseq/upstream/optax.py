@@ -11,8 +11,8 @@ import jax
 import numpy as np
 import optax
 
-from layerseq.functions import captured, is_framework
-from layerseq.packages import package_of
+from layerseq.upstream.functions import captured, is_framework
+from layerseq.upstream.packages import package_of
 
 # These treat all parameters alike, whatever their paths and however many there are.
 _UNIFORM = (

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import layerseq as ls
-from layerseq.training.trainer import compiled_loop, compiling
+from layerseq.compiler.loop import compiled_loop, compiling
 from tests.helpers import arrays, assert_close, batch_norm, blocks, inputs, linear, square
 from tests.training.totals import SGD, Total, adding, numbered
 
@@ -30,7 +30,7 @@ def pretend_gpu(monkeypatch):
 def test_off_the_cpu_the_loop_has_a_known_length_and_no_branch(is_donated, programs, monkeypatch):
     pretend_gpu(monkeypatch)
     if is_donated:
-        monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
+        monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)
     ls.fit(linear(), square, (inputs(7 + is_donated, 4),), optax.adam(0.1), steps=100)
     (text,) = [one.compile().as_text() for one in programs]
     (loop,) = [line for line in text.splitlines() if " while(" in line]
@@ -57,7 +57,7 @@ def test_off_the_cpu_a_run_has_the_same_steps_and_skips(way, monkeypatch):
     expected = run()
     pretend_gpu(monkeypatch)
     if way == "donated":
-        monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
+        monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)
     assert_close(run(), expected, 1e-4)
 
 

@@ -14,7 +14,7 @@ import scipy.sparse
 from flax import nnx
 
 import layerseq as ls
-from layerseq.training.trainer.compiled_loop import CompiledLoop
+from layerseq.compiler.loop.compiled_loop import CompiledLoop
 from tests.helpers import arrays, assert_close, assert_same_bits, blocks, compilations, inputs, linear, square
 
 X = np.array([[1.0, 0], [2, 1], [3, 1]])

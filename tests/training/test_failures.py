@@ -70,7 +70,7 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
         return error is not None and (isinstance(error, PreemptedError) or is_preempted(error.__context__))
 
     if donated:
-        monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
+        monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)
     batches, previous = [(np.ones(1),)] * 10**6, signal.signal(signal.SIGALRM, handler)
     train(way, total, batches[:2], *build())
     try:
@@ -89,7 +89,7 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "place", ["layerseq.runtime.holder.Holder.release", "layerseq.packs.storage.unstack"]
+    "place", ["layerseq.compiler.runtime.holder.Holder.release", "layerseq.compiler.packs.storage.unstack"]
 )
 def test_ctrl_c_as_hold_ends_leaves_nothing_held(place, monkeypatch):
     original = pkgutil.resolve_name(place)

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
-from layerseq.training.trainer import loop_program
+from layerseq.compiler.loop import loop_program
 from tests.helpers import blocks, inputs, square
 
 X = np.ones((16, 1), np.float32)

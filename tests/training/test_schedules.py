@@ -98,7 +98,7 @@ def test_steps_that_are_not_finite_are_skipped_until_100_in_a_row(way, monkeypat
         return model, ls.fit(model, adding, (x,), SGD, **options)
 
     if way == "donated":
-        monkeypatch.setattr("layerseq.runtime.holding.MOST_BYTES_KEPT", 0)
+        monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)
     x = np.arange(200.0)
     x[[0, 7]], x[50:149] = np.inf, np.nan
     model, history = fit(x)

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
-from layerseq.training.trainer import targets
+from layerseq.compiler.loop import all_pairs
 from tests.helpers import arrays, assert_same_bits, blocks, inputs, linear
 
 X, Y = np.asarray(inputs(8, 4)), np.asarray(inputs(8, seed=1))
@@ -95,7 +95,7 @@ def test_a_loss_is_not_cleared_by_another_with_the_same_program():
     ("combine", "count"), [(lambda out, y: out - y[:, None], 0), (lambda out, y: out - y[None], 1)]
 )
 def test_only_a_suspect_is_traced_again_and_only_once(combine, count, monkeypatch):
-    calls, traced = [], targets._traced
-    monkeypatch.setattr(targets, "_traced", lambda *given: calls.append(1) or traced(*given))
+    calls, traced = [], all_pairs._traced
+    monkeypatch.setattr(all_pairs, "_traced", lambda *given: calls.append(1) or traced(*given))
     ls.fit(linear(fan_out=1), loss_of(combine), [(X, Y)] * 3, optax.sgd(0.1), epochs=2)
     assert len(calls) == count

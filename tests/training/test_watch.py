@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
-from layerseq.training.trainer import compiled_loop
+from layerseq.compiler.loop import compiled_loop
 from tests.helpers import (
     assert_close,
     assert_same_bits,

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from layerseq.upstream import jaxprs, rules
+from layerseq.upstream import custom_rules, jaxprs
 
 X = jnp.array([1.0, 2.0])
 
@@ -19,13 +19,13 @@ def test_the_users_rules_and_static_arguments_are_found(transform):
     box, forward, backward = object(), lambda box, x: (x, None), lambda box, _, g: (g,)
     function = jax.custom_vjp(lambda box, x: x, nondiff_argnums=(0,))
     function.defvjp(forward, backward)
-    rule = rules.rule_of(first_equation(transform(lambda x: function(box, x))))
-    assert {forward, box} <= set(rules.users_parts(rule.forward))
-    assert backward in rules.users_parts(rule.backward)
+    rule = custom_rules.rule_of(first_equation(transform(lambda x: function(box, x))))
+    assert {forward, box} <= set(custom_rules.users_parts(rule.forward))
+    assert backward in custom_rules.users_parts(rule.backward)
 
 
 def test_a_rule_of_jax_has_nothing_of_the_users():
-    assert rules.users_parts(rules.rule_of(first_equation(jax.nn.relu)).forward) == []
+    assert custom_rules.users_parts(custom_rules.rule_of(first_equation(jax.nn.relu)).forward) == []
 
 
 def test_callbacks_references_and_named_axes_are_told_apart():

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from layerseq.arrays import Array
+from layerseq.compiler.graph import kinds
+from layerseq.compiler.graph.graph import Graph
 from layerseq.errors import BadValueError
-from layerseq.graph import kinds
-from layerseq.graph.graph import Graph
 from layerseq.training.data import conversion
 from layerseq.training.data.chunks import (
     SAMPLED_BYTES,

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from layerseq.arrays import Array, PyTree, is_key
+from layerseq.compiler.graph.batches import ArgumentEncoder
+from layerseq.compiler.graph.encoder import Mode
+from layerseq.compiler.graph.specs import Spec, decode
 from layerseq.errors import BadTypeError
-from layerseq.graph.batches import ArgumentEncoder
-from layerseq.graph.encoder import Mode
-from layerseq.graph.specs import Spec, decode
 from layerseq.paths import is_node
 from layerseq.training.data.sketch import Sketch
 

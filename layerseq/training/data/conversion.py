@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array, PyTree, describe, is_key, is_on_host
+from layerseq.compiler.graph import batches
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.graph import batches
-from layerseq.packages import package_of
 from layerseq.training.data import precision
+from layerseq.upstream.packages import package_of
 
 _ALIGNMENT = 64
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.packages import package_of
 from layerseq.training.data import conversion
+from layerseq.upstream.packages import package_of
 
 
 def _is_a(value: object, package: str, *names: str) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
-from layerseq.runtime.interrupts import interruptible
+from layerseq.upstream.signals import interruptible
 
 Batch = TypeVar("Batch")
 

@@ -6,13 +6,13 @@ from typing import cast
 import jax
 import numpy as np
 
-from layerseq.graph.encoder import Mode
-from layerseq.graph.graph import Graph
+from layerseq.compiler.graph.encoder import Mode
+from layerseq.compiler.graph.graph import Graph
 from layerseq.training.run.log import Log
 from layerseq.training.run.schedule import Callback
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import EarlyStopping, PauseOffer
-from layerseq.training.trainer.member import Member
+from layerseq.training.step.member import Member
 
 
 class Callbacks:

@@ -9,15 +9,15 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree, spread_of
 from layerseq.autodiff.structure import Parameters
-from layerseq.graph.graph import Graph
-from layerseq.graph.loan import Loan
-from layerseq.graph.specs import decode
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler.graph.specs import decode
+from layerseq.compiler.loop.placement import through_host
+from layerseq.inspection import nonfinite
+from layerseq.inspection.nonfinite import Location, is_finite
 from layerseq.optim.optimizer import Optimizer
-from layerseq.probes import nonfinite
-from layerseq.probes.nonfinite import Location, is_finite
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.placement import through_host
-from layerseq.training.trainer.steps import loss_of_step, train_step
+from layerseq.training.step.member import Member
+from layerseq.training.step.steps import loss_of_step, train_step
 
 _SMALLER_STEPS = "Try a lower learning rate or gradient clipping."
 _UNKNOWN = "Try a lower learning rate or gradient clipping, and check the data for NaN."

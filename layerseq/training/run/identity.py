@@ -18,17 +18,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq import paths
 from layerseq.arrays import Array
 from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.compiler.loop.evaluator import Evaluator
+from layerseq.compiler.loop.model_arrays import ModelArrays
+from layerseq.compiler.loop.placement import Placement, put
 from layerseq.optim import editing, trials
 from layerseq.optim.clock import updates_made
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Signature
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
-from layerseq.training.trainer.evaluator import Evaluator
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.model_arrays import ModelArrays
-from layerseq.training.trainer.placement import Placement, put
-from layerseq.training.trainer.steps import probe_step
+from layerseq.training.step.member import Member
+from layerseq.training.step.steps import probe_step
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Equation
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flax import nnx
 
 from layerseq import paths
-from layerseq.training.trainer.stats import split_name
+from layerseq.training.step.stats import split_name
 
 _REMOVED = " (removed at step "
 

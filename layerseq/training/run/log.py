@@ -8,8 +8,8 @@ import numpy as np
 from layerseq.errors import BadValueError, DivergenceError
 from layerseq.training.run.history import History
 from layerseq.training.run.layer_names import LayerNames
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.metrics import IDLE, by_name
+from layerseq.training.step.member import Member
+from layerseq.training.step.metrics import IDLE, by_name
 
 _MOST_SKIPS = 100
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from layerseq.errors import BadValueError
-from layerseq.training.trainer.metrics import by_name, weight_of
+from layerseq.training.step.metrics import by_name, weight_of
 
 
 class BatchWeights:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from layerseq.errors import UsageError
-from layerseq.training.trainer.stats import split_name
+from layerseq.training.step.stats import split_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,16 +6,16 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters, is_frozen
+from layerseq.compiler.loop.trainer import Trainer
 from layerseq.containers.modes import is_evaluating
 from layerseq.errors import BadValueError, UsageError
 from layerseq.optim.clock import updates_made
 from layerseq.optim.fields import link_of
 from layerseq.training.data.chunks import Chunk, Source
 from layerseq.training.data.iterables import Batches
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.metrics import IDLE
-from layerseq.training.trainer.steps import train_step
-from layerseq.training.trainer.trainer import Trainer
+from layerseq.training.step.member import Member
+from layerseq.training.step.metrics import IDLE
+from layerseq.training.step.steps import train_step
 
 
 def _served_by(member: Member) -> Sequence[nnx.Variable]:

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 import numpy as np
 
+from layerseq.compiler.loop.ensemble_arrays import MemberArrays
+from layerseq.compiler.loop.placement import require_same_everywhere
+from layerseq.compiler.loop.trainer import Trainer
 from layerseq.errors import DivergenceError
 from layerseq.optim.fields import bookmark_of
-from layerseq.runtime.interrupts import uninterrupted
 from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.data.iterables import Batches
@@ -25,12 +27,10 @@ from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.run.validation import validation_means
-from layerseq.training.trainer.ensemble_arrays import MemberArrays
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.metrics import names_in
-from layerseq.training.trainer.placement import require_same_everywhere
-from layerseq.training.trainer.steps import train_step, validation_step
-from layerseq.training.trainer.trainer import Trainer
+from layerseq.training.step.member import Member
+from layerseq.training.step.metrics import names_in
+from layerseq.training.step.steps import train_step, validation_step
+from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_on
 
 

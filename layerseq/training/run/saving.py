@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from layerseq.checkpoint import api, embedded, file
+from layerseq.compiler.loop.placement import Placement
 from layerseq.errors import CheckpointError, StorageError
 from layerseq.optim.settings import Signature
 from layerseq.training.data.iterables import Batches
@@ -23,8 +24,7 @@ from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import EarlyStopping, Standing
 from layerseq.training.run.trail import Trail
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.placement import Placement
+from layerseq.training.step.member import Member
 
 _MOST_SECONDS_UNSAVED = 600
 

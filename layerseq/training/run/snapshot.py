@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from flax import nnx
 
 from layerseq.arrays import require_not_held
-from layerseq.graph.graph import Graph
-from layerseq.graph.specs import nodes_in
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.graph.specs import nodes_in
+from layerseq.compiler.runtime.tracker import LOCK
 from layerseq.optim.fields import bookmark_of
 from layerseq.optim.optimizer import Optimizer
-from layerseq.runtime.interrupts import uninterrupted
-from layerseq.runtime.tracker import LOCK
+from layerseq.upstream.signals import uninterrupted
 
 
 class Snapshot:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from flax import nnx
 
+from layerseq.compiler.keys import Private
 from layerseq.errors import (
     BadKeyError,
     BadTypeError,
@@ -16,7 +17,6 @@ from layerseq.errors import (
     require_choice,
     require_count,
 )
-from layerseq.keys import Private
 from layerseq.training.run.snapshot import Snapshot
 
 MetricMode = Literal["min", "max"]

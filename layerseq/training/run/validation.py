@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from layerseq.compiler.loop.compiling import OnWait
+from layerseq.compiler.loop.ensemble_arrays import MemberArrays
+from layerseq.compiler.loop.evaluator import Evaluator
 from layerseq.training.data.chunks import Chunk
 from layerseq.training.run.means import BatchWeights, Means
-from layerseq.training.trainer.compiling import OnWait
-from layerseq.training.trainer.ensemble_arrays import MemberArrays
-from layerseq.training.trainer.evaluator import Evaluator
-from layerseq.training.trainer.member import Member
-from layerseq.training.trainer.steps import validation_step
+from layerseq.training.step.member import Member
+from layerseq.training.step.steps import validation_step
 
 
 def validation_means(

@@ -1,1 +1,0 @@
-"""Hooks around the layers of a running model."""

@@ -1,0 +1,124 @@
+"""The flat dict of arrays in which a step's metrics leave the program. Some of its names say more."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from layerseq.arrays import describe, is_array_type
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.training.step.mean import Mean
+
+Metrics = dict[str, jax.Array]
+
+# No user's metric begins with "val_", so these cannot clash with one.
+# An empty metric of a step that trains no parameter. As a result, it stays with a trace that is used again.
+IDLE = "val_: idle"
+_WEIGHT_OF = "val_: weight of "
+# A vector with an entry for each of several names. One output for each layer would make the program grow.
+_VECTOR_OF = "val_: vector of "
+_BETWEEN_NAMES = "\0"
+
+
+class NamedNumbers(Mapping[str, jax.Array]):
+    """Named numbers that lie in one vector."""
+
+    def __init__(self, names: Sequence[str], vector: jax.Array):
+        self._positions = {name: position for position, name in enumerate(names)}
+        self.vector = vector
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return self.vector[self._positions[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+
+def flattened(nested: Mapping[Any, Any], taken: Metrics) -> Metrics:
+    """`taken` and these metrics, with slashes between the keys of nested dicts."""
+    flat = dict(taken)
+    names = set(names_in(taken))
+    for name, value in _entries(nested, ""):
+        own = [_joined(name, key) for key in value] if isinstance(value, NamedNumbers) else [name]
+        for each in own:
+            _require_free(each, names)
+            names.add(each)
+        if isinstance(value, NamedNumbers):
+            flat[_VECTOR_OF + _BETWEEN_NAMES.join(own)] = value.vector
+        else:
+            flat.update(entries_for(name, value))
+    return flat
+
+
+def entries_for(name: str, value: Any) -> Metrics:
+    """The entry of one metric, and that of its weight if it is a Mean."""
+    if isinstance(value, Mean):
+        return {name: value.value, _WEIGHT_OF + name: value.weight}
+    if not is_array_type(type(value)):
+        raise BadTypeError(f"the metric '{name}' must be a number or an array, got {describe(value)}.")
+    return {name: value}
+
+
+def _entries(nested: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(nested, NamedNumbers):
+        if nested:
+            yield prefix, nested
+        return
+    for key, value in nested.items():
+        if not isinstance(key, str) and not (prefix and isinstance(key, int)):
+            raise BadValueError(f"a metric cannot be called {key!r}: its name must be a string.")
+        if isinstance(value, Mapping):
+            yield from _entries(value, _joined(prefix, str(key)))
+        else:
+            yield _joined(prefix, str(key)), value
+
+
+def _joined(prefix: str, key: str) -> str:
+    return "/".join(filter(None, (prefix, key)))
+
+
+def _require_free(name: str, names: set[str]) -> None:
+    if name == "loss" or name.startswith("val_"):
+        raise BadValueError(
+            f"a metric cannot be called {name!r}: 'loss' and 'val_...' are the history's own."
+        )
+    if name in names:
+        raise BadValueError(f"two metrics are called {name!r}. Rename one, in the loss or in watch.")
+
+
+def loggable(metrics: Metrics) -> Metrics:
+    """Each value as a new array, so that each is one output of the program. The loss comes first."""
+    result = {}
+    for name in ("loss", *sorted(metrics.keys() - {"loss"})):
+        array = jnp.copy(jnp.asarray(metrics[name]))
+        is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+        result[name] = array.astype(jnp.float32 if is_narrow else array.dtype)
+    return result
+
+
+def names_in(metrics: Mapping[str, object] | Sequence[str]) -> Iterator[str]:
+    """The names that the history gets from these entries."""
+    for name in metrics:
+        if name.startswith(_VECTOR_OF):
+            yield from name.removeprefix(_VECTOR_OF).split(_BETWEEN_NAMES)
+        elif name != IDLE and not name.startswith(_WEIGHT_OF):
+            yield name
+
+
+def by_name(results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The results of some steps, each with a row for each step, under the history's names."""
+    named: dict[str, np.ndarray] = {}
+    for entry, rows in results.items():
+        columns = rows.T if entry.startswith(_VECTOR_OF) else [rows]
+        named.update(zip(names_in([entry]), columns, strict=False))  # A weight, or IDLE, has no name.
+    return named
+
+
+def weight_of(name: str, results: Mapping[str, Any]) -> Any:
+    """The weight of a metric that is a Mean, or None."""
+    return results.get(_WEIGHT_OF + name)

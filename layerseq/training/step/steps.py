@@ -1,0 +1,184 @@
+"""One step of training, of validation and of prediction, as plain Python. The runtime traces them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from layerseq.arrays import PyTree, describe
+from layerseq.autodiff.pure import call_with
+from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.tangent import Tangent
+from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
+from layerseq.compiler.loop import explicit
+from layerseq.errors import BadTypeError, BadValueError
+from layerseq.optim import accumulate
+from layerseq.optim.fields import clock_of, link_of
+from layerseq.optim.following import parameters_to_train
+from layerseq.optim.optimizer import Optimizer
+from layerseq.paths import Keywords
+from layerseq.training.step.mean import Mean
+from layerseq.training.step.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
+from layerseq.training.step.views import averaged, evaluating
+from layerseq.training.step.watching import Before, WatchFunction
+from layerseq.upstream.optax import keywords
+
+Loss = Callable[..., Any]
+# A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
+StepFunction = Callable[..., Any]
+
+
+_NEGLIGIBLE_WEIGHT = 1e-20
+
+
+def train_step(
+    model: nnx.Module,
+    optimizer: Optimizer,
+    loss_fn: Loss,
+    seed: jax.Array,
+    position: jax.Array,
+    batch: PyTree,
+    watch: WatchFunction | None = None,
+) -> Metrics:
+    """Takes one step, and gives the loss and the metrics."""
+    before = None if watch is None else Before(model)
+    loss_of = loss_of_step(loss_fn, optimizer, seed)
+    (loss, metrics), tangent = value_and_grad(loss_of, has_aux=True, wrt=optimizer.wrt)(model, *batch)
+    offered: Keywords = {"value": loss, "grad": tangent}
+    wanted = keywords(optimizer.tx)
+    if "value_fn" in wanted:
+        found = parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
+        offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
+    extra = {name: value for name, value in offered.items() if name in wanted}
+    weight = weight_of("loss", metrics)
+    if weight is not None and optimizer.accumulate > 1:
+        _require_constant_weight(loss_of, model, optimizer, batch)
+        # If no batch has any weight, what was added to the Mean, such as a penalty, must still count.
+        extra[accumulate.WEIGHT] = jnp.where(weight == 0, _NEGLIGIBLE_WEIGHT, weight)
+    optimizer.update(model, tangent, **extra)
+    if before and watch:
+        metrics = flattened(before.watched(watch, tangent), taken=metrics)
+    # Optax leaves in its state the values that it has just used.
+    for name, value in optimizer.hyperparams.items():
+        if name.rpartition("/")[2] == "learning_rate":
+            metrics.setdefault(name, value)
+    if _is_idle(model, optimizer, tangent):
+        metrics[IDLE] = jnp.zeros(0)
+    return loggable(metrics)
+
+
+def _require_constant_weight(loss_of: Loss, model: nnx.Module, optimizer: Optimizer, batch: PyTree) -> None:
+    """The accumulator weighs each batch's gradient, and has no room for the gradient of that weight."""
+
+    def weight(model: nnx.Module) -> jax.Array:
+        _, metrics = loss_of(model, *batch)
+        return weight_of("loss", metrics)
+
+    tangent = grad(weight, wrt=optimizer.wrt, update_state=False)(model)
+    for path, flag in zip(tangent, tangent._flags, strict=True):
+        if flag is not False:
+            raise BadValueError(
+                f"the weights of the loss's Mean depend on '{path}', so accumulated batches would not equal "
+                "one large batch. Pass them through jax.lax.stop_gradient, or train without accumulate."
+            )
+
+
+def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
+    """Whether the loss is known to use none of the optimizer's parameters."""
+    link = link_of(optimizer)
+    flags = tangent._flags
+    if link is not None and link.model is not model:
+        own = set(map(id, link.variables))
+        variables = Parameters(model, optimizer.wrt).variables
+        flags = [flag for flag, variable in zip(flags, variables, strict=True) if id(variable) in own]
+    return all(flag is False for flag in flags)
+
+
+def probe_step(
+    model: nnx.Module, optimizer: None, loss_fn: Loss, seed: jax.Array, count: jax.Array, batch: PyTree
+) -> Metrics:
+    """The training loss after `count` steps, which tells one loss from another."""
+    with jax.default_matmul_precision("highest"):  # So that a GPU agrees with a CPU.
+        loss, _ = _loss_and_metrics(loss_fn, _supplied(loss_fn, count, seed, None), model, *batch)
+    return loggable({"loss": loss})
+
+
+def validation_step(
+    model: nnx.Module,
+    optimizer: Optimizer | None,
+    loss_fn: Loss,
+    seed: jax.Array,
+    position: jax.Array,
+    batch: PyTree,
+) -> Metrics:
+    """The loss and the metrics in eval mode, with the averaged weights if there are any."""
+    with averaged(model, optimizer), evaluating(model):
+        supplied = _supplied(loss_fn, _count_of(optimizer), seed, position)
+        _, metrics = _loss_and_metrics(loss_fn, supplied, model, *batch)
+    return loggable(metrics)
+
+
+def prediction_step(
+    model: nnx.Module, optimizer: None, call: Loss, seed: jax.Array, position: jax.Array, batch: PyTree
+) -> PyTree:
+    """The model's output in eval mode, each array as one output of the program."""
+    with evaluating(model):
+        return jax.tree.map(jnp.copy, explicit.call(call, model, batch, {}))
+
+
+def _wanted_keywords(loss_fn: Loss) -> list[str]:
+    """Which of `key` and `step` a loss asks for."""
+    try:
+        parameters = inspect.signature(loss_fn).parameters.values()
+    except (TypeError, ValueError):  # Some builtins have no signature.
+        return []
+    required = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+    return [name for name in required if name in ("key", "step")]
+
+
+def _count_of(optimizer: Optimizer | None) -> jax.Array:
+    if optimizer is None:
+        return jnp.int32(0)
+    return clock_of(optimizer).get_raw_value()
+
+
+def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
+    """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
+    wanted = _wanted_keywords(loss_fn)
+    if not wanted:
+        return {}
+    root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    # Training and validation each have a stream of their own, so that their keys never coincide.
+    if position is None:
+        key = jax.random.fold_in(jax.random.fold_in(root, 0), count)
+    else:
+        key = jax.random.fold_in(jax.random.fold_in(root, 1), position)
+    values = {"key": key, "step": count}
+    return {name: values[name] for name in wanted}
+
+
+def _loss_and_metrics(
+    loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
+) -> tuple[jax.Array, Metrics]:
+    """The loss, and a flat dict of it and the metrics."""
+    result = explicit.call(loss_fn, model, batch, keywords)
+    loss = result
+    nested: Mapping[str, Any] = {}
+    if isinstance(result, tuple) and len(result) == 2:
+        loss, nested = result
+    if not isinstance(nested, Mapping):
+        raise BadTypeError(
+            f"loss_fn returns a scalar, or a scalar and a dict of metrics; got {describe(result)}."
+        )
+    require_scalar(loss.value if isinstance(loss, Mean) else loss)
+    metrics = flattened(nested, taken=entries_for("loss", loss))
+    return metrics["loss"], metrics
+
+
+def loss_of_step(loss_fn: Loss, optimizer: Optimizer, seed: jax.Array) -> Loss:
+    """The function of `(model, *batch)` that gives the loss and the metrics of the optimizer's next step."""
+    return functools.partial(_loss_and_metrics, loss_fn, _supplied(loss_fn, _count_of(optimizer), seed, None))

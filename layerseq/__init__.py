@@ -10,8 +10,7 @@ from layerseq.autodiff.parameters import freeze, move, parameters, unfreeze, zer
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, jvp, value_and_grad, vjp
 from layerseq.checkpoint.api import load, save
-from layerseq.compiler.runtime.hold import hold
-from layerseq.compiler.runtime.jit import jit
+from layerseq.compiler import hold, jit
 from layerseq.containers.branches import Parallel, Splat, Zip
 from layerseq.containers.layers import DropPath, flatten
 from layerseq.containers.merges import add, agree, concat
@@ -32,7 +31,7 @@ from layerseq.errors import (
     UsageError,
 )
 from layerseq.inspection.explain import explain
-from layerseq.inspection.first_nonfinite import first_nonfinite
+from layerseq.inspection.nonfinite import first_nonfinite
 from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
 from layerseq.porting.api import from_torch

@@ -51,6 +51,11 @@ Leaf = Array | np.generic | jax.ShapeDtypeStruct | Placeholder | int | float | c
 AnyLeaf = TypeVar("AnyLeaf", bound=Leaf)
 
 
+def is_held(value: object) -> bool:
+    """Whether `value` is a placeholder that cannot be read, as under `fit` or `ls.hold`."""
+    return isinstance(value, Unreadable)
+
+
 def require_not_held(values: Iterable[object]) -> None:
     """Raises if one of the values is a placeholder."""
     for value in values:
@@ -143,3 +148,8 @@ def is_inexact(value: Any) -> bool:
 def is_key(array: Array | np.generic | jax.ShapeDtypeStruct) -> bool:
     """Whether `array` holds typed random keys."""
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def is_writable(node: object) -> bool:
+    """Whether a NumPy array, or the one that it is a view of, can be written to."""
+    return isinstance(node, np.ndarray) and (node.flags.writeable or is_writable(node.base))

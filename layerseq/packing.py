@@ -1,12 +1,13 @@
-"""Runs of like things in a list, and which of them are worth a scan."""
+"""The settings `pack` and `remat`, and which runs of like layers are worth a scan."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from layerseq.errors import BadValueError
 from layerseq.upstream.traces import is_on
 
 Pack = bool | Literal["auto"]
+Remat = Literal["layer", "sqrt"] | Callable[..., bool] | None
 
 LONGEST_PATTERN = 32
 # What "auto" asks of a run. docs/packing.md gives the reasons.

@@ -1,4 +1,7 @@
-"""Paths: the names of modules and Variables, by attribute and position, joined with `/`."""
+"""Paths: the names of modules and Variables, by attribute and position, joined with `/`.
+
+It also has the bases by which a walk over a model knows layerseq's own objects.
+"""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -66,6 +69,18 @@ class OwnPytree:
     def _open(self) -> Opened | None:
         """What layerseq sees in its place. With None, that is its attributes, as of a module."""
         return None
+
+
+class Immutable:
+    """The base of layerseq's own descriptions, which never change and have an exact `==`."""
+
+
+class Private:
+    """The base of layerseq's caches, on whose contents no result depends."""
+
+
+class Unseen(Private):
+    """The base of what no traced code reads, so that it does not even matter which object it is."""
 
 
 def is_node(value: object) -> bool:

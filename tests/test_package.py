@@ -38,13 +38,21 @@ def sources():
 def test_imports_point_down():
     upward = []
     for path in sources():
-        if path.parent.name == "loop":
-            continue
         part = path.relative_to(ROOT / "layerseq").parts[0].removesuffix(".py")
         allowed = {part, *(ORDER if part in LEAVES else ORDER[: ORDER.index(part)])}
         own = [name for name in imports_of(path) if name.startswith(("layerseq", "."))]
         upward += [(path.name, name) for name in own if name.split(".")[1] not in allowed]
     assert not upward
+
+
+def test_nothing_goes_round_the_compilers_door():
+    door = ls.compiler.__all__
+    outside = [
+        path for path in (ROOT / "layerseq").rglob("*.py") if "compiler" not in path.relative_to(ROOT).parts
+    ]
+    used = {name for path in outside for name in imports_of(path) if name.startswith("layerseq.compiler")}
+    assert used == {f"layerseq.compiler.{name}" for name in door}
+    assert all(f"`{name}`" in ls.compiler.__doc__ for name in door)
 
 
 def test_within_training_the_run_knows_the_step_and_the_step_the_data():

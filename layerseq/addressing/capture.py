@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,11 +11,10 @@ from flax import nnx
 
 from layerseq.addressing.layers import layers
 from layerseq.arrays import describe
-from layerseq.compiler.keys import Identity, Private
 from layerseq.containers.selection import Where, select
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.inspection.taps import Hook, Tapped
-from layerseq.paths import Keywords, name_of, walk
+from layerseq.paths import Keywords, Private, name_of, walk
 from layerseq.upstream.traces import is_tracer, trace_id
 
 Patch = Callable[[Any], Any]
@@ -101,7 +101,7 @@ class _Visits(Private):
     def __init__(self) -> None:
         self.trace = trace_id()
         self.called: set[str] = set()
-        self.inner: set[Identity] = set()
+        self.inner: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def _hooks(
@@ -136,7 +136,7 @@ def _hook(
         # Calls are counted here, not in `visits`. A loan undoes this write and makes it again exactly once.
         seen[path] = (*seen.get(path, ()), output)
         if trace_id() != visits.trace:
-            visits.inner.update(Identity(leaf) for leaf in jax.tree.leaves(output) if is_tracer(leaf))
+            visits.inner.update({id(leaf): leaf for leaf in jax.tree.leaves(output) if is_tracer(leaf)})
     return output
 
 
@@ -174,7 +174,7 @@ def _only_output(path: str, layer: Any, outputs: tuple[Any, ...]) -> Any:
 
 def _require_no_inner_tracers(seen: _Outputs, visits: _Visits) -> None:
     for path, value in seen.items():
-        if any(Identity(leaf) in visits.inner for leaf in jax.tree.leaves(value)):
+        if any(id(leaf) in visits.inner for leaf in jax.tree.leaves(value)):
             raise UsageError(
                 f"'{path}' runs inside a transform of the model's own, such as vmap, scan or remat, so "
                 "its output cannot be brought out. Capture the layer around that transform."

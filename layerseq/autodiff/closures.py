@@ -8,9 +8,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Filter, is_frozen
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.specs import nodes_in
-from layerseq.compiler.runtime.follower import Follower
+from layerseq.compiler import Follower, Graph
 from layerseq.errors import StructureError
 from layerseq.paths import Node
 from layerseq.upstream import functions
@@ -27,8 +25,7 @@ class _Hidden(NamedTuple):
 def variables_reached(function: object) -> frozenset[int]:
     """The ids of the Variables that a function leads to."""
     graph = Graph((function,), skip_data=True, arguments=1)
-    starts = nodes_in([graph.root])
-    nodes = (graph.nodes[number] for number, _ in _reached(graph, starts, set(), graph.children))
+    nodes = (graph.nodes[number] for number, _ in _reached(graph, graph.roots(), set(), graph.children))
     return frozenset(id(node) for node in nodes if isinstance(node, nnx.Variable))
 
 
@@ -62,9 +59,9 @@ def _hidden(root: Node, known: Collection[int]) -> Iterator[_Hidden]:
     graph = Graph(tuple(visit.value for visit in callables), skip_data=True, arguments=len(callables))
     # What lies under a node with a path has a path too, and its functions are among the callables.
     seen = {graph.numbers[identity] for identity in with_path if identity in graph.numbers}
-    for visit, spec in zip(callables, graph.root.children, strict=True):  # type: ignore[union-attr]
+    for item, visit in enumerate(callables):
         children = _children_for(graph, visit.value, root)
-        for number, above in _reached(graph, nodes_in([spec]), seen, children):
+        for number, above in _reached(graph, graph.roots(item), seen, children):
             variable = graph.nodes[number]
             if not isinstance(variable, nnx.Variable):
                 continue
@@ -101,8 +98,7 @@ def _children_for(graph: Graph, function: object, root: Node) -> Callable[[int],
         calls_method = any(hasattr(type(node), name) for name in named)
         if calls_method or named.isdisjoint(vars(node)) or id(root) not in paths.ids_under(node):
             return graph.children(number)
-        attributes = zip(graph.contents[number].names, graph.records[number].specs, strict=False)
-        return nodes_in([spec for name, spec in attributes if name in named])
+        return graph.children(number, under=named)
 
     return children
 

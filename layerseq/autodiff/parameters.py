@@ -11,7 +11,7 @@ from layerseq import paths
 from layerseq.arrays import describe, on_device
 from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
 from layerseq.autodiff.tangent import STALE, KnownUse, Tangent, TangentOrigin, Used
-from layerseq.compiler.packs.layout import map_rows
+from layerseq.compiler import Layout
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.paths import Node
 from layerseq.upstream.statistics import keep_if_frozen
@@ -51,7 +51,7 @@ def zero_tangent(model: nnx.Module, wrt: Filter = nnx.Param) -> Tangent:
 
 def zeros_for(values: list[jax.Array]) -> list[jax.Array]:
     """Zeros like each value. They lie in the device's memory as gradients do, wherever the value lies."""
-    return map_rows(lambda value: jnp.zeros_like(on_device(value)), values)
+    return Layout.map(lambda value: jnp.zeros_like(on_device(value)), values)
 
 
 def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
@@ -72,7 +72,7 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
     found = covered_by(along, model)
     arrays, used = align(along, model, found)
     values = found.values()
-    moved = map_rows(lambda value, step: (value + step).astype(value.dtype), values, arrays)
+    moved = Layout.map(lambda value, step: (value + step).astype(value.dtype), values, arrays)
     for variable, old, new, step, is_used in zip(found.variables, values, moved, arrays, used, strict=True):
         if is_frozen(variable):
             continue

@@ -1,6 +1,5 @@
 """`PureCall`: a call on models, as a pure function of their parameters."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,33 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Array, Leaf, PyTree
+from layerseq.arrays import Array, PyTree
 from layerseq.autodiff.closures import variables_reached
 from layerseq.autodiff.parameters import zeros_for
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.autodiff.tangent import Tangent, TangentOrigin, Used
 from layerseq.autodiff.usage import used_outputs
-from layerseq.compiler.graph import uncopyable
-from layerseq.compiler.graph.difference import place_of
-from layerseq.compiler.graph.encoder import Mode
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.kinds import is_generator
-from layerseq.compiler.graph.lending import Lending, lend_and_discard
-from layerseq.compiler.graph.loan import Loan
-from layerseq.compiler.graph.specs import Branch, Spec
-from layerseq.compiler.packs import rows
-from layerseq.compiler.packs.layout import Layout
-from layerseq.compiler.rolling import scope
-from layerseq.compiler.rolling.derivatives import Differentiable, differentiated
-from layerseq.errors import UsageError
+from layerseq.compiler import (
+    Differentiation,
+    unstack,
+)
 from layerseq.upstream import jaxprs
 
 
 class PureCall:
     """A call of `function`, as a pure function of the unfrozen parameters of some models among its arguments.
 
-    Those are differentiated in a copy, so that a function which closes over a model sees constants. All
-    other state in reach is the real one. With `update_state`, what the call does to it is written back.
+    With `update_state`, what the call does to other state is written back.
     """
 
     def __init__(
@@ -49,21 +38,17 @@ class PureCall:
         self._models = models
         self._origins = [TangentOrigin.of(model, found) for model, found in models]
         self._update_state = update_state
-        self._graph = _graph_of(function, arguments)
         self._values = [found.values() for _, found in models]
         # By the id of each Variable, so that one which several models share is differentiated once.
-        self._active: dict[int, jax.Array] = {}
+        active: dict[int, tuple[nnx.Variable[jax.Array], jax.Array]] = {}
         for (_, found), values in zip(models, self._values, strict=True):
             for variable, value in zip(found.variables, values, strict=True):
                 if not is_frozen(variable):
-                    self._active.setdefault(id(variable), value)
-        self._layout = Layout.of(list(self._active.values()))
-        self._numbers = [self._graph.numbers[identity] for identity in self._active]
-        self._copied = _nodes_to_copy(self._graph, self._numbers)
-        self._is_rolled = True
-        # Only in a trace that will be rolled may the function have to run twice.
-        self._stamps = self._graph.stamps() if scope.current() else ()
-        self._is_state: list[bool] = []
+                    active.setdefault(id(variable), (variable, value))
+        self._active = list(active)
+        variables = [variable for variable, _ in active.values()]
+        self._call = Differentiation(function, arguments, variables, [value for _, value in active.values()])
+        self._layout = self._call.layout
 
     def packed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         """The function's input for one array per parameter of its only model."""
@@ -73,7 +58,7 @@ class PureCall:
 
     def transform(
         self,
-        apply: Callable[[Differentiable, tuple[PyTree, ...]], tuple[Any, ...]],
+        apply: Callable[[Callable[..., Any], tuple[PyTree, ...]], tuple[Any, ...]],
         evaluate: Callable[..., tuple[PyTree, Any]],
         *more: PyTree,
         is_forward: bool = False,
@@ -82,60 +67,17 @@ class PureCall:
 
         `evaluate(arguments, *more)` gives a value to differentiate and a second result.
         """
-        lending = Lending(self._graph, self._copied)
-
-        def run(packs: list[jax.Array], *more: PyTree) -> tuple[PyTree, list[jax.Array]]:
-            leaves = _leaves_with(self._graph, self._numbers, self._layout.unpack(packs))
-            returned = []
-
-            def borrow(loan: Loan) -> tuple[PyTree, Any]:
-                arguments, function = loan.root
-                with contextlib.ExitStack() as stack:
-                    if not self._update_state:
-                        # An inner loan undoes the changes before the outer one can see them.
-                        stack.enter_context(Loan(_graph_of(function, arguments)))
-                    given, closed_over = _given_and_function(self._graph)
-                    stack.enter_context(uncopyable.refused(self._graph, self._numbers, given, closed_over))
-                    value, result = evaluate(arguments, *more)
-                returned.append(result)
-                return value, result
-
-            value, arrays = lending.run(borrow, leaves)
-            # Only flags are kept: the arrays are tracers, which must end with their trace.
-            in_result = set(map(id, Graph(returned.pop(), Mode.TREE, skip_data=True).leaves))
-            self._is_state = [id(array) not in in_result for array in arrays]
-            return value, arrays
-
-        primals = (self._layout.pack(list(self._active.values())), *more)
-        *results, arrays = differentiated(apply, run, primals, is_forward, self)
-        return *results, lending.finish(arrays)
-
-    def is_state(self) -> list[bool]:
-        """For each array that the last run let out, whether it is no part of its second result."""
-        return self._is_state
-
-    def start_over(self) -> None:
-        """Undoes what the last run did in Python, before the function is differentiated unrolled."""
-        self._graph.undo_outside()
-        for number, before, now in zip(self._graph.stamped, self._stamps, self._graph.stamps(), strict=True):
-            if now != before and not is_generator(self._graph.nodes[number]):  # The runtime checks those.
-                raise UsageError(
-                    "the function has a derivative rule that reads a variable, so it must be traced twice, "
-                    f"but it advances or writes to {place_of(self._graph, number)}, which cannot be undone. "
-                    "Do that outside the function, or bind the rule's variables as defaults, as in "
-                    "lambda g, scale=scale: ..."
-                )
-        self._is_rolled = False
+        return self._call.transform(
+            apply, evaluate, *more, update_state=self._update_state, is_forward=is_forward
+        )
 
     def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
         """The list of Tangents, and the cotangents of any further primals."""
-        # The backward pass is traced first, because its jaxpr tells what is unused.
-        with scope.suspecting_the_roller():
-            jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
         inputs = jax.tree.leaves(cotangent)
         row_counts = [None if len(group) == 1 else len(group) for group in self._layout.groups]
-        # The backward pass of an unrolled function is left for the outer trace to roll.
-        with scope.finished("backward") if self._is_rolled else contextlib.nullcontext():
+        with self._call.backward_pass():
+            # It is traced first, because its jaxpr tells what is unused.
+            jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
             outputs = jaxprs.evaluate(jaxpr, inputs)
             used = used_outputs(jaxpr, inputs, row_counts)
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)
@@ -168,42 +110,12 @@ def call_with(
     values: Mapping[str, jax.Array], found: Parameters, f: Callable[..., Any], model: nnx.Module, *args: Any
 ) -> Any:
     """`f(model, *args)` for a copy of the model with other values of its parameters. Nothing is changed."""
-    graph = _graph_of(f, (model, args))
-    numbers = [graph.numbers[id(variable)] for variable in found.variables]
     arrays = found.values()
     for index, path in enumerate(found.structure.paths):
         if path in values:
             arrays[index] = values[path].astype(arrays[index].dtype)
-
-    def call(loan: Loan) -> Any:
-        (copy, arguments), _ = loan.root
-        return f(copy, *arguments)
-
-    return lend_and_discard(graph, call, _leaves_with(graph, numbers, arrays), _nodes_to_copy(graph, numbers))
-
-
-def _graph_of(function: Callable[..., Any], arguments: Any) -> Graph:
-    """All that the call can reach. What the function is given comes apart from what it closes over."""
-    return Graph((arguments, function), Mode.TREE, skip_data=True, arguments=1)
-
-
-def _nodes_to_copy(graph: Graph, variables: list[int]) -> set[int]:
-    """The nodes on the way from the arguments to the Variables with these numbers."""
-    given, _ = _given_and_function(graph)
-    return graph.leading_to(variables, given)
-
-
-def _given_and_function(graph: Graph) -> tuple[Sequence[Spec], Sequence[Spec]]:
-    assert isinstance(graph.root, Branch)
-    return graph.root.children[:1], graph.root.children[1:]
-
-
-def _leaves_with(graph: Graph, variables: list[int], values: Sequence[jax.Array]) -> list[Leaf]:
-    """The leaves of `graph`, with `values` in the Variables with these numbers."""
-    leaves = list(graph.leaves)
-    for number, value in zip(variables, values, strict=True):
-        leaves[graph.starts[number]] = value
-    return leaves
+    call = Differentiation(f, (model, *args), found.variables, arrays)
+    return call.call(lambda arguments: f(*arguments))
 
 
 def conjugated(array: jax.Array) -> jax.Array:
@@ -224,4 +136,4 @@ def _or_nonzero(flags: Used, gradient: jax.Array) -> Used:
 def _split_flags(flags: Array) -> list[Any]:
     if isinstance(flags, np.ndarray):
         return flags.tolist()
-    return rows.unstack(flags)
+    return unstack(flags)

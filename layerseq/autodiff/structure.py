@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from layerseq import paths
 from layerseq.arrays import Placeholder, is_array_type, is_inexact, type_of
-from layerseq.compiler.graph.encoder import mutable_array_error
-from layerseq.compiler.keys import Immutable
 from layerseq.errors import BadTypeError, StructureError
+from layerseq.paths import Immutable
 from layerseq.upstream import statistics
+from layerseq.upstream.flax import mutable_array_error
 from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.packages import package_of
 

@@ -17,8 +17,7 @@ from layerseq import paths
 from layerseq.arrays import Array, describe
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
-from layerseq.compiler.packs.layout import Layout, map_rows
-from layerseq.compiler.packs.rows import stack
+from layerseq.compiler import Layout, stack
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
 from layerseq.upstream.traces import active_trace, is_tracer, is_tracing, resumed
 
@@ -167,7 +166,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         return self._combine(operator.sub, other)
 
     def __neg__(self) -> "Tangent":
-        return Tangent(self._structure, map_rows(operator.neg, self._arrays), self._flags, self._origin)
+        return Tangent(self._structure, Layout.map(operator.neg, self._arrays), self._flags, self._origin)
 
     def __mul__(self, scalar: ArrayLike) -> "Tangent":
         return self._scale(operator.mul, scalar)
@@ -205,7 +204,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     def _combine(self, operation: Callable[[jax.Array, jax.Array], jax.Array], other: "Tangent") -> "Tangent":
         self._require_like(other)
         used = [_either(a, b) for a, b in zip(self._used, other._used, strict=True)]
-        arrays = map_rows(operation, self._arrays, other._arrays)
+        arrays = Layout.map(operation, self._arrays, other._arrays)
         return Tangent(self._structure, arrays, used, self._origin or other._origin)
 
     def _scale(self, operation: Callable[[jax.Array, ArrayLike], jax.Array], scalar: ArrayLike) -> "Tangent":
@@ -214,7 +213,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             raise BadTypeError(f"a Tangent is scaled by a scalar, got {describe(scalar)}. See also dot().")
         if jnp.iscomplexobj(scalar) and not all(map(jnp.iscomplexobj, self._arrays)):
             raise BadTypeError("a complex scalar cannot scale the tangent of real parameters.")
-        scaled = map_rows(lambda array: operation(_widen(array), scalar).astype(array.dtype), self._arrays)
+        scaled = Layout.map(lambda array: operation(_widen(array), scalar).astype(array.dtype), self._arrays)
         # The zeros of an unused parameter stay zeros, also when divided by a norm of zero.
         arrays = []
         for used, old, new in zip(self._used, self._arrays, scaled, strict=True):

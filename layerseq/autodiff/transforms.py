@@ -15,7 +15,6 @@ from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.pure import PureCall, conjugated
 from layerseq.autodiff.structure import Filter
 from layerseq.autodiff.tangent import Tangent
-from layerseq.compiler.rolling.derivatives import Differentiable
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.paths import is_node
 
@@ -125,7 +124,7 @@ def value_and_grad(
             require_scalar(loss, "To return more than the loss, pass has_aux=True.")
             return jnp.asarray(loss), aux
 
-        def apply(run: Differentiable, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+        def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
             loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
             return loss, *call.pull(pullback, jnp.ones_like(loss), conjugate=True), aux
 
@@ -250,7 +249,7 @@ def vjp(
     def evaluate(fixed: list[Any], free: PyTree) -> tuple[PyTree, None]:
         return f(*chosen.rebuilt(fixed, free)), None
 
-    def apply(run: Differentiable, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+    def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
         return jax.vjp(run, *primals, has_aux=True)
 
     value, pullback, _ = call.transform(apply, evaluate, chosen.free)
@@ -309,7 +308,7 @@ def jvp(
     def evaluate(arguments: tuple[Any, ...]) -> tuple[PyTree, None]:
         return f(*arguments), None
 
-    def apply(run: Differentiable, primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
+    def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
         (packs,) = primals
         directions = list(map(_like, along, packs))
         return jax.jvp(run, primals, (directions,), has_aux=True)

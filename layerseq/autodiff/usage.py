@@ -10,18 +10,8 @@ import numpy as np
 from layerseq.arrays import Array
 from layerseq.autodiff import flags as fl
 from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
-from layerseq.upstream.jaxprs import (
-    PRODUCTS,
-    Body,
-    Equation,
-    Jaxpr,
-    bind,
-    called_by,
-    contains,
-    keeps_zeros,
-    over_shards,
-    scan_parts,
-)
+from layerseq.upstream.control_flow import over_shards, propagate, scan_parts
+from layerseq.upstream.jaxprs import PRODUCTS, Body, Equation, Jaxpr, bind, called_by, contains, keeps_zeros
 from layerseq.upstream.primitives import gate_p
 
 
@@ -74,16 +64,15 @@ def _level_of_literal(value: jax.typing.ArrayLike) -> int:
 
 
 def _static_equation(equation: Equation, flags: list[Flag]) -> list[Flag]:
-    inner = called_by(equation)
-    if inner is not None:
-        return _static(inner, flags)
-    if equation.primitive.name == "shard_map":  # A shard's rows are not the array's.
-        return _collapsed(_static(equation.params["jaxpr"], _collapsed(flags)))
-    if equation.primitive.name == "cond":
-        branches = [_static(branch, flags[1:]) for branch in equation.params["branches"]]
-        return [fl.highest(column) for column in zip(*branches, strict=True)]
-    if equation.primitive.name == "scan":
+    name = equation.primitive.name
+    if name == "scan":  # Its repeats are followed one by one, which tells more than a fixed point.
         return _static_scan(equation, flags)
+    if name == "shard_map":  # A shard's rows are not the array's.
+        return _collapsed(_static(equation.params["jaxpr"], _collapsed(flags)))
+    if name != "while":  # Only a custom rule can have one, and its flags by row would have no fixed point.
+        inside = propagate(equation, flags, _static, lambda one, other: fl.highest([one, other]))
+        if inside is not None:
+            return inside.outputs
     return fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
 
 

@@ -16,7 +16,7 @@ from layerseq.checkpoint import api, file, upgrade
 from layerseq.checkpoint.decode import rebuild
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.fill import fill
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.errors import StructureError
 from layerseq.optim.optimizer import Optimizer
 
@@ -69,10 +69,9 @@ def _rebuild_into(pair: ModelAndOptimizer, reader: _Reader) -> None:
     live = Description(pair)
     rebuilt = rebuild(reader, live.named.values(), False, None, optimizer.tx)
     outer = {paths.join(parts): node for parts, node in paths.walk(pair)}
-    graph = Graph(rebuilt, skip_data=True)
     counterparts = {}
     for parts, node in paths.walk(rebuilt):
         place = reader.architecture["same"].get(paths.join(parts))
         if place is not None:
-            counterparts[graph.numbers[id(node)]] = outer[place]
-    graph.write_into(counterparts)
+            counterparts[id(node)] = outer[place]
+    Graph(rebuilt, skip_data=True).write_into(counterparts)

@@ -16,7 +16,8 @@ from layerseq.arrays import Array, Shape, Spread, is_array_type, is_key, require
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
-from layerseq.compiler.packs import storage
+from layerseq.compiler import unstack
+from layerseq.devices import row_sharding
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
 from layerseq.optim import accumulate, clock, fields, following, initial, scales, young
 from layerseq.optim.fields import Link
@@ -167,7 +168,7 @@ def _described_state(store: Store, encode: Callable[..., Json]) -> list[Json]:
 
 def _rows(array: jax.Array) -> Sequence[Array]:
     if is_key(array) or not array.is_fully_addressable:
-        return storage.unstack(array)
+        return unstack(array)
     whole = np.asarray(array)  # Views of one array, so that nothing is copied.
     return [whole[row, ...] for row in range(len(whole))]
 
@@ -279,7 +280,7 @@ def _place_as_before(pieces: dict[PieceKey, jax.Array], store: Store) -> None:
         if bucket.stacked:
             shape = shape[1:]
             if spread_of(array) is not None:
-                place = storage.row_sharding(spread_of(array))
+                place = row_sharding(spread_of(array))
         for key in bucket.pieces():
             piece = pieces.get(key)
             # A piece that is committed already went where `device=` said.

@@ -9,18 +9,6 @@ import numpy as np
 _MOST_BYTES_UNHASHED = 64
 
 
-class Immutable:
-    """The base of layerseq's own descriptions, which never change and have an exact `==`."""
-
-
-class Private:
-    """The base of layerseq's caches, on whose contents no result depends."""
-
-
-class Unseen(Private):
-    """The base of what no traced code reads, so that it does not even matter which object it is."""
-
-
 class Identity:
     """Equals only the key of the same object, and does not keep that alive if it can help it."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,6 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
-from layerseq.compiler.rolling.scope import Fold, LayerScope
 from layerseq.containers.keywords import route
 from layerseq.paths import Keywords, Layer, Node
 
@@ -35,12 +34,16 @@ def call_layer(container: Node, label: paths.Label, layer: Layer, x: PyTree, kwa
 
 @contextlib.contextmanager
 def inside_layer(
-    container: Node, label: paths.Label, layer: Layer, x: PyTree, fold: Fold | None = None
+    container: Node,
+    label: paths.Label,
+    layer: Layer,
+    x: PyTree,
+    named: Callable[[str], contextlib.AbstractContextManager[None]] = jax.named_scope,
 ) -> Iterator[None]:
     """Names the block after a layer, in profiles and in errors."""
     name = f"{label}_{paths.name_of(layer)}"
     try:
-        with jax.named_scope(name if fold is None else LayerScope(name, fold)):
+        with named(name):
             yield
     except Exception as error:
         _annotate(error, container, label, layer, x)

@@ -8,17 +8,13 @@ import jax
 
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
-from layerseq.compiler.rolling import scope
-from layerseq.compiler.rolling.remat import segment_length
-from layerseq.compiler.rolling.scope import Remat
+from layerseq.compiler import Fold
 from layerseq.containers.calls import inside_layer
 from layerseq.containers.keywords import require_takers, route
 from layerseq.containers.layer_list import LayerList
-from layerseq.containers.remat import checkpointed
 from layerseq.errors import BadValueError
-from layerseq.packing import Pack, require_pack
+from layerseq.packing import Pack, Remat, require_pack
 from layerseq.paths import Keywords, Label, Layer
-from layerseq.upstream.traces import is_tracing
 
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
@@ -166,45 +162,19 @@ def _fold(owner: Iterable[Any], layers: list[Any], carry: PyTree, step: Callable
     labels: Sequence[Label] = range(len(layers))
     if isinstance(owner, paths.Container):
         labels = paths.labels_of(owner)
-    fold = _fold_for_roller(owner, len(layers))
-    remat = _remat_without_roller(owner)
-
-    def run_layer(carry: PyTree, position: int) -> PyTree:
-        layer = layers[position]
-        with inside_layer(owner, labels[position], layer, carry, fold):
-            if remat is None:
-                return step(carry, layer)
-            return checkpointed(lambda: step(carry, layer), (carry, layer, step), remat)
+    if isinstance(owner, Chain):
+        fold = Fold(len(layers), owner.pack, owner.remat)
+    else:
+        fold = Fold(len(layers))
 
     def run_layers(carry: PyTree, positions: range) -> PyTree:
         for position in positions:
-            carry = run_layer(carry, position)
+            layer = layers[position]
+            with inside_layer(owner, labels[position], layer, carry, fold.named):
+                carry = fold.run_layer(functools.partial(step, carry, layer), reach=(carry, layer, step))
         return carry
 
-    if remat != "sqrt":
-        return run_layers(carry, range(len(layers)))
-    length = segment_length(len(layers))
-    for start in range(0, len(layers), length):
-        stop = min(start + length, len(layers))
-        segment = functools.partial(run_layers, carry, range(start, stop))
-        carry = checkpointed(segment, (carry, layers[start:stop], step), remat)
+    for segment in fold.segments():
+        reach = carry, layers[segment.start : segment.stop], step
+        carry = fold.run_segment(functools.partial(run_layers, carry, segment), reach)
     return carry
-
-
-def _fold_for_roller(owner: object, count: int) -> scope.Fold | None:
-    """What the roller is told of a loop, or None outside a trace that will be rolled."""
-    active = scope.current()
-    if active is None:
-        return None
-    if not isinstance(owner, Chain):
-        return scope.Fold(active.pack, None, count)
-    if scope.is_direct():
-        return scope.Fold(owner.pack, owner.remat, count)
-    return scope.Fold(owner.pack, None, count)
-
-
-def _remat_without_roller(owner: object) -> Remat:
-    """Another transform may differentiate before the roller sees the trace, and needs real checkpoints."""
-    if isinstance(owner, Chain) and is_tracing() and not scope.is_direct():
-        return owner.remat
-    return None

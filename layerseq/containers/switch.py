@@ -8,18 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq import paths
-from layerseq.arrays import Array, Leaf, PyTree, describe
-from layerseq.compiler.graph.difference import place_of
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.lending import lend
+from layerseq.arrays import Array, PyTree, describe
+from layerseq.compiler import switch
 from layerseq.containers.calls import call_layer
 from layerseq.containers.checks import checked
 from layerseq.containers.keywords import Consumed, require_takers
 from layerseq.containers.layer_list import LayerList
-from layerseq.errors import BadIndexError, BadTypeError, StructureError, UsageError
+from layerseq.errors import BadIndexError, BadTypeError
 from layerseq.paths import Keywords
-from layerseq.upstream import jaxprs
-from layerseq.upstream.primitives import gate
 from layerseq.upstream.traces import is_tracer
 
 
@@ -61,70 +57,8 @@ class Switch(LayerList):
         return Switch()
 
     def _call_traced(self, x: PyTree, index: jax.Array, kwargs: Keywords) -> PyTree:
-        graph = Graph((list(self), x, kwargs), skip_data=True)
-        branches = [_Branch(self, graph, position, x, kwargs) for position in range(len(self))]
-        _require_like_outputs(branches)
-        # Every branch gives back all the state that any of them changes.
-        targets = sorted({target for branch in branches for target in branch.targets})
-
-        def run(branch: _Branch, chosen: list[jax.Array]) -> tuple[list[jax.Array], list[Leaf]]:
-            leaves = jaxprs.evaluate(branch.jaxpr, [])
-            # The gate tells the unused analysis whether a gradient passes through this branch.
-            is_chosen = chosen[branch.position]
-            outputs = [gate(jnp.asarray(leaf), is_chosen) for leaf in leaves[: branch.size]]
-            updated = dict(zip(branch.targets, leaves[branch.size :], strict=True))
-            state = [updated.get(target, graph.leaves[target]) for target in targets]
-            return outputs, state
-
-        index = index.astype(jnp.int32)
-        chosen = [index == position for position in range(len(self))]
-        functions = [functools.partial(run, branch) for branch in branches]
-        outputs, state = jax.lax.switch(index, functions, chosen)
-        changes = branches[0].changes._replace(targets=tuple(targets))
-        return changes.apply(graph, outputs + state)
-
-
-class _Branch:
-    """One branch of a Switch, traced. Its jaxpr gives `size` outputs, and then one leaf for each target."""
-
-    def __init__(self, switch: Switch, graph: Graph, position: int, x: PyTree, kwargs: Keywords):
-        self.position = position
-        self.label = paths.labels_of(switch)[position]
-
-        def call(_: object) -> tuple[PyTree, PyTree]:
-            y = call_layer(switch, self.label, switch[position], x, kwargs)
-            return y, y  # One to describe in errors, and one to bring out.
-
-        def run() -> list[Leaf]:
-            y, self.changes, leaves = lend(graph, call)
-            self.output = describe(y)
-            self._require_no_edits(graph)
-            return leaves
-
-        self.jaxpr = jax.make_jaxpr(run)()
-        self.targets = self.changes.targets
-        self.size = len(self.jaxpr.out_avals) - len(self.targets)
-        created = [record for _, _, record in self.changes.created]
-        types = [(kind.shape, kind.dtype) for kind in self.jaxpr.out_avals[: self.size]]
-        # What all branches must share.
-        self.form = (self.changes.result, created, types)
-
-    def _require_no_edits(self, graph: Graph) -> None:
-        if not self.changes.edits:
-            return
-        node, _, _ = self.changes.edits[0]
-        raise UsageError(
-            f"Switch branch '{self.label}' changes {place_of(graph, node)} when "
-            "called, which cannot depend on a traced index. Keep that state in a Variable made in "
-            "__init__, return it, or pass a static index."
-        )
-
-
-def _require_like_outputs(branches: list[_Branch]) -> None:
-    first, *others = branches
-    for branch in others:
-        if branch.form != first.form:
-            raise StructureError(
-                f"Switch branch '{first.label}' gives {first.output}, but branch '{branch.label}' gives "
-                f"{branch.output}. A traced index needs like outputs; a static index or a name does not."
-            )
+        branches = {
+            label: functools.partial(call_layer, self, label, layer, x, kwargs)
+            for label, layer in zip(paths.labels_of(self), self, strict=True)
+        }
+        return switch(index, branches, reach=(list(self), x, kwargs))

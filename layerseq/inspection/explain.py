@@ -1,27 +1,21 @@
 """`explain`: which loops are rolled into scans, and why the others are not."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, PyTree, describe
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.lending import changed_leaves
-from layerseq.compiler.rolling import scope
-from layerseq.compiler.rolling.flow import Seeds
-from layerseq.compiler.rolling.planner import Found, Planner
-from layerseq.compiler.rolling.plans import Step
-from layerseq.compiler.rolling.scope import Scope
+from layerseq.arrays import PyTree, describe
+from layerseq.compiler import FoundLoop, Step, find_loops
 from layerseq.containers.tree import Place, tree
 from layerseq.inspection.observe import Mark, observe
 from layerseq.inspection.tables import Tabular
 from layerseq.packing import FEWEST_REPEATS, Run, find_runs
-from layerseq.upstream import jaxprs, traces
+from layerseq.upstream import jaxprs
 
 Item = TypeVar("Item")
 
@@ -92,33 +86,14 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
         A table, whose `rows` have `path`, `start`, `stop`, `pattern`, `repeats`, `packed`, `reason` and
         `fix`.
     """
-    graph = Graph((model, (x, *inputs), kwargs))
-    settings = Scope("auto", held_twice=True, order=1)
-    traced = {}
-    for index, leaf in enumerate(graph.leaves):
-        # A scalar argument keeps its value, so that a Switch calls the branch that it names.
-        is_scalar_argument = index < graph.starts[0] and getattr(leaf, "ndim", 0) == 0
-        if not is_scalar_argument:
-            traced[index] = leaf
-
-    def trace(traced: dict[int, Leaf]) -> list[Leaf]:
-        copy = graph.copy([traced.get(index, leaf) for index, leaf in enumerate(graph.leaves)])
-        with scope.entered(settings):
-            before = Graph(copy)
-            output = observe(lambda call: None, *copy)
-            return [leaf for leaf in changed_leaves(before, output) if traces.is_tracer(leaf)]
-
-    found: list[Found] = []
-    with traces.fresh_caches():
-        jaxpr = jax.make_jaxpr(trace)(traced)
-        plan = Planner(settings, found).plan(jaxpr, Seeds())
+    found, steps = find_loops(functools.partial(observe, lambda call: None), model, (x, *inputs), kwargs)
     lists = _lists(tree(model))
     rows = []
     for run in found:
         finding = _finding_on(run, lists)
         if finding is not None:
             rows.append(finding)
-    rows += _unlike(plan.values.steps, lists, rows)
+    rows += _unlike(steps, lists, rows)
     order = {paths.join(parts): number for number, parts in enumerate(lists)}
     distinct = dict.fromkeys(rows)
     return Explanation(sorted(distinct, key=lambda row: (order.get(row.path, 0), row.start)))
@@ -140,7 +115,7 @@ def _marks(step: Step) -> list[paths.Parts]:
     return [mark.parts for mark in jaxprs.scopes_of(step.equation, Mark)]
 
 
-def _finding_on(run: Found, lists: Lists) -> Finding | None:
+def _finding_on(run: FoundLoop, lists: Lists) -> Finding | None:
     """A run in terms of the layers that its first two repeats lie in."""
     moves = _moves(run)
     if not moves:
@@ -163,7 +138,7 @@ def _finding_on(run: Found, lists: Lists) -> Finding | None:
     return Finding(paths.join(parent), start, stop, pattern, run.repeats, is_packed, run.obstacle, _fix(run))
 
 
-def _moves(run: Found) -> list[tuple[paths.Parts, paths.Parts]]:
+def _moves(run: FoundLoop) -> list[tuple[paths.Parts, paths.Parts]]:
     """For each step that is repeated in a sibling of its layer, the paths of the two."""
     size = len(run.steps) // run.repeats
     moves = []
@@ -181,7 +156,7 @@ def _commonest(items: list[Item], count: int) -> list[Item]:
     return [item for item, _ in collections.Counter(items).most_common(count)]
 
 
-def _finding_without_layers(run: Found) -> Finding | None:
+def _finding_without_layers(run: FoundLoop) -> Finding | None:
     """A loop over something other than layers is listed only if it is packed."""
     if run.obstacle:
         return None
@@ -191,7 +166,7 @@ def _finding_without_layers(run: Found) -> Finding | None:
     return Finding(path, 0, run.repeats, (f"{size} operations",), run.repeats, True, None, None)
 
 
-def _fix(run: Found) -> str | None:
+def _fix(run: FoundLoop) -> str | None:
     if not run.obstacle or not run.is_possible:
         return None
     if "pack=False" in run.obstacle:

@@ -11,12 +11,53 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, is_inexact
 from layerseq.autodiff.structure import Filter, Parameters
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler import Graph, Loan
 from layerseq.containers.tree import Place, tree
-from layerseq.inspection.observe import tap_every_layer
+from layerseq.errors import UsageError
+from layerseq.inspection.observe import require_callable, tap_every_layer
 from layerseq.paths import Keywords
-from layerseq.upstream.traces import is_tracer
+from layerseq.upstream.traces import is_tracer, is_tracing
+
+
+def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> str | None:
+    """The path of the first layer whose output, or else whose gradient, has NaN or inf. Nothing changes.
+
+    >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.ones(2))
+    '1'
+    >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.zeros(2))  # in the gradient
+    '1'
+
+    Args:
+        model: A callable NNX module.
+        x: Its input.
+        *inputs: Further positional inputs.
+        **kwargs: Keywords for the call.
+
+    Returns:
+        The path, which is "" if the fault is in the model's own code; or None if all is finite.
+
+    Raises:
+        UsageError: Inside a transform, where there are no values.
+    """
+    if is_tracing():
+        raise UsageError("first_nonfinite needs values. Call it outside jit and other transforms.")
+    require_callable(model)
+    arguments = (x, *inputs), kwargs
+    found = in_forward_pass(_call, model, arguments, forgives=False)
+    if found is None:
+        try:
+            found = in_backward_pass(_call, model, arguments, nnx.Param, by_inputs=True)
+        except Exception:  # The call has worked, so the model has no backward pass, as one with NumPy in it.
+            return None
+    if found is None:
+        return None
+    return paths.join(found.place.parts) if found.place else ""
+
+
+def _call(model: Any, arguments: tuple[tuple[Any, ...], Keywords]) -> PyTree:
+    args, kwargs = arguments
+    return model(*args, **kwargs)
+
 
 # Calls the model that it is given, with the other argument as its inputs.
 ModelCall = Callable[[Any, PyTree], PyTree]
@@ -76,7 +117,7 @@ def in_backward_pass(
     graph = Graph((model, inputs, use), skip_data=True)
     parameters = Parameters(model, wrt)
     trained = [number for number, is_frozen in enumerate(parameters.frozen()) if not is_frozen]
-    indices = [graph.starts[graph.numbers[id(parameters.variables[number])]] for number in trained]
+    variables = [parameters.variables[number] for number in trained]
     events: list[tuple[Place, Side]] = []
 
     def hook(place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
@@ -89,9 +130,7 @@ def in_backward_pass(
         free = {n: leaf for n, leaf in enumerate(leaves) if hasattr(leaf, "shape") and is_inexact(leaf)}
 
     def weighted(values: list[jax.Array], free: dict[int, jax.Array]) -> jax.Array:
-        lent = list(graph.leaves)
-        for index, value in zip(indices, values, strict=True):
-            lent[index] = value
+        lent = graph.leaves_with(zip(variables, values, strict=True))
         given = jax.tree.unflatten(structure, [free.get(n, leaf) for n, leaf in enumerate(leaves)])
         with Loan(graph, lent):
             return _weighted_sum(use(tap_every_layer(model, hook).model, given))

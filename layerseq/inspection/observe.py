@@ -9,12 +9,11 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree
-from layerseq.compiler.keys import Private
 from layerseq.containers.sequential import Chain
 from layerseq.containers.tree import Place, tree
 from layerseq.errors import BadTypeError
 from layerseq.inspection.taps import Tapped
-from layerseq.paths import Keywords
+from layerseq.paths import Keywords, Private
 
 # A hook of `taps.py` that is first told the layer's place.
 PlaceHook = Callable[[Place, Callable[..., Any], tuple[Any, ...], Keywords], PyTree]

@@ -14,7 +14,7 @@ from layerseq import paths
 from layerseq.arrays import PyTree, describe
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.containers.modes import is_evaluating
 from layerseq.containers.tree import Place, tree
 from layerseq.inspection.observe import Observation, observe

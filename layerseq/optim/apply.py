@@ -12,9 +12,8 @@ from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
 from layerseq.autodiff.structure import Parameters, Structure
 from layerseq.autodiff.tangent import Used
-from layerseq.compiler.packs.layout import Layout
-from layerseq.compiler.rolling import scope
-from layerseq.compiler.runtime.executor import as_sharded
+from layerseq.compiler import Layout
+from layerseq.devices import as_sharded
 from layerseq.errors import BadValueError
 from layerseq.optim import placing
 from layerseq.optim.fields import OptimizerFields
@@ -50,7 +49,7 @@ def apply(
     if is_eager:
         packs, state = _step_eagerly(settings, optimizer.tx, extra, inputs, store.arrays())
     else:
-        with scope.finished("update"):
+        with Layout.on_whole_packs("update"):
             packs, state = step(settings, optimizer.tx, extra, inputs, store.arrays())
 
     moved = layout.unpack(packs)

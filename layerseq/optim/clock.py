@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.compiler.runtime.holding import current_value
+from layerseq.compiler import current_value
 from layerseq.optim.fields import OptimizerFields, clock_of
 
 

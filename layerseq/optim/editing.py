@@ -14,14 +14,14 @@ from jax.typing import ArrayLike
 from layerseq import paths
 from layerseq.arrays import describe, require_not_held
 from layerseq.autodiff.structure import Parameters
-from layerseq.compiler.runtime.holding import current_value, set_current_value
+from layerseq.compiler import current_value, set_current_value
 from layerseq.containers import locations
 from layerseq.containers.selection import all_layers, select
+from layerseq.devices import placed_like
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError, UsageError, require_count
 from layerseq.optim import following, initial, migration, scales, trials, young
 from layerseq.optim.fields import OptimizerFields, link_of, replace_state
 from layerseq.optim.hyperparams import is_injected
-from layerseq.optim.moves import placed_like
 from layerseq.optim.settings import Edited, Signature
 from layerseq.optim.slots import Pieces, working
 from layerseq.optim.step import OWN_SLOTS

@@ -13,12 +13,12 @@ from flax import nnx
 
 from layerseq import devices
 from layerseq.autodiff.structure import Filter
-from layerseq.compiler.keys import Unseen
-from layerseq.compiler.runtime.follower import Follower
+from layerseq.compiler import Follower
 from layerseq.errors import BadTypeError
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
+from layerseq.paths import Unseen
 from layerseq.upstream.flax import SeesFlattening
 
 

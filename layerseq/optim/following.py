@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from flax import nnx
 
 from layerseq import paths
+from layerseq.arrays import is_held
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler.runtime.holding import is_held
 from layerseq.errors import StructureError
 from layerseq.optim import migration, placing
 from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, link_of, set_link
@@ -83,7 +83,7 @@ def follow_unseen_edits(optimizer: OptimizerFields) -> None:
     In another library's transform, where identity is gone, nothing would show it.
     """
     link = link_of(optimizer)
-    if link is None or link.model is None or is_tracing() or any(map(is_held, optimizer._store.variables)):
+    if link is None or link.model is None or is_tracing() or any(map(is_held, optimizer._store.arrays())):
         return
     found = Parameters(link.model, optimizer.wrt)
     if not link.is_of(found.variables) and Signature.of(found) == optimizer._signature:

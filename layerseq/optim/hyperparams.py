@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from layerseq.arrays import spread_of
-from layerseq.compiler.runtime.holding import current_value, set_current_value
+from layerseq.compiler import current_value, set_current_value
 from layerseq.errors import BadKeyError, BadValueError
 from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.slots import name_of

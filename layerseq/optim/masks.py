@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
-from layerseq.compiler.packs import rows
+from layerseq.compiler import stack
 
 # True or False for all rows, which costs nothing at run time, or a Boolean array with an entry for each.
 Mask = bool | Array
@@ -16,7 +16,7 @@ Mask = bool | Array
 def summarise(flags: Sequence[Mask]) -> Mask:
     """One mask from the flag of each row."""
     if not all(isinstance(flag, bool) for flag in flags):
-        return rows.stack([_as_scalar(flag) for flag in flags]).astype(bool)
+        return stack([_as_scalar(flag) for flag in flags]).astype(bool)
     if len(set(flags)) == 1:
         return flags[0]
     return np.array(flags)

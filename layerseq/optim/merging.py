@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import type_of
-from layerseq.compiler.rolling.tokens import Tokens, constant_key
+from layerseq.compiler import Tokens
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr, called_by, types_of
 
 # A fold combines one number of each parameter into a global one, as the sum in a global norm does.
@@ -92,7 +92,7 @@ class MergedUpdate:
 
     def constant(self, array: jax.Array) -> Output:
         """The value of a literal or a captured array."""
-        key = type_of(array), constant_key(array)
+        key = type_of(array), self._tokens.constant(array)
         if key not in self._known:
             self._known[key] = self.input(array)
         return Output(self._known[key], 0, None)

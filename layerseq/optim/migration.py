@@ -9,7 +9,7 @@ import numpy as np
 
 from layerseq.arrays import type_of
 from layerseq.autodiff.structure import Parameters
-from layerseq.compiler.packs.layout import Layout
+from layerseq.compiler import Layout
 from layerseq.errors import LayerseqError, StructureError
 from layerseq.optim import copies, initial, scales, young
 from layerseq.optim.fields import OptimizerFields, link_of, replace_state

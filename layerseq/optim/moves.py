@@ -36,10 +36,3 @@ def moved(array: np.ndarray, moves: Sequence[Move], fresh: np.ndarray) -> np.nda
         others = tuple(other for other in range(array.ndim) if other != axis)
         is_fresh = is_fresh | np.expand_dims(sources == FRESH, others)
     return np.where(is_fresh, np.asarray(fresh, array.dtype), array)
-
-
-def placed_like(values: np.ndarray, old: jax.Array) -> jax.Array:
-    """The values as a JAX array that lies where `old` does. Raises `ValueError` if its sharding cannot."""
-    if getattr(old, "committed", False):
-        return jax.device_put(values, old.sharding)
-    return jax.device_put(values)

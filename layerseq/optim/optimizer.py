@@ -1,6 +1,6 @@
 """`Optimizer`: any Optax transformation, with state that follows the model's layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -14,8 +14,7 @@ from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.parameters import share_of
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.runtime.follower import Action
+from layerseq.compiler import Graph
 from layerseq.errors import StructureError, UsageError
 from layerseq.optim import (
     clock,
@@ -223,9 +222,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         if not has_average(self):
             raise UsageError("this optimizer keeps no average. Build it with ema=, such as ema=0.999.")
         graph = Graph(model)
-        leaves = list(graph.leaves)
-        for variable, average in averages(self, model):
-            leaves[graph.starts[graph.numbers[id(variable)]]] = average
+        leaves = graph.leaves_with(averages(self, model))
         require_not_held(leaves)
         return graph.copy(leaves)
 
@@ -272,14 +269,17 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             apply(self, own, gradients, used, extra)
             clock.tick(self)
 
-    def _following_edits(self, roots: Sequence[object]) -> Action | None:
+    def _following_edits(self, roots: Sequence[object]) -> Callable[[], None] | None:
         return preparation.following_edits(self, roots)
 
     def _before_flattening(self) -> None:
         following.follow_unseen_edits(self)
 
-    def _stacking(self, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Action | None:
+    def _stacking(self, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Callable[[], None] | None:
         return preparation.stacking(self, packs)
+
+    def _stacked_variables(self) -> Sequence[nnx.Variable[jax.Array]]:
+        return self._store.stacked_variables()
 
     def __repr__(self) -> str:
         count = len(self._signature.shapes)

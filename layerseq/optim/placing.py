@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq.arrays import is_key, is_on_host
 from layerseq.autodiff.structure import Parameters
-from layerseq.compiler.packs.storage import stacked_sharding
+from layerseq.devices import stacked_sharding
 from layerseq.optim.fields import OptimizerFields, clock_of
 from layerseq.upstream.traces import is_tracer, is_tracing
 

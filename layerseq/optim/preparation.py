@@ -4,24 +4,22 @@ Either could happen in the trace. But then the first step after an edit would be
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from flax import nnx
 
 from layerseq.autodiff.structure import Parameters
-from layerseq.compiler.runtime.follower import Action
-from layerseq.compiler.runtime.holding import require_released
 from layerseq.optim import following
 from layerseq.optim.fields import OptimizerFields, link_of, register
 
 
-def following_edits(optimizer: OptimizerFields, roots: Sequence[object]) -> Action | None:
+def following_edits(optimizer: OptimizerFields, roots: Sequence[object]) -> Callable[[], None] | None:
     """What a call on `roots` needs of the optimizer first."""
     model = _model_to_follow(optimizer, roots)
     if model is None:
         return None
-    require_released(optimizer._store.variables)
+    optimizer._require_released(optimizer._store.variables)
     return functools.partial(following.sync, optimizer, model)
 
 
@@ -36,11 +34,13 @@ def _model_to_follow(optimizer: OptimizerFields, roots: Sequence[object]) -> nnx
     found = Parameters(link.model, optimizer.wrt)
     if following.is_up_to_date(optimizer, link, found):
         return None
-    require_released(found.variables)
+    optimizer._require_released(found.variables)
     return link.model
 
 
-def stacking(optimizer: OptimizerFields, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Action | None:
+def stacking(
+    optimizer: OptimizerFields, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]
+) -> Callable[[], None] | None:
     """What stacks the state as these Variables are stacked, if it is not."""
     link = link_of(optimizer)
     if link is None:
@@ -50,5 +50,5 @@ def stacking(optimizer: OptimizerFields, packs: Sequence[Sequence[nnx.Variable[j
     groups = tuple(sorted(group for group in named if len(group) > 1))
     if groups == optimizer._store.index.groups:
         return None
-    require_released(optimizer._store.variables)
+    optimizer._require_released(optimizer._store.variables)
     return functools.partial(optimizer._store.regroup, groups)

@@ -13,10 +13,11 @@ import optax
 from flax import nnx
 
 from layerseq.arrays import Shape, require_not_held
+from layerseq.devices import placed_like
 from layerseq.errors import StructureError
 from layerseq.optim import copies, initial, trials, young
 from layerseq.optim.fields import OptimizerFields, replace_state, serving
-from layerseq.optim.moves import FRESH, Change, Move, moved, placed_like
+from layerseq.optim.moves import FRESH, Change, Move, moved
 from layerseq.optim.settings import Signature
 from layerseq.optim.slots import PieceKey, Pieces, Skeleton, dissect
 from layerseq.optim.step import OWN_SLOTS

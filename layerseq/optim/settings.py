@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Literal
 
 from layerseq.autodiff.structure import Parameters, Structure
-from layerseq.compiler.keys import Immutable
 from layerseq.errors import BadTypeError, BadValueError, require_choice, require_count
+from layerseq.paths import Immutable
 
 # The shape of each parameter, and the name of its dtype.
 ShapesAndDtypes = tuple[tuple[tuple[int, ...], str], ...]

@@ -15,8 +15,8 @@ from jax.tree_util import KeyPath, PyTreeDef
 
 from layerseq import paths
 from layerseq.arrays import PyTree
-from layerseq.compiler.keys import Immutable
 from layerseq.errors import BadValueError
+from layerseq.paths import Immutable
 from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.optax import is_own_counter
 

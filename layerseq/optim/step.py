@@ -10,8 +10,7 @@ import numpy as np
 import optax
 
 from layerseq.arrays import on_device, placed_as
-from layerseq.compiler.keys import Immutable
-from layerseq.compiler.runtime.jit import jit
+from layerseq.compiler import jit
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
 from layerseq.optim import accumulate, copies, initial, scales, young
@@ -20,7 +19,7 @@ from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
 from layerseq.optim.store import Bucket, Groups
 from layerseq.optim.update import Adjust, GroupArrays, Update, Updated
-from layerseq.paths import Keywords
+from layerseq.paths import Immutable, Keywords
 
 # The slots that we keep beside Optax's state.
 OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS, *scales.SLOTS, young.SLOT})

@@ -9,10 +9,9 @@ from flax import nnx
 
 from layerseq import devices
 from layerseq.arrays import is_key, is_on_host, kind_of
-from layerseq.compiler.keys import Immutable
-from layerseq.compiler.packs import rows
+from layerseq.compiler import stack, unstack
 from layerseq.optim.slots import ArrayOrStruct, PieceKey
-from layerseq.paths import OwnPytree
+from layerseq.paths import Immutable, OwnPytree
 from layerseq.upstream.traces import is_tracing
 
 # The paths of the parameters in each group.
@@ -119,7 +118,7 @@ class Store(OwnPytree):
             if slot is not None and bucket.slot != slot:
                 continue
             if bucket.stacked:
-                yield from zip(bucket.pieces(), rows.unstack(array), strict=True)
+                yield from zip(bucket.pieces(), unstack(array), strict=True)
             else:
                 yield bucket.pieces()[0], array
 
@@ -173,7 +172,7 @@ def _tree_key(bucket: Bucket) -> jax.tree_util.DictKey:
 
 def _unstack(variables: _ByBucket, bucket: Bucket) -> None:
     """Replaces a stacked bucket with one for each owner."""
-    values = rows.unstack(variables.pop(bucket).get_raw_value())
+    values = unstack(variables.pop(bucket).get_raw_value())
     for owner, value in zip(bucket.owners, values, strict=True):
         variables[Bucket(bucket.slot, (owner,))] = _variable(value)
 
@@ -181,7 +180,7 @@ def _unstack(variables: _ByBucket, bucket: Bucket) -> None:
 def _stack(variables: _ByBucket, bucket: Bucket) -> None:
     """Replaces the bucket of each owner with this stacked one."""
     values = [variables.pop(Bucket(bucket.slot, (owner,))).get_raw_value() for owner in bucket.owners]
-    variables[bucket] = _variable(rows.stack(values))
+    variables[bucket] = _variable(stack(values))
 
 
 def _stacked_buckets(variables: _ByBucket, groups: Groups) -> list[Bucket]:

@@ -18,12 +18,11 @@ from torch import nn
 from layerseq import paths
 from layerseq.addressing.torch_layout import TorchNames
 from layerseq.arrays import Array, PyTree, describe, is_inexact
-from layerseq.compiler.keys import Private
 from layerseq.containers.modes import set_eval
 from layerseq.containers.tree import Place, tree
 from layerseq.errors import BadValueError
 from layerseq.inspection.observe import tap_every_layer
-from layerseq.paths import Keywords
+from layerseq.paths import Keywords, Private
 from layerseq.porting import advice, agreement, reference
 from layerseq.porting.reference import CallRecord, ModuleCall
 from layerseq.training.data.conversion import batch_of, map_leaves, narrowed

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import Leaf, Shape, describe, require_not_held
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.runtime.tracker import LOCK
+from layerseq.compiler import Graph
+from layerseq.devices import placed_like
 from layerseq.errors import (
     BadIndexError,
     BadTypeError,
@@ -20,7 +20,7 @@ from layerseq.errors import (
     require_count,
 )
 from layerseq.optim import reshaping
-from layerseq.optim.moves import FRESH, Change, Move, moved, placed_like
+from layerseq.optim.moves import FRESH, Change, Move, moved
 from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.index import UnitIndex, chosen
@@ -126,7 +126,7 @@ class Units:
 
     def __init__(self, example: Example, kernel: nnx.Variable[Any], axis: int, path: str):
         self._example, self._kernel, self._axis, self._path = example, kernel, axis, path
-        with LOCK:
+        with Graph.LOCK:
             self._find()
             self._graph.forget_values()
         variables = [self._group.places[leaf].variable for leaf in self._group.members]
@@ -249,7 +249,7 @@ class Units:
     def _current(self) -> Iterator[UnitGroup]:
         """The group of the model as it is now. Outside the block, the graph keeps no weights alive."""
         _require_eager()
-        with LOCK:
+        with Graph.LOCK:
             try:
                 self._graph.read_values()
                 require_not_held(self._graph.leaves)

@@ -6,7 +6,7 @@ from typing import Any
 from flax import nnx
 
 from layerseq.arrays import Shape, is_inexact
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.errors import StructureError
 from layerseq.paths import Visit, join
 from layerseq.resizing.layouts import UnitLayout, length_of

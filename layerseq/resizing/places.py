@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.errors import BadKeyError, BadTypeError, BadValueError
 from layerseq.paths import Visit
 from layerseq.upstream.packages import package_of
@@ -47,7 +47,7 @@ def places_in(everything: Sequence[Visit], graph: Graph) -> dict[int, ArrayPlace
         if not indices or visit.above is None:
             continue
         # One plain array may be several leaves, each in another module.
-        own = [index for index in indices if graph.nodes[graph.owners[index]] is visit.above.value]
+        own = [index for index in indices if graph.nodes[graph.node_of_leaf[index]] is visit.above.value]
         for index in own or indices:
             variable = graph.variables.get(index)
             place = ArrayPlace(paths.join(visit.parts), visit.parts[-1], visit.above.value, variable, [])

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from layerseq.arrays import is_key, type_of
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.resizing.group import UnitGroup, relations_of
 from layerseq.resizing.sizes import resized
 from layerseq.resizing.spread import ObstacleError, UnitSpread

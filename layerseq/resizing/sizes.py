@@ -8,7 +8,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Shape
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.containers.layers import NORMS
 from layerseq.resizing.tracing import Attributes, Example, StandIns
 

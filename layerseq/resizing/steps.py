@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerseq.arrays import Shape
-from layerseq.upstream import jaxprs
+from layerseq.upstream import control_flow, jaxprs
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
 
 Axis = tuple[int, int]  # a value, and one of its axes
@@ -91,14 +91,14 @@ class Steps:
         return outputs
 
     def _scan(self, equation: Equation, inputs: list[int]) -> list[int]:
-        constants, start, stacks = (inputs[part] for part in jaxprs.scan_parts(equation))
+        constants, start, stacks = (inputs[part] for part in control_flow.scan_parts(equation))
         rows = [self._own("row", [stack], self.shapes[stack][1:]) for stack in stacks]
         last, emitted = self._loop(equation.params["jaxpr"], constants, start, rows)
         length = equation.params["length"]
         return last + [self._own("rows", [row], (length, *self.shapes[row])) for row in emitted]
 
     def _while(self, equation: Equation, inputs: list[int]) -> list[int]:
-        body, skipped, carried = jaxprs.loop_parts(equation)
+        body, skipped, carried = control_flow.loop_parts(equation)
         operands = inputs[skipped:]
         last, _ = self._loop(body, operands[: carried.start], operands[carried], [])
         self._open(equation.params["cond_jaxpr"], inputs[:skipped] + last)

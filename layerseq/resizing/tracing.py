@@ -10,11 +10,9 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, Shape
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.loan import Loan
-from layerseq.compiler.keys import Private
+from layerseq.compiler import Graph, Loan
 from layerseq.inspection.taps import Tapped
-from layerseq.paths import Keywords
+from layerseq.paths import Keywords, Private
 from layerseq.resizing.places import visits
 from layerseq.resizing.steps import LayerMark, Steps
 from layerseq.upstream.traces import fresh_caches
@@ -145,11 +143,8 @@ class Example:
             return [now[index] for index in targets] + outputs
 
         leaves = [stand_ins.leaves.get(index, leaf) for index, leaf in enumerate(graph.leaves)]
-        try:
-            with fresh_caches():
-                steps = Steps(jax.make_jaxpr(lent)(leaves, self._types))
-        finally:
-            graph.undo_outside()
+        with graph.leaving_nothing(), fresh_caches():
+            steps = Steps(jax.make_jaxpr(lent)(leaves, self._types))
         inputs = range(len(leaves), len(leaves) + len(self._types))
         written = dict(zip(targets, steps.results, strict=False))
         return TracedCall(steps, inputs, steps.results[len(targets) :], written)

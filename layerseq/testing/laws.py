@@ -16,7 +16,7 @@ from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import grad
 from layerseq.checkpoint import api
 from layerseq.checkpoint.encode import Description
-from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler import Loan
 from layerseq.containers.modes import MODE_FLAGS, set_eval
 from layerseq.errors import LayerseqError, StructureError
 from layerseq.testing import precision

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from layerseq.arrays import PyTree, is_inexact
-from layerseq.upstream import jaxprs
+from layerseq.upstream import control_flow, jaxprs
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
 from layerseq.upstream.traces import fresh_caches
 
@@ -55,9 +55,9 @@ def _evaluate(jaxpr: Jaxpr, widens: bool, inputs: list[jax.Array]) -> list[jax.A
             return _evaluate(called, widens, operands)
         if not widens:
             return jaxprs.bind(equation, operands)
-        bodies = [functools.partial(_evaluate, body, widens) for body in jaxprs.bodies_of(equation)]
+        bodies = [functools.partial(_evaluate, body, widens) for body in control_flow.bodies_of(equation)]
         if bodies:
-            return jaxprs.with_bodies(equation, bodies, operands)
+            return control_flow.with_bodies(equation, bodies, operands)
         return list(map(_wide, _in_float64(equation, operands)))
 
     return Body.of(jaxpr).interpret(inputs, apply, _wide if widens else lambda array: array)

@@ -11,8 +11,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import Leaf, PyTree, is_inexact
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler import Graph, Loan
 from layerseq.containers.tree import tree
 from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.taps import Tapped

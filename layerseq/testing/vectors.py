@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 from layerseq import paths
 from layerseq.arrays import Array, PyTree, is_inexact
-from layerseq.compiler.graph.difference import place_of
-from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler import Loan
 from layerseq.testing import precision
 from layerseq.testing.sites import Site, floats_in
 
@@ -52,7 +51,7 @@ class Pure:
             if isinstance(variable, nnx.Param) and is_inexact(graph.leaves[index])
         }
         places = [
-            path_of.get(id(variable)) or place_of(graph, graph.owners[index])
+            path_of.get(id(variable)) or graph.place_of(graph.node_of_leaf[index])
             for index, variable in self.parameters.items()
         ]
         # The words for each array of a point, and the point of the call itself.

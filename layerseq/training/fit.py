@@ -12,9 +12,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
-from layerseq.compiler.loop.ensemble_arrays import EnsembleArrays, MemberArrays
-from layerseq.compiler.loop.model_arrays import ModelArrays
-from layerseq.compiler.loop.placement import AcrossMembers, placement_for
+from layerseq.compiler import Loop, Placement
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.clock import catch_up
 from layerseq.optim.following import parameters_to_train
@@ -25,8 +23,8 @@ from layerseq.training.run.history import History
 from layerseq.training.run.run import TrainingRun
 from layerseq.training.run.schedule import Callback, Schedule
 from layerseq.training.step.member import Member, seed_of
+from layerseq.training.step.stats import WatchFunction
 from layerseq.training.step.steps import Loss
-from layerseq.training.step.watching import WatchFunction
 
 
 def fit(
@@ -124,11 +122,11 @@ def fit(
         progress=progress,
         has_mesh=mesh is not None,
     )
-    placement = placement_for(mesh, shard)
+    placement = Placement.of(mesh, shard)
     require_choice("nonfinite", nonfinite, "raise", "skip")
     member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, watch)
     run = TrainingRun(
-        schedule, [ModelArrays(member, placement, holds=True)], nonfinite == "skip", is_ensemble=False
+        schedule, [Loop([member], placement, trains=True)], nonfinite == "skip", is_ensemble=False
     )
     run.train()
     return run.logs[member].history()
@@ -206,7 +204,7 @@ def fit_ensemble(
         progress=progress,
         has_mesh=is_spread,
     )
-    placement = placement_for(mesh, shard)
+    placement = Placement.of(mesh, shard)
     if method != "sequential" and (shard == "fsdp" or (method == "vectorized" and mesh is not None)):
         raise BadValueError(
             f'method="{method}" does not shard a member over a mesh. Use method="sequential" for that, '
@@ -217,14 +215,13 @@ def fit_ensemble(
         _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack, watch)
         for number, (model, optimizer) in enumerate(pairs)
     ]
-    arrays: list[MemberArrays]
+    if method == "parallel":
+        placement = Placement.across_members(mesh)
     if method == "sequential":
-        arrays = [ModelArrays(member, placement, holds=True) for member in members]
-    elif method == "parallel":
-        arrays = [EnsembleArrays(members, AcrossMembers(mesh))]
+        loops = [Loop([member], placement, trains=True) for member in members]
     else:
-        arrays = [EnsembleArrays(members, placement)]
-    run = TrainingRun(schedule, arrays, nonfinite == "skip", is_ensemble=True)
+        loops = [Loop(members, placement, trains=True, stacks=True)]
+    run = TrainingRun(schedule, loops, nonfinite == "skip", is_ensemble=True)
     run.train()
 
     histories = []

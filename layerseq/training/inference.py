@@ -13,14 +13,12 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import describe
 from layerseq.autodiff.structure import require_module
-from layerseq.compiler.loop.evaluator import Evaluator
-from layerseq.compiler.loop.model_arrays import ModelArrays
-from layerseq.compiler.loop.placement import placement_for
+from layerseq.compiler import Chunk, Loop, Placement
 from layerseq.errors import BadValueError, UsageError, require_count
 from layerseq.paths import Keywords
 from layerseq.training.data import datasets
 from layerseq.training.data.arrays import Arrays
-from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.means import BatchWeights, Means
@@ -166,13 +164,13 @@ def _results(
     draws: np.ndarray | None = None,
 ) -> Iterator[tuple[Chunk, Any]]:
     require_module(member.model)
-    arrays = ModelArrays(member, placement_for(mesh, "data"), holds=False)
+    loop = Loop([member], Placement.of(mesh, "data"), trains=False)
     progress = Progress(shows_progress, source.steps, 0, only_if_long=True)
-    evaluator = Evaluator(arrays, step, draws, progress.show_compiling)
+    run = loop.evaluator(step, step is validation_step, draws, progress.show_compiling)
     try:
-        evaluator.compile_ahead(source.forms(math.inf))
+        loop.compile_ahead([], [(step, chunk) for chunk in source.forms(math.inf)])
         for chunk in source.whole():
-            for (results,) in evaluator.run(chunk):
+            for (results,) in run(chunk):
                 yield chunk, results
             progress.advance(chunk.steps)
     finally:

@@ -8,6 +8,8 @@ from typing import Any
 from flax import nnx
 from flax.nnx.graphlib import GRAPH_CONTEXT
 
+from layerseq.errors import BadTypeError
+
 _TRACE = "_pytree__state"
 DATA_FLAGS = "_pytree__nodes"
 # What Flax keeps on every module for its own use.
@@ -115,3 +117,12 @@ class InitSignature:
             raise AttributeError("__signature__")
         signature = inspect.signature(owner.__init__)
         return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+def mutable_array_error(variable: object) -> BadTypeError:
+    """The error for a Variable whose writes JAX itself tracks."""
+    option = "ref" if issubclass(type(variable), nnx.Variable) else "hijax"
+    return BadTypeError(
+        f"layerseq cannot trace or train a Variable made with {option}=True. "
+        f"Build the model with plain Variables, or convert it with nnx.vars_as(model, {option}=False)."
+    )

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import layerseq as ls
-from layerseq.compiler.loop import compiled_loop, compiling
+from layerseq.compiler.loop import compiled_loop
 from tests.helpers import arrays, assert_close, batch_norm, blocks, inputs, linear, square
 from tests.training.totals import SGD, Total, adding, numbered
 
@@ -107,7 +107,7 @@ def test_ctrl_c_reaches_a_source_that_is_read_ahead_and_the_step_in_flight_is_ke
 
 
 def test_a_runs_programs_compile_side_by_side_and_the_bar_says_so(monkeypatch, capsys):
-    together, work = threading.Barrier(4, timeout=60), compiling.Compilation._compile
+    together, work = threading.Barrier(4, timeout=60), compiled_loop.Compilation._compile
 
     def compile_when_all_have_begun(self, lowered):
         try:
@@ -115,8 +115,8 @@ def test_a_runs_programs_compile_side_by_side_and_the_bar_says_so(monkeypatch, c
         finally:
             work(self, lowered)
 
-    monkeypatch.setattr(compiling.Compilation, "_compile", compile_when_all_have_begun)
-    monkeypatch.setattr(compiling, "_SECONDS_BETWEEN_REPORTS", 1e-3)
+    monkeypatch.setattr(compiled_loop.Compilation, "_compile", compile_when_all_have_begun)
+    monkeypatch.setattr(compiled_loop, "_SECONDS_BETWEEN_REPORTS", 1e-3)
     monkeypatch.setattr("tqdm.std.time", iter(range(10**9)).__next__)  # Each update is due to be drawn.
     data = (inputs(18, 4),)
     ls.fit(linear(), square, data, optax.lion(0.1), batch_size=11, validation=data, progress=True)

@@ -89,7 +89,7 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "place", ["layerseq.compiler.runtime.holder.Holder.release", "layerseq.compiler.packs.storage.unstack"]
+    "place", ["layerseq.compiler.runtime.hold.Holder.release", "layerseq.compiler.packs.storage.unstack"]
 )
 def test_ctrl_c_as_hold_ends_leaves_nothing_held(place, monkeypatch):
     original = pkgutil.resolve_name(place)

@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import errors, nnx
 
-from layerseq.upstream import flax, jaxprs, primitives, traces, xla
+from layerseq.upstream import control_flow, flax, jaxprs, primitives, traces, xla
 from layerseq.upstream import optax as parts
 from tests.helpers import assert_close, linear
 from tests.helpers import primitives as names_in
@@ -165,8 +165,8 @@ def test_control_flow_can_be_rebuilt(function):
     for step in before:
         known.update(zip(step.outvars, jaxprs.bind(step, read(step)), strict=True))
     evaluate = lambda body, values: jax.core.eval_jaxpr(getattr(body, "jaxpr", body), [], *values)  # noqa: E731
-    bodies = [functools.partial(evaluate, body) for body in jaxprs.bodies_of(last)]
-    assert_close(jaxprs.with_bodies(last, bodies, read(last)), jax.tree.leaves(function(X, 2 * X)))
+    bodies = [functools.partial(evaluate, body) for body in control_flow.bodies_of(last)]
+    assert_close(control_flow.with_bodies(last, bodies, read(last)), jax.tree.leaves(function(X, 2 * X)))
 
 
 def test_the_gate_survives_differentiation_and_vmap():

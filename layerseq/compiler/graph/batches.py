@@ -2,21 +2,23 @@
 
 Any other plain object counts by its identity, and its arrays are constants. A new batch for each call would
 then be a new program for each call. So a batch is taken apart like a pytree, and its arrays are traced.
+The function then gets a copy, and what it writes to that is carried out to the caller's own.
 """
 
 import contextlib
 import dataclasses
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from layerseq.compiler.graph import kinds
-from layerseq.compiler.graph.encoder import ATOMS, Encoder, Mode
+from layerseq.compiler.graph.encoder import ATOMS, Encoder, Fields, Mode
 from layerseq.compiler.graph.kinds import Contents
 from layerseq.compiler.graph.specs import Branch, Spec
+from layerseq.paths import Keywords
 
 _MOST_NESTING = 8  # It also ends a cycle.
 
@@ -94,3 +96,57 @@ def _make_batch(parts: list[Any]) -> object:
     batch = kind.blank(None, lambda cell: cell)
     kind.write(batch, Contents(names, items))
     return batch
+
+
+class _WithWrites(NamedTuple):
+    result: Any
+    written: list[Fields]  # for each batch, the fields that have a new value
+    deleted: list[list[str]]  # for each batch, the fields that are gone
+
+
+def call_and_note_writes(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Keywords, traced: Any
+) -> Any:
+    """The function's result, for `apply_writes`. `traced` has the arguments that batches may be among."""
+    encoder = ArgumentEncoder()
+    encoder.encode(traced, Mode.TREE)
+    before = [fields_of(batch) for batch in encoder.batches]
+    contents = [{name: _contents(value) for name, value in fields.items()} for fields in before]
+    try:
+        result = function(*args, **kwargs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        name = type(encoder.batches[-1]).__name__
+        error.add_note(
+            f"The arrays of the {name} are traced. If they are settings, list it in static_argnames."
+        )
+        raise
+    written = []
+    deleted = []
+    for batch, old in zip(encoder.batches, contents, strict=True):
+        fields = fields_of(batch)
+        written.append({name: value for name, value in fields.items() if _contents(value) != old.get(name)})
+        deleted.append([name for name in old if name not in fields])
+    if any(written) or any(deleted):
+        return _WithWrites(result, [Fields(fields) for fields in written], deleted)
+    return result
+
+
+def _contents(value: object) -> Hashable:
+    """Equal as long as a field holds the very same arrays, and equal numbers and strings."""
+    encoder = ArgumentEncoder()
+    spec = encoder.encode(value, Mode.FIELD)
+    if encoder.batches and encoder.batches[-1] is value:  # An inner batch answers for its own fields.
+        return id(value)
+    return spec, tuple(map(id, encoder.leaves))
+
+
+def apply_writes(batches: Sequence[object], result: Any) -> Any:
+    """Makes the writes that came with a result, and returns the function's own."""
+    if type(result) is not _WithWrites:
+        return result
+    for batch, written, deleted in zip(batches, result.written, result.deleted, strict=True):
+        for name, value in written.by_name.items():
+            object.__setattr__(batch, name, value)
+        for name in deleted:
+            object.__delattr__(batch, name)
+    return result.result

@@ -3,7 +3,6 @@
 import collections
 import reprlib
 import types
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,7 @@ from layerseq import paths
 from layerseq.arrays import describe, kind_of, type_of
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.specs import Many, nodes_in
-from layerseq.paths import Node
-
-_UNSHOWN = ("_layers", "value", "__dict__")
+from layerseq.compiler.graph.specs import Many
 
 
 def difference(a: Graph, b: Graph) -> str | None:
@@ -25,52 +21,17 @@ def difference(a: Graph, b: Graph) -> str | None:
             return _node_difference(a, b, number)
     if a.key() != b.key():
         return "they differ in their ties, or in the order of their attributes"
-    for owner, one, other in zip(a.owners, a.leaves, b.leaves, strict=True):
+    for node, one, other in zip(a.node_of_leaf, a.leaves, b.leaves, strict=True):
         # A graph that is kept has forgotten its values.
         if one is not None and other is not None and kind_of(one) != kind_of(other):
             ours, theirs = describe(type_of(one)), describe(type_of(other))
             if ours == theirs:
-                return f"{place_of(a, owner)} is of another type"
-            return f"{place_of(a, owner)} is {ours} against {theirs}"
+                return f"{a.place_of(node)} is of another type"
+            return f"{a.place_of(node)} is {ours} against {theirs}"
     return None
 
 
-def parents_in(graph: Graph) -> dict[int, tuple[int, Any]]:
-    """For each node but the roots, the first node that refers to it, and under what label."""
-    parents: dict[int, tuple[int, Any]] = {}
-    for parent, (record, contents) in enumerate(zip(graph.records, graph.contents, strict=True)):
-        for position, spec in enumerate(record.specs):
-            for child in nodes_in([spec]):
-                if child > parent:
-                    parents.setdefault(child, (parent, _label(graph.nodes[parent], contents.names, position)))
-    return parents
-
-
-def place_of(graph: Graph, number: int, *more: Any) -> str:
-    """The quoted path of a node, from the first object that leads to it."""
-    parents = parents_in(graph)
-    labels = list(more)
-    while number in parents:
-        number, label = parents[number]
-        labels.insert(0, label)
-    shown = [label for label in labels if label is not None and label not in _UNSHOWN]
-    first = graph.nodes[number]
-    if shown and isinstance(first, types.ModuleType):
-        shown.insert(0, first.__name__)
-    return f"'{paths.join(shown)}'" if shown else "it"
-
-
-def paths_in(graph: Graph) -> list[tuple[object, ...]]:
-    """For each node, the labels on the way to it. They stay the same while other parts of the graph grow."""
-    parents = parents_in(graph)
-    found: list[tuple[object, ...]] = []
-    for number in range(len(graph.nodes)):
-        parent, label = parents.get(number, (None, number))
-        found.append((label,) if parent is None else (*found[parent], label))
-    return found
-
-
-def numbers_in(graph: Graph, path_of: Sequence[tuple[object, ...]]) -> dict[tuple[object, ...], str]:
+def numbers_in(graph: Graph) -> dict[tuple[object, ...], str]:
     """The Python numbers outside the modules, by their paths. Those in sets and queues have no place."""
     numbers = {}
     for number, (node, (names, items)) in enumerate(zip(graph.nodes, graph.contents, strict=True)):
@@ -81,14 +42,8 @@ def numbers_in(graph: Graph, path_of: Sequence[tuple[object, ...]]) -> dict[tupl
             found = [part for part in parts if type(part) in (int, float) or isinstance(part, np.number)]
             if found:
                 name = names[position] if position < len(names) else position
-                numbers[*path_of[number], name] = repr(found)
+                numbers[*graph.paths[number], name] = repr(found)
     return numbers
-
-
-def _label(node: Node, names: tuple[Any, ...], position: int) -> Any:
-    if position < len(names):
-        return names[position]
-    return position if isinstance(node, list) else None
 
 
 def _node_difference(a: Graph, b: Graph, number: int) -> str:
@@ -96,13 +51,13 @@ def _node_difference(a: Graph, b: Graph, number: int) -> str:
     x, y = a.records[number], b.records[number]
     ours, theirs = a.contents[number], b.contents[number]
     if x.head != y.head and one is other:
-        return f"{place_of(a, number)} has other attributes"
+        return f"{a.place_of(number)} has other attributes"
     if x.head != y.head:
-        return f"{place_of(a, number)} is {_contrast(one, other)}"
+        return f"{a.place_of(number)} is {_contrast(one, other)}"
     if isinstance(one, paths.Container) and isinstance(other, paths.Container):
         count, other_count = len(one._layers), len(other._layers)
         if count != other_count:
-            return f"{place_of(a, number)} has {count} layers against {other_count}"
+            return f"{a.place_of(number)} has {count} layers against {other_count}"
     if x.names != y.names:
         odd = [
             name
@@ -110,14 +65,14 @@ def _node_difference(a: Graph, b: Graph, number: int) -> str:
             if name not in ours.names or name not in theirs.names
         ]
         if odd:
-            return f"{place_of(a, number, odd[0])} is in only one"
-        return f"{place_of(a, number)} has another order"
+            return f"{a.place_of(number, odd[0])} is in only one"
+        return f"{a.place_of(number)} has another order"
     if len(ours.items) != len(theirs.items):
-        return f"{place_of(a, number)} has {len(ours.items)} items against {len(theirs.items)}"
+        return f"{a.place_of(number)} has {len(ours.items)} items against {len(theirs.items)}"
     position = next(i for i, pair in enumerate(zip(x.specs, y.specs, strict=False)) if pair[0] != pair[1])
     if type(x.specs[position]) is Many:
-        return f"{place_of(a, number)} has other items"
-    place = place_of(a, number, _label(one, ours.names, position))
+        return f"{a.place_of(number)} has other items"
+    place = a.place_of(number, a.label(number, position))
     return f"{place} is {_contrast(ours.items[position], theirs.items[position])}"
 
 

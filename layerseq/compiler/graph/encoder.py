@@ -18,9 +18,8 @@ from layerseq.arrays import Leaf, Placeholder
 from layerseq.compiler.graph import kinds
 from layerseq.compiler.graph.kinds import Contents, Kind
 from layerseq.compiler.graph.specs import LEAF, Branch, Const, Many, Spec, decode
-from layerseq.compiler.keys import Identity, Immutable
-from layerseq.errors import BadTypeError
-from layerseq.paths import Node
+from layerseq.compiler.keys import Identity
+from layerseq.paths import Immutable, Node
 from layerseq.upstream import flax, functions
 from layerseq.upstream.packages import is_framework_module
 
@@ -93,7 +92,7 @@ class Encoder:
         names, items = contents
         if type(kind) is kinds.Variable:
             if flax.is_mutable_array(node):
-                raise mutable_array_error(node)
+                raise flax.mutable_array_error(node)
             specs = [self.encode(items[0], Mode.TREE), *[self.encode(i, Mode.OUTSIDE) for i in items[1:]]]
         elif type(kind) is kinds.Module and not _NUMBERS.isdisjoint(map(type, items)):
             specs = self._attributes(node, contents)
@@ -256,7 +255,7 @@ class Encoder:
 
     def _other(self, value: Any, mode: Mode) -> Spec:
         if isinstance(value, nnx.Variable):
-            raise mutable_array_error(value)
+            raise flax.mutable_array_error(value)
         opened = None if mode is Mode.OUTSIDE or id(value) in self._entered else _open(value)
         if opened is None:
             is_container = kinds.kind_of(value).base or isinstance(value, paths.OwnPytree)
@@ -293,15 +292,6 @@ def _open(value: Any) -> paths.Opened | None:
     if static is value:  # It was made with `register_static`.
         return None
     return paths.Opened([child for _, child in pairs], static, treedef.unflatten)
-
-
-def mutable_array_error(variable: object) -> BadTypeError:
-    """The error for a Variable whose writes JAX itself tracks."""
-    option = "ref" if issubclass(type(variable), nnx.Variable) else "hijax"
-    return BadTypeError(
-        f"layerseq cannot trace or train a Variable made with {option}=True. "
-        f"Build the model with plain Variables, or convert it with nnx.vars_as(model, {option}=False)."
-    )
 
 
 _SHARDINGS = (jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.sharding.PartitionSpec)

@@ -1,8 +1,10 @@
 """Everything that some code can reach, as numbered nodes: the one walk over Python objects."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType, UnionType
 from typing import Any, cast
 
@@ -12,10 +14,13 @@ from layerseq.arrays import Leaf
 from layerseq.compiler.graph import bulk, kinds, mentions
 from layerseq.compiler.graph.encoder import Encoder, Mode, NodeRecord
 from layerseq.compiler.graph.kinds import Contents, Kind
+from layerseq.compiler.graph.snapshot import Snapshot
 from layerseq.compiler.graph.specs import LEAF, Branch, Spec, decode, nodes_in
 from layerseq.compiler.graph.watch import Watch
-from layerseq.paths import Node
+from layerseq.paths import Node, join
 from layerseq.upstream import flax
+
+_UNSHOWN = ("_layers", "value", "__dict__")
 
 
 class Graph:
@@ -28,6 +33,10 @@ class Graph:
     With `skip_data`, bulk data that only code leads to is left unread. Such a graph can be lent, but its key
     tells nothing. It still has all that a module leads to, or one of the first `arguments` items of the root.
     """
+
+    # A trace borrows the real objects, so two threads must not work on them at once. Nobody may wait for the
+    # device with this lock: a host callback can need it, on a thread of XLA's.
+    LOCK = threading.RLock()
 
     def __init__(self, root: Node, mode: Mode = Mode.MODULE, skip_data: bool = False, arguments: int = 0):
         needed: set[int] = set()
@@ -142,7 +151,7 @@ class Graph:
         return [number for number, mode in enumerate(self.modes) if mode is Mode.MODULE]
 
     @functools.cached_property
-    def owners(self) -> list[int]:
+    def node_of_leaf(self) -> list[int]:
         """For each leaf, the node that holds it; -1 for the root's own."""
         spans = enumerate(zip([0, *self.starts], self.starts, strict=False), -1)
         return [number for number, (start, stop) in spans for _ in range(start, stop)]
@@ -156,10 +165,65 @@ class Graph:
             if type(self.kinds[number]) is kinds.Variable and self.records[number].specs[0] is LEAF
         }
 
-    def children(self, number: int) -> Iterator[int]:
-        """The nodes that a node refers to."""
+    def index_of(self, variable: nnx.Variable[Any]) -> int:
+        """The position of a Variable's array among the leaves."""
+        return self.starts[self.numbers[id(variable)]]
+
+    def leaves_with(self, values: Iterable[tuple[nnx.Variable[Any], Leaf]]) -> list[Leaf]:
+        """The leaves, with other arrays for these Variables."""
+        leaves = list(self.leaves)
+        for variable, value in values:
+            leaves[self.index_of(variable)] = value
+        return leaves
+
+    def roots(self, item: int | None = None) -> list[int]:
+        """The nodes that the root has, or one item of a root that is a tuple."""
+        spec = self.root if item is None else cast(Branch, self.root).children[item]
+        return list(nodes_in([spec]))
+
+    def children(self, number: int, under: Container[str] | None = None) -> Iterator[int]:
+        """The nodes that a node refers to, or those that it has `under` some names."""
         record = self.records[number]
-        return nodes_in((record.names, *record.specs))
+        if under is None:
+            return nodes_in((record.names, *record.specs))
+        named = zip(self.contents[number].names, record.specs, strict=False)
+        return nodes_in([spec for name, spec in named if name in under])
+
+    def label(self, number: int, position: int) -> object:
+        """The name or the index under which a node has one of its items; None if there is neither."""
+        names = self.contents[number].names
+        if position < len(names):
+            return names[position]
+        return position if isinstance(self.nodes[number], list) else None
+
+    @functools.cached_property
+    def parents(self) -> dict[int, tuple[int, object]]:
+        """For each node but the roots, the first node that refers to it, and under what label."""
+        parents: dict[int, tuple[int, object]] = {}
+        for parent, record in enumerate(self.records):
+            for position, spec in enumerate(record.specs):
+                for child in nodes_in([spec]):
+                    if child > parent:
+                        parents.setdefault(child, (parent, self.label(parent, position)))
+        return parents
+
+    @functools.cached_property
+    def paths(self) -> list[tuple[object, ...]]:
+        """For each node, the number of the first object that leads to it, and the labels on the way."""
+        found: list[tuple[object, ...]] = []
+        for number in range(len(self.nodes)):
+            parent, label = self.parents.get(number, (None, number))
+            found.append((label,) if parent is None else (*found[parent], label))
+        return found
+
+    def place_of(self, number: int, *more: object) -> str:
+        """A node's path for an error message, in quotes."""
+        start, *labels = self.paths[number]
+        shown = [label for label in (*labels, *more) if label is not None and label not in _UNSHOWN]
+        first = self.nodes[cast(int, start)]
+        if shown and isinstance(first, ModuleType):
+            shown.insert(0, first.__name__)
+        return f"'{join(shown)}'" if shown else "it"
 
     def reached_from(self, starts: Iterable[int], ends: type | UnionType = type | ModuleType) -> set[int]:
         """These nodes, and all that they hold. By default classes and Python modules end a way."""
@@ -184,17 +248,17 @@ class Graph:
                     found.append(child)
         return found
 
-    def stamps(self) -> tuple[Hashable, ...]:
+    def fingerprints(self) -> tuple[Hashable, ...]:
         """The state of the NumPy arrays, random generators and iterators outside."""
-        return tuple([self.kinds[number].stamp(self.nodes[number]) for number in self.stamped])
+        return tuple([self.kinds[number].fingerprint(self.nodes[number]) for number in self.fingerprinted])
 
     @functools.cached_property
-    def stamped(self) -> list[int]:
-        """The nodes that have a stamp."""
-        return [number for number, kind in enumerate(self.kinds) if kind.has_stamp]
+    def fingerprinted(self) -> list[int]:
+        """The nodes that have a fingerprint."""
+        return [number for number, kind in enumerate(self.kinds) if kind.has_fingerprint]
 
     def key(self) -> Hashable:
-        """Equal, with equal stamps, for graphs that differ in nothing but their leaves."""
+        """Equal, with equal fingerprints, for graphs that differ in nothing but their leaves."""
         # Records sort a module's attributes, but its code may go through them in order.
         modules = (
             node for node, kind in zip(self.nodes, self.kinds, strict=True) if type(kind) is kinds.Module
@@ -240,7 +304,7 @@ class Graph:
 
     def _set_values(self, values: Iterable[Any]) -> None:
         for index, value in zip(self.variables, values, strict=True):
-            self.leaves[index] = self.contents[self.owners[index]].items[0] = value
+            self.leaves[index] = self.contents[self.node_of_leaf[index]].items[0] = value
 
     def leading_to(self, targets: Iterable[int], roots: Sequence[Spec]) -> set[int]:
         """The nodes on the ways from `roots` to `targets`. A way ends at what cannot be copied."""
@@ -278,10 +342,16 @@ class Graph:
         leaves = self.leaves if leaves is None else leaves
         return decode(self.root, iter(leaves), self.copies(self.leading_to(self.state, [self.root]), leaves))
 
+    def snapshot(self) -> Snapshot:
+        """What the root's modules and Variables held at the walk, to put back later."""
+        return Snapshot(
+            (self.kinds[n], self.nodes[n], self.contents[n]) for n in self.state_under(self.roots())
+        )
+
     def write_into(self, counterparts: Mapping[int, Node]) -> None:
-        """Gives other objects the contents of the state with these numbers, and puts them in its place."""
-        nodes = [counterparts.get(number, node) for number, node in enumerate(self.nodes)]
-        for number in self.state_under(list(nodes_in([self.root]))):
+        """Gives other objects the contents of the nodes with these ids, and puts them in their places."""
+        nodes = [counterparts.get(id(node), node) for node in self.nodes]
+        for number in self.state_under(self.roots()):
             self._write(number, self.leaves[self.starts[number] : self.starts[number + 1]], nodes)
 
     def _write(self, number: int, own: Sequence[Leaf], nodes: Sequence[Node]) -> None:
@@ -302,7 +372,7 @@ class Graph:
         if not changed:
             return []
         children = {child for number in range(len(self.nodes)) for child in self.children(number)}
-        starts = [*nodes_in([self.root]), *(set(range(len(self.nodes))) - children)]
+        starts = [*self.roots(), *(set(range(len(self.nodes))) - children)]
         reached = self.reached_from(starts, ends=Iterator)
         return [number for number in changed if number in reached]
 
@@ -317,6 +387,14 @@ class Graph:
         for number in self.changed_outside() if numbers is None else numbers:
             self.kinds[number].write(self.nodes[number], self.contents[number])
 
+    @contextlib.contextmanager
+    def leaving_nothing(self) -> Iterator[None]:
+        """For a trace that is never run: undoes what the block writes to the objects outside."""
+        try:
+            yield
+        finally:
+            self.undo_outside()
+
     def replace(self, new: Mapping[int, Leaf]) -> None:
         """Puts new leaves into the nodes that hold them."""
         rewritten = set()
@@ -324,7 +402,7 @@ class Graph:
             if index in self.variables:
                 flax.set_value(self.variables[index], leaf)
             else:
-                rewritten.add(self.owners[index])
+                rewritten.add(self.node_of_leaf[index])
         for number in rewritten - {-1}:
             span = range(self.starts[number], self.starts[number + 1])
             self._write(number, [new.get(index, self.leaves[index]) for index in span], self.nodes)

@@ -18,9 +18,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Placeholder
+from layerseq.arrays import Placeholder, is_writable
 from layerseq.compiler.graph.watch import Watch
-from layerseq.compiler.keys import Identity, Private, Unseen, digest
+from layerseq.compiler.keys import Identity, digest
+from layerseq.paths import Private, Unseen
 from layerseq.upstream import flax, functions
 from layerseq.upstream.functions import MISSING
 from layerseq.upstream.packages import is_sink_module
@@ -57,8 +58,8 @@ class Kind:
     can_write = False
     can_copy = False
     base: Any = None  # the builtin container that the class derives from
-    # Whether `stamp` has state to tell that `read` cannot.
-    has_stamp = False
+    # Whether `fingerprint` has state to tell that `read` cannot.
+    has_fingerprint = False
 
     def __init__(self, cls: type):
         self.cls = cls
@@ -79,7 +80,7 @@ class Kind:
         """An object to `write` a copy of `node` into. `swap` gives the copy of a closure cell."""
         return object.__new__(self.cls)
 
-    def stamp(self, node: Any) -> Hashable:
+    def fingerprint(self, node: Any) -> Hashable:
         raise NotImplementedError
 
     def watch(self, node: Any, watch: Watch) -> None:
@@ -115,12 +116,12 @@ class Ignored(Sealed):
         return self.cls
 
 
-class Stamped(Kind):
+class Stateful(Kind):
     """An object whose state is bytes, not references: a random generator, an iterator, a buffer."""
 
-    has_stamp = True
+    has_fingerprint = True
 
-    def stamp(self, node: Any) -> Hashable:
+    def fingerprint(self, node: Any) -> Hashable:
         if isinstance(node, random.SystemRandom):  # It has no state to read.
             return None
         if isinstance(node, Iterator):
@@ -131,9 +132,9 @@ class Stamped(Kind):
 class SealedIterator(Sealed):
     """An iterator of a framework, such as a DataLoader's. The counts that it keeps tell when it has moved."""
 
-    has_stamp = True
+    has_fingerprint = True
 
-    def stamp(self, node: Any) -> Hashable:
+    def fingerprint(self, node: Any) -> Hashable:
         return tuple(value for value in getattr(node, "__dict__", {}).values() if type(value) is int)
 
 
@@ -147,18 +148,18 @@ class JitFunction(Sealed):
 class Tensor(Sealed):
     """A PyTorch tensor, which counts its own writes."""
 
-    has_stamp = True
+    has_fingerprint = True
 
-    def stamp(self, node: Any) -> Hashable:
+    def fingerprint(self, node: Any) -> Hashable:
         return -1 if node.is_inference() else node._version
 
 
 class TorchGenerator(Sealed):
     """A `torch.Generator`."""
 
-    has_stamp = True
+    has_fingerprint = True
 
-    def stamp(self, node: Any) -> Hashable:
+    def fingerprint(self, node: Any) -> Hashable:
         return digest(node.get_state().numpy())
 
 
@@ -170,7 +171,7 @@ def is_generator(node: object) -> bool:
 class NumPyArray(Sealed):
     """A NumPy array counts by its bytes, unless nothing can write to it."""
 
-    has_stamp = True
+    has_fingerprint = True
 
     def head(self, node: Any) -> Hashable:
         return self.cls
@@ -182,7 +183,7 @@ class NumPyArray(Sealed):
             attributes = {}
         return Contents(tuple(attributes), [*attributes.values(), *items])
 
-    def stamp(self, node: Any) -> Hashable:
+    def fingerprint(self, node: Any) -> Hashable:
         if is_writable(node) and not node.dtype.hasobject:
             return digest(np.asarray(node))
         return Identity(node)
@@ -190,11 +191,6 @@ class NumPyArray(Sealed):
     def watch(self, node: Any, watch: Watch) -> None:
         if node.dtype.kind == "O" or self.cls is not np.ndarray:
             Kind.watch(self, node, watch)
-
-
-def is_writable(node: object) -> bool:
-    """Whether a NumPy array, or the one that it is a view of, can be written to."""
-    return isinstance(node, np.ndarray) and (node.flags.writeable or is_writable(node.base))
 
 
 class Instance(Kind):
@@ -481,8 +477,8 @@ _KINDS: tuple[tuple[Any, type[Kind]], ...] = (
     (type(jax.jit(abs)), JitFunction),
     (Unseen, Ignored),
     (_SEALED, Sealed),
-    (_GENERATORS, Stamped),
-    ((bytearray, array.array), Stamped),
+    (_GENERATORS, Stateful),
+    ((bytearray, array.array), Stateful),
 )
 
 
@@ -507,5 +503,5 @@ def _kind_of_class(cls: type) -> Kind:
     if cls is not object and _builtin_base(cls) in _TRANSPARENT:  # A bare `object()` is a sentinel.
         return Instance(cls)
     if issubclass(cls, Iterator):
-        return Stamped(cls)
+        return Stateful(cls)
     return Kind(cls)

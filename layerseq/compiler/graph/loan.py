@@ -3,20 +3,26 @@
 with Loan(graph, tracers) as loan:           # inside: the real objects hold tracers, and may be changed
     changes, leaves = loan.changes(f())      # they are as before once the block ends
 result = changes.apply(graph, leaves)        # outside
+
+A transform lets only arrays out. So `Lending` brings the changes out in two halves: their arrays through the
+transform, and their description around it.
 """
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
-from layerseq.arrays import Leaf, Placeholder
+import jax
+
+from layerseq.arrays import Leaf, Placeholder, PyTree
 from layerseq.compiler.graph import kinds
 from layerseq.compiler.graph.encoder import Encoder, Mode, NodeRecord
 from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.graph.kinds import Kind
 from layerseq.compiler.graph.specs import Const, Spec, decode
 from layerseq.compiler.keys import Identity
+from layerseq.compiler.packs.layout import Restore, traced_arrays
 from layerseq.paths import Node
 from layerseq.upstream import flax, functions
 from layerseq.upstream.packages import package_of
@@ -45,7 +51,7 @@ class Changes(NamedTuple):
         """Makes the changes, and returns the result. `nodes` are the graph's as they were numbered then."""
         nodes = list(graph.nodes if nodes is None else nodes)
         edited = [nodes[number] for number, _, _ in self.edits]
-        for node in edited + [graph.nodes[graph.owners[index]] for index in self.targets]:
+        for node in edited + [graph.nodes[graph.node_of_leaf[index]] for index in self.targets]:
             flax.require_writable(node)
         first = len(nodes)
         if self.created:
@@ -94,7 +100,7 @@ class Loan:
                 flax.tie(self.nodes[number], ties)
             new = [i for i, leaf in enumerate(self._leaves) if leaf is not graph.leaves[i]]
             graph.replace(
-                {index: self._leaves[index] for index in new if graph.owners[index] not in self._copied}
+                {index: self._leaves[index] for index in new if graph.node_of_leaf[index] not in self._copied}
             )
         except BaseException:
             self._restore()
@@ -203,3 +209,51 @@ def _is_data(value: Any) -> bool:
     is_ours = package_of(type(value).__module__) == "layerseq"
     is_users = not functions.is_framework(type(value))
     return bool(is_ours or is_users or kind.base) or isinstance(value, SimpleNamespace | argparse.Namespace)
+
+
+# Runs while the loan is open, and gives two things. The first stays in the trace, as a loss does. The second
+# is the result, which is brought out with the changes, and so may hold modules or any other objects.
+Borrower = Callable[[Loan], tuple[PyTree, Any]]
+
+
+class Lent(NamedTuple):
+    """What came of a loan. `changes.apply(graph, leaves)` makes the changes, and gives the result."""
+
+    value: PyTree
+    changes: Changes
+    leaves: list[Leaf]
+
+
+def lend(
+    graph: Graph, function: Borrower, leaves: Sequence[Leaf] | None = None, copied: Collection[int] = ()
+) -> Lent:
+    """Runs `function` with `leaves` in the objects of `graph`, notes what it did, and undoes that.
+
+    The nodes in `copied` are left alone. `function` finds their copies under `loan.root`.
+    """
+    with Loan(graph, leaves, copied) as loan:
+        value, result = function(loan)
+        changes, new_leaves = loan.changes(result)
+    return Lent(value, changes, new_leaves)
+
+
+class Lending:
+    """`lend` across a transform: `run` inside it, and `finish` outside."""
+
+    _changes: Changes
+    _restore: Restore
+
+    def __init__(self, graph: Graph, copied: Collection[int] = ()):
+        self._graph = graph
+        self._copied = copied
+
+    def run(self, function: Borrower, leaves: Sequence[Leaf] | None = None) -> tuple[PyTree, list[jax.Array]]:
+        """The value of `function`, and the arrays that the transform must let out."""
+        lent = lend(self._graph, function, leaves, self._copied)
+        arrays, self._restore = traced_arrays(lent.leaves)
+        self._changes = lent.changes
+        return lent.value, arrays
+
+    def finish(self, arrays: Sequence[jax.Array]) -> Any:
+        """Makes the changes of the last `run`, and gives its result."""
+        return self._changes.apply(self._graph, self._restore(arrays))

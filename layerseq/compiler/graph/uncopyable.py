@@ -11,14 +11,13 @@ from typing import cast
 from flax import nnx
 
 from layerseq.arrays import Leaf, Unreadable, type_of
-from layerseq.compiler.graph.difference import place_of
 from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.graph.specs import Spec, nodes_in
 from layerseq.errors import UsageError
 from layerseq.upstream import flax
 
 
-class _Detoured(Unreadable):
+class _OutOfReach(Unreadable):
     def __init__(self, value: Leaf, graph: Graph, variable: int, way: int):
         self.type = type_of(value)
         self._where = graph, variable, way
@@ -26,7 +25,7 @@ class _Detoured(Unreadable):
     def error(self) -> UsageError:
         graph, variable, way = self._where
         return UsageError(
-            f"the model reaches its own weight {place_of(graph, variable)} through {place_of(graph, way)}, a "
+            f"the model reaches its own weight {graph.place_of(variable)} through {graph.place_of(way)}, a "
             f"{type(graph.nodes[way]).__name__}, and no gradient can pass that. Refer to the layer directly, "
             "as in self.tied = layer, and compile with ls.jit in place of jax.jit."
         )
@@ -37,10 +36,10 @@ def refused(
     graph: Graph, variables: Collection[int], model: Sequence[Spec], function: Sequence[Spec]
 ) -> Iterator[None]:
     """In the block, reading one of these Variables by such a way is an error. An unused way does no harm."""
-    found = _behind_detours(graph, set(variables), model)
+    found = _behind_uncopyable(graph, set(variables), model)
     real = {number: cast("nnx.Variable[Leaf]", graph.nodes[number]) for number in found}
     values = {number: flax.value_of(variable) for number, variable in real.items()}
-    stand_ins = {number: _Detoured(values[number], graph, number, way) for number, way in found.items()}
+    stand_ins = {number: _OutOfReach(values[number], graph, number, way) for number, way in found.items()}
     if found:
         # A function that closes over the model must see the real weights, so nothing can tell the two apart.
         for number in graph.reached_from(nodes_in(function)) & found.keys():
@@ -54,7 +53,7 @@ def refused(
             flax.set_value(variable, values[number])
 
 
-def _behind_detours(graph: Graph, variables: set[int], model: Sequence[Spec]) -> dict[int, int]:
+def _behind_uncopyable(graph: Graph, variables: set[int], model: Sequence[Spec]) -> dict[int, int]:
     """For each of the Variables that has one, a node in the model that leads to it and cannot be copied."""
     uncopied = [number for number, kind in enumerate(graph.kinds) if not kind.can_copy]
     candidates = [number for number in uncopied if graph.contents[number].items]

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,47 @@ import numpy as np
 
 from layerseq.arrays import PyTree, bytes_of, spread_of
 from layerseq.compiler.graph.specs import decode
-from layerseq.compiler.loop.compiling import Compilation
+from layerseq.compiler.loop.chunk import Chunk
 from layerseq.compiler.loop.ensemble_arrays import MemberArrays
 from layerseq.compiler.loop.loop_program import Check, LoopOptions, LoopState, first_progress, make_loop
 from layerseq.compiler.loop.model_arrays import Ready
 from layerseq.compiler.runtime.passes import attempt
 from layerseq.compiler.runtime.program import Program
-from layerseq.training.data.chunks import Chunk
 from layerseq.upstream import jaxprs
+
+# Is told every so often for how many seconds a compilation has been waited for, and then None.
+OnWait = Callable[[float | None], None]
+
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+class Compilation:
+    """One program that compiles in a thread. Once it is through, calling its `jax.jit` finds it.
+
+    XLA does not hold the GIL, so a run's programs compile side by side.
+    """
+
+    def __init__(self, lowered: jax.stages.Lowered):
+        self._done = threading.Event()
+        threading.Thread(target=self._compile, args=(lowered,), name="layerseq compile").start()
+
+    def _compile(self, lowered: jax.stages.Lowered) -> None:
+        try:
+            lowered.compile()
+        except Exception:  # The call compiles again, and raises it where the user can see it.
+            pass
+        finally:
+            self._done.set()
+
+    def wait(self, on_wait: OnWait) -> None:
+        """Returns when it is through. Ctrl-C works meanwhile."""
+        if self._done.is_set():
+            return
+        began = time.monotonic()
+        while not self._done.wait(_SECONDS_BETWEEN_REPORTS):
+            on_wait(time.monotonic() - began)
+        on_wait(None)
+
 
 _MOST_LOG_BYTES = 16 << 20
 # Off the CPU: the steps of one launch, of which fewer than this many are wasted at the end of a call.
@@ -141,6 +175,13 @@ class CompiledLoop:
         if self._arrays.width is None:
             return [decode(spec, iter(logs), ())]
         return [decode(spec, (log[:, number] for log in logs), ()) for number in range(len(call.finite))]
+
+
+def check_for(ready: Ready) -> Check:
+    """When a loop that trains is to test that its state is finite."""
+    program = ready.trace.program
+    changed_types = program.jaxpr.out_avals[: len(ready.trace.effects.changed)]
+    return "step" if program.can_donate(changed_types) else "end"
 
 
 def loop_for(arrays: MemberArrays, ready: Ready, chunk: Chunk, check: Check) -> CompiledLoop | None:

@@ -9,21 +9,19 @@ import jax.numpy as jnp
 from layerseq.arrays import PyTree, Spread, kind_of, spread_of
 from layerseq.compiler.graph.difference import difference
 from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.loop.model_arrays import ModelArrays, Ready
-from layerseq.compiler.loop.placement import Placement, put, through_host
+from layerseq.compiler.loop.model_arrays import Member, ModelArrays, Ready, StepFunction, call_of
+from layerseq.compiler.loop.placement import Placement
 from layerseq.compiler.packs import storage
 from layerseq.compiler.runtime.tracing import has_same_numbers
-from layerseq.compiler.runtime.tracker import LOCK
+from layerseq.devices import put, through_host
 from layerseq.errors import BadValueError, StructureError
-from layerseq.training.step.member import Member
-from layerseq.training.step.steps import StepFunction
 from layerseq.upstream.signals import uninterrupted
 
 
 class EnsembleArrays:
     """As `ModelArrays`, with a leading axis of `width` members. The first member fills any spare rows."""
 
-    def __init__(self, members: list[Member], placement: Placement):
+    def __init__(self, members: Sequence[Member], placement: Placement):
         self.members = members
         self.placement = placement
         self.width = math.ceil(len(members) / placement.members_multiple) * placement.members_multiple
@@ -38,8 +36,8 @@ class EnsembleArrays:
 
     def ready(self, step: StepFunction, batch: PyTree) -> Ready:
         """Traces a step, which must be the same for all."""
-        calls = [member.call(step, batch) for member in self.members]
-        with LOCK:
+        calls = [call_of(member, step, batch) for member in self.members]
+        with Graph.LOCK:
             own = [one.read(call) for one, call in zip(self._each, calls, strict=True)]
             first = self._each[0]
             key_before = first.state.key
@@ -87,7 +85,7 @@ class EnsembleArrays:
             return
         if len(self._each) > 1:
             first, second = (one.state for one in self._each[:2])
-            if any(first.owner_of(number) is second.owner_of(number) for number in changed):
+            if any(first.node_of(number) is second.node_of(number) for number in changed):
                 raise BadValueError(
                     "the loss changes a Variable that all members share, such as an nnx.Rngs that it closes "
                     'over. Give each member its own, or use method="sequential".'
@@ -107,7 +105,7 @@ class EnsembleArrays:
 
     def give_back(self, check: bool = True, briefly: bool = False) -> None:
         """Makes the models and the optimizers current."""
-        with LOCK:
+        with Graph.LOCK:
             try:
                 self._unstack()
                 for one in self._each:

@@ -17,8 +17,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from layerseq.arrays import Leaf, PyTree, type_of
 from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.lending import Lending
-from layerseq.compiler.graph.loan import Loan
+from layerseq.compiler.graph.loan import Lending, Loan
 from layerseq.paths import Keywords
 
 

@@ -1,21 +1,18 @@
 """The JAX function that repeats a step's program, with a check that the state stays finite."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import Leaf, Spread, on_device
-from layerseq.compiler.loop.finiteness import overwritten
-from layerseq.compiler.loop.recompute import with_tail
+from layerseq.arrays import Spread
+from layerseq.compiler.loop.finiteness import is_finite, overwritten, with_tail
 from layerseq.upstream import jaxprs
-from layerseq.upstream.jaxprs import ArrayType, Jaxpr
+from layerseq.upstream.jaxprs import Jaxpr
 from layerseq.upstream.xla import compiler_options
-
-_ARRAYS_PER_CHECK = 6
 
 # When to test that the state is finite: at the end, from a state that is kept; before each step overwrites a
 # donated state; or never. With "end", the state that could hide an infinity is tested after each step too.
@@ -57,23 +54,6 @@ def first_progress(jaxpr: Jaxpr, options: LoopOptions, alive: np.ndarray) -> Loo
     types = jaxpr.out_avals[len(options.changed) :]
     logs = [np.zeros((options.room, *alive.shape, *kind.shape), kind.dtype) for kind in types]
     return jax.device_put((logs, np.int32(0), alive), options.replicated)
-
-
-def is_finite(new: Sequence[jax.Array], old: Sequence[Leaf], loss: jax.Array) -> jax.Array:
-    """Whether the loss and the new state are finite. An infinity that was there before may stay."""
-    alike: dict[ArrayType, list[jax.Array]] = {}
-    for after, before in zip(new, old, strict=True):
-        if jnp.issubdtype(after.dtype, jnp.inexact):
-            after = on_device(after)
-            flags = jnp.isfinite(after) | (after == on_device(before))
-            alike.setdefault(jax.typeof(flags), []).append(flags)
-    # XLA stores the flags that it reduces, so a parameter and its moments share theirs.
-    checks = [
-        functools.reduce(jnp.logical_and, group[start : start + _ARRAYS_PER_CHECK]).all()
-        for group in alike.values()
-        for start in range(0, len(group), _ARRAYS_PER_CHECK)
-    ]
-    return functools.reduce(jnp.logical_and, checks, jnp.isfinite(loss).all())
 
 
 def make_loop(jaxpr: Jaxpr, options: LoopOptions) -> jax.stages.Wrapped:

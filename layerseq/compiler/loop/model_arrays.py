@@ -1,7 +1,7 @@
 """The arrays of one member, from its first step until they are given back."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +9,56 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import PyTree, Spread
+from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.graph.watch import Watch
-from layerseq.compiler.loop.placement import Placement, put
+from layerseq.compiler.loop.chunk import Chunk
+from layerseq.compiler.loop.placement import Placement
 from layerseq.compiler.packs import storage
 from layerseq.compiler.runtime import executor
 from layerseq.compiler.runtime.cache import Traces
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.executor import Outcome
-from layerseq.compiler.runtime.holder import Holder
+from layerseq.compiler.runtime.follower import Follower
+from layerseq.compiler.runtime.hold import Holder
 from layerseq.compiler.runtime.slowness import Slowness
 from layerseq.compiler.runtime.state import State
 from layerseq.compiler.runtime.tracing import Trace
-from layerseq.compiler.runtime.tracker import LOCK, Traced, Tracker
+from layerseq.compiler.runtime.tracker import Traced, Tracker
+from layerseq.devices import put
 from layerseq.errors import UsageError
-from layerseq.training.data.chunks import Chunk
-from layerseq.training.step.member import Member
-from layerseq.training.step.steps import StepFunction
+from layerseq.packing import Pack
 from layerseq.upstream.signals import uninterrupted
 
 # The traces of every `fit`, `evaluate` and `predict`. Each goes with its model or its loss.
 _TRACES = Traces()
+
+
+# A function of a member's `arguments`.
+StepFunction = Callable[..., Any]
+
+
+class Member(Protocol):
+    """One model in a loop, as the compiler needs to know it."""
+
+    model: nnx.Module
+    seed: np.ndarray
+    pack: Pack
+    stopped: bool  # whether it sits out the present batches
+    diverged_on: tuple[Chunk, int] | None  # the last batch whose step was not finite
+
+    @property
+    def optimizer(self) -> Follower | None: ...
+
+    def arguments(self, step: StepFunction, batch: PyTree) -> tuple[object, ...]:
+        """Those of a step. Their arrays are the seed, the position of the batch, and then the batch's own."""
+
+    def copied(self, copy_of: Callable[[Any], Any]) -> Self:
+        """A like member, with `copy_of` each of its objects."""
+
+
+def call_of(member: Member, step: StepFunction, batch: PyTree) -> Call:
+    """The call of a step."""
+    return Call.of(step, member.arguments(step, batch))
 
 
 class Ready(NamedTuple):
@@ -45,7 +75,7 @@ class Ready(NamedTuple):
     @property
     def is_repeatable(self) -> bool:
         """Whether the trace may serve for more than one step."""
-        return self.traced.unsettled is None
+        return self.traced.before_writes is None
 
 
 class ModelArrays:
@@ -61,7 +91,7 @@ class ModelArrays:
         slowness = Slowness("the loss")
         self.tracker = Tracker(_TRACES, slowness, member.pack, held_twice=not holds, refuses_counters=holds)
         held: list[nnx.Pytree] = []
-        if holds and member.optimizer is not None:
+        if holds and isinstance(member.optimizer, nnx.Pytree):
             held = [member.model, member.optimizer]
         self._holder = Holder(held, "fit")
         self._roots: list[object] = []
@@ -83,8 +113,8 @@ class ModelArrays:
 
     def ready(self, step: StepFunction, batch: PyTree) -> Ready:
         """Traces a step, with the state on its devices."""
-        call = self.member.call(step, batch)
-        with LOCK:
+        call = call_of(self.member, step, batch)
+        with Graph.LOCK:
             arrays = self.read(call)
             stacked = self._stacked_groups() if self.placement.splits_state else set()
             shardings = self.placement.state(arrays, stacked)
@@ -95,12 +125,12 @@ class ModelArrays:
     def _stacked_groups(self) -> set[int]:
         """The groups whose first axis goes over layers: packs, and stacked optimizer state."""
         optimizer, state = self.member.optimizer, self.state
-        variables = optimizer._store.stacked_variables() if optimizer else []
+        variables = optimizer._stacked_variables() if optimizer else []
         stacked_ids = set(map(id, variables))
         return {
             number
             for number, group in enumerate(state.groups)
-            if len(group) > 1 or id(state.owner_of(number)) in stacked_ids
+            if len(group) > 1 or id(state.node_of(number)) in stacked_ids
         }
 
     def _place(self, arrays: list[jax.Array], shardings: list[Spread]) -> None:
@@ -149,14 +179,16 @@ class ModelArrays:
         batch = chunk.abstract_batch()
         leaves = [self.member.seed, np.int32(chunk.first + number), *chunk.arrays_of(number)]
         with self.placement.context():
-            with LOCK:
+            with Graph.LOCK:
                 if eagerly:
-                    call = self.member.call(step, batch)
+                    call = call_of(self.member, step, batch)
                     self.release()
                     return executor.run_eagerly(self.tracker.current(call.roots), call, leaves)
                 ready = self.ready(step, batch)
                 self.release()  # The step may change the very Variables that are held.
-                launch = executor.prepare(ready.traced, leaves)
+                with ready.traced:
+                    launch = executor.prepare(ready.traced, leaves)
+                    ready.traced.keep()
             outcome = launch.run()
         self.note_callbacks(ready)
         return outcome
@@ -165,7 +197,7 @@ class ModelArrays:
         """Tells that a step has run, so that what its host callbacks wrote is no reason to trace again."""
         if ready.trace.is_personal:
             executor.wait_for_callbacks()
-            with LOCK:
+            with Graph.LOCK:
                 self.tracker.note_callbacks(self._roots, ready.traced)
 
     def each(self) -> "list[ModelArrays]":
@@ -184,7 +216,7 @@ class ModelArrays:
 
     def give_back(self, check: bool = True, briefly: bool = False) -> None:
         """Makes the model and the optimizer current. If it is only `briefly`, taking them again is quick."""
-        with LOCK, uninterrupted():
+        with Graph.LOCK, uninterrupted():
             try:
                 if check:
                     self._require_untouched()

@@ -13,12 +13,13 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from layerseq import paths
-from layerseq.arrays import Array, Spread, is_key, is_on_host, spread_of
+from layerseq.arrays import Array, PyTree, Spread, is_on_host, spread_of
 from layerseq.compiler.loop import explicit
-from layerseq.compiler.packs import storage
+from layerseq.compiler.loop.chunk import Chunk
 from layerseq.compiler.runtime.holding import Held
+from layerseq.devices import put, through_host
 from layerseq.errors import BadTypeError, BadValueError, require_choice
-from layerseq.training.data.chunks import Chunk
+from layerseq.paths import Keywords
 from layerseq.upstream.traces import is_tracer
 
 Result = TypeVar("Result")
@@ -35,6 +36,28 @@ class Placement:
         self._devices: set[jax.Device] = set()  # those that the models are committed to
         # By id, the last arrays that were moved, each with its copy. Many chunks share one data set.
         self._moved: dict[int, tuple[Array, Array]] = {}
+
+    @staticmethod
+    def of(mesh: Mesh | None, shard: str) -> "Placement":
+        """The placement that these arguments of `fit` ask for."""
+        require_choice("shard", shard, "data", "fsdp")
+        if mesh is not None:
+            return OnMesh(mesh, shard)
+        if shard == "fsdp":
+            raise BadValueError(
+                'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
+            )
+        return Placement()
+
+    @staticmethod
+    def across_members(mesh: Mesh | None) -> "Placement":
+        """One that spreads the members of an ensemble over a mesh, by default over all devices."""
+        return AcrossMembers(mesh)
+
+    @staticmethod
+    def call(function: Callable[..., Any], model: nnx.Module, batch: PyTree, keywords: Keywords) -> Any:
+        """In a step, `function(model, *batch, **keywords)` with the axes that the user's own mesh has."""
+        return explicit.call(function, model, batch, keywords)
 
     def note_model(self, model: nnx.Pytree) -> None:
         """Learns where a model lies, so that its data can go there."""
@@ -216,16 +239,6 @@ class AcrossMembers(OnMesh):
         return chunk._replace(leaves=[through_host(leaf, jax.device_put) for leaf in chunk.leaves])
 
 
-def placement_for(mesh: Mesh | None, shard: str) -> Placement:
-    """The placement that these arguments ask for."""
-    require_choice("shard", shard, "data", "fsdp")
-    if mesh is None and shard == "fsdp":
-        raise BadValueError(
-            'shard="fsdp" needs a mesh, such as jax.make_mesh((jax.device_count(),), ("data",)).'
-        )
-    return Placement() if mesh is None else OnMesh(mesh, shard)
-
-
 def require_same_everywhere(chunk: Chunk) -> None:
     """Raises unless every process has these batches."""
     plain = [leaf[: chunk.steps] for leaf in chunk.leaves if isinstance(leaf, np.ndarray)]
@@ -244,22 +257,3 @@ def _in_memory_of(array: Array, sharding: NamedSharding) -> NamedSharding:
     if isinstance(array, jax.Array) and is_on_host(array) and array.sharding.memory_kind:
         return sharding.with_memory_kind(array.sharding.memory_kind)
     return sharding
-
-
-def put(array: Array, sharding: jax.sharding.Sharding) -> jax.Array:
-    """`array` with `sharding`, also where that spans processes, each of which then gives the same values."""
-    if sharding.is_fully_addressable:
-        return jax.device_put(array, sharding)
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return storage.resharded(array, sharding)
-    return through_host(
-        array, lambda data: jax.make_array_from_callback(data.shape, sharding, data.__getitem__)
-    )
-
-
-def through_host(array: Array, place: Callable[[np.ndarray], jax.Array]) -> jax.Array:
-    """`place` of the array's values in NumPy, which cannot hold typed random keys."""
-    if isinstance(array, jax.Array) and is_key(array):
-        data = place(np.asarray(jax.random.key_data(array)))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    return place(np.asarray(array))

@@ -6,32 +6,28 @@ A call can go wrong in three ways: the device raises, as when it is out of memor
 fails, such as a Switch's of its index (`failure`); or the new state is not `finite`.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from layerseq.arrays import spread_of
-from layerseq.compiler.graph.specs import decode
+from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.loop.all_pairs import require_matching_targets
-from layerseq.compiler.loop.compiled_loop import CompiledLoop, Finished, loop_for
-from layerseq.compiler.loop.compiling import OnWait
+from layerseq.compiler.loop.chunk import Chunk
+from layerseq.compiler.loop.compiled_loop import CompiledLoop, Finished, OnWait, check_for, loop_for
 from layerseq.compiler.loop.ensemble_arrays import MemberArrays
-from layerseq.compiler.loop.loop_program import Check, is_finite
-from layerseq.compiler.loop.model_arrays import Ready
-from layerseq.compiler.loop.placement import put
+from layerseq.compiler.loop.finiteness import is_finite
+from layerseq.compiler.loop.model_arrays import Ready, StepFunction
 from layerseq.compiler.runtime.executor import Outcome
-from layerseq.compiler.runtime.tracker import LOCK
-from layerseq.training.data.chunks import Chunk
-from layerseq.training.step.member import Member
-from layerseq.training.step.steps import StepFunction, train_step, validation_step
+from layerseq.devices import put
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_on
 
 # Takes a member's metrics, with a row for each of some steps, and whether the last of those was applied.
-Recorder = Callable[[Member, Mapping[str, np.ndarray], bool], None]
+Recorder = Callable[[Any, Mapping[str, np.ndarray], bool], None]
 
 # A call cannot be interrupted, so it is kept about this short.
 _SECONDS_PER_CALL = 0.5
@@ -51,12 +47,6 @@ class _Pace:
         self.steps = max(1, int(steps))
 
 
-def _check_for(ready: Ready) -> Check:
-    program = ready.trace.program
-    changed_types = program.jaxpr.out_avals[: len(ready.trace.effects.changed)]
-    return "step" if program.can_donate(changed_types) else "end"
-
-
 class Trainer:
     """Trains one model, or the members of a vectorized ensemble.
 
@@ -64,10 +54,16 @@ class Trainer:
     """
 
     def __init__(
-        self, arrays: MemberArrays, record: Recorder, meanwhile: Callable[[int], None], on_wait: OnWait
+        self,
+        arrays: MemberArrays,
+        step: StepFunction,
+        record: Recorder,
+        meanwhile: Callable[[int], None],
+        on_wait: OnWait,
     ):
         self.arrays = arrays
         self.members = arrays.members
+        self._step = step
         self._record = record
         self._meanwhile = meanwhile
         self._on_wait = on_wait
@@ -76,26 +72,6 @@ class Trainer:
     def has_stopped(self) -> bool:
         """Whether every member has."""
         return all(member.stopped for member in self.members)
-
-    def metric_names(self, step: StepFunction, chunk: Chunk) -> list[str]:
-        """The names of the metrics that a step gives."""
-        ready = self.arrays.ready(step, chunk.abstract_batch())
-        require_matching_targets(self.arrays, step, chunk, ready)
-        ready.traced.take_back()
-        return list(decode(ready.trace.effects.changes.result, itertools.repeat(0), ()))
-
-    def compile_ahead(self, chunks: Iterable[Chunk], validation: Iterable[Chunk]) -> None:
-        """Starts compiling for chunks that will come, so that all programs compile side by side."""
-        wanted: list[tuple[StepFunction, Chunk]] = [(train_step, chunk) for chunk in chunks]
-        wanted += [(validation_step, chunk) for chunk in validation]
-        for step, chunk in wanted:
-            chunk = self.arrays.placement.chunk(chunk)
-            ready = self.arrays.ready(step, chunk.abstract_batch())
-            ready.traced.take_back()
-            check = _check_for(ready) if step is train_step else None
-            # Making a loop starts its compilation.
-            if not ready.is_repeatable or loop_for(self.arrays, ready, chunk, check) is None:
-                return  # What comes later depends on this step.
 
     def train(self, chunk: Chunk) -> Iterator[int]:
         """Takes the chunk's steps. After each call, it yields how many that were."""
@@ -109,12 +85,14 @@ class Trainer:
     def _next_steps(self, chunk: Chunk, start: int) -> int:
         if is_on("disable_jit"):
             return self._single_step(chunk, start, eagerly=True)
-        ready = self.arrays.ready(train_step, chunk.abstract_batch())
-        require_matching_targets(self.arrays, train_step, chunk, ready)
-        check = _check_for(ready)
-        loop = loop_for(self.arrays, ready, chunk, check)
+        ready = self.arrays.ready(self._step, chunk.abstract_batch())
+        with ready.traced:
+            require_matching_targets(self.arrays, self._step, chunk, ready)
+            check = check_for(ready)
+            loop = loop_for(self.arrays, ready, chunk, check)
+            if loop is not None:
+                ready.traced.keep()
         if loop is None:
-            ready.traced.take_back()
             return self._single_step(chunk, start, eagerly=False)
         loop.compilation.wait(self._on_wait)
         if check == "step":
@@ -201,9 +179,9 @@ class Trainer:
             if one.member.stopped:
                 continue
             with one.placement.context():
-                outcome = one.run_once(train_step, chunk, number, eagerly)
+                outcome = one.run_once(self._step, chunk, number, eagerly)
                 metrics, finite = self._judge(outcome)
-                with LOCK, uninterrupted():
+                with Graph.LOCK, uninterrupted():
                     if finite:
                         outcome.commit()
                     else:

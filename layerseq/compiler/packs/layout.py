@@ -1,11 +1,13 @@
 """`Layout`: how a list of values travels as fewer arrays."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from layerseq.compiler.packs import rows
+from layerseq.compiler.rolling import scope
 from layerseq.upstream.traces import is_tracer
 
 # The positions of the values that travel as one array: the rows of a pack, or one lone value.
@@ -34,6 +36,20 @@ class Layout(NamedTuple):
         """The layout that puts traced rows of the same pack together again."""
         packs = [siblings for siblings in rows.by_origin(values) if len(siblings) > 1]
         return cls.with_packs(len(values), packs)
+
+    @classmethod
+    def map(
+        cls, function: Callable[..., jax.Array], first: Sequence[Any], *rest: Sequence[Any]
+    ) -> list[jax.Array]:
+        """Applies an elementwise function to lists of arrays, a whole pack at a time."""
+        layout = cls.of(first)
+        operands = [layout.pack(values) for values in (first, *rest)]
+        return layout.unpack(list(map(function, *operands)))
+
+    @staticmethod
+    def on_whole_packs(name: str) -> contextlib.AbstractContextManager[None]:
+        """Tells the roller that a block works on packs already, so that it need not search there."""
+        return scope.finished(name)
 
     @property
     def packs(self) -> list[Group]:
@@ -74,12 +90,3 @@ def traced_arrays(leaves: Sequence[object]) -> tuple[list[jax.Array], Restore]:
         return layout.unpack(whole, split)
 
     return [array for array in arrays if is_tracer(array)], restore
-
-
-def map_rows(
-    function: Callable[..., jax.Array], first: Sequence[Any], *rest: Sequence[Any]
-) -> list[jax.Array]:
-    """Applies an elementwise function to lists of arrays, a whole pack at a time."""
-    layout = Layout.of(first)
-    operands = [layout.pack(values) for values in (first, *rest)]
-    return layout.unpack(list(map(function, *operands)))

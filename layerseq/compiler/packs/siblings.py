@@ -103,7 +103,7 @@ def _signature(graph: Graph, sibling: _Sibling) -> Hashable:
     forms = []
     for index in sibling.leaves:
         # A Variable's record has its class and its metadata, so frozen layers are apart from the others.
-        record = graph.records[graph.owners[index]] if index in graph.variables else None
+        record = graph.records[graph.node_of_leaf[index]] if index in graph.variables else None
         forms.append((kind_of(graph.leaves[index]), record))
     return tuple(forms)
 

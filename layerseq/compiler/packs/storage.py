@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq.arrays import Spread, bytes_of, is_key, spread_of, type_of
+from layerseq.devices import put, row_sharding, stacked_sharding
 
 _STACKED_ROWS = 16
 # Few calls, so that all of a step's fit in JAX's queue and Python runs on beside the device.
@@ -60,12 +60,7 @@ def copy(array: jax.Array) -> jax.Array:
     """A new array with the same values and sharding."""
     if array.is_fully_addressable:
         return jax.device_put(array, spread_of(array), may_alias=False)
-    return resharded(array, array.sharding)
-
-
-def resharded(array: jax.Array, sharding: Spread) -> jax.Array:
-    """A copy with this sharding. Unlike `jax.device_put`, it may move data between processes."""
-    return _compiled(jnp.copy, sharding)(array)
+    return put(array, array.sharding)
 
 
 def return_freed_memory() -> None:
@@ -76,20 +71,6 @@ def return_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def stacked_sharding(sharding: Spread) -> NamedSharding | None:
-    """The sharding of a stack of arrays that have `sharding`."""
-    if not isinstance(sharding, NamedSharding):
-        return None
-    return NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
-
-
-def row_sharding(sharding: Spread) -> NamedSharding | None:
-    """The sharding of the rows of an array that has `sharding`."""
-    if not isinstance(sharding, NamedSharding):
-        return None
-    return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[1:]))
 
 
 def _suit_numpy(rows: Sequence[jax.Array]) -> bool:

@@ -18,7 +18,7 @@ from jax.extend.core import Literal
 
 from layerseq.compiler.packs import rows
 from layerseq.packing import FEWEST_REPEATS
-from layerseq.upstream import jaxprs
+from layerseq.upstream import control_flow, jaxprs
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
 from layerseq.upstream.traces import is_tracer
 
@@ -148,7 +148,7 @@ class Dataflow:
         return known
 
     def inside(self, equation: Equation, sources: Masks, sinks: Masks) -> list[Seeds]:
-        """The seeds for each of the equation's `jaxprs.bodies_of`."""
+        """The seeds for each of the equation's `control_flow.bodies_of`."""
         sinks = sinks or (0,) * len(equation.outvars)
         entering = self.entering(equation, sources or (0,) * len(equation.invars))
         leaving = self._leaving(equation, sinks)
@@ -178,35 +178,29 @@ class Dataflow:
 
     def entering(self, equation: Equation, masks: Masks) -> list[tuple[Jaxpr, Masks]]:
         """Each jaxpr of a call or of control flow, with the sources of its inputs."""
-        name, params = equation.primitive.name, equation.params
-        if name in jaxprs.PLAIN_CALLS:
-            return [(params["jaxpr"], masks)]
-        if name == "cond":
-            return [(branch, masks[1:]) for branch in params["branches"]]
-        if name not in ("scan", "while"):
+        inside = self._propagated(equation, masks)
+        if inside is None or equation.primitive.name in jaxprs.CUSTOM_RULES:
             return []
-        jaxpr, skipped, carry = jaxprs.loop_parts(equation)
-        inputs = masks[skipped:]
-        while True:
-            carried = self._across(jaxpr, inputs, True)[: carry.stop - carry.start]
-            grown = inputs[: carry.start] + _joined(inputs[carry], carried) + inputs[carry.stop :]
-            if grown == inputs:
-                break
-            inputs = grown
-        if name == "while":
-            return [(params["cond_jaxpr"], masks[:skipped] + inputs[carry]), (jaxpr, inputs)]
-        return [(jaxpr, inputs)]
+        return [(jaxpr, tuple(inputs)) for jaxpr, inputs in inside.bodies]
+
+    def _propagated(self, equation: Equation, masks: Masks) -> control_flow.Inside[int] | None:
+        # A custom rule may make any output's derivative depend on any input.
+        if self._derivatives and equation.primitive.name in jaxprs.CUSTOM_RULES:
+            return None
+        return control_flow.propagate(
+            equation, masks, lambda jaxpr, inputs: self._across(jaxpr, tuple(inputs), True), operator.or_
+        )
 
     def _leaving(self, equation: Equation, masks: Masks) -> list[tuple[Jaxpr, Masks]]:
         """The same jaxprs, with the sinks of their outputs."""
         name, params = equation.primitive.name, equation.params
         if name in jaxprs.PLAIN_CALLS:
-            return [(params["jaxpr"], masks)]
+            return [(jaxprs.called_by(equation) or params["jaxpr"], masks)]
         if name == "cond":
             return [(branch, masks) for branch in params["branches"]]
         if name not in ("scan", "while"):
             return []
-        jaxpr, _, carry = jaxprs.loop_parts(equation)
+        jaxpr, _, carry = control_flow.loop_parts(equation)
         count = carry.stop - carry.start
         while True:
             grown = _joined(masks[:count], self._across(jaxpr, masks, False)[carry]) + masks[count:]
@@ -219,18 +213,10 @@ class Dataflow:
 
     def forward(self, equation: Equation, masks: Masks) -> Masks:
         """The sources of an equation's outputs."""
-        name = equation.primitive.name
-        if name in jaxprs.CUSTOM_RULES and not self._derivatives:
-            return self._across(equation.params["call_jaxpr"], masks, True)
-        bodies = self.entering(equation, masks)
-        if not bodies:
+        inside = self._propagated(equation, masks)
+        if inside is None:
             return (union(masks),) * len(equation.outvars)
-        if name not in ("scan", "while"):
-            return _joined(*[self._across(jaxpr, inputs, True) for jaxpr, inputs in bodies])
-        jaxpr, inputs = bodies[-1]
-        _, _, carry = jaxprs.loop_parts(equation)
-        carried = inputs[carry]
-        return carried + self._across(jaxpr, inputs, True)[len(carried) :]
+        return tuple(inside.outputs)
 
     def _backward(self, equation: Equation, masks: Masks) -> Masks:
         """The sinks of an equation's operands."""
@@ -241,7 +227,7 @@ class Dataflow:
         if name not in ("scan", "while"):
             inputs = _joined(*[self._across(jaxpr, outputs, False) for jaxpr, outputs in bodies])
             return (0, *inputs) if name == "cond" else inputs
-        jaxpr, skipped, carry = jaxprs.loop_parts(equation)
+        jaxpr, skipped, carry = control_flow.loop_parts(equation)
         outputs = bodies[-1][1]
         inputs = self._across(jaxpr, outputs, False)
         carried = outputs[: carry.stop - carry.start]

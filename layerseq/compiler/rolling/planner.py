@@ -14,10 +14,10 @@ from layerseq.compiler.rolling.effects import EffectRules
 from layerseq.compiler.rolling.flow import Dataflow, Seeds, for_any
 from layerseq.compiler.rolling.plans import Checkpoint, Nested, Plan, Scan, Stage, Step, Values
 from layerseq.compiler.rolling.repeats import Items, Stretch
-from layerseq.compiler.rolling.scope import Fold, Remat, Scope
+from layerseq.compiler.rolling.scope import FoldSettings, Scope
 from layerseq.compiler.rolling.tokens import Tokens
-from layerseq.packing import Pack, Run
-from layerseq.upstream import jaxprs
+from layerseq.packing import Pack, Remat, Run
+from layerseq.upstream import control_flow, jaxprs
 from layerseq.upstream.jaxprs import Equation, Jaxpr
 
 # Outside our containers, "auto" scans a loop that is no chain of layers only from this many repeats.
@@ -44,7 +44,7 @@ class _Candidate(NamedTuple):
     is_checked: bool  # whether its repeats are known to be wired alike
 
 
-class Found(NamedTuple):
+class FoundLoop(NamedTuple):
     """A run, and why it stays a loop if it does."""
 
     steps: list[Step]
@@ -57,7 +57,7 @@ class Found(NamedTuple):
 class Planner:
     """Plans jaxprs for one trace. With `found`, it also lists there every run that it considered."""
 
-    def __init__(self, scope: Scope, found: list[Found] | None = None):
+    def __init__(self, scope: Scope, found: list[FoundLoop] | None = None):
         self._scope = scope
         self._found = found
         self.tokens = Tokens()
@@ -93,7 +93,7 @@ class Planner:
                 stages += self._fold(stretch, items.bounds[first], items.bounds[last], depth, fold)
         return stages
 
-    def _fold(self, stretch: Stretch, start: int, stop: int, depth: int, fold: Fold) -> list[Stage]:
+    def _fold(self, stretch: Stretch, start: int, stop: int, depth: int, fold: FoldSettings) -> list[Stage]:
         """Plans one call of a container."""
         if fold.pack is None:
             return list(stretch.steps[start:stop])
@@ -108,7 +108,7 @@ class Planner:
                 continue
             for _, _, scan, body in group:
                 assert scan and body
-                inner = self._fold(body, 0, len(body.steps), depth, Fold("auto"))
+                inner = self._fold(body, 0, len(body.steps), depth, FoldSettings("auto"))
                 stages.append(scan._replace(body=inner, remat=remat or scan.remat))
         return stages
 
@@ -134,7 +134,7 @@ class Planner:
         return stages
 
     def _step(self, step: Step) -> Stage:
-        bodies = jaxprs.bodies_of(step.equation)
+        bodies = control_flow.bodies_of(step.equation)
         if not any(map(_may_repeat, bodies)):
             return step
         plans = []
@@ -145,13 +145,13 @@ class Planner:
             plans.append(self._nested[id(body), seeds])
         return step if all(plan.is_plain for plan in plans) else Nested(step, plans)
 
-    def _divide(self, items: Items, pack: Pack, depth: int, fold: Fold | None) -> list[Piece]:
+    def _divide(self, items: Items, pack: Pack, depth: int, fold: FoldSettings | None) -> list[Piece]:
         """The items in order, with the runs that become scans."""
         is_listing = self._found is not None  # Then the runs that will stay loops are wanted too.
         fewest = 2 if pack is True or is_listing else packing.FEWEST_REPEATS
         chosen: list[Piece] = []
         taken = np.zeros(len(items), bool)
-        refused: list[tuple[int, int, Found]] = []
+        refused: list[tuple[int, int, FoundLoop]] = []
         # The range that saves the most steps comes first. An estimate is checked when its turn comes.
         queue: list[_Candidate] = []
 
@@ -179,7 +179,7 @@ class Planner:
                 hazard = self._effects.obstacle(scan, body.steps, body.values, self._scope.order)
                 reason = hazard or self._obstacle(scan, body, pack, depth, fold)
                 steps = list(items.stretch.steps[run.start : run.stop])
-                found = Found(steps, run.repeats, bool(fold), reason, hazard is None)
+                found = FoundLoop(steps, run.repeats, bool(fold), reason, hazard is None)
                 if reason is not None:
                     refused.append((start, stop, found))
                     continue
@@ -195,11 +195,13 @@ class Planner:
                 self._report(found)
         return sorted(chosen + singles, key=lambda piece: piece.start)
 
-    def _report(self, found: Found) -> None:
+    def _report(self, found: FoundLoop) -> None:
         if self._found is not None:
             self._found.append(found)
 
-    def _obstacle(self, scan: Scan, body: Stretch, pack: Pack, depth: int, fold: Fold | None) -> str | None:
+    def _obstacle(
+        self, scan: Scan, body: Stretch, pack: Pack, depth: int, fold: FoldSettings | None
+    ) -> str | None:
         """Why a scan is not wanted, or would not pay; None if it is to be made."""
         values = body.values
         first_rows = [column[0] for column in scan.rows.values()]
@@ -240,5 +242,5 @@ def _items(stretch: Stretch, start: int, stop: int, key: Callable[[int], object]
 
 
 def _may_repeat(jaxpr: Jaxpr) -> bool:
-    inner = (body for equation in jaxpr.eqns for body in jaxprs.bodies_of(equation))
+    inner = (body for equation in jaxpr.eqns for body in control_flow.bodies_of(equation))
     return len(jaxpr.eqns) >= _FEWEST_NESTED_STEPS or any(map(_may_repeat, inner))

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, cast
 from jax.extend.core import Literal
 
 from layerseq.compiler.rolling.flow import Dataflow, Masks, Seeds, masks_of
-from layerseq.compiler.rolling.scope import LayerScope, Remat
+from layerseq.compiler.rolling.scope import LayerScope
 from layerseq.compiler.rolling.tokens import Tokens, constant_key
+from layerseq.packing import Remat
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import ArrayType, Atom, Body, Equation, Jaxpr
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from layerseq.arrays import Array, PyTree
-from layerseq.compiler.rolling.scope import Remat
+from layerseq.packing import Remat
 from layerseq.upstream.jaxprs import ELEMENTWISE
 
 _FEWEST_LAYERS_IN_SEGMENTS = 4  # Fewer do not make two whole segments of two.

@@ -12,7 +12,7 @@ from layerseq.arrays import Array
 from layerseq.compiler.packs import rows
 from layerseq.compiler.rolling import remat
 from layerseq.compiler.rolling.plans import Checkpoint, Nested, Plan, Scan, Stage, Step, Value, Values
-from layerseq.upstream import jaxprs
+from layerseq.upstream import control_flow, jaxprs
 
 Known = MutableMapping[Value, Any]
 
@@ -57,7 +57,9 @@ def _outputs(stage: Checkpoint, values: Values, known: Known) -> list[jax.Array]
 
 def _nested(stage: Nested, values: Values, known: Known) -> None:
     bodies = [functools.partial(run, plan) for plan in stage.bodies]
-    outputs = jaxprs.with_bodies(stage.step.equation, bodies, [known[value] for value in stage.step.inputs])
+    outputs = control_flow.with_bodies(
+        stage.step.equation, bodies, [known[value] for value in stage.step.inputs]
+    )
     for value, output in zip(stage.step.outputs, outputs, strict=True):
         known[value] = jaxprs.with_weak_type(output, values.types[value])
 

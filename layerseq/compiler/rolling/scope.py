@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from layerseq.packing import Pack
+from layerseq.packing import Pack, Remat
 from layerseq.upstream.traces import trace_id
-
-Remat = Literal["layer", "sqrt"] | Callable[..., bool] | None
 
 
 class Scope(NamedTuple):
@@ -20,7 +18,7 @@ class Scope(NamedTuple):
     pack: Pack  # for loops outside our containers
     held_twice: bool  # whether the model keeps its own arrays beside the packs
     order: int  # how many times the result may be differentiated
-    rolls: bool = True  # whether a function is rolled before it is differentiated
+    rolls: bool = True  # False once the roller has failed
     errors: list[Exception] | None = None  # gets those that `suspecting_the_roller` sees
     trace: object = None
 
@@ -61,7 +59,7 @@ def suspecting_the_roller() -> Iterator[None]:
 
 
 @dataclasses.dataclass(eq=False, frozen=True)
-class Fold:
+class FoldSettings:
     """One call of a list of layers. With `pack=None`, it is code in which nothing is left to roll."""
 
     pack: Pack | None
@@ -72,9 +70,9 @@ class Fold:
 class LayerScope(str):
     """The name of a `jax.named_scope` that also tells the roller which layer of which call it is."""
 
-    fold: Fold
+    fold: FoldSettings
 
-    def __new__(cls, name: str, fold: Fold) -> "LayerScope":
+    def __new__(cls, name: str, fold: FoldSettings) -> "LayerScope":
         layer = super().__new__(cls, name)
         layer.fold = fold
         return layer
@@ -84,4 +82,4 @@ class LayerScope(str):
 
 def finished(name: str) -> contextlib.AbstractContextManager[None]:
     """Marks operations that already work on whole packs."""
-    return jax.named_scope(LayerScope(name, Fold(None)))
+    return jax.named_scope(LayerScope(name, FoldSettings(None)))

@@ -120,9 +120,9 @@ class Tokens:
 
             def name(atom: Atom) -> Hashable:
                 if type(atom) is Literal:
-                    return atom.aval, self._constant(atom.val)
+                    return atom.aval, self.constant(atom.val)
                 if atom in body.constants:
-                    return atom.aval, self._constant(body.constants[atom])
+                    return atom.aval, self.constant(body.constants[atom])
                 return numbers.setdefault(atom, len(numbers))
 
             live = body.pruned().eqns
@@ -152,7 +152,8 @@ class Tokens:
         elif not is_tracer(constant):
             self._arrays[id(constant)] = constant
 
-    def _constant(self, value: Any) -> Hashable:
+    def constant(self, value: Any) -> Hashable:
+        """A key for the contents of a literal or a captured array."""
         if getattr(value, "shape", ()):
             self._note(value)
         return constant_key(value)
@@ -210,7 +211,7 @@ class Tokens:
         if isinstance(value, slice):
             return kind, self._key((value.start, value.stop, value.step), order)
         if isinstance(value, float | complex | np.generic | np.ndarray | jax.Array):
-            return kind, self._constant(value)
+            return kind, self.constant(value)
         if isinstance(value, type | np.dtype | jax.sharding.Mesh):
             return kind, value
         if id(value) in self._entered:  # It refers to itself.

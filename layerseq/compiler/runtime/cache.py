@@ -2,7 +2,7 @@
 
 A function may write to the Python objects that it reads: to a log, or to a flag for its first call. The
 first is no reason to trace it again, and the second is. So such a trace serves one call, the function is
-traced again from where it left things, and once that gives the same, the trace is *settled* and kept.
+traced again from where it left things, and once that gives the same, the trace is kept.
 """
 
 import collections
@@ -12,11 +12,12 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from layerseq.compiler.graph.specs import Spec
-from layerseq.compiler.keys import Key, Private
+from layerseq.compiler.keys import Key
 from layerseq.compiler.runtime import lifetimes
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.state import State
 from layerseq.compiler.runtime.tracing import Trace, is_same_trace
+from layerseq.paths import Private
 from layerseq.upstream import traces
 from layerseq.upstream.jaxprs import ArrayType
 
@@ -49,7 +50,7 @@ class _Owned:
         self.references = references  # Their callbacks remove it.
         self.by_state: collections.OrderedDict[Hashable, dict[Form, Trace]] = collections.OrderedDict()
         # For each form, the last trace that wrote to Python objects, and the key of the state that it left.
-        self.unsettled: dict[Form, tuple[Key, Trace]] = {}
+        self.unconfirmed: dict[Form, tuple[Key, Trace]] = {}
         self.pins_an_owner = False
 
 
@@ -84,16 +85,16 @@ class Traces(Private):
             owned.by_state.popitem(last=False)
 
     def expect_again(self, after: State, form: Form, trace: Trace) -> None:
-        """Notes a trace that has written to Python objects, and left them as they are in `after`."""
+        """Notes a trace that cannot be reused yet: its writes to Python objects may change the next."""
         if not after.has_tracers:
-            self._owned_by(after, trace).unsettled[form] = after.key, trace
+            self._owned_by(after, trace).unconfirmed[form] = after.key, trace
 
     def repeats(self, state: State, form: Form, trace: Trace) -> bool:
         """Whether the trace before this one left `state` behind, and was the same."""
         owned = self._owned.get(state.owner_ids)
-        if owned is None or form not in owned.unsettled:
+        if owned is None or form not in owned.unconfirmed:
             return False
-        key, last = owned.unsettled.pop(form)
+        key, last = owned.unconfirmed.pop(form)
         return key == state.key and is_same_trace(last, trace)
 
     def _owned_by(self, state: State, trace: Trace) -> _Owned:

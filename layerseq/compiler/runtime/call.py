@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from layerseq.arrays import Leaf, PyTree
-from layerseq.compiler.graph.batches import ArgumentEncoder
+from layerseq.compiler.graph.batches import ArgumentEncoder, call_and_note_writes
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.specs import Spec, decode
-from layerseq.compiler.runtime.batches import call_and_note_writes
 
 
 class Call(NamedTuple):

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from layerseq.arrays import Leaf, spread_of
+from layerseq.arrays import Leaf
 from layerseq.compiler.graph.specs import decode
 from layerseq.compiler.packs import beside, storage
 from layerseq.compiler.runtime import pending, tracing
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.holding import Held, HeldError, Holding
-from layerseq.compiler.runtime.pending import Flight
+from layerseq.compiler.runtime.pending import PendingCall
 from layerseq.compiler.runtime.state import State
 from layerseq.compiler.runtime.tracing import Effects
 from layerseq.compiler.runtime.tracker import Traced
+from layerseq.devices import as_sharded
 from layerseq.errors import UsageError
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
     new: list[jax.Array]  # their new values
     others: list[jax.Array]
     write: Callable[[], None]  # puts `new` in
-    flight: Flight | None = None  # if the device may still be working on the call
+    pending_call: PendingCall | None = None  # if the device may still be working on the call
 
     def preview(self) -> tuple[Any, list[jax.Array]]:
         """The result, which must hold no new object, and the arrays that are written besides `new`."""
@@ -54,8 +55,8 @@ class Outcome(NamedTuple):
         with uninterrupted():
             result = effects.changes.apply(state.graph, leaves, effects.nodes(state))
             self.write()
-            if self.flight is not None:
-                self.flight.start()
+            if self.pending_call is not None:
+                self.pending_call.start()
         return result
 
 
@@ -66,26 +67,26 @@ class Launch(NamedTuple):
     leaves: Sequence[Leaf]
     held: dict[int, Holding]  # the held groups that the call changes
     is_in_place: bool  # whether it overwrites those, so that its outcome must be committed
-    earlier: list[Flight]  # the calls that it builds on, and that may yet fail
+    earlier: list[PendingCall]  # the calls that it builds on, and that may yet fail
 
     def run(self, may_return_early: bool = False) -> Outcome:
         """Runs the call. If that changes anything, a failure on the device shows here.
 
-        With `may_return_early`, it may instead show when the outcome's `flight` is settled.
+        With `may_return_early`, it may instead show when the outcome's `pending_call` is confirmed.
         """
         trace = self.traced.trace
         is_early = may_return_early and self._can_return_early()
         # A call that can be dropped without a trace is queued behind the earlier ones, so the device never
         # waits for the host.
         if self.is_in_place or not is_early:
-            pending.settle(self.earlier)
+            pending.confirm(self.earlier)
         if is_tracing():
             return self._outcome(self._start())
         with trace.program.catching_alarms() as errors:
             outputs = self._start()
             outcome = self._outcome(outputs)
             if is_early:
-                return outcome._replace(flight=Flight(self.held.values(), outputs))
+                return outcome._replace(pending_call=PendingCall(self.held.values(), outputs))
             if trace.effects.changes_anything or trace.is_personal or trace.program.alarms:
                 jax.block_until_ready(outputs)
             if trace.is_personal:
@@ -114,7 +115,7 @@ class Launch(NamedTuple):
                 arrays[number] = holding.array
             return trace.program.jitted(tuple(donated))(*arrays, *self.leaves, *trace.numbers)
         finally:
-            pending.settle(self.earlier)
+            pending.confirm(self.earlier)
 
     def _outcome(self, outputs: list[jax.Array]) -> Outcome:
         return _outcome(self.traced.state, self.traced.trace.effects, self.traced.arrays, outputs, self.held)
@@ -136,7 +137,7 @@ def prepare(traced: Traced, leaves: Sequence[Leaf]) -> Launch:
 
 def run_eagerly(state: State, call: Call, leaves: Sequence[Leaf]) -> Outcome:
     """As a launch's `run`, but the function's Python runs on values. It needs the lock."""
-    pending.settle(pending.behind(state))
+    pending.confirm(pending.behind(state))
     arrays = state.read()
     outputs, effects = tracing.observe(state, call, list(map(jnp.asarray, [*arrays, *leaves])))
     return _outcome(state, effects, arrays, outputs, state.holdings(effects.changed))
@@ -153,17 +154,6 @@ def _outcome(
     old = [arrays[number] for number in effects.changed]
     new = as_sharded(outputs[:count], old)
     return Outcome(state, effects, old, new, outputs[count:], state.prepare_write(effects.changed, new, held))
-
-
-def as_sharded(new: Sequence[jax.Array], old: Sequence[Leaf]) -> list[jax.Array]:
-    """The new arrays, each put back where its old value was if the compiler chose otherwise."""
-    placed = list(new)
-    if is_tracing():
-        return placed
-    for number, sharding in enumerate(map(spread_of, old)):
-        if sharding is not None and placed[number].sharding != sharding:
-            placed[number] = jax.device_put(placed[number], sharding)
-    return placed
 
 
 def wait_for_callbacks(has_outputs: bool = True) -> None:

@@ -1,11 +1,13 @@
 """The step before a new state is used: optimizers follow edits of the model, and then its packs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 from flax import nnx
 
-from layerseq.compiler.runtime import collector
+from layerseq.arrays import is_held
+from layerseq.compiler.runtime import lifetimes
+from layerseq.compiler.runtime.holding import HeldError
 from layerseq.compiler.runtime.state import State
 from layerseq.packing import Pack
 from layerseq.upstream.traces import is_tracing
@@ -16,8 +18,7 @@ Action = Callable[[], None]
 class Follower:
     """The base of an object that keeps state for each parameter of a model.
 
-    Each method changes nothing, and returns what must be done, or None. It raises `HeldError` if that cannot
-    be done while arrays are held.
+    The first two methods change nothing, and return what must be done, or None.
     """
 
     __slots__ = ()
@@ -30,8 +31,18 @@ class Follower:
         """What stacks its state as these Variables are stacked."""
         raise NotImplementedError
 
+    def _stacked_variables(self) -> Sequence[nnx.Variable[jax.Array]]:
+        """Those of its Variables whose first axis goes over layers."""
+        raise NotImplementedError
 
-@collector.paused()
+    @staticmethod
+    def _require_released(variables: Iterable[nnx.Variable[jax.Array]]) -> None:
+        """For work that cannot be done while these are held. If one is, `ls.hold` pauses and asks again."""
+        if any(is_held(variable.get_raw_value()) for variable in variables):
+            raise HeldError
+
+
+@lifetimes.collector_paused()
 def state_after_following(roots: Sequence[object], pack: Pack, held_twice: bool) -> State:
     """A new state of `roots`, once every follower that they reach is up to date."""
     state = State(roots, pack, held_twice)

@@ -15,7 +15,7 @@ import numpy as np
 
 from layerseq import paths
 from layerseq.compiler.graph import kinds
-from layerseq.compiler.graph.difference import numbers_in, paths_in
+from layerseq.compiler.graph.difference import numbers_in
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.rehearsal import Rehearsal, undo_own_writes
 from layerseq.compiler.runtime.state import State
@@ -79,7 +79,7 @@ class FirstTrace:
     def has_used_up_something(self) -> bool:
         """Whether an iterator or an array has moved. Those have no copies, so no rehearsal may follow."""
         graph = self._before.graph
-        triples = zip(graph.stamped, self._before.stamps, graph.stamps(), strict=True)
+        triples = zip(graph.fingerprinted, self._before.fingerprints, graph.fingerprints(), strict=True)
         return any(old != new and not kinds.is_generator(graph.nodes[number]) for number, old, new in triples)
 
     def require_no_counter(self) -> None:
@@ -171,8 +171,7 @@ def _moved(before: Positions, after: Positions) -> set[Place]:
 def _positions(state: State) -> Positions:
     """Where the generators and the counters in reach stood when the state was made."""
     graph = state.graph
-    path_of = paths_in(graph)
-    positions: Positions = {Place(False, path): value for path, value in numbers_in(graph, path_of).items()}
-    for number, stamp in zip(graph.stamped, state.stamps, strict=True):
-        positions[Place(kinds.is_generator(graph.nodes[number]), path_of[number])] = stamp
+    positions: Positions = {Place(False, path): value for path, value in numbers_in(graph).items()}
+    for number, fingerprint in zip(graph.fingerprinted, state.fingerprints, strict=True):
+        positions[Place(kinds.is_generator(graph.nodes[number]), graph.paths[number])] = fingerprint
     return positions

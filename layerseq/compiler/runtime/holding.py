@@ -43,8 +43,8 @@ class Holding:
         # Whether nobody else has the array, so that it may be donated.
         self.is_owned = self.is_pack and beside.forget(rows)
         self.is_lost = False
-        # While the call that makes the array may still fail, this waits for it. See `flights.py`.
-        self.settle: Callable[[], None] | None = None
+        # While the call that makes the array may still fail, this waits for it. See `pending.py`.
+        self.confirm: Callable[[], None] | None = None
         self._row_type = type_of(rows[0])
         self.placeholders = self.new_placeholders()
         for variable, placeholder in zip(variables, self.placeholders, strict=True):
@@ -149,17 +149,6 @@ def copy_error(what: str, holder: str) -> UsageError:
     )
 
 
-def is_held(variable: nnx.Variable[jax.Array]) -> bool:
-    """Whether a Variable has a placeholder."""
-    return type(flax.value_of(variable)) is Held
-
-
-def require_released(variables: Iterable[nnx.Variable[jax.Array]]) -> None:
-    """Raises `HeldError` if one of these Variables is held. `ls.jit` then tries again without holding."""
-    if any(map(is_held, variables)):
-        raise HeldError
-
-
 def current_value(variable: nnx.Variable[jax.Array]) -> jax.Array:
     """The array of a Variable that is in no pack, also while it is held."""
     value = flax.value_of(variable)
@@ -167,8 +156,8 @@ def current_value(variable: nnx.Variable[jax.Array]) -> jax.Array:
         return value
     if not value.is_in(variable):
         value.refuse()
-    if value.holding.settle is not None:
-        value.holding.settle()
+    if value.holding.confirm is not None:
+        value.holding.confirm()
     value.holding.is_owned = False
     return value.holding.array
 
@@ -177,8 +166,8 @@ def set_current_value(variable: nnx.Variable[jax.Array], array: jax.Array) -> No
     """Sets the array of a Variable that is in no pack. It stays held if it can."""
     value = flax.value_of(variable)
     if type(value) is Held and value.is_in(variable) and value.type == type_of(array):
-        if value.holding.settle is not None:
-            value.holding.settle()
+        if value.holding.confirm is not None:
+            value.holding.confirm()
         value.holding.replace(array, is_owned=False)
         value.holding.renew(value.holding.new_placeholders())
     else:

@@ -9,18 +9,17 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from layerseq.compiler.graph.batches import is_batch
+from layerseq.compiler.graph.batches import apply_writes, is_batch
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.rolling import scope
-from layerseq.compiler.runtime import collector, options, turns
-from layerseq.compiler.runtime.batches import apply_writes
+from layerseq.compiler.runtime import lifetimes, options, turns
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.executor import Launch, Outcome, prepare
 from layerseq.compiler.runtime.hold import suspended
 from layerseq.compiler.runtime.holding import HeldError
 from layerseq.compiler.runtime.options import Names, Positions, Static
-from layerseq.compiler.runtime.tracker import LOCK, Tracker, Trackers
+from layerseq.compiler.runtime.tracker import Tracker, Trackers
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.packing import Pack, require_pack
 from layerseq.paths import Keywords
@@ -86,10 +85,13 @@ class Jitted(Generic[Arguments, Result]):
         return action(self._call(args, kwargs, opens_batches=False))
 
     def _lower(self, call: Call) -> jax.stages.Lowered:
-        with LOCK, self._trackers.of(call.roots) as tracker:
-            traced = tracker.trace(call, _read_state(tracker, call))
-            traced.take_back()
-        lowered = traced.trace.program.jitted().lower(*traced.arrays, *call.leaves, *traced.trace.numbers)
+        with (
+            Graph.LOCK,
+            self._trackers.of(call.roots) as tracker,
+            tracker.trace(call, _read_state(tracker, call)) as traced,
+        ):
+            arguments = *traced.arrays, *call.leaves, *traced.trace.numbers
+        lowered = traced.trace.program.jitted().lower(*arguments)
         return _Stage(lowered, self)  # type: ignore[return-value]
 
     def _call(self, args: tuple[Any, ...], kwargs: Keywords, opens_batches: bool = True) -> Call:
@@ -120,10 +122,13 @@ class Jitted(Generic[Arguments, Result]):
             return self._execute(call)
         with suspended(), contextlib.suppress(HeldError):
             return self._execute(call)
-        raise UsageError("this call changes the form of arrays that fit holds. Use a callback.")
+        raise UsageError(
+            "this function edits a model, or gives its arrays other shapes or dtypes, while fit is training "
+            "that model. Call it from one of fit's callbacks, or after fit has returned."
+        )
 
     # Each held row gets a new placeholder before its old one goes. A collection then would age them.
-    @collector.paused()
+    @lifetimes.collector_paused()
     def _execute(self, call: Call) -> Any:
         try:
             launch = self._prepare(call)
@@ -134,21 +139,20 @@ class Jitted(Generic[Arguments, Result]):
             turns.end()
 
     def _prepare(self, call: Call) -> Launch:
-        with LOCK:
+        with Graph.LOCK:
             while True:
-                with self._trackers.of(call.roots) as tracker:
-                    traced = tracker.trace(call, _read_state(tracker, call))
-                    try:
-                        launch = prepare(traced, call.leaves)
-                    except HeldError:
-                        traced.take_back()  # It will be traced again.
-                        raise
-                    changed = turns.objects_changed_by(traced)
-                if turns.take(changed):
-                    return launch
+                with (
+                    self._trackers.of(call.roots) as tracker,
+                    tracker.trace(call, _read_state(tracker, call)) as traced,
+                ):
+                    launch = prepare(traced, call.leaves)
+                    if turns.take(traced):
+                        traced.keep()
+                        return launch
+                turns.wait()
 
     def _commit(self, call: Call, launch: Launch, outcome: Outcome) -> Any:
-        with LOCK, outcome.state.attached(call.roots):
+        with Graph.LOCK, outcome.state.attached(call.roots):
             if launch.traced.trace.is_personal and not is_tracing():
                 with self._trackers.of(call.roots) as tracker:
                     tracker.note_callbacks(call.roots, launch.traced)

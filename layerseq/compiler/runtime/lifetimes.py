@@ -1,14 +1,15 @@
-"""Keeps the caches from keeping users' models and data alive.
+"""Works with Python's garbage collector: keeps the caches from keeping users' models and data alive.
 
 A cache entry goes when its owner dies. But the entry may itself refer to its owner, as the state of a model
 with a cycle does, and then neither ever would. Python has no weak form of that. So such entries are dropped
 as a full collection begins, which is the moment at which a cycle is freed anyway.
 """
 
+import contextlib
 import gc
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 _MOST_OBJECTS_SEARCHED = 10_000
@@ -58,3 +59,15 @@ def _referents(item: object) -> list[object]:
     if type(item) is types.FunctionType:
         return [item.__closure__, item.__defaults__, item.__kwdefaults__, item.__dict__]
     return gc.get_referents(item)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Puts off the search for cycles until the block has ended. That about halves a deep model's trace."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from layerseq.upstream import jaxprs
+from layerseq.upstream import control_flow, jaxprs
 from layerseq.upstream.jaxprs import Body, Equation, Jaxpr
 
 # An operand: the id of its equation, and its position there.
@@ -100,7 +100,7 @@ def _bodies(equation: Equation) -> Sequence[Jaxpr]:
         return (equation.params["jaxpr"],)
     if equation.primitive.name == "jit" and jaxprs.is_jaxs_own(equation.params["jaxpr"]):
         return ()
-    return jaxprs.bodies_of(equation)
+    return control_flow.bodies_of(equation)
 
 
 def _with_arguments(jaxpr: Jaxpr, numbers: _Finder, vectors: tuple[np.ndarray, ...]) -> Jaxpr:
@@ -120,9 +120,9 @@ def _with_arguments(jaxpr: Jaxpr, numbers: _Finder, vectors: tuple[np.ndarray, .
                 return jaxprs.bind(equation, operands)
             bodies = [functools.partial(evaluate, body) for body in _bodies(equation)]
             if equation.primitive.name == "remat2":
-                outputs = bodies[0](jaxprs.kept_apart(equation, operands))
+                outputs = bodies[0](control_flow.kept_apart(equation, operands))
             else:
-                outputs = jaxprs.with_bodies(equation, bodies, operands)
+                outputs = control_flow.with_bodies(equation, bodies, operands)
             return list(map(jaxprs.with_weak_type, outputs, jaxprs.types_of(equation.outvars)))
 
         def evaluate(body: Jaxpr, inputs: list[jax.Array]) -> list[jax.Array]:

@@ -4,10 +4,64 @@ A pass binds as it is each equation that it does not know. If it raises all the 
 it, and its caller warns once.
 """
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from layerseq.compiler.rolling import replay, scope
+from layerseq.compiler.rolling.planner import Planner
+from layerseq.compiler.rolling.scope import Scope
+from layerseq.compiler.runtime import numbers
+from layerseq.upstream.jaxprs import Jaxpr
 
 Result = TypeVar("Result")
+
+
+class Staged(NamedTuple):
+    """A jaxpr between two passes."""
+
+    jaxpr: Jaxpr
+    settings: Scope
+    numbers: tuple[np.ndarray, ...] = ()  # the values of its last inputs, which a pass has added
+
+
+def _rolled(staged: Staged) -> Staged:
+    if not staged.settings.rolls:
+        return staged
+    plan = Planner(staged.settings).plan(staged.jaxpr)
+    if plan.is_plain:
+        return staged
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        with scope.entered(staged.settings):
+            return replay.run(plan, arrays)
+
+    return staged._replace(jaxpr=jax.make_jaxpr(function)(*staged.jaxpr.in_avals))
+
+
+def _with_floats_as_arguments(staged: Staged) -> Staged:
+    if staged.settings.order:  # Inside another transform, it is that one's owner who compiles.
+        return staged
+    jaxpr, vectors = numbers.lifted(staged.jaxpr)
+    return staged._replace(jaxpr=jaxpr, numbers=vectors)
+
+
+ROLLING = "pack its layers"
+# In the order in which they run, each with words that complete "layerseq could not ...".
+PASSES: tuple[tuple[str, Callable[[Staged], Staged]], ...] = (
+    (ROLLING, _rolled),
+    ("make its floats an argument", _with_floats_as_arguments),
+)
+
+
+def optimized(staged: Staged, failures: list[str]) -> Staged:
+    """The result of every pass. `failures` gets a line for each one that raises."""
+    for purpose, rewrite in PASSES:
+        staged = attempt(purpose, functools.partial(rewrite, staged), failures) or staged
+    return staged
 
 
 def attempt(purpose: str, action: Callable[[], Result], failures: list[str]) -> Result | None:

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from layerseq.compiler.graph import kinds
-from layerseq.compiler.graph.difference import difference, parents_in, place_of
+from layerseq.arrays import is_writable
+from layerseq.compiler.graph.difference import difference
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.keys import Private
 from layerseq.compiler.runtime.state import State
+from layerseq.paths import Private
 
 _MOST_TRACES_IN_A_ROW = 8
 # What a call may read to look for changes. An object or an item costs about as much as so many bytes.
@@ -48,7 +48,7 @@ class Slowness(Private):
                 "it gets a new function or object each time. Make that once, or pass its arrays in a dict."
             )
         else:
-            change = difference(outdated.graph, state.graph) or outdated.restamped()
+            change = difference(outdated.graph, state.graph) or outdated.changed_fingerprint()
             cause = (
                 f"something that it reads keeps changing: {change}. "
                 "Pass that as an argument, or keep it in an nnx.Variable."
@@ -77,7 +77,7 @@ class Slowness(Private):
             return
         self._has_named_data = True
         warnings.warn(
-            f"{self.name} refers to {place_of(state.graph, _heaviest(state.graph, costs))}, so every call "
+            f"{self.name} refers to {state.graph.place_of(_heaviest(state.graph, costs))}, so every call "
             "reads all of that to see whether it has changed, which is slow. Take what it needs, such as a "
             "length, outside the function; or pass the data as an argument; or, for one NumPy array that "
             "does not change, set its flags.writeable to False.",
@@ -93,7 +93,7 @@ def _costs(graph: Graph) -> list[int]:
         cost = 0
         if mode is Mode.OUTSIDE:
             cost = _BYTES_FOR_AN_ITEM * len(contents.items)
-            if isinstance(node, np.ndarray) and kinds.is_writable(node):
+            if isinstance(node, np.ndarray) and is_writable(node):
                 cost += _BYTES_FOR_AN_OBJECT + node.nbytes
             elif contents.items and not callable(node):
                 cost += _BYTES_FOR_AN_OBJECT // 4
@@ -104,7 +104,7 @@ def _costs(graph: Graph) -> list[int]:
 def _heaviest(graph: Graph, costs: list[int]) -> int:
     """The innermost node that leads to more than half of the cost, or to the most."""
     totals = list(costs)
-    parents = parents_in(graph)
+    parents = graph.parents
     for child in sorted(parents, reverse=True):
         totals[parents[child][0]] += totals[child]
     whole = sum(costs)

@@ -2,17 +2,19 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
 from flax import nnx
 
+from layerseq import paths
 from layerseq.arrays import Leaf, is_array_type, kind_of
 from layerseq.compiler.graph import kinds
-from layerseq.compiler.graph.difference import place_of
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.keys import Identity, Key, key_for
@@ -20,9 +22,8 @@ from layerseq.compiler.packs import beside
 from layerseq.compiler.packs.layout import Group
 from layerseq.compiler.packs.siblings import layout_of
 from layerseq.compiler.runtime.holding import Held, HeldError, Holding, copy_error
-from layerseq.compiler.runtime.owners import owners_in
 from layerseq.packing import Pack
-from layerseq.upstream import flax
+from layerseq.upstream import flax, functions
 from layerseq.upstream.traces import is_on, is_tracer
 
 
@@ -38,10 +39,10 @@ class State:
         self.graph = graph = _graph_with_whole_packs(roots)
         self.layout = layout_of(graph, pack, held_twice, _held_groups(graph))
         self.groups = self.layout.groups
-        self.stamps = graph.stamps()
+        self.fingerprints = graph.fingerprints()
         self._watch = graph.watch()
         self._checks_keys = is_on("debug_key_reuse")
-        self.key = key_for((graph.key(), self.stamps, self.layout, pack, held_twice))
+        self.key = key_for((graph.key(), self.fingerprints, self.layout, pack, held_twice))
         self._owners = owners_in(graph)
         self.owner_ids = tuple(id(graph.nodes[number]) for number in self._owners)
         self.has_tracers = any(map(is_tracer, graph.nodes))
@@ -98,7 +99,7 @@ class State:
         """Whether nothing but the arrays of Variables has changed."""
         if is_on("debug_key_reuse") != self._checks_keys:  # It decides whether anything is packed.
             return False
-        return not self._watch.changed() and self.graph.stamps() == self.stamps
+        return not self._watch.changed() and self.graph.fingerprints() == self.fingerprints
 
     def _arrays_fit(self) -> bool:
         leaves = self.graph.current_leaves()
@@ -116,11 +117,13 @@ class State:
             return True
         return all(map(is_array_type, set(map(type, rows)))) and len(set(map(kind_of, rows))) == 1
 
-    def restamped(self) -> str:
+    def changed_fingerprint(self) -> str:
         """Names an array, a random generator or an iterator whose state has changed."""
-        for number, now, before in zip(self.graph.stamped, self.graph.stamps(), self.stamps, strict=True):
+        for number, now, before in zip(
+            self.graph.fingerprinted, self.graph.fingerprints(), self.fingerprints, strict=True
+        ):
             if now != before:
-                return f"the state of {place_of(self.graph, number)}"
+                return f"the state of {self.graph.place_of(number)}"
         return "an object"
 
     def read(self) -> list[jax.Array]:
@@ -154,19 +157,19 @@ class State:
         key = tuple(map(id, objects))
         if key not in self._groups_in:
             nodes = set(self.nodes_in(objects))
-            owners = [self.graph.owners[group[0]] for group in self.groups]
-            self._groups_in[key] = {number for number, owner in enumerate(owners) if owner in nodes}
+            firsts = [self.graph.node_of_leaf[group[0]] for group in self.groups]
+            self._groups_in[key] = {number for number, node in enumerate(firsts) if node in nodes}
         return self._groups_in[key]
 
-    def owner_of(self, group: int) -> object:
+    def node_of(self, group: int) -> object:
         """The Variable, module or list that has the first array of a group."""
-        return self.graph.nodes[self.graph.owners[self.groups[group][0]]]
+        return self.graph.nodes[self.graph.node_of_leaf[self.groups[group][0]]]
 
     def require_writable(self, groups: Iterable[int]) -> None:
         """Lets Flax refuse to have these groups written to from the present trace."""
         for number in groups:
             for index in self.groups[number]:
-                flax.require_writable(self.graph.nodes[self.graph.owners[index]])
+                flax.require_writable(self.graph.nodes[self.graph.node_of_leaf[index]])
 
     def prepare_write(
         self, groups: Sequence[int], arrays: Sequence[jax.Array], holdings: Mapping[int, Holding]
@@ -208,7 +211,7 @@ def _graph_with_whole_packs(roots: Sequence[object]) -> Graph:
         if leaf.holding.is_lost:
             leaf.refuse()
         if not leaf.is_in(graph.variables.get(index)):
-            raise copy_error(place_of(graph, graph.owners[index]), leaf.holding.holder)
+            raise copy_error(graph.place_of(graph.node_of_leaf[index]), leaf.holding.holder)
     rest = []
     for holding in dict.fromkeys(leaf.holding for leaf in held.values()):
         if not holding.is_intact():
@@ -241,3 +244,33 @@ def _array_of(rows: Sequence[Leaf]) -> jax.Array:
     if len(arrays) == 1:
         return arrays[0]
     return beside.join(arrays)
+
+
+def owners_in(graph: Graph) -> list[int]:
+    """The nodes that a trace belongs to: modules, the user's functions, and objects that a call is made on.
+
+    Code can read what nobody can watch: a file, `wandb.config`, a patched library. A new function or model is
+    expected to read that anew, so a like one's trace must not serve it.
+    """
+    roots = set(graph.roots())
+    return [
+        number
+        for number, node in enumerate(graph.nodes)
+        if _is_owner(node, number in roots) and type(node).__weakrefoffset__
+    ]
+
+
+def _is_owner(node: object, is_root: bool) -> bool:
+    cls = type(node)
+    if issubclass(cls, nnx.Module):
+        # A slice is a new container of the same layers. A subclass has code of its own.
+        return not issubclass(cls, paths.Container) or functions.is_watched(cls)
+    if issubclass(cls, nnx.Variable | nnx.Pytree | type):
+        return False
+    if type(node) is types.FunctionType:
+        return functions.is_watched(node)
+    if type(node) is functools.partial:
+        return type(node.func) is types.FunctionType and functions.is_watched(node.func)
+    if callable(node) or (is_root and not dataclasses.is_dataclass(cls)):
+        return functions.is_watched(cls)
+    return False

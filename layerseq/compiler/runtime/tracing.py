@@ -1,31 +1,24 @@
 """Learns what a call does to a state, by making it with tracers in the real objects."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from layerseq.arrays import Leaf, type_of
 from layerseq.compiler.graph.loan import Changes, Kept, Loan
 from layerseq.compiler.packs import rows
 from layerseq.compiler.packs.layout import Restore, traced_arrays
 from layerseq.compiler.rolling import scope
-from layerseq.compiler.rolling.planner import Planner
-from layerseq.compiler.rolling.replay import run
 from layerseq.compiler.rolling.scope import Scope
 from layerseq.compiler.rolling.tokens import constant_key
-from layerseq.compiler.runtime import numbers
+from layerseq.compiler.runtime import passes
 from layerseq.compiler.runtime.call import Call
-from layerseq.compiler.runtime.passes import attempt, failure_to
 from layerseq.compiler.runtime.program import Program, shared_program
 from layerseq.compiler.runtime.state import State
 from layerseq.upstream import traces
 from layerseq.upstream.jaxprs import ArrayType, Jaxpr
-
-_ROLLING = "pack its layers"
 
 
 class Effects(NamedTuple):
@@ -136,18 +129,6 @@ def _is_like(a: jax.Array, b: jax.Array) -> bool:
 def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> Trace:
     """Traces a call on arrays of these types, and rolls it. It may be differentiated `order` times."""
     failures: list[str] = []
-    jaxpr, effects = _rolled_trace(state, call, types, order, failures)
-    vectors: tuple[np.ndarray, ...] = ()
-    if not order:  # Inside another transform, it is that one's owner who compiles.
-        lift = functools.partial(numbers.lifted, jaxpr)
-        jaxpr, vectors = attempt("make its floats an argument", lift, failures) or (jaxpr, ())
-    program = shared_program(jaxpr, order, call.name, failures)
-    return Trace(program, jax.device_put(vectors), effects, tuple(failures))
-
-
-def _rolled_trace(
-    state: State, call: Call, types: Sequence[ArrayType], order: int, failures: list[str]
-) -> tuple[Jaxpr, Effects]:
     errors: list[Exception] = []
     settings = Scope(state.pack, state.held_twice, order, errors=errors)
     try:
@@ -155,12 +136,15 @@ def _rolled_trace(
     except Exception:
         if not errors:
             raise
-    if errors:  # If it is the user's own error, it comes again.
-        failures.append(failure_to(_ROLLING, errors[0]))
+    if errors:  # Differentiating a rolled function has failed. If that is the user's error, it comes again.
+        failures.append(passes.failure_to(passes.ROLLING, errors[0]))
         errors.clear()
         state.graph.undo_outside()
-        return plain_trace(state, call, types, settings._replace(rolls=False, errors=None))
-    return attempt(_ROLLING, lambda: _rolled(jaxpr, settings), failures) or jaxpr, effects
+        settings = settings._replace(rolls=False, errors=None)
+        jaxpr, effects = plain_trace(state, call, types, settings)
+    staged = passes.optimized(passes.Staged(jaxpr, settings), failures)
+    program = shared_program(staged.jaxpr, order, call.name, failures)
+    return Trace(program, jax.device_put(staged.numbers), effects, tuple(failures))
 
 
 def plain_trace(
@@ -177,15 +161,3 @@ def plain_trace(
 
     with traces.fresh_caches():
         return jax.make_jaxpr(function)(*types), observed[0]
-
-
-def _rolled(jaxpr: Jaxpr, settings: Scope) -> Jaxpr:
-    plan = Planner(settings).plan(jaxpr)
-    if plan.is_plain:
-        return jaxpr
-
-    def function(*arrays: jax.Array) -> list[jax.Array]:
-        with scope.entered(settings):
-            return run(plan, arrays)
-
-    return jax.make_jaxpr(function)(*jaxpr.in_avals)

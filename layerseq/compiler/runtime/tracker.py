@@ -2,17 +2,18 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
-import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Self
 
 import jax
 
 from layerseq.arrays import require_not_held, type_of
-from layerseq.compiler.keys import Identity, Private
-from layerseq.compiler.runtime import collector, freezing, lifetimes, tracing
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.keys import Identity
+from layerseq.compiler.runtime import freezing, lifetimes, tracing
 from layerseq.compiler.runtime.cache import Form, Traces
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.follower import state_after_following
@@ -21,31 +22,40 @@ from layerseq.compiler.runtime.slowness import Slowness
 from layerseq.compiler.runtime.state import State, can_detach
 from layerseq.compiler.runtime.tracing import Trace
 from layerseq.packing import Pack
-from layerseq.paths import is_node
+from layerseq.paths import Private, is_node
 from layerseq.upstream.traces import is_tracing
-
-# A trace borrows the real objects, so two threads must not work on them at once. Nobody may wait for the
-# device with it: a host callback can need it, on a thread of XLA's.
-LOCK = threading.RLock()
 
 _MOST_TRACKERS = 16
 
 
-class Traced(NamedTuple):
-    """A call that is ready to run: its trace, and one array for each group of its state."""
+@dataclasses.dataclass
+class Traced:
+    """A call that is ready to run: its trace, and one array for each group of its state.
+
+    Tracing has run the function's Python, which may have cleared a flag for its first call. So use this in a
+    `with` block: unless it is kept there, its writes to Python objects are undone, and it leaves nothing.
+    """
 
     state: State
     call: Call
     form: Form
     trace: Trace
     arrays: list[jax.Array]
-    # The state before a trace that is not settled, and so must serve for one call alone.
-    unsettled: State | None = None
+    # The state before a trace whose writes may matter, and which must therefore serve for one call alone.
+    before_writes: State | None = None
+    _is_kept: bool = False
 
-    def take_back(self) -> None:
-        """For a trace that will not be run, undoes what it wrote to Python objects, if that may matter."""
-        if self.unsettled is not None:
-            undo_own_writes(self.unsettled, self.call)
+    def keep(self) -> None:
+        """Tells that the call is about to run."""
+        self._is_kept = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.before_writes is not None and not self._is_kept:
+            with Graph.LOCK:
+                undo_own_writes(self.before_writes, self.call)
 
 
 class Tracker(Private):
@@ -90,10 +100,10 @@ class Tracker(Private):
         traced = self._learn(state, call, form, arrays)
         self.state = traced.state
         self.slowness.note_failures(traced.trace.failures)
-        self.slowness.note_trace(outdated or traced.unsettled, traced.state, _setting(call, form))
+        self.slowness.note_trace(outdated or traced.before_writes, traced.state, _setting(call, form))
         return traced
 
-    @collector.paused()
+    @lifetimes.collector_paused()
     def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
         generators = freezing.global_generators()
         trace = tracing.trace(state, call, form.types, form.order)
@@ -112,18 +122,18 @@ class Tracker(Private):
 
         # Python objects have been written to.
         if not after.has_same_arrays_as(state):
-            return Traced(state, call, form, trace, arrays, unsettled=state)
+            return Traced(state, call, form, trace, arrays, before_writes=state)
         trace = trace.renumbered(state, after)
         if trace.is_repeat or after.key == state.key:
             self._traces.keep(after, form, trace)
             return Traced(after, call, form, trace, arrays)
         self._traces.expect_again(after, form, trace)
-        return Traced(after, call, form, trace, arrays, unsettled=state)
+        return Traced(after, call, form, trace, arrays, before_writes=state)
 
     def note_callbacks(self, roots: Sequence[object], traced: Traced) -> None:
         """After a run, treats what host callbacks wrote as the function's own writes."""
         state, form, trace = traced.state, traced.form, traced.trace
-        if traced.unsettled is not None or state.has_same_objects():
+        if traced.before_writes is not None or state.has_same_objects():
             return
         after = self._new_state(roots)
         if not after.has_same_arrays_as(state):

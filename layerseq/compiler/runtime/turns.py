@@ -2,35 +2,34 @@
 
 import threading
 
-from layerseq.compiler.runtime.tracker import LOCK, Traced
+from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler.runtime.tracker import Traced
 
-_TURN_ENDED = threading.Condition(LOCK)
+_TURN_ENDED = threading.Condition(Graph.LOCK)
 # By thread, the ids of the objects that its call is about to change.
 _CHANGING: dict[int, set[int]] = {}
 
 
-def objects_changed_by(traced: Traced) -> set[int]:
-    """The ids of the objects that a call needs its turn at."""
+def take(traced: Traced) -> bool:
+    """With the lock, takes the turn at all that a call changes. False if another thread has it."""
     # A host callback may make a call that changes the same objects, and must not wait for its own caller.
-    if traced.trace.is_personal:
-        return set()
-    return {id(traced.state.owner_of(group)) for group in traced.trace.effects.changed}
-
-
-def take(wanted: set[int]) -> bool:
-    """With the lock, takes the turn. False if it had to wait, and so the caller must read its state again."""
-    if not wanted:
+    if traced.trace.is_personal or not traced.trace.effects.changed:
         return True
+    wanted = {id(traced.state.node_of(group)) for group in traced.trace.effects.changed}
     thread = threading.get_ident()
     if any(other != thread and not wanted.isdisjoint(ids) for other, ids in _CHANGING.items()):
-        _TURN_ENDED.wait()
         return False
     _CHANGING[thread] = wanted
     return True
 
 
+def wait() -> None:
+    """Lets go of the lock until a turn has ended. The caller must then read its state again."""
+    _TURN_ENDED.wait()
+
+
 def end() -> None:
     """Ends this thread's turn, if it has one."""
-    with LOCK:
+    with Graph.LOCK:
         if _CHANGING.pop(threading.get_ident(), None) is not None:
             _TURN_ENDED.notify_all()

@@ -7,19 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from layerseq.arrays import Array
-from layerseq.compiler.graph import kinds
-from layerseq.compiler.graph.graph import Graph
+from layerseq.arrays import Array, is_writable
+from layerseq.compiler import Chunk, Graph
 from layerseq.errors import BadValueError
 from layerseq.training.data import conversion
-from layerseq.training.data.chunks import (
-    SAMPLED_BYTES,
-    SAMPLED_NUMBERS,
-    Chunk,
-    Source,
-    checksum,
-    encode_batch,
-)
+from layerseq.training.data.chunks import SAMPLED_BYTES, SAMPLED_NUMBERS, Source, checksum
 from layerseq.training.data.sketch import Sketch, sketch_of
 
 # Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
@@ -51,7 +43,7 @@ class Arrays(Source):
             return conversion.column_of(value, name, stream)
 
         converted = conversion.map_leaves(convert, data, lambda node: isinstance(node, list))
-        self._spec, self._objects, self._leaves = encode_batch(converted)
+        self._spec, self._objects, self._leaves = Chunk.encode(converted)
         self.size = _common_length(self._leaves, name)
         self._batch_size = min(batch_size or self.size, self.size)
         self.steps = math.ceil(self.size / self._batch_size)
@@ -82,7 +74,7 @@ class Arrays(Source):
         self._room = min(self._room, max(_MOST_STREAMED_STEPS, _power_of_two_from(steps)))
 
     def expose_to(self, code: Sequence[object]) -> None:
-        writable = [leaf for leaf in self._leaves if kinds.is_writable(leaf)]
+        writable = [leaf for leaf in self._leaves if is_writable(leaf)]
         if not writable or self._is_streamed:
             return
         reached = Graph(code).nodes

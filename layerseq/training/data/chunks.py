@@ -1,19 +1,15 @@
-"""Chunks, which are several like batches for one compiled call, and what a source of them offers."""
+"""What a source of batches offers. It gives them in chunks, each for one compiled call."""
 
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from layerseq.arrays import Array, PyTree, is_key
-from layerseq.compiler.graph.batches import ArgumentEncoder
-from layerseq.compiler.graph.encoder import Mode
-from layerseq.compiler.graph.specs import Spec, decode
-from layerseq.errors import BadTypeError
-from layerseq.paths import is_node
+from layerseq.arrays import Array, is_key
+from layerseq.compiler import Chunk
 from layerseq.training.data.sketch import Sketch
 
 # How much of each array of the data is read to tell it from other data.
@@ -22,44 +18,6 @@ SAMPLED_NUMBERS = 4 << 20
 
 # A tuple or dict of arrays, or an iterable of batches.
 Data = tuple[Any, ...] | Mapping[Any, Any] | Iterable[Any]
-
-
-class Chunk(NamedTuple):
-    """`steps` batches, with `room` for more.
-
-    Batch i is `leaf[rows[i]]` of each leaf. Without `rows` it is `leaf[i]`, or `leaf[0]` if there is no
-    other.
-    """
-
-    spec: Spec
-    objects: list[object]  # the things in a batch that are no arrays, and have an identity
-    leaves: list[Array]
-    rows: np.ndarray | None
-    steps: int
-    room: int
-    first: int  # how many batches came before
-    lengths: tuple[int, ...]  # of the arrays and lists in a batch
-
-    def abstract_batch(self) -> PyTree:
-        """One batch, with shapes and dtypes in place of its arrays."""
-        examples = () if self.rows is None else self.rows.shape[1:]
-        types = [jax.ShapeDtypeStruct((*examples, *leaf.shape[1:]), leaf.dtype) for leaf in self.leaves]
-        return decode(self.spec, iter(types), self.objects)
-
-    def arrays_of(self, number: int) -> list[Array]:
-        """The arrays of one batch."""
-        if self.rows is not None:
-            return [leaf[self.rows[number]] for leaf in self.leaves]
-        return [leaf[min(number, len(leaf) - 1)] for leaf in self.leaves]
-
-
-def encode_batch(batch: PyTree) -> tuple[Spec, list[object], list[Any]]:
-    """A batch's spec, objects, and arrays or numbers."""
-    encoder = ArgumentEncoder()
-    spec = encoder.encode(batch, Mode.TREE)
-    if any(map(is_node, encoder.nodes)):
-        raise BadTypeError("a batch holds an NNX module or Variable. Make it part of the model instead.")
-    return spec, encoder.nodes, encoder.leaves
 
 
 class Source:

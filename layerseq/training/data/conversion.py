@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array, PyTree, describe, is_key, is_on_host
-from layerseq.compiler.graph import batches
+from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.training.data import precision
 from layerseq.upstream.packages import package_of
@@ -190,8 +190,9 @@ def lengths_in(batch: PyTree) -> list[int]:
     """The length of each array, and of each list of numbers or strings, in a batch."""
     lengths = []
     for leaf in jax.tree.leaves(batch, is_leaf=_is_column):
-        if batches.is_batch(leaf):
-            lengths += lengths_in(batches.fields_of(leaf))
+        fields = Chunk.fields_of(leaf)
+        if fields is not None:
+            lengths += lengths_in(fields)
         elif _is_column(leaf) or np.ndim(leaf):
             lengths.append(len(leaf))
     return lengths

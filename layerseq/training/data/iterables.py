@@ -9,16 +9,10 @@ import jax
 import numpy as np
 
 from layerseq.arrays import Array, PyTree, describe
+from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.training.data import conversion
-from layerseq.training.data.chunks import (
-    SAMPLED_BYTES,
-    SAMPLED_NUMBERS,
-    Chunk,
-    Source,
-    checksum,
-    encode_batch,
-)
+from layerseq.training.data.chunks import SAMPLED_BYTES, SAMPLED_NUMBERS, Source, checksum
 from layerseq.training.data.prefetch import ReadAhead
 from layerseq.training.data.sketch import Sketch, sketch_of
 
@@ -158,7 +152,7 @@ class Batches(Source):
             )
         arguments = (batch,) if isinstance(batch, Mapping) else tuple(batch)
         arguments = conversion.batch_of(arguments, self._name)
-        spec, objects, leaves = encode_batch(arguments)
+        spec, objects, leaves = Chunk.encode(arguments)
         lengths = tuple(conversion.lengths_in(arguments))
         if lengths and not any(lengths):
             raise BadValueError(f"{self._name} gave an empty batch: {describe(arguments)}.")

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from layerseq.arrays import PyTree, describe
+from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError
 from layerseq.training.data import datasets
 from layerseq.training.data.arrays import Arrays
-from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.iterables import Batches
 

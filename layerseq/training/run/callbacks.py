@@ -6,8 +6,7 @@ from typing import cast
 import jax
 import numpy as np
 
-from layerseq.compiler.graph.encoder import Mode
-from layerseq.compiler.graph.graph import Graph
+from layerseq.compiler import Graph
 from layerseq.training.run.log import Log
 from layerseq.training.run.schedule import Callback
 from layerseq.training.run.snapshot import Snapshot
@@ -22,7 +21,7 @@ class Callbacks:
         self.listed_stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
         self.others: list[Callback] = [call for call in callbacks if not isinstance(call, EarlyStopping)]
         self.stoppers = list(self.listed_stoppers)
-        for node in Graph(self.others, Mode.OUTSIDE, skip_data=True).nodes:
+        for node in Graph(tuple(self.others), skip_data=True).nodes:
             # `isinstance` would run the code of a proxy.
             if issubclass(type(node), EarlyStopping) and not any(node is known for known in self.stoppers):
                 self.stoppers.append(cast(EarlyStopping, node))

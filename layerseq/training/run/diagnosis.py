@@ -9,10 +9,8 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree, spread_of
 from layerseq.autodiff.structure import Parameters
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.loan import Loan
-from layerseq.compiler.graph.specs import decode
-from layerseq.compiler.loop.placement import through_host
+from layerseq.compiler import Graph, Loan
+from layerseq.devices import through_host
 from layerseq.inspection import nonfinite
 from layerseq.inspection.nonfinite import Location, is_finite
 from layerseq.optim.optimizer import Optimizer
@@ -34,7 +32,7 @@ def diagnosis(member: Member) -> str:
         # Outside its mesh, JAX cannot differentiate by an array with Explicit axes.
         leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
         with Loan(graph, leaves):
-            batch = decode(chunk.spec, iter(arrays), chunk.objects)
+            batch = chunk.batch_with(arrays)
             return " ".join(_sentences(member, batch)) or _UNKNOWN
     except Exception as error:  # It may not fit in memory this way, and must not hide the divergence.
         return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"

@@ -18,14 +18,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq import paths
 from layerseq.arrays import Array
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler.loop.evaluator import Evaluator
-from layerseq.compiler.loop.model_arrays import ModelArrays
-from layerseq.compiler.loop.placement import Placement, put
+from layerseq.compiler import Chunk, Loop, Placement
+from layerseq.devices import put
 from layerseq.optim import editing, trials
 from layerseq.optim.clock import updates_made
 from layerseq.optim.optimizer import Optimizer
 from layerseq.optim.settings import Signature
-from layerseq.training.data.chunks import Chunk
 from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
 from layerseq.training.step.member import Member
 from layerseq.training.step.steps import probe_step
@@ -106,11 +104,9 @@ def sketch_of_loss(member: Member, placement: Placement, example: Chunk, first_l
     """The member's training loss on one batch. Nothing changes."""
     assert member.optimizer is not None
     example = example._replace(first=updates_made(member.optimizer))
-    arrays = ModelArrays(dataclasses.replace(member, optimizer=None, stopped=False), placement, holds=False)
-    ready = arrays.ready(probe_step, example.abstract_batch())
-    ready.traced.take_back()
-    is_narrow = jaxprs.contains(ready.trace.program.jaxpr, _is_narrow)
-    (metrics,) = next(Evaluator(arrays, probe_step).run(example))
+    loop = Loop([dataclasses.replace(member, optimizer=None, stopped=False)], placement, trains=False)
+    is_narrow = jaxprs.contains(loop.jaxpr_of(probe_step, example), _is_narrow)
+    (metrics,) = next(loop.evaluator(probe_step, has_loss=False)(example))
     sketch = sketch_of(metrics["loss"], 1)
     tolerance = _NARROW_LOSS_TOLERANCE if is_narrow else _LOSS_TOLERANCE
     slack = tolerance * max(map(abs, sketch.sums)) + _LOSS_FLOOR * abs(first_loss)

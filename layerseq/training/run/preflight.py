@@ -6,12 +6,12 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler.loop.trainer import Trainer
+from layerseq.compiler import Chunk, Loop
 from layerseq.containers.modes import is_evaluating
 from layerseq.errors import BadValueError, UsageError
 from layerseq.optim.clock import updates_made
 from layerseq.optim.fields import link_of
-from layerseq.training.data.chunks import Chunk, Source
+from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.step.member import Member
 from layerseq.training.step.metrics import IDLE
@@ -99,11 +99,11 @@ def require_update(member: Member, batches: int, to_come: int) -> None:
         )
 
 
-def require_use(trainer: Trainer, source: Source, first: Chunk) -> None:
+def require_use(loop: Loop[Member], source: Source, first: Chunk) -> None:
     """Raises if no batch of the data makes the loss use a parameter that trains."""
     if isinstance(source, Batches) and not source.is_indexed:
         return  # A later batch of a stream may. `TrainingRun` sees to that at its first pause.
-    if all(IDLE in trainer.metric_names(train_step, chunk) for chunk in _forms(source, first)):
+    if all(IDLE in loop.outputs_of(train_step, chunk) for chunk in _forms(source, first)):
         raise idle_error()
 
 

@@ -7,26 +7,23 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 import numpy as np
 
-from layerseq.compiler.loop.ensemble_arrays import MemberArrays
-from layerseq.compiler.loop.placement import require_same_everywhere
-from layerseq.compiler.loop.trainer import Trainer
+from layerseq.compiler import Chunk, Loop
 from layerseq.errors import DivergenceError
 from layerseq.optim.fields import bookmark_of
 from layerseq.training.data.arrays import Arrays
-from layerseq.training.data.chunks import Chunk
 from layerseq.training.data.iterables import Batches
 from layerseq.training.run import position, preflight
 from layerseq.training.run.callbacks import Callbacks
 from layerseq.training.run.diagnosis import diagnosis
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
+from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
 from layerseq.training.run.saving import MemberRecord, RunFile, claimed
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import require_monitored
-from layerseq.training.run.validation import validation_means
 from layerseq.training.step.member import Member
 from layerseq.training.step.metrics import names_in
 from layerseq.training.step.steps import train_step, validation_step
@@ -35,17 +32,14 @@ from layerseq.upstream.traces import is_on
 
 
 class TrainingRun:
-    """Trains some members, all on the same batches. There is one trainer for each of `arrays`."""
+    """Trains the members of some loops, all on the same batches."""
 
-    def __init__(self, schedule: Schedule, arrays: Sequence[MemberArrays], skips: bool, is_ensemble: bool):
+    def __init__(self, schedule: Schedule, loops: Sequence[Loop[Member]], skips: bool, is_ensemble: bool):
         self._schedule = schedule
         self._is_ensemble = is_ensemble
-        self._trainers = [
-            Trainer(own, self._record, schedule.train.look_ahead, self._on_wait) for own in arrays
-        ]
-        # Of one member by itself. An ensemble's stacks may lie elsewhere.
-        self._own_placement = arrays[0].each()[0].placement
-        self._members = [member for own in arrays for member in own.members]
+        self._loops = loops
+        self._own_placement = loops[0].own_placement
+        self._members = [member for loop in loops for member in loop.members]
         self.logs = {member: Log(member, skips) for member in self._members}
         self._callbacks = Callbacks(schedule.callbacks)
         self._mode_checks = {member: preflight.ModeCheck(member) for member in self._members}
@@ -77,18 +71,15 @@ class TrainingRun:
                 vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
                 self._save_on_the_way_out(error)
                 raise
-            finally:
-                # They refer back to the run, and that cycle would keep the data on the device.
-                self._trainers = []
 
     def _train(self) -> None:
         try:
             is_finished = self._begin()
             self._has_begun = True
             if not is_finished:
-                self._loop()
-            for trainer in self._trainers:
-                trainer.arrays.give_back()
+                self._take_steps()
+            for loop in self._loops:
+                loop.give_back()
         finally:
             self._release()
         for member, log in self.logs.items():
@@ -147,8 +138,8 @@ class TrainingRun:
         self._require_training_mode()
         if schedule.validation and not is_on("disable_jit"):  # Bad validation data must fail before a step.
             chunk = schedule.validation.peek()
-            for trainer in self._trainers:
-                names = trainer.metric_names(validation_step, chunk)
+            for loop in self._loops:
+                names = loop.outputs_of(validation_step, chunk)
                 self._validation_names.update(f"val_{name}" for name in names_in(names))
 
     def _check_first(self, chunk: Chunk) -> None:
@@ -156,28 +147,25 @@ class TrainingRun:
         if is_on("disable_jit"):
             return
         source = self._schedule.train
-        for trainer in self._trainers:
-            preflight.require_use(trainer, source, chunk)
+        for loop in self._loops:
+            preflight.require_use(loop, source, chunk)
         if self._callbacks.others:  # They may log what a stopper monitors.
             return
         for stopper in self._callbacks.listed_stoppers:
             # The batches of an iterable may each have metrics of their own.
             if isinstance(source, Arrays) or stopper.monitor.startswith("val_"):
-                names = set(names_in(self._trainers[0].metric_names(train_step, chunk)))
+                names = set(names_in(self._loops[0].outputs_of(train_step, chunk)))
                 require_monitored(stopper, names | self._validation_names)
 
     def _compile_ahead(self, first: Chunk) -> None:
         schedule = self._schedule
-        if is_on("disable_jit"):
-            return
         later = schedule.train.forms((schedule.total or math.inf) - schedule.train.done)
         others = [chunk for chunk in later if chunk.lengths != first.lengths]
         validation = schedule.validation.forms(math.inf) if schedule.validation else []
-        if others or validation:
-            self._trainers[0].compile_ahead([first, *others], validation)
-
-    def _on_wait(self, seconds: float | None) -> None:
-        self._progress.show_compiling(seconds)
+        self._loops[0].compile_ahead(
+            [(train_step, chunk) for chunk in (first, *others)],
+            [(validation_step, chunk) for chunk in validation],
+        )
 
     def _require_training_mode(self) -> None:
         if not self._schedule.allow_eval:
@@ -192,9 +180,9 @@ class TrainingRun:
     def _is_over(self) -> bool:
         return self._schedule.is_over or not self._running()
 
-    def _loop(self) -> None:
+    def _take_steps(self) -> None:
         schedule, source = self._schedule, self._schedule.train
-        count = len(self._trainers)  # Each counts its steps on the bar.
+        count = len(self._loops)  # Each counts its steps on the bar.
         if not self._is_over():
             total = None if schedule.total is None else schedule.total * count
             self._progress = Progress(schedule.progress, total, source.done * count)
@@ -220,11 +208,12 @@ class TrainingRun:
         return min((log.position for log in self._running() if log.position > done), default=math.inf)
 
     def _train_on(self, chunk: Chunk) -> None:
-        if self._trainers[0].arrays.placement.is_shared:
-            require_same_everywhere(chunk)
-        for trainer in self._trainers:
-            running = [self.logs[member] for member in trainer.members if not member.stopped]
-            for steps in trainer.train(chunk):
+        look_ahead = self._schedule.train.look_ahead
+        for loop in self._loops:
+            running = [self.logs[member] for member in loop.members if not member.stopped]
+            for steps in loop.train(
+                train_step, chunk, self._record, look_ahead, self._progress.show_compiling
+            ):
                 mean_loss = sum(log.last_loss for log in running) / len(running)
                 self._progress.advance(steps, loss=mean_loss)
                 if self._file and self._running() and self._file.is_due():
@@ -295,14 +284,26 @@ class TrainingRun:
                 log.end()
 
     def _give_back_briefly(self) -> None:
-        for trainer in self._trainers:
-            trainer.arrays.give_back(briefly=True)
+        for loop in self._loops:
+            loop.give_back(briefly=True)
 
     def _validate(self, chunks: Iterable[Chunk], members: Sequence[Member]) -> None:
-        arrays = [trainer.arrays for trainer in self._trainers]
-        for member, means in validation_means(arrays, members, chunks, self._on_wait).items():
-            self.logs[member].add_validation(means)
-            self._progress.advance(0, val_loss=float(means["loss"]))
+        means = {member: Means() for member in members}
+        on_wait = self._progress.show_compiling
+        needed = [loop for loop in self._loops if any(member in means for member in loop.members)]
+        passes = [(loop, loop.evaluator(validation_step, has_loss=True, on_wait=on_wait)) for loop in needed]
+        weights = BatchWeights("validation")
+        for chunk in chunks:
+            weight = weights.of(chunk.lengths)
+            for loop, run in passes:
+                for results in run(chunk):
+                    for member, metrics in zip(loop.members, results, strict=True):
+                        if member in means:  # Stacked members are all computed, also those that have stopped.
+                            means[member].add(metrics, weight)
+        for member, mean in means.items():
+            result = mean.result()
+            self.logs[member].add_validation(result)
+            self._progress.advance(0, val_loss=float(result["loss"]))
 
     def _save(self) -> None:
         if self._file:
@@ -315,8 +316,8 @@ class TrainingRun:
     def _release(self) -> None:
         """Makes the models current, and stops reading."""
         with uninterrupted():
-            for trainer in self._trainers:
-                trainer.arrays.give_back(check=False)
+            for loop in self._loops:
+                loop.give_back(check=False)
             if self._has_trained or self._was_resumed:
                 self._leave_bookmarks()
             self._leave_reader()

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from layerseq.checkpoint import api, embedded, file
-from layerseq.compiler.loop.placement import Placement
+from layerseq.compiler import Placement
 from layerseq.errors import CheckpointError, StorageError
 from layerseq.optim.settings import Signature
 from layerseq.training.data.iterables import Batches

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from layerseq.checkpoint.api import FilePath
+from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice, require_count
 from layerseq.training.data.arrays import Arrays
-from layerseq.training.data.chunks import Chunk, Data, Source
+from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.history import History

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from flax import nnx
 
 from layerseq.arrays import require_not_held
-from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.specs import nodes_in
-from layerseq.compiler.runtime.tracker import LOCK
+from layerseq.compiler import Graph
 from layerseq.optim.fields import bookmark_of
 from layerseq.optim.optimizer import Optimizer
 from layerseq.upstream.signals import uninterrupted
@@ -20,28 +18,20 @@ class Snapshot:
     def __init__(self, model: nnx.Module, optimizer: Optimizer | None):
         self._model = model
         self._optimizer = optimizer
-        with LOCK:
+        with Graph.LOCK:
             graph = Graph((model, optimizer), skip_data=True)
         require_not_held(graph.leaves)
-        numbers = graph.state_under(list(nodes_in([graph.root])))
-        self._entries = [(graph.kinds[n], graph.nodes[n], graph.contents[n]) for n in numbers]
-        modules = [node for _, node, _ in self._entries if isinstance(node, nnx.Pytree)]
-        self._orders = [(module, list(vars(module))) for module in modules]
+        self._objects = graph.snapshot()
         self._offset = 0 if optimizer is None else bookmark_of(optimizer).offset
 
     def is_current(self) -> bool:
         """Whether the objects still hold just this."""
-        return all(kind.read(node).is_same(contents) for kind, node, contents in self._entries)
+        return self._objects.is_current()
 
     def restore(self) -> None:
         """Puts it all back into the very objects, so that the user's references to layers stay good."""
-        with LOCK, uninterrupted():
-            for kind, node, contents in self._entries:
-                kind.write(node, contents)
-            for module, order in self._orders:  # A module may go through `vars(self)`.
-                attributes = vars(module)
-                for name in order:
-                    attributes[name] = attributes.pop(name)
+        with Graph.LOCK, uninterrupted():
+            self._objects.restore()
             if self._optimizer is not None:
                 bookmark_of(self._optimizer).offset = self._offset
 

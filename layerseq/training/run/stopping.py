@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 from flax import nnx
 
-from layerseq.compiler.keys import Private
 from layerseq.errors import (
     BadKeyError,
     BadTypeError,
@@ -17,6 +16,7 @@ from layerseq.errors import (
     require_choice,
     require_count,
 )
+from layerseq.paths import Private
 from layerseq.training.run.snapshot import Snapshot
 
 MetricMode = Literal["min", "max"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from layerseq.training.data.chunks import Chunk
+from layerseq.compiler import Chunk
 from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
 
 _SAMPLED_NUMBERS = 1 << 12  # of each array

@@ -1,17 +1,18 @@
 """One model in training, alone or in an ensemble, with what its steps need."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 from flax import nnx
 
 from layerseq.arrays import PyTree
-from layerseq.compiler.runtime.call import Call
+from layerseq.compiler import Chunk
 from layerseq.optim.optimizer import Optimizer
 from layerseq.packing import Pack
-from layerseq.training.data.chunks import Chunk
+from layerseq.training.step.stats import WatchFunction
 from layerseq.training.step.steps import Loss, StepFunction, train_step
-from layerseq.training.step.watching import WatchFunction
 
 
 def seed_of(seed: int, member: int) -> np.ndarray:
@@ -38,9 +39,15 @@ class Member:
         assert self.optimizer is not None
         return self.model, self.optimizer
 
-    def call(self, step: StepFunction, batch: PyTree) -> Call:
-        """The call of a step. Its leaves are the seed, the position of the batch, and the batch's own."""
+    def arguments(self, step: StepFunction, batch: PyTree) -> tuple[object, ...]:
+        """Those of a step. The loop puts the position of each batch in place of the zero."""
         arguments = self.model, self.optimizer, self.loss_fn, self.seed, np.int32(0), batch
         if step is train_step and self.watch is not None:
-            return Call.of(step, (*arguments, self.watch))
-        return Call.of(step, arguments)
+            return *arguments, self.watch
+        return arguments
+
+    def copied(self, copy_of: Callable[[Any], Any]) -> Self:
+        """A like member, with `copy_of` each of its objects."""
+        return dataclasses.replace(
+            self, model=copy_of(self.model), optimizer=copy_of(self.optimizer), loss_fn=copy_of(self.loss_fn)
+        )

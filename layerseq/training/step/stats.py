@@ -1,16 +1,19 @@
-"""`layer_stats`."""
+"""`fit(watch=)`, which sees the model as it was before a step and has no effect on it, and `layer_stats`."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import on_device
+from layerseq.arrays import describe, on_device
 from layerseq.autodiff.parameters import covered_by
 from layerseq.autodiff.tangent import Tangent
-from layerseq.compiler.packs.layout import Layout
+from layerseq.compiler import Graph, Layout, Loan
+from layerseq.errors import BadTypeError
 from layerseq.training.step.metrics import NamedNumbers
 
 GRADIENT, RATIO = "grad_norm", "update_ratio"
@@ -64,3 +67,36 @@ def split_name(name: str) -> tuple[str, str] | None:
         if part in (GRADIENT, RATIO):
             return "/".join(parts[:position]), "/".join(parts[position:])
     return None
+
+
+WatchFunction = Callable[[Any, Tangent, Tangent], Mapping[str, Any]]
+
+
+class Before:
+    """The values of a model's Variables at the start of a step."""
+
+    def __init__(self, model: nnx.Module):
+        self._model = model
+        graph = Graph(model, skip_data=True)
+        # With its Variable, so that no other gets that id.
+        self._values = {
+            id(variable): (variable, graph.leaves[index]) for index, variable in graph.variables.items()
+        }
+
+    def watched(self, watch: WatchFunction, tangent: Tangent) -> Mapping[str, Any]:
+        """The metrics of `watch`, once the step is taken."""
+        found = covered_by(tangent, self._model)
+        after = found.values()
+        graph = Graph((self._model, watch), skip_data=True)
+        leaves = list(graph.leaves)
+        for index, variable in graph.variables.items():
+            if id(variable) in self._values:
+                _, leaves[index] = self._values[id(variable)]
+        with Loan(graph, leaves):
+            before = found.values()
+            changes = Layout.map(lambda old, new: on_device(new) - on_device(old), before, after)
+            update = Tangent(found.structure, changes, list(map(operator.is_not, after, before)), None)
+            metrics = watch(self._model, tangent, update)
+        if not isinstance(metrics, Mapping):
+            raise BadTypeError(f"watch returns a dict of metrics, got {describe(metrics)}.")
+        return metrics

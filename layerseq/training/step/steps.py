@@ -1,30 +1,33 @@
 """One step of training, of validation and of prediction, as plain Python. The runtime traces them."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from layerseq import paths
 from layerseq.arrays import PyTree, describe
 from layerseq.autodiff.pure import call_with
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
-from layerseq.compiler.loop import explicit
+from layerseq.compiler import Placement
+from layerseq.containers.modes import set_eval
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim import accumulate
+from layerseq.optim.averages import averages
 from layerseq.optim.fields import clock_of, link_of
 from layerseq.optim.following import parameters_to_train
 from layerseq.optim.optimizer import Optimizer
 from layerseq.paths import Keywords
 from layerseq.training.step.mean import Mean
 from layerseq.training.step.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
-from layerseq.training.step.views import averaged, evaluating
-from layerseq.training.step.watching import Before, WatchFunction
+from layerseq.training.step.stats import Before, WatchFunction
 from layerseq.upstream.optax import keywords
 
 Loss = Callable[..., Any]
@@ -127,7 +130,7 @@ def prediction_step(
 ) -> PyTree:
     """The model's output in eval mode, each array as one output of the program."""
     with evaluating(model):
-        return jax.tree.map(jnp.copy, explicit.call(call, model, batch, {}))
+        return jax.tree.map(jnp.copy, Placement.call(call, model, batch, {}))
 
 
 def _wanted_keywords(loss_fn: Loss) -> list[str]:
@@ -165,7 +168,7 @@ def _loss_and_metrics(
     loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
 ) -> tuple[jax.Array, Metrics]:
     """The loss, and a flat dict of it and the metrics."""
-    result = explicit.call(loss_fn, model, batch, keywords)
+    result = Placement.call(loss_fn, model, batch, keywords)
     loss = result
     nested: Mapping[str, Any] = {}
     if isinstance(result, tuple) and len(result) == 2:
@@ -182,3 +185,49 @@ def _loss_and_metrics(
 def loss_of_step(loss_fn: Loss, optimizer: Optimizer, seed: jax.Array) -> Loss:
     """The function of `(model, *batch)` that gives the loss and the metrics of the optimizer's next step."""
     return functools.partial(_loss_and_metrics, loss_fn, _supplied(loss_fn, _count_of(optimizer), seed, None))
+
+
+@contextlib.contextmanager
+def averaged(model: nnx.Module, optimizer: Optimizer | None) -> Iterator[None]:
+    """Gives the model its averaged weights for the time of the block."""
+    pairs = list(averages(optimizer, model)) if optimizer else []
+    own = [(variable, variable.get_raw_value()) for variable, _ in pairs]
+    for variable, average in pairs:
+        variable.set_raw_value(average)
+    yield  # After an exception, the loan restores everything.
+    for variable, value in own:
+        variable.set_raw_value(value)
+
+
+@contextlib.contextmanager
+def evaluating(model: nnx.Module) -> Iterator[None]:
+    """Puts the model in eval mode for the time of the block, and drops what it sows there."""
+    nodes = [node for _, node in paths.walk(model)]
+    modules = [node for node in nodes if isinstance(node, nnx.Pytree)]
+    variables = [node for node in nodes if isinstance(node, nnx.Variable)]
+    before = [dict(vars(module)) for module in modules]
+    values = [variable.get_raw_value() for variable in variables]
+
+    set_eval(model)
+
+    # A layer may keep its mode in any attribute, or in a Variable.
+    modes = [_replaced(old, vars(module)) for module, old in zip(modules, before, strict=True)]
+    added = [vars(module).keys() - old.keys() for module, old in zip(modules, before, strict=True)]
+    restored = [
+        (variable, value)
+        for variable, value in zip(variables, values, strict=True)
+        if isinstance(variable, nnx.Intermediate) or variable.get_raw_value() is not value
+    ]
+    yield
+    for variable, value in restored:
+        variable.set_raw_value(value)
+    for module, old, mode, new in zip(modules, before, modes, added, strict=True):
+        vars(module).update(mode)
+        for name in vars(module).keys() - old.keys():
+            if name in new or isinstance(vars(module)[name], nnx.Intermediate):
+                delattr(module, name)
+
+
+def _replaced(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, object]:
+    """The old values of the attributes that have another one now."""
+    return {name: value for name, value in old.items() if new.get(name, value) is not value}

@@ -55,6 +55,12 @@ def test_nothing_goes_round_the_compilers_door():
     assert all(f"`{name}`" in ls.compiler.__doc__ for name in door)
 
 
+def test_only_the_optimizer_touches_its_own_attributes():
+    fields = r"\._(options|wide|signature|skeleton|edited|store|link|clock|bookmark)\b"
+    touching = {path.name for path in sources() if re.search(rf"(?<!self){fields}", path.read_text())}
+    assert not touching
+
+
 def test_within_training_the_run_knows_the_step_and_the_step_the_data():
     order = ["data", "step", "run"]
     upward = [

@@ -20,8 +20,8 @@ from layerseq.checkpoint.file import MOST_NESTING, Reader
 from layerseq.checkpoint.flax_versions import adapt
 from layerseq.checkpoint.tensors import Device, Json, JsonObject
 from layerseq.errors import BadValueError, CheckpointError
-from layerseq.optim.fields import configure
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.optimizer import Optimizer, adopt
+from layerseq.optim.optimizer_state import OptimizerState
 from layerseq.paths import Node
 from layerseq.upstream.flax import BOOKKEEPING
 
@@ -255,7 +255,8 @@ def _fill_variable(
 
 
 def _fill_optimizer(node: Optimizer, record: JsonObject, decoder: Decoder, tx: Any) -> None:
-    configure(node, tx or optimizers.MISSING, decoder.value(record["wrt"]), optimizers.options_of(record))
+    wrt = decoder.value(record["wrt"])
+    adopt(node, OptimizerState.empty(tx or optimizers.MISSING, wrt, optimizers.options_of(record)))
     put_in = optimizers.restore(node, record, decoder.value)
     put_in()
 

@@ -19,9 +19,10 @@ from layerseq.checkpoint.upgrade import UNKNOWN
 from layerseq.compiler import unstack
 from layerseq.devices import row_sharding
 from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
-from layerseq.optim import accumulate, clock, fields, following, initial, scales, young
-from layerseq.optim.fields import Link
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim import following, initial, own_slots
+from layerseq.optim.optimizer import Optimizer, adopt, state_in
+from layerseq.optim.optimizer_state import Link
+from layerseq.optim.own_slots import Accumulator
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import PieceKey, Skeleton
 from layerseq.optim.store import Store
@@ -29,7 +30,7 @@ from layerseq.paths import Node
 from layerseq.upstream.optax import names as names_in
 
 _FIX = "Pass the transformation that it was trained with."
-_WEIGHT = (accumulate.WEIGHT, None)
+_WEIGHT = (Accumulator.WEIGHT, None)
 
 
 def sync_all(root: Node) -> None:
@@ -38,8 +39,8 @@ def sync_all(root: Node) -> None:
     for optimizer in places.values():
         if not isinstance(optimizer, Optimizer):
             continue
-        link = fields.link_of(optimizer)
-        model = following.copy_among(optimizer, _outermost(places)) if link is None else link.model
+        state = state_in(optimizer)
+        model = following.copy_among(state, _outermost(places)) if state.link is None else state.link.model
         if model is not None:
             optimizer.sync(model)
 
@@ -69,13 +70,14 @@ def guess_unknown_models(records: list[JsonObject], nodes: dict[int, Node]) -> N
     by_path = {str(records[number]["path"]): node for number, node in nodes.items()}
     models = _outermost_by_path(by_path)
     for optimizer in unlinked:
+        state = state_in(optimizer)
         links = []
         for path, model in models.items():
-            variables = _variables_under(path, optimizer._signature, by_path)
+            variables = _variables_under(path, state.signature, by_path)
             if variables is not None:
                 links.append(Link(model, variables))
         if len(links) == 1:
-            fields.set_link(optimizer, links[0])
+            adopt(optimizer, state.with_clock().replace(link=links[0]))
 
 
 def _outermost_by_path(by_path: dict[str, Node]) -> dict[str, nnx.Module]:
@@ -113,11 +115,10 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
 
     `encode(value, *path)` gives a value's JSON, and `saved` has the nodes' ids.
     """
-    signature = optimizer._signature
-    options = optimizer._options
-    link = fields.link_of(optimizer)
+    state = state_in(optimizer)
+    signature, options, link = state.signature, state.options, state.link
     # Nodes and names are listed in the order in which they are encoded.
-    state = _described_state(optimizer._store, encode)
+    pieces = _described_state(state.store, encode)
     wrt = encode(optimizer.wrt, "wrt")
     model = None
     if link is not None and id(link.model) in saved:
@@ -125,7 +126,6 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
     variables = None
     if link is not None and all(id(variable) in saved for variable in link.variables):
         variables = encode(link.variables)
-    bookmark = fields.bookmark_of(optimizer)
     parameters = []
     for path, (shape, dtype) in zip(signature.structure.paths, signature.shapes, strict=True):
         parameters.append([path, list(shape), dtype])
@@ -136,18 +136,18 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
         "ema": options.ema,
         "master": options.master,
         "counters": dict(options.counters),
-        "wide": optimizer._wide,
-        "grown": optimizer._edited.grown,
-        "reordered": optimizer._edited.reordered,
-        "updates": clock.updates_made(optimizer),
-        "bookmark": [bookmark.offset, bookmark.epoch_length],
+        "wide": state.wide,
+        "grown": state.edited.grown,
+        "reordered": state.edited.reordered,
+        "updates": state.updates_made,
+        "bookmark": [state.bookmark.offset, state.bookmark.epoch_length],
         "model": model,
         "variables": variables,
         "parameters": parameters,
         "serials": signature.structure.serials,
         "optax": optax.__version__,
         "steps": names_in(optimizer.tx),
-        "state": state,
+        "state": pieces,
     }
 
 
@@ -196,10 +196,11 @@ def signature_of(record: JsonObject) -> Signature:
 
 def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], Any]) -> Callable[[], None]:
     """Checks a record against the optimizer's transformation. The function returned puts the state in."""
+    before = state_in(optimizer)
     signature = signature_of(record)
     wide = record["wide"] is True
     # Whether it keeps masters is state, since the moments' dtype goes with that.
-    options = dataclasses.replace(optimizer._options, master=options_of(record).master)
+    options = dataclasses.replace(before.options, master=options_of(record).master)
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
     if not all(entry[0] == "array" for entry in entries.values()):
         raise ValueError("an optimizer's state has something other than arrays")
@@ -217,22 +218,26 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
     offset, epoch_length = map(operator.index, record["bookmark"])
     edited = Edited(grown=bool(record["grown"]), reordered=record["reordered"] is True)
 
-    link = fields.link_of(optimizer)
+    link = before.link
     if link is not None:
-        _place_as_before(pieces, optimizer._store)
+        _place_as_before(pieces, before.store)
     elif record["variables"] is not None:
         link = _saved_link(record, signature, decode)
 
     def put_in() -> None:
-        optimizer._options = options
-        optimizer._wide = wide
-        fields.replace_state(optimizer, signature, skeleton, pieces, edited)
-        fields.clock_of(optimizer).set_raw_value(updates)
-        bookmark = fields.bookmark_of(optimizer)
-        bookmark.offset = offset
-        bookmark.epoch_length = epoch_length
-        if link is not None:
-            fields.set_link(optimizer, link)
+        state = before.with_clock().with_pieces(
+            pieces,
+            options=options,
+            wide=wide,
+            signature=signature,
+            skeleton=skeleton,
+            edited=edited,
+            link=link,
+        )
+        adopt(optimizer, state)
+        state.set_count(updates)
+        state.bookmark.offset = offset
+        state.bookmark.epoch_length = epoch_length
 
     return put_in
 
@@ -250,7 +255,7 @@ def _decoded(entries: dict[PieceKey, Json], decode: Callable[[Json], jax.Array])
 
 def _add_missing_weight(pieces: dict[PieceKey, jax.Array]) -> None:
     """Where a file has no sum of the waiting tangents' weights, each of them weighed 1."""
-    calls = pieces.get((accumulate.CALLS, None))
+    calls = pieces.get((Accumulator.CALLS, None))
     # With abstract=True the count is only a shape.
     if _WEIGHT not in pieces and isinstance(calls, jax.Array):
         pieces[_WEIGHT] = calls.astype(jnp.float32)
@@ -300,13 +305,12 @@ def _expected_state(
 def _allow_optional_slots(
     expected: dict[PieceKey, Shape], saved: Container[PieceKey], signature: Signature
 ) -> None:
-    """Expects the scales, `young` and the accumulator's weight only if the file has them."""
-    if (scales.FACTOR, None) in saved:
-        for slot in scales.SLOTS:
-            expected[slot, None] = (len(signature.shapes),)
-    for path, (shape, _) in zip(signature.structure.paths, signature.shapes, strict=True):
-        if (young.SLOT, path) in saved:
-            expected[young.SLOT, path] = shape
+    """Expects the state that comes later, and the accumulator's weight, only if the file has them."""
+    later = own_slots.added_later(signature)
+    had = {(own_slots.kind_of(slot), owner) for slot, owner in later if (slot, owner) in saved}
+    for (slot, owner), shape in later.items():
+        if (own_slots.kind_of(slot), owner) in had:  # One kind's pieces come together.
+            expected[slot, owner] = shape
     if _WEIGHT not in saved:
         expected.pop(_WEIGHT, None)
 

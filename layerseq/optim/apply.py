@@ -1,41 +1,41 @@
 """Takes one update from a model's Variables to the pure step, and back."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 from layerseq import packing
 from layerseq.arrays import bytes_of, is_on_host, kind_of, type_of
 from layerseq.autodiff import marks
-from layerseq.autodiff.structure import Parameters, Structure
-from layerseq.autodiff.tangent import Used
+from layerseq.autodiff.structure import Filter, Parameters, Structure, is_frozen
+from layerseq.autodiff.tangent import Tangent, Used
 from layerseq.compiler import Layout
 from layerseq.devices import as_sharded
-from layerseq.errors import BadValueError
+from layerseq.errors import BadValueError, UsageError
 from layerseq.optim import placing
-from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.masks import Mask, as_vector, summarise
+from layerseq.optim.optimizer_state import OptimizerState
 from layerseq.optim.step import Inputs, Settings, compiled_step, step
 from layerseq.optim.store import Groups
 from layerseq.paths import Keywords
-from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
 
 # An eager update of more parameters than this stacks the like ones, or it would take long to compile.
 _MOST_UNSTACKED = 64
 
 
-def apply(
-    optimizer: OptimizerFields, own: Parameters, gradients: list[jax.Array], used: list[Used], extra: Keywords
-) -> None:
-    """Updates the parameters and the optimizer's state."""
+def prepare_update(
+    state: OptimizerState, own: Parameters, gradients: list[jax.Array], used: list[Used], extra: Keywords
+) -> Callable[[], None]:
+    """Computes one update. The function returned writes it to the parameters and to the optimizer's store."""
     names = own.structure.paths
     values = own.values()
     frozen = own.frozen()
-    store = optimizer._store
+    store = state.store
     is_eager = not is_tracing()
     if is_eager and not store.index.groups and len(names) > _MOST_UNSTACKED:
         store.regroup(_like_groups(names, values, frozen))
@@ -44,30 +44,34 @@ def apply(
     inputs = _packed_inputs(layout, values, gradients, used, frozen)
     if is_eager and any(flag is None for flag in used):
         used = _read_from_values(layout, inputs, values, used)
-    settings = _settings_for(optimizer, names, layout, _first_idle(optimizer, names, used, frozen))
+    settings = _settings_for(state, names, layout, _first_idle(state, names, used, frozen))
 
     if is_eager:
-        packs, state = _step_eagerly(settings, optimizer.tx, extra, inputs, store.arrays())
+        packs, arrays = _step_eagerly(settings, state.tx, extra, inputs, store.arrays())
     else:
         with Layout.on_whole_packs("update"):
-            packs, state = step(settings, optimizer.tx, extra, inputs, store.arrays())
+            packs, arrays = step(settings, state.tx, extra, inputs, store.arrays())
 
     moved = layout.unpack(packs)
-    with uninterrupted():
+
+    def write() -> None:
         for group, pack, given in zip(layout.groups, packs, inputs, strict=True):
             if pack is given.value:  # An idle group must not count as written to.
                 continue
             for number in group:
                 own.variables[number].set_raw_value(moved[number])
-        store.assign(state)
+        store.assign(arrays)
+        state.set_count(state.count + 1)
+
+    return write
 
 
 def _like_groups(names: tuple[str, ...], values: list[jax.Array], frozen: list[bool]) -> Groups:
     """The groups of like parameters that are worth stacking."""
     alike: dict[tuple[Hashable, bool, int], list[str]] = collections.defaultdict(list)
-    for path, value, is_frozen in zip(names, values, frozen, strict=True):
+    for path, value, stays in zip(names, values, frozen, strict=True):
         if not is_on_host(value):
-            alike[(kind_of(value), placing.of(value)), is_frozen, bytes_of(type_of(value))].append(path)
+            alike[(kind_of(value), placing.of(value)), stays, bytes_of(type_of(value))].append(path)
     groups = []
     for (_, _, size), paths in alike.items():
         if not packing.obstacle("auto", len(paths), size, 0, held_twice=True):
@@ -122,21 +126,21 @@ def _read_from_values(
 
 
 def _first_idle(
-    optimizer: OptimizerFields, names: tuple[str, ...], used: list[Used], frozen: list[bool]
+    state: OptimizerState, names: tuple[str, ...], used: list[Used], frozen: list[bool]
 ) -> str | None:
     """A parameter that is skipped, or that a Switch may skip. It raises if a counter makes that unclear."""
-    if optimizer._options.unused != "skip":
+    if state.options.unused != "skip":
         return None
-    for path, flag, is_frozen in zip(names, used, frozen, strict=True):
+    for path, flag, stays in zip(names, used, frozen, strict=True):
         may_be_unused = flag is not True and flag is not None
-        if is_frozen or may_be_unused:
-            _require_declared_counters(optimizer, path)
+        if stays or may_be_unused:
+            _require_declared_counters(state, path)
             return path
     return None
 
 
-def _require_declared_counters(optimizer: OptimizerFields, idle: str) -> None:
-    undeclared = optimizer._skeleton.undeclared()
+def _require_declared_counters(state: OptimizerState, idle: str) -> None:
+    undeclared = state.skeleton.undeclared()
     if undeclared:
         raise BadValueError(
             f"'{idle}' is skipped, and the transformation has the counter '{undeclared[0]}', which may "
@@ -146,14 +150,14 @@ def _require_declared_counters(optimizer: OptimizerFields, idle: str) -> None:
 
 
 def _settings_for(
-    optimizer: OptimizerFields, names: tuple[str, ...], layout: Layout, idle: str | None
+    state: OptimizerState, names: tuple[str, ...], layout: Layout, idle: str | None
 ) -> Settings:
     return Settings(
-        options=optimizer._options,
-        skeleton=optimizer._skeleton,
-        wide=optimizer._wide,
-        edited=optimizer._edited,
-        buckets=optimizer._store.index.buckets,
+        options=state.options,
+        skeleton=state.skeleton,
+        wide=state.wide,
+        edited=state.edited,
+        buckets=state.store.index.buckets,
         order=names,
         groups=tuple(tuple(names[number] for number in group) for group in layout.groups),
         idle=idle,
@@ -193,3 +197,23 @@ def _step_on_one_device(
     extra, inputs, state = placing.gathered((extra, inputs, state), beside=inputs[0].value)
     new = compiled_step(settings, tx, extra, inputs, state)
     return jax.block_until_ready(jax.tree.map(placing.put_back, new, old))
+
+
+def require_something_trains(
+    model: nnx.Module, tangent: Mapping[str, object], own: Parameters, wrt: Filter
+) -> None:
+    """Raises if no update of this kind can ever move anything."""
+    if not own.variables and wrt is not nnx.Param and Parameters(model, nnx.Param).variables:
+        raise BadValueError(
+            f"wrt={wrt!r} matches no parameter of the model, so nothing would train. "
+            "Add the layers that it is meant for first, or pass another filter."
+        )
+    if not isinstance(tangent, Tangent) or not tangent._closed_over:
+        return
+    for path, variable in zip(own.structure.paths, own.variables, strict=True):
+        if id(variable) in tangent._closed_over and not is_frozen(variable):
+            raise UsageError(
+                f"the loss uses no parameter of the model that it is given, but it closes over '{path}', "
+                "which is a constant there. So nothing would train. Call the loss's first argument, "
+                "in place of a model from outside."
+            )

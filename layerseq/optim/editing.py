@@ -1,4 +1,4 @@
-"""What `scale`, `set_state` and `reset` do to an optimizer between two steps."""
+"""What `state_of` shows, and what `scale`, `set_state` and `reset` do to an optimizer between two steps."""
 
 import dataclasses
 import math
@@ -18,13 +18,21 @@ from layerseq.compiler import current_value, set_current_value
 from layerseq.containers import locations
 from layerseq.containers.selection import all_layers, select
 from layerseq.devices import placed_like
-from layerseq.errors import BadKeyError, BadTypeError, BadValueError, UsageError, require_count
-from layerseq.optim import following, initial, migration, scales, trials, young
-from layerseq.optim.fields import OptimizerFields, link_of, replace_state
+from layerseq.errors import (
+    BadKeyError,
+    BadTypeError,
+    BadValueError,
+    StructureError,
+    UsageError,
+    require_count,
+)
+from layerseq.optim import following, initial, migration, own_slots, trials
+from layerseq.optim.following import Followed
 from layerseq.optim.hyperparams import is_injected
+from layerseq.optim.optimizer_state import OptimizerState
+from layerseq.optim.own_slots import Scales
 from layerseq.optim.settings import Edited, Signature
 from layerseq.optim.slots import Pieces, working
-from layerseq.optim.step import OWN_SLOTS
 from layerseq.optim.store import Bucket
 from layerseq.optim.update import GroupArrays, Update
 from layerseq.upstream.optax import SCHEDULE_FREE, is_uniform
@@ -35,19 +43,19 @@ from layerseq.upstream.traces import is_tracing
 WhereParameters = nnx.Module | nnx.Variable[Any] | type | str | Iterable[Any]
 
 
-def _followed(optimizer: OptimizerFields, action: str) -> Parameters:
-    """The optimizer's parameters, once it has followed what edits it can."""
+def _followed(state: OptimizerState, action: str) -> Followed:
+    """The state and the parameters, once the optimizer has followed what edits it can."""
     if is_tracing():
         raise UsageError(f"{action} cannot run inside jit or another transform. Call it between steps.")
-    link = link_of(optimizer)
+    link = state.link
     if link is None:
         raise UsageError(
             f"this optimizer is a copy, and {action} must know its model. Call optimizer.sync(model) first."
         )
-    return following.follow_leniently(optimizer, link)
+    return following.follow_leniently(state, link)
 
 
-def _positions(optimizer: OptimizerFields, found: Parameters, where: WhereParameters) -> list[int]:
+def _positions(state: OptimizerState, found: Parameters, where: WhereParameters) -> list[int]:
     """The positions of the optimizer's parameters that `where` means."""
     entries: list[object] = [where]
     if isinstance(where, dict):  # As from `ls.layers`.
@@ -59,7 +67,7 @@ def _positions(optimizer: OptimizerFields, found: Parameters, where: WhereParame
     position = {id(variable): number for number, variable in enumerate(found.variables)}
     picked: set[int] = set()
     for entry in entries:
-        ids = paths.ids_under(_nodes(optimizer, found, entry))
+        ids = paths.ids_under(_nodes(state, found, entry))
         picked.update(position[identity] for identity in ids if identity in position)
     if not picked:
         what = repr(where) if isinstance(where, str | type) else f"this {type(where).__name__}"
@@ -69,7 +77,7 @@ def _positions(optimizer: OptimizerFields, found: Parameters, where: WhereParame
     return sorted(picked)
 
 
-def _nodes(optimizer: OptimizerFields, found: Parameters, entry: object) -> object:
+def _nodes(state: OptimizerState, found: Parameters, entry: object) -> object:
     """The layer, the Variable or the list of them that one entry of `where` means."""
     if paths.is_node(entry) or (callable(entry) and not isinstance(entry, type)):
         return entry
@@ -80,7 +88,7 @@ def _nodes(optimizer: OptimizerFields, found: Parameters, entry: object) -> obje
         )
     if isinstance(entry, str) and entry in found.structure.index:
         return found.variables[found.structure.index[entry]]
-    model = optimizer._link.model
+    model = state.link and state.link.model
     if model is None:
         raise BadKeyError(f"the optimizer has no parameter {entry!r}. Pass the layer itself.")
     if isinstance(entry, type):
@@ -97,138 +105,159 @@ def _nodes(optimizer: OptimizerFields, found: Parameters, entry: object) -> obje
 # Scales.
 
 
-def scale(optimizer: OptimizerFields, where: WhereParameters, factor: float, warmup: int) -> None:
-    """Sets the scale of some parameters, and starts its warm-up."""
+def scale(state: OptimizerState, where: WhereParameters, factor: float, warmup: int) -> OptimizerState:
+    """The state with this scale for some parameters, at the start of its warm-up."""
     if isinstance(factor, bool | str) or np.ndim(factor) or not hasattr(factor, "__float__"):
         raise BadTypeError(f"factor must be one number, got {describe(factor)}.")
     warmup = require_count("warmup", warmup, 0)
-    if SCHEDULE_FREE in optimizer._skeleton.kinds:
+    if SCHEDULE_FREE in state.skeleton.kinds:
         raise BadValueError(
             "a schedule-free optimizer keeps a second sequence of weights, which scaled updates would leave "
             "behind. Give its parts their own rates with optax.multi_transform."
         )
-    positions = _positions(optimizer, _followed(optimizer, "scale"), where)
+    state, found = _followed(state, "scale")
+    positions = _positions(state, found, where)
     if not math.isfinite(factor):
         raise BadValueError(f"factor must be finite, got {factor}.")
-    vectors = _scale_vectors(optimizer)
-    for slot, value in zip(scales.SLOTS, (factor, warmup, 0), strict=True):
+    vectors = _scale_vectors(state)
+    for slot, value in zip(Scales.names, (factor, warmup, 0), strict=True):
         vectors[slot][positions] = value
-    _set_scale_vectors(optimizer, vectors)
+    return _with_scale_vectors(state, vectors)
 
 
-def _has_scales(optimizer: OptimizerFields) -> bool:
-    return Bucket(scales.FACTOR, (None,)) in optimizer._store.index.buckets
+def _has_scales(state: OptimizerState) -> bool:
+    return Bucket.shared(Scales.FACTOR) in state.store.index.buckets
 
 
-def _scale_vectors(optimizer: OptimizerFields) -> dict[str, np.ndarray]:
-    if not _has_scales(optimizer):
-        return scales.neutral(len(optimizer._signature.shapes))
-    return {slot: np.array(current_value(optimizer._store.variable(slot))) for slot in scales.SLOTS}
+def _scale_vectors(state: OptimizerState) -> dict[str, np.ndarray]:
+    if not _has_scales(state):
+        return Scales.neutral(len(state.signature.shapes))
+    return {slot: np.array(current_value(state.store.variable(slot))) for slot in Scales.names}
 
 
-def _set_scale_vectors(optimizer: OptimizerFields, vectors: Mapping[str, np.ndarray]) -> None:
-    if not _has_scales(optimizer):
-        require_not_held(optimizer._store.arrays())
-        pieces: Pieces = dict(optimizer._store.pieces())
+def _with_scale_vectors(state: OptimizerState, vectors: Mapping[str, np.ndarray]) -> OptimizerState:
+    if not _has_scales(state):
+        require_not_held(state.store.arrays())
+        pieces: Pieces = dict(state.store.pieces())
         pieces.update({(slot, None): jax.device_put(vector) for slot, vector in vectors.items()})
-        replace_state(optimizer, optimizer._signature, optimizer._skeleton, pieces, optimizer._edited)
-        return
-    with uninterrupted():
+        return state.with_pieces(pieces)
+    with uninterrupted():  # In the same Variables, so that nothing is traced again.
         for slot, vector in vectors.items():
-            variable = optimizer._store.variable(slot)
+            variable = state.store.variable(slot)
             set_current_value(variable, placed_like(vector, current_value(variable)))
+    return state
 
 
-def scale_settings(optimizer: OptimizerFields) -> list[np.ndarray]:
+def scale_settings(state: OptimizerState) -> list[np.ndarray]:
     """Each parameter's factor, and the length of its warm-up."""
-    vectors = _scale_vectors(optimizer)
-    return [vectors[scales.FACTOR], vectors[scales.WARMUP]]
+    vectors = _scale_vectors(state)
+    return [vectors[Scales.FACTOR], vectors[Scales.WARMUP]]
 
 
-def take_scale_settings(optimizer: OptimizerFields, settings: Sequence[np.ndarray]) -> None:
-    """Sets what `scale_settings` gave for the same parameters. Warm-ups go on."""
-    vectors = _scale_vectors(optimizer)
-    if len(settings[0]) == len(vectors[scales.FACTOR]):
-        vectors[scales.FACTOR], vectors[scales.WARMUP] = settings
-        _set_scale_vectors(optimizer, vectors)
+def with_scale_settings(state: OptimizerState, settings: Sequence[np.ndarray]) -> OptimizerState:
+    """The state with what `scale_settings` gave for the same parameters. Warm-ups go on."""
+    vectors = _scale_vectors(state)
+    if len(settings[0]) != len(vectors[Scales.FACTOR]):
+        return state
+    vectors[Scales.FACTOR], vectors[Scales.WARMUP] = settings
+    return _with_scale_vectors(state, vectors)
 
 
 # State.
 
 
-def reset(optimizer: OptimizerFields, where: WhereParameters) -> None:
-    """Gives some parameters fresh state."""
-    require_not_held(optimizer._store.arrays())
-    found = _followed(optimizer, "reset")
-    positions = _positions(optimizer, found, where)
-    _, fresh = migration.fresh_state(optimizer, found)
+def state_of(state: OptimizerState, path: str) -> dict[str, jax.Array]:
+    """One parameter's pieces, as a user sees them."""
+    index = state.signature.structure.index
+    if path not in index:
+        raise StructureError(f"the optimizer has no parameter '{path}'.")
+    require_not_held(state.store.arrays())
+    pieces = state.store.pieces_of(path)
+    shape, _ = state.signature.shapes[index[path]]
+    deferred = [slot for slot, piece in pieces.items() if initial.is_deferred(jnp.shape(piece), shape)]
+    if deferred:  # A frozen parameter shows the state that it will start with.
+        first = migration.fresh_state_of(state, path)
+        pieces.update({slot: first[slot] for slot in deferred})
+    weights = state.link.variables[index[path]].get_raw_value() if state.link else None
+    if weights is not None and jnp.shape(weights) != shape:  # It was resized by hand.
+        weights = None
+    shown = {slot: own_slots.kind_of(slot).shown(piece, weights) for slot, piece in pieces.items()}
+    return {slot: piece for slot, piece in shown.items() if piece is not None}
+
+
+def reset(state: OptimizerState, where: WhereParameters) -> OptimizerState:
+    """The state in which some parameters start afresh."""
+    require_not_held(state.store.arrays())
+    state, found = _followed(state, "reset")
+    positions = _positions(state, found, where)
+    _, fresh = migration.fresh_state(state, found)
     new = migration.by_owner(fresh)
     owned: dict[str | None, migration.Own] = {}
     for number in positions:
         path = found.structure.paths[number]
         owned[path] = new[path]
-    edited = optimizer._edited
-    if _ties_parameters(optimizer, found):
+    edited = state.edited
+    if _ties_parameters(state, found):
         if len(positions) < len(found.variables):
             raise BadValueError(
                 "this transformation ties all parameters together, so some cannot start afresh. Reset all of "
                 "them, with optimizer.reset(model)."
             )
-        kept = migration.by_owner(dict(optimizer._store.pieces()))[None]
+        kept = migration.by_owner(dict(state.store.pieces()))[None]
         settings = {slot: piece for slot, piece in kept.items() if _is_setting(slot)}
         owned[None] = new[None] | settings
         edited = Edited()
-    _replace_owned(optimizer, found, owned, edited)
+    return _with_owned(state, found, owned, edited)
 
 
 def _is_setting(slot: str) -> bool:
     """Whether a slot holds what the user has set, which outlasts a reset."""
-    return is_injected(slot) or slot in scales.SLOTS
+    return is_injected(slot) or own_slots.kind_of(slot).outlasts_reset
 
 
-def _ties_parameters(optimizer: OptimizerFields, found: Parameters) -> bool:
+def _ties_parameters(state: OptimizerState, found: Parameters) -> bool:
     """Whether the transformation has state that describes all parameters together."""
-    tx, names = optimizer.tx, found.structure.paths
+    tx, names = state.tx, found.structure.paths
     if is_uniform(tx):
         return False
-    skeleton, types = initial.described(tx, optimizer._options, optimizer._wide, names, found.values())
-    types = {key: kind for key, kind in types.items() if key[0] not in OWN_SLOTS}
-    verdicts = []  # The verdict is no array, so the traced function cannot return it.
+    skeleton, types = initial.described(tx, state.options, state.wide, names, found.values())
+    types = {key: kind for key, kind in types.items() if key[0] not in own_slots.BY_NAME}
+    answers = []  # The answer is no array, so the traced function cannot return it.
 
     def observe(values: list[jax.Array], pieces: list[jax.Array]) -> None:
-        values = [working(value, optimizer._wide) for value in values]
+        values = [working(value, state.wide) for value in values]
         groups = [GroupArrays((path,), value, value, True) for path, value in zip(names, values, strict=True)]
-        state = {Bucket(slot, (owner,)): piece for (slot, owner), piece in zip(types, pieces, strict=True)}
+        arrays = {Bucket(slot, (owner,)): piece for (slot, owner), piece in zip(types, pieces, strict=True)}
         extra = trials.extras(tx, dict(zip(names, values, strict=True)))
-        updated = Update(skeleton, groups, state, dict(optimizer._options.counters)).run(tx, names, extra)
-        verdicts.append(updated.couples or updated.joins)
+        updated = Update(skeleton, groups, arrays, dict(state.options.counters)).run(tx, names, extra)
+        answers.append(updated.couples or updated.joins)
 
     try:
         jax.eval_shape(observe, found.values(), list(types.values()))
     except (TypeError, ValueError):  # It needs an argument of the user's, so only its state can tell.
         return any(leaf.beside for leaf in skeleton.leaves)
-    return verdicts[0]
+    return answers[0]
 
 
-def set_state(optimizer: OptimizerFields, path: str, given: Mapping[str, ArrayLike]) -> None:
-    """Replaces some of one parameter's state."""
+def set_state(state: OptimizerState, path: str, given: Mapping[str, ArrayLike]) -> OptimizerState:
+    """The state with some of one parameter's pieces replaced."""
     if not isinstance(given, Mapping):
         raise BadTypeError(f'set_state takes a dict such as {{"0/mu": array}}, got {describe(given)}.')
-    require_not_held(optimizer._store.arrays())
-    found = _followed(optimizer, "set_state")
+    require_not_held(state.store.arrays())
+    state, found = _followed(state, "set_state")
     if path not in found.structure.index:
         hint = paths.suggestion(str(path), found.structure.paths)
         raise BadKeyError(f"the optimizer has no parameter {path!r}.{hint}")
     variable = found.variables[found.structure.index[path]]
-    fresh = migration.as_pieces({path: migration.fresh_state_of(optimizer, path)})
+    fresh = migration.as_pieces({path: migration.fresh_state_of(state, path)})
     own = migration.by_owner(initial.placed(fresh, {path: variable}))[path]
-    kept = optimizer._store.pieces_of(path)
+    kept = state.store.pieces_of(path)
     for slot, piece in own.items():
         if slot in given:
             own[slot] = _like(given[slot], piece, f"'{slot}' of '{path}'")
         elif slot in kept and kept[slot].shape in (piece.shape, initial.DEFERRED):
             own[slot] = kept[slot]
-        elif slot not in OWN_SLOTS:
+        elif slot not in own_slots.BY_NAME:
             raise BadValueError(
                 f"'{path}' has changed, so set_state needs all of its state that no longer fits, and lacks "
                 f"'{slot}'. To start the rest afresh, call optimizer.reset({path!r}) first."
@@ -236,9 +265,9 @@ def set_state(optimizer: OptimizerFields, path: str, given: Mapping[str, ArrayLi
     for slot in given:
         if slot not in own:
             raise BadKeyError(f"'{path}' has no state {slot!r}. It has {sorted(own)}.")
-    if young.SLOT in kept and kept[young.SLOT].shape == variable.shape:
-        own[young.SLOT] = kept[young.SLOT]
-    _replace_owned(optimizer, found, {path: own}, optimizer._edited)
+    later = own_slots.added_later(Signature.of(found))
+    own.update({slot: piece for slot, piece in kept.items() if later.get((slot, path)) == piece.shape})
+    return _with_owned(state, found, {path: own}, state.edited)
 
 
 def _like(value: ArrayLike, fresh: Any, name: str) -> jax.Array:
@@ -254,18 +283,19 @@ def _like(value: ArrayLike, fresh: Any, name: str) -> jax.Array:
     return placed_like(converted, fresh)
 
 
-def _replace_owned(
-    optimizer: OptimizerFields, found: Parameters, owned: Mapping[str | None, migration.Own], edited: Edited
-) -> None:
-    """Gives some parameters, or with None all of them together, this state and no other."""
-    state = migration.by_owner(dict(optimizer._store.pieces())) | dict(owned)
+def _with_owned(
+    state: OptimizerState, found: Parameters, owned: Mapping[str | None, migration.Own], edited: Edited
+) -> OptimizerState:
+    """The state in which some parameters, or with None all together, have these pieces and no others."""
+    pieces = migration.as_pieces(migration.by_owner(dict(state.store.pieces())) | dict(owned))
     # Only these parameters take their present shapes. Another that was resized stays stranded.
-    shapes = list(optimizer._signature.shapes)
+    shapes = list(state.signature.shapes)
     present = Signature.of(found).shapes
     for number, path in enumerate(found.structure.paths):
         if path in owned:
             shapes[number] = present[number]
-    signature = dataclasses.replace(optimizer._signature, shapes=tuple(shapes))
-    replace_state(optimizer, signature, optimizer._skeleton, migration.as_pieces(state), edited)
-    if edited.stranded:  # This may have been the last stranded parameter.
-        following.follow_leniently(optimizer, optimizer._link)
+    signature = dataclasses.replace(state.signature, shapes=tuple(shapes))
+    state = state.with_pieces(pieces, signature=signature, edited=edited)
+    if edited.stranded and state.link:  # This may have been the last stranded parameter.
+        return following.follow_leniently(state, state.link).state
+    return state

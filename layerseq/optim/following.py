@@ -5,7 +5,9 @@ copy that Flax has made of the optimizer no identity is left, so there the paths
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import jax
 from flax import nnx
 
 from layerseq import paths
@@ -14,8 +16,9 @@ from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.errors import StructureError
 from layerseq.optim import migration, placing
-from layerseq.optim.fields import Link, OptimizerFields, all_or_nothing, link_of, set_link
+from layerseq.optim.optimizer_state import Link, OptimizerState
 from layerseq.optim.settings import Signature
+from layerseq.optim.store import Groups
 from layerseq.upstream.traces import is_tracing
 
 _IN_TRANSFORM = (
@@ -28,27 +31,33 @@ _UNRELATED = (
 )
 
 
-def sync(optimizer: OptimizerFields, model: nnx.Module) -> None:
-    """Makes the optimizer serve all of `model`."""
-    with all_or_nothing(optimizer):
-        _follow(optimizer, model, Parameters(model, optimizer.wrt))
+class Followed(NamedTuple):
+    """An optimizer's parameters as they are now, and its state for them."""
+
+    state: OptimizerState
+    found: Parameters
 
 
-def parameters_to_train(optimizer: OptimizerFields, model: nnx.Module, whole: Parameters) -> Parameters:
-    """The optimizer's parameters, for a step on `model`, of which `whole` has all. The state follows them."""
-    link = link_of(optimizer)
+def synced(state: OptimizerState, model: nnx.Module) -> OptimizerState:
+    """The state that serves all of `model`."""
+    return _follow(state, model, Parameters(model, state.wrt)).state
+
+
+def for_step(state: OptimizerState, model: nnx.Module, whole: Parameters) -> Followed:
+    """What a step on `model` trains. `whole` has all of that model's parameters."""
+    link = state.link
     if link is None or link.model is model:
-        return _follow(optimizer, model, whole)
-    own = linked_parameters(optimizer, link)
+        return _follow(state, model, whole)
+    own = linked_parameters(state, link)
     _require_within(link, own, model)
-    return _follow(optimizer, link.model, own)
+    return _follow(state, link.model, own)
 
 
-def linked_parameters(optimizer: OptimizerFields, link: Link) -> Parameters:
+def linked_parameters(state: OptimizerState, link: Link) -> Parameters:
     """The present parameters of the optimizer's own module."""
     if link.model is None:
-        return Parameters.known(optimizer._signature.structure, link.variables)
-    return Parameters(link.model, optimizer.wrt)
+        return Parameters.known(state.signature.structure, link.variables)
+    return Parameters(link.model, state.wrt)
 
 
 def _require_within(link: Link, own: Parameters, model: nnx.Module) -> None:
@@ -72,53 +81,54 @@ def _require_within(link: Link, own: Parameters, model: nnx.Module) -> None:
             )
 
 
-def follow_leniently(optimizer: OptimizerFields, link: Link) -> Parameters:
+def follow_leniently(state: OptimizerState, link: Link) -> Followed:
     """Follows edits of the optimizer's module. State that does not fit its parameter is left stranded."""
-    return _follow(optimizer, link.model, linked_parameters(optimizer, link), is_lenient=True)
+    return _follow(state, link.model, linked_parameters(state, link), is_lenient=True)
 
 
-def follow_unseen_edits(optimizer: OptimizerFields) -> None:
+def follow_unseen_edits(state: OptimizerState) -> OptimizerState:
     """Follows an edit that leaves all paths and shapes as they were, such as a swap of two attributes.
 
     In another library's transform, where identity is gone, nothing would show it.
     """
-    link = link_of(optimizer)
-    if link is None or link.model is None or is_tracing() or any(map(is_held, optimizer._store.arrays())):
-        return
-    found = Parameters(link.model, optimizer.wrt)
-    if not link.is_of(found.variables) and Signature.of(found) == optimizer._signature:
-        sync(optimizer, link.model)
+    link = state.link
+    if link is None or link.model is None or is_tracing() or any(map(is_held, state.store.arrays())):
+        return state
+    found = Parameters(link.model, state.wrt)
+    if not link.is_of(found.variables) and Signature.of(found) == state.signature:
+        return synced(state, link.model)
+    return state
 
 
 def _follow(
-    optimizer: OptimizerFields, model: nnx.Module | None, found: Parameters, is_lenient: bool = False
-) -> Parameters:
-    """Makes `found` the optimizer's parameters, and returns them."""
-    link = link_of(optimizer)
+    state: OptimizerState, model: nnx.Module | None, found: Parameters, is_lenient: bool = False
+) -> Followed:
+    """Makes `found` the optimizer's parameters."""
+    link = state.link
     is_own_model = link is not None and link.model is model
     sources = _old_positions(link, found)
     is_copy = not is_own_model and all(source is None for source in sources)
     unmoved: list[int | None] = list(range(len(sources)))
     if is_copy:
-        require_copy(optimizer, found)
+        require_copy(state, found)
         sources = unmoved
     # In another library's transform the model is a copy, whose functions all lead to the original.
     if model is not None and not (is_copy and is_tracing()):
-        require_paths(model, optimizer.wrt, "never train")
+        require_paths(model, state.wrt, "never train")
 
-    old, new = optimizer._signature, Signature.of(found)
+    old, new = state.signature, Signature.of(found)
     is_same = sources == unmoved and (new.structure.paths, new.shapes) == (old.structure.paths, old.shapes)
-    if not is_same or optimizer._edited.stranded or migration.has_thawed(optimizer, found):
-        migration.migrate(optimizer, found, sources, is_lenient)
+    if not is_same or state.edited.stranded or migration.has_thawed(state, found):
+        state = migration.migrate(state, found, sources, is_lenient)
     elif new != old:  # Only layers without parameters were edited.
-        optimizer._signature = new
+        state = state.replace(signature=new)
 
     if is_copy and is_tracing():  # This copy ends with its transform.
-        return found
+        return Followed(state, found)
     if link is None or not is_own_model or not link.is_of(found.variables):
-        set_link(optimizer, Link(model, tuple(found.variables)))
-    placing.follow_parameters(optimizer, found)
-    return found
+        state = state.with_clock().replace(link=Link(model, tuple(found.variables)))
+    placing.follow_parameters(state, found)
+    return Followed(state, found)
 
 
 def _old_positions(link: Link | None, found: Parameters) -> list[int | None]:
@@ -128,33 +138,58 @@ def _old_positions(link: Link | None, found: Parameters) -> list[int | None]:
     return [positions.get(id(variable)) for variable in found.variables]
 
 
-def is_up_to_date(optimizer: OptimizerFields, link: Link, found: Parameters) -> bool:
+def _is_up_to_date(state: OptimizerState, link: Link, found: Parameters) -> bool:
     """Whether the state fits the present parameters of the optimizer's own module."""
-    if not link.is_of(found.variables) or Signature.of(found) != optimizer._signature:
+    if not link.is_of(found.variables) or Signature.of(found) != state.signature:
         return False
-    if optimizer._edited.stranded or migration.has_thawed(optimizer, found):
+    if state.edited.stranded or migration.has_thawed(state, found):
         return False
-    return not placing.left_behind(optimizer, found)
+    return not placing.left_behind(state, found)
 
 
-def require_copy(optimizer: OptimizerFields, found: Parameters) -> None:
+def require_copy(state: OptimizerState, found: Parameters) -> None:
     """Raises unless these parameters have the paths and shapes of the optimizer's."""
-    mismatch = optimizer._signature.mismatch(Signature.of(found), "the optimizer", "the model")
+    mismatch = state.signature.mismatch(Signature.of(found), "the optimizer", "the model")
     if mismatch is None:
         return
-    if is_tracing() and link_of(optimizer) is None:
+    if is_tracing() and state.link is None:
         raise StructureError(mismatch + _IN_TRANSFORM)
     raise StructureError(mismatch + _UNRELATED)
 
 
-def copy_among(optimizer: OptimizerFields, candidates: Sequence[object]) -> nnx.Module | None:
+def copy_among(state: OptimizerState, candidates: Sequence[object]) -> nnx.Module | None:
     """For an optimizer without a link, the one module among these that has the same parameters by path."""
     alike = []
     for candidate in candidates:
         if not isinstance(candidate, nnx.Module):
             continue
-        if Signature.of(Parameters(candidate, optimizer.wrt)) == optimizer._signature:
+        if Signature.of(Parameters(candidate, state.wrt)) == state.signature:
             alike.append(candidate)
     if len(alike) != 1:
         return None
     return alike[0]
+
+
+def to_follow(state: OptimizerState, roots: Sequence[object]) -> nnx.Module | None:
+    """Before a compiled call on `roots`: the optimizer's model if that was edited, or the model of a copy.
+
+    Any other is left to `update`. That could follow these too, but then the first step after an edit would be
+    a program of its own.
+    """
+    link = state.link
+    if link is None:
+        return copy_among(state, roots)
+    if link.model is None or not any(root is link.model for root in roots):
+        return None
+    if _is_up_to_date(state, link, Parameters(link.model, state.wrt)):
+        return None
+    return link.model
+
+
+def groups_for(state: OptimizerState, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Groups | None:
+    """The groups in which the state is stacked as these Variables are. None for a copy, which cannot tell."""
+    if state.link is None:
+        return None
+    path_of = dict(zip(map(id, state.link.variables), state.paths, strict=True))
+    named = [tuple(path_of[id(row)] for row in pack if id(row) in path_of) for pack in packs]
+    return tuple(sorted(group for group in named if len(group) > 1))

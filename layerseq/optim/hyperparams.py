@@ -1,6 +1,6 @@
 """Reads and sets the values that `optax.inject_hyperparams` keeps in an optimizer's state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from layerseq.arrays import spread_of
 from layerseq.compiler import current_value, set_current_value
 from layerseq.errors import BadKeyError, BadValueError
-from layerseq.optim.fields import OptimizerFields
 from layerseq.optim.slots import name_of
 from layerseq.optim.store import Store
 
@@ -19,12 +18,12 @@ from layerseq.optim.store import Store
 class Hyperparams(Mapping[str, Any]):
     """Injected hyperparameters by name. A name that occurs twice is prefixed by its place in the state."""
 
-    def __init__(self, optimizer: OptimizerFields):
-        self._optimizer = optimizer  # Its store is replaced when it follows an edit.
+    def __init__(self, present_store: Callable[[], Store]):
+        self._present_store = present_store  # An optimizer gets a new store when it follows an edit.
 
     @property
     def _store(self) -> Store:
-        return self._optimizer._store
+        return self._present_store()
 
     @property
     def _global_slots(self) -> list[str]:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq import devices
 from layerseq.arrays import is_on_host, on_device, spread_of
-from layerseq.optim import accumulate, copies
+from layerseq.optim import own_slots
 from layerseq.optim.settings import Options
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton, dissect, working
 from layerseq.upstream import jaxprs
@@ -148,13 +148,12 @@ def _state(
     names: Sequence[str],
     values: list[jax.Array],
 ) -> tuple[Skeleton, Pieces]:
-    """Optax's state, with the accumulator and the copies of the weights."""
+    """Optax's state, with the optimizer's own."""
     weights = dict(zip(names, map(on_device, values), strict=True))
     tree = {path: working(value, wide) for path, value in weights.items()}
     skeleton, pieces = dissect(tx.init(tree), tuple(names), dict(options.counters))
-    if options.accumulate > 1:
-        pieces.update(accumulate.initial(tree))
-    pieces.update(copies.initial(weights, options))
+    for kind in own_slots.ALL:
+        pieces.update(kind.initial(weights, options, wide))
     return skeleton, pieces
 
 

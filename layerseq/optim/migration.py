@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.arrays import type_of
+from layerseq.arrays import Shape, type_of
 from layerseq.autodiff.structure import Parameters
 from layerseq.compiler import Layout
 from layerseq.errors import LayerseqError, StructureError
-from layerseq.optim import copies, initial, scales, young
-from layerseq.optim.fields import OptimizerFields, link_of, replace_state
+from layerseq.optim import initial, own_slots
+from layerseq.optim.optimizer_state import OptimizerState
 from layerseq.optim.settings import Edited, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Pieces, Skeleton
 from layerseq.upstream.optax import without_labels
@@ -22,59 +22,59 @@ from layerseq.upstream.traces import is_tracer
 Own = dict[str, ArrayOrStruct]
 
 
-def fresh_state(optimizer: OptimizerFields, found: Parameters) -> tuple[Skeleton, Pieces]:
+def fresh_state(state: OptimizerState, found: Parameters) -> tuple[Skeleton, Pieces]:
     """The state that the optimizer would start with for these parameters."""
     names = found.structure.paths
     frozen = {path for path, is_frozen in zip(names, found.frozen(), strict=True) if is_frozen}
-    skeleton, pieces = initial.fresh(
-        optimizer.tx, optimizer._options, optimizer._wide, names, found.values(), frozen
-    )
+    skeleton, pieces = initial.fresh(state.tx, state.options, state.wide, names, found.values(), frozen)
     return skeleton, initial.placed(pieces, dict(zip(names, found.variables, strict=True)))
 
 
-def fresh_state_of(optimizer: OptimizerFields, path: str) -> dict[str, Any]:
+def fresh_state_of(state: OptimizerState, path: str) -> dict[str, Any]:
     """The pieces that one parameter would start with, by slot. Those of the others are not computed."""
-    link = link_of(optimizer)
+    link = state.link
     if link is None:  # A copy that Flax made knows only the shapes.
-        values = [jnp.zeros(shape, dtype) for shape, dtype in optimizer._signature.shapes]
+        values = [jnp.zeros(shape, dtype) for shape, dtype in state.signature.shapes]
     else:
         values = [variable.get_raw_value() for variable in link.variables]
-    names = optimizer._signature.structure.paths
+    names = state.paths
     others = set(names) - {path}
-    _, pieces = initial.fresh(optimizer.tx, optimizer._options, optimizer._wide, names, values, others)
+    _, pieces = initial.fresh(state.tx, state.options, state.wide, names, values, others)
     return {slot: piece for (slot, owner), piece in pieces.items() if owner == path}
 
 
-def has_thawed(optimizer: OptimizerFields, found: Parameters) -> bool:
+def has_thawed(state: OptimizerState, found: Parameters) -> bool:
     """Whether a parameter that has no moments yet is about to train."""
-    store = optimizer._store
+    store = state.store
     frozen = found.frozen()
     for bucket, array in zip(store.index.buckets, store.arrays(), strict=True):
         if bucket.piece_shape(type_of(array).shape) != initial.DEFERRED:
             continue
         for owner in bucket.paths:
             number = found.structure.index[owner]
-            shape, _ = optimizer._signature.shapes[number]
+            shape, _ = state.signature.shapes[number]
             if not frozen[number] and 0 not in shape:
                 return True
     return False
 
 
 def migrate(
-    optimizer: OptimizerFields, found: Parameters, sources: list[int | None], is_lenient: bool
-) -> None:
-    """Gives the optimizer state for `found`. `sources` has each one's old position, or None if it is new.
+    state: OptimizerState, found: Parameters, sources: list[int | None], is_lenient: bool
+) -> OptimizerState:
+    """The state for `found`. `sources` has each one's old position, or None if it is new.
 
     State that no longer fits its parameter is an error. With `is_lenient` it is kept as it is, stranded.
     """
-    old, new = optimizer._signature, Signature.of(found)
+    old, new = state.signature, Signature.of(found)
     names = new.structure.paths
-    skeleton, pieces = _fresh_after_edit(optimizer, found)
-    kept = by_owner(dict(optimizer._store.pieces()))
-    state = by_owner(pieces)
-    is_global_resized = _take_over_global(kept[None], state[None])
-    grown = optimizer._edited.grown or is_global_resized or None in sources
-    state[None].update(scales.rearranged(kept[None], sources))
+    skeleton, pieces = _fresh_after_edit(state, found)
+    kept = by_owner(dict(state.store.pieces()))
+    owned = by_owner(pieces)
+    is_global_resized = _take_over_global(kept[None], owned[None])
+    grown = state.edited.grown or is_global_resized or None in sources
+    for kind in own_slots.ALL:
+        owned[None].update(kind.after_edit(kept[None], sources))
+    later = {slot for slot, _ in own_slots.added_later(old)}
 
     shapes = list(new.shapes)
     renamed = {}
@@ -87,22 +87,24 @@ def migrate(
         shape, _ = new.shapes[number]
         renamed[old_path] = path
         own = kept[old_path]
-        obstacle = _take_over(path, own, state[path], old_shape, shape)
+        obstacle = _take_over(path, own, owned[path], old_shape, shape, later)
         if obstacle and not is_lenient:
             raise StructureError(obstacle)
         if obstacle:
             stranded = True
-            state[path] = own
+            owned[path] = own
             shapes[number] = old.shapes[source]
 
     # Optax sees the parameters sorted by path.
     old_order = [renamed.get(path) for path in sorted(old.structure.paths)]
-    reordered = optimizer._edited.reordered or old_order != sorted(names)
+    reordered = state.edited.reordered or old_order != sorted(names)
     signature = Signature(new.structure, tuple(shapes))
-    replace_state(optimizer, signature, skeleton, as_pieces(state), Edited(grown, reordered, stranded))
+    edited = Edited(grown, reordered, stranded)
+    state = state.with_pieces(as_pieces(owned), signature=signature, skeleton=skeleton, edited=edited)
     # In a trace, the parameters are rows of packs already, and their state must be stacked alike.
     groups = [tuple(names[index] for index in pack) for pack in Layout.of(found.values()).packs]
-    optimizer._store.regroup(tuple(sorted(groups)))
+    state.store.regroup(tuple(sorted(groups)))
+    return state
 
 
 def by_owner(pieces: Mapping[PieceKey, ArrayOrStruct]) -> dict[str | None, Own]:
@@ -118,9 +120,9 @@ def as_pieces(owned: Mapping[str | None, Own]) -> Pieces:
     return {(slot, owner): piece for owner, own in owned.items() for slot, piece in own.items()}
 
 
-def _fresh_after_edit(optimizer: OptimizerFields, found: Parameters) -> tuple[Skeleton, Pieces]:
+def _fresh_after_edit(state: OptimizerState, found: Parameters) -> tuple[Skeleton, Pieces]:
     try:
-        return fresh_state(optimizer, found)
+        return fresh_state(state, found)
     except LayerseqError:
         raise
     except (KeyError, TypeError, ValueError) as error:  # The transformation took the model before the edit.
@@ -143,14 +145,14 @@ def _take_over_global(kept: Own, fresh: Own) -> bool:
 
 
 def _take_over(
-    path: str, kept: Own, fresh: Own, old_shape: tuple[int, ...], shape: tuple[int, ...]
+    path: str, kept: Own, fresh: Own, old_shape: Shape, shape: Shape, later: set[str]
 ) -> str | None:
-    """Puts one parameter's state into `fresh`, or says why that cannot be done."""
-    steps_left = kept.get(young.SLOT)
-    kept = {slot: piece for slot, piece in kept.items() if slot != young.SLOT}
+    """Puts one parameter's state into `fresh`, or says why that cannot be done. That has no `later` slots."""
+    added = {slot: piece for slot, piece in kept.items() if slot in later}
+    kept = {slot: piece for slot, piece in kept.items() if slot not in later}
     new_slots = _new_slots(kept, fresh)
     if new_slots is None:
-        had_state = bool(kept.keys() - copies.SLOTS)
+        had_state = bool(_without_copies(kept))
         if had_state and _is_blank(kept):
             return None
         return (
@@ -169,14 +171,13 @@ def _take_over(
     for slot, piece in kept.items():
         if slot in new_slots and np.shape(piece) != initial.DEFERRED:
             fresh[new_slots[slot]] = piece
-    if steps_left is not None:
-        fresh[young.SLOT] = steps_left
+    fresh.update(added)
     return None
 
 
 def _new_slots(kept: Own, fresh: Own) -> dict[str, str] | None:
     """The slot of `fresh` that each kept piece goes to; None if the two are different kinds of state."""
-    if kept.keys() - copies.SLOTS == fresh.keys() - copies.SLOTS:  # A new dtype may add or drop a master.
+    if _without_copies(kept) == _without_copies(fresh):  # A new dtype may add or drop a master.
         return {slot: slot for slot in kept.keys() & fresh.keys()}
     # Under `optax.multi_transform` a slot has the label in it, and an edit may give a layer another one.
     if sorted(map(without_labels, kept)) != sorted(map(without_labels, fresh)):
@@ -186,5 +187,12 @@ def _new_slots(kept: Own, fresh: Own) -> dict[str, str] | None:
 
 def _is_blank(own: Own) -> bool:
     """Whether a parameter's state is all zeros, as before its first step, so that nothing can be lost."""
-    pieces = [piece for slot, piece in own.items() if slot != copies.MASTER]
-    return not any(is_tracer(piece) or np.asarray(piece).any() for piece in pieces)
+    if any(map(is_tracer, own.values())):
+        return False
+    kinds = [own_slots.kind_of(slot) for slot in own]
+    return all(kind.is_blank(np.asarray(piece)) for kind, piece in zip(kinds, own.values(), strict=True))
+
+
+def _without_copies(own: Own) -> set[str]:
+    """A parameter's slots, but for the copies of its weights."""
+    return {slot for slot in own if not own_slots.kind_of(slot).copies_weights}

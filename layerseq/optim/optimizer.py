@@ -1,10 +1,11 @@
 """`Optimizer`: any Optax transformation, with state that follows the model's layers."""
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.typing import ArrayLike
@@ -14,34 +15,41 @@ from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.parameters import share_of
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
-from layerseq.compiler import Graph
-from layerseq.errors import StructureError, UsageError
-from layerseq.optim import (
-    clock,
-    copies,
-    editing,
-    fields,
-    following,
-    initial,
-    migration,
-    omissions,
-    preparation,
-    young,
-)
-from layerseq.optim.apply import apply
+from layerseq.compiler import Follower, Graph
+from layerseq.errors import UsageError
+from layerseq.optim import editing, following, initial, migration
+from layerseq.optim.apply import prepare_update, require_something_trains
 from layerseq.optim.averages import averages, has_average
 from layerseq.optim.editing import WhereParameters
-from layerseq.optim.fields import Link, OptimizerFields
 from layerseq.optim.hyperparams import Hyperparams
+from layerseq.optim.optimizer_state import Bookmark, Link, OptimizerState
 from layerseq.optim.settings import Counters, Edited, Options, Signature
+from layerseq.optim.slots import Skeleton
+from layerseq.optim.store import Store
 from layerseq.readonly import ReadOnly
-from layerseq.upstream.flax import InitSignature
+from layerseq.upstream.flax import InitSignature, SeesFlattening
+from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-class Optimizer(OptimizerFields, nnx.Pytree):
+class _Unlisted(Follower, SeesFlattening):
+    """The attributes of an `Optimizer` that Flax must not see: `nnx.state(optimizer)` would hold the model.
+
+    Flax does not look in `__slots__`, so its copies have none of these. It refuses `__slots__` on its own
+    subclasses, hence this base.
+    """
+
+    if not TYPE_CHECKING:  # mypy does not see that an `Optimizer` has a `__dict__` for its other attributes.
+        __slots__ = ("_bookmark", "_clock", "_link")
+
+
+# Each optimizer that has a link. By their ids, since a subclass may define `==`.
+_LINKED: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
+
+
+class Optimizer(_Unlisted, nnx.Pytree):
     """Applies an Optax transformation to a model or a part of one, and keeps its state per parameter.
 
     >>> model = ls.mlp([2, 4, 1], rngs=nnx.Rngs(0))
@@ -73,6 +81,16 @@ class Optimizer(OptimizerFields, nnx.Pytree):
     __slots__ = ()  # Flax would find those of the base, and refuse them.
     __signature__ = InitSignature()
 
+    # The fields of an `OptimizerState`, as attributes that Flax can flatten. Only `_store` is data.
+    tx: optax.GradientTransformation
+    wrt: Filter
+    _options: Options
+    _wide: bool
+    _signature: Signature
+    _skeleton: Skeleton
+    _edited: Edited
+    _store: Store
+
     def __init__(
         self,
         model: nnx.Module,
@@ -85,14 +103,55 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         master: bool = True,
         counters: Counters | None = None,
     ):
-        fields.configure(self, tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
+        state = OptimizerState.empty(tx, wrt, Options.checked(unused, accumulate, ema, master, counters))
         found = Parameters(model, wrt)
         require_paths(model, wrt, "never train")
-        self._wide = initial.needs_float32(self.tx, self._options, found.structure.paths, found.values())
-        skeleton, pieces = migration.fresh_state(self, found)
-        fields.replace_state(self, Signature.of(found), skeleton, pieces, Edited())
-        self._skeleton.require_declared(dict(self._options.counters))
-        fields.set_link(self, Link(model, tuple(found.variables)))
+        wide = initial.needs_float32(state.tx, state.options, found.structure.paths, found.values())
+        state = state.with_clock().replace(wide=wide, link=Link(model, tuple(found.variables)))
+        skeleton, pieces = migration.fresh_state(state, found)
+        skeleton.require_declared(dict(state.options.counters))
+        self._adopt(state.with_pieces(pieces, signature=Signature.of(found), skeleton=skeleton))
+
+    def _read_state(self) -> OptimizerState:
+        return OptimizerState(
+            tx=self.tx,
+            wrt=self.wrt,
+            options=self._options,
+            wide=self._wide,
+            signature=self._signature,
+            skeleton=self._skeleton,
+            edited=self._edited,
+            store=self._store,
+            link=getattr(self, "_link", None),
+            clock=getattr(self, "_clock", None),
+            bookmark=getattr(self, "_bookmark", None) or Bookmark(),
+        )
+
+    def _adopt(self, state: OptimizerState) -> None:
+        """All work is done before this, on values. So a call that fails has changed nothing."""
+        listed = {
+            "tx": state.tx,
+            "wrt": state.wrt,
+            "_options": state.options,
+            "_wide": state.wide,
+            "_signature": state.signature,
+            "_skeleton": state.skeleton,
+            "_edited": state.edited,
+        }
+        attributes = vars(self)
+        with uninterrupted():
+            if attributes.get("_store") is not state.store:
+                self._store = nnx.data(state.store)
+            for name, value in listed.items():
+                if name not in attributes or attributes[name] is not value:
+                    setattr(self, name, value)
+            # Flax's own setter would list these as attributes.
+            if state.clock is not None:
+                object.__setattr__(self, "_clock", state.clock)
+                object.__setattr__(self, "_bookmark", state.bookmark)
+            if state.link is not None:
+                object.__setattr__(self, "_link", state.link)
+                _LINKED[id(self)] = self
 
     @property
     def unused(self) -> str:
@@ -111,7 +170,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
     @property
     def hyperparams(self) -> Hyperparams:
         """The values that `optax.inject_hyperparams` holds, to read and to set. Setting compiles nothing."""
-        return Hyperparams(self)
+        return Hyperparams(lambda: self._store)
 
     def state_of(self, path: str) -> Mapping[str, jax.Array]:
         """One parameter's state, read-only, by its place in the Optax state, as of the last update or sync.
@@ -126,22 +185,8 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             StructureError: If the optimizer has no such parameter.
         """
-        index = self._signature.structure.index
-        if path not in index:
-            raise StructureError(f"the optimizer has no parameter '{path}'.")
-        require_not_held(self._store.arrays())
-        state = self._store.pieces_of(path)
-        state.pop(young.SLOT, None)
-        shape, _ = self._signature.shapes[index[path]]
-        deferred = [slot for slot, piece in state.items() if initial.is_deferred(jnp.shape(piece), shape)]
-        if deferred:  # A frozen parameter shows the state that it will start with.
-            first = migration.fresh_state_of(self, path)
-            state.update({slot: first[slot] for slot in deferred})
-        link = fields.link_of(self)
-        value = link.variables[index[path]].get_raw_value() if link else None
-        if copies.AVERAGE in state and value is not None and jnp.shape(value) == shape:
-            state[copies.AVERAGE] = copies.started(state[copies.AVERAGE], value)
-        return ReadOnly(state, "Change it with optimizer.set_state(path, {name: array}).")
+        pieces = editing.state_of(self._read_state(), path)
+        return ReadOnly(pieces, "Change it with optimizer.set_state(path, {name: array}).")
 
     def set_state(self, path: str, state: Mapping[str, ArrayLike]) -> None:
         """Replaces some of one parameter's state.
@@ -161,8 +206,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             BadKeyError: If there is no such parameter or name.
             BadValueError: If a shape does not fit.
         """
-        with fields.all_or_nothing(self):
-            editing.set_state(self, path, state)
+        self._adopt(editing.set_state(self._read_state(), path, state))
 
     def reset(self, where: WhereParameters) -> None:
         """Gives some parameters fresh state and a count of zero.
@@ -175,8 +219,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             BadValueError: If the transformation ties all parameters together, and these are not all.
         """
-        with fields.all_or_nothing(self):
-            editing.reset(self, where)
+        self._adopt(editing.reset(self._read_state(), where))
 
     def scale(self, where: WhereParameters, factor: float, warmup: int = 0) -> None:
         """Multiplies the updates of some parameters, as a multiple of their learning rate would.
@@ -199,8 +242,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             BadKeyError: If `where` holds none of the optimizer's parameters.
         """
-        with fields.all_or_nothing(self):
-            editing.scale(self, where, factor, warmup)
+        self._adopt(editing.scale(self._read_state(), where, factor, warmup))
 
     def averaged(self, model: Model) -> Model:
         """A copy of the model with the moving average of the weights, and its own present statistics.
@@ -219,10 +261,11 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         Raises:
             UsageError: If the optimizer was built without `ema`, and is not schedule-free.
         """
-        if not has_average(self):
+        state = self._read_state()
+        if not has_average(state):
             raise UsageError("this optimizer keeps no average. Build it with ema=, such as ema=0.999.")
         graph = Graph(model)
-        leaves = graph.leaves_with(averages(self, model))
+        leaves = graph.leaves_with(averages(state, model))
         require_not_held(leaves)
         return graph.copy(leaves)
 
@@ -241,7 +284,7 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         """
         if is_tracing():
             raise UsageError("sync cannot run inside a transform, where layers are copies. Call it before.")
-        following.sync(self, model)
+        self._adopt(following.synced(self._read_state(), model))
 
     def update(self, model: nnx.Module, tangent: Mapping[str, Any], **extra: Any) -> None:
         """Takes one step, in place.
@@ -257,26 +300,43 @@ class Optimizer(OptimizerFields, nnx.Pytree):
             BadValueError: If the transformation cannot skip an unused parameter, or follow an edit.
             UsageError: If the loss called a model that it closes over, and not its argument.
         """
-        with fields.all_or_nothing(self):
-            whole = Parameters(model, self.wrt)
-            own = following.parameters_to_train(self, model, whole)
-            gradients, used = share_of(tangent, model, whole, own)
-            omissions.require_something_trains(model, tangent, own, self.wrt)
-            for name, value in extra.items():
-                if isinstance(value, Tangent):
-                    arrays, _ = share_of(value, model, whole, own)
-                    extra[name] = dict(zip(own.structure.paths, arrays, strict=True))
-            apply(self, own, gradients, used, extra)
-            clock.tick(self)
-
-    def _following_edits(self, roots: Sequence[object]) -> Callable[[], None] | None:
-        return preparation.following_edits(self, roots)
+        whole = Parameters(model, self.wrt)
+        state, own = following.for_step(self._read_state(), model, whole)
+        gradients, used = share_of(tangent, model, whole, own)
+        require_something_trains(model, tangent, own, self.wrt)
+        for name, value in extra.items():
+            if isinstance(value, Tangent):
+                arrays, _ = share_of(value, model, whole, own)
+                extra[name] = dict(zip(own.structure.paths, arrays, strict=True))
+        write = prepare_update(state, own, gradients, used, extra)
+        with uninterrupted():
+            write()
+            self._adopt(state)
 
     def _before_flattening(self) -> None:
-        following.follow_unseen_edits(self)
+        state = self._read_state()
+        followed = following.follow_unseen_edits(state)
+        if followed is not state:
+            self._adopt(followed)
+
+    def _following_edits(self, roots: Sequence[object]) -> Callable[[], None] | None:
+        state = self._read_state()
+        if state.link is not None:  # One that a compiled function has returned was made without `_adopt`.
+            _LINKED[id(self)] = self
+        model = following.to_follow(state, roots)
+        if model is None:
+            return None
+        self._require_released(self._store.variables)
+        if state.link is not None:
+            self._require_released(Parameters(model, self.wrt).variables)
+        return functools.partial(self.sync, model)
 
     def _stacking(self, packs: Sequence[Sequence[nnx.Variable[jax.Array]]]) -> Callable[[], None] | None:
-        return preparation.stacking(self, packs)
+        groups = following.groups_for(self._read_state(), packs)
+        if groups is None or groups == self._store.index.groups:
+            return None
+        self._require_released(self._store.variables)
+        return functools.partial(self._store.regroup, groups)
 
     def _stacked_variables(self) -> Sequence[nnx.Variable[jax.Array]]:
         return self._store.stacked_variables()
@@ -286,3 +346,15 @@ class Optimizer(OptimizerFields, nnx.Pytree):
         return f"Optimizer({count} parameters, unused={self.unused!r}, accumulate={self.accumulate})"
 
     __str__ = __repr__
+
+
+# For the rest of layerseq. As methods, these would show among an optimizer's public names.
+state_in = Optimizer._read_state
+adopt = Optimizer._adopt
+
+
+def serving(variables: Sequence[nnx.Variable[jax.Array]]) -> list[Optimizer]:
+    """Every live optimizer that has state for one of these Variables."""
+    wanted = set(map(id, variables))
+    links = [(each, state_in(each).link) for each in list(_LINKED.values())]
+    return [each for each, link in links if link and not wanted.isdisjoint(map(id, link.variables))]

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from layerseq.arrays import is_key, is_on_host
 from layerseq.autodiff.structure import Parameters
 from layerseq.devices import stacked_sharding
-from layerseq.optim.fields import OptimizerFields, clock_of
+from layerseq.optim.optimizer_state import OptimizerState
 from layerseq.upstream.traces import is_tracer, is_tracing
 
 Tree = TypeVar("Tree")
@@ -32,7 +32,7 @@ def _replicated(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
     return sharding
 
 
-def left_behind(optimizer: OptimizerFields, found: Parameters) -> list[nnx.Variable[jax.Array]]:
+def left_behind(state: OptimizerState, found: Parameters) -> list[nnx.Variable[jax.Array]]:
     """The state that is committed to other devices than those that all parameters are committed to."""
     if is_tracing():
         return []
@@ -42,17 +42,19 @@ def left_behind(optimizer: OptimizerFields, found: Parameters) -> list[nnx.Varia
     homes = set(map(of, values))
     if len(homes) != 1:
         return []
-    state = [*optimizer._store.variables, clock_of(optimizer)]
-    committed = [variable for variable in state if _is_committed(variable.get_raw_value())]
+    variables = list(state.store.variables)
+    if state.clock is not None:
+        variables.append(state.clock)
+    committed = [variable for variable in variables if _is_committed(variable.get_raw_value())]
     return [variable for variable in committed if of(variable.get_raw_value()) not in homes]
 
 
-def follow_parameters(optimizer: OptimizerFields, found: Parameters) -> None:
+def follow_parameters(state: OptimizerState, found: Parameters) -> None:
     """Moves the state that is `left_behind`. What has its parameter's shape is split as that is."""
-    variables = left_behind(optimizer, found)
+    variables = left_behind(state, found)
     if not variables:
         return
-    store = optimizer._store
+    store = state.store
     parameters = dict(zip(found.structure.paths, found.values(), strict=True))
     buckets = dict(zip(map(id, store.variables), store.index.buckets, strict=True))
     for variable in variables:

@@ -15,17 +15,18 @@ from flax import nnx
 from layerseq.arrays import Shape, require_not_held
 from layerseq.devices import placed_like
 from layerseq.errors import StructureError
-from layerseq.optim import copies, initial, trials, young
-from layerseq.optim.fields import OptimizerFields, replace_state, serving
+from layerseq.optim import initial, own_slots, trials
 from layerseq.optim.moves import FRESH, Change, Move, moved
+from layerseq.optim.optimizer import Optimizer, adopt, serving, state_in
+from layerseq.optim.optimizer_state import OptimizerState
+from layerseq.optim.own_slots import Young
 from layerseq.optim.settings import Signature
 from layerseq.optim.slots import PieceKey, Pieces, Skeleton, dissect
-from layerseq.optim.step import OWN_SLOTS
 from layerseq.upstream.optax import is_uniform
 from layerseq.upstream.traces import is_tracer
 
 
-class _Habits(NamedTuple):
+class _SlotRoles(NamedTuple):
     """What a transformation has been seen to keep in its slots."""
 
     starts: dict[str, float]  # those that start at one number everywhere
@@ -33,14 +34,14 @@ class _Habits(NamedTuple):
     sizes: frozenset[str]  # those that measure how large gradients are, whatever their sign
 
 
-_HABITS: weakref.WeakKeyDictionary[Skeleton, tuple[optax.GradientTransformation, _Habits]]
-_HABITS = weakref.WeakKeyDictionary()
+_ROLES: weakref.WeakKeyDictionary[Skeleton, tuple[optax.GradientTransformation, _SlotRoles]]
+_ROLES = weakref.WeakKeyDictionary()
 
 
 def study(variables: Sequence[nnx.Variable[jax.Array]]) -> None:
     """Observes the optimizers of these Variables now, so that `prepare` need not compile for that."""
-    for optimizer in _optimizers_of(variables):
-        _habits_of(optimizer)
+    for _, state in _optimizers_of(variables):
+        _roles_of(state)
 
 
 def prepare(changes: Sequence[Change]) -> Callable[[], None]:
@@ -63,24 +64,28 @@ def prepare(changes: Sequence[Change]) -> Callable[[], None]:
 
 def _prepare_writes(changes: Sequence[Change]) -> list[Callable[[], None]]:
     variables = [change.variable for change in changes]
-    return [_Reshaping(optimizer, changes).prepare_write() for optimizer in _optimizers_of(variables)]
+    return [_Reshaping(*pair, changes).prepare_write() for pair in _optimizers_of(variables)]
 
 
-def _optimizers_of(variables: Sequence[nnx.Variable[jax.Array]]) -> list[OptimizerFields]:
+def _optimizers_of(variables: Sequence[nnx.Variable[jax.Array]]) -> list[tuple[Optimizer, OptimizerState]]:
     """The optimizers of these Variables, but for any that was made inside a transform and ended with it."""
-    return [each for each in serving(variables) if not any(map(is_tracer, each._store.arrays()))]
+    pairs = [(each, state_in(each)) for each in serving(variables)]
+    return [(each, state) for each, state in pairs if not any(map(is_tracer, state.store.arrays()))]
 
 
 class _Reshaping:
     """The new state of one optimizer. It goes by the paths that the optimizer last saw."""
 
-    def __init__(self, optimizer: OptimizerFields, changes: Sequence[Change]):
+    def __init__(self, optimizer: Optimizer, state: OptimizerState, changes: Sequence[Change]):
+        assert state.link is not None
         self._optimizer = optimizer
-        self._store = optimizer._store
+        self._variables = state.link.variables
+        self._state = state
+        self._store = state.store
         require_not_held(self._store.arrays())
-        signature = optimizer._signature
+        signature = state.signature
         self._names = signature.structure.paths
-        path_of = dict(zip(map(id, optimizer._link.variables), self._names, strict=True))
+        path_of = dict(zip(map(id, self._variables), self._names, strict=True))
         self._changes = {path_of[id(each.variable)]: each for each in changes if id(each.variable) in path_of}
         self._shapes = {path: shape for path, (shape, _) in zip(self._names, signature.shapes, strict=True)}
         self._new_shapes = self._shapes | {path: change.value.shape for path, change in self._changes.items()}
@@ -122,27 +127,27 @@ class _Reshaping:
         _, moves, value = self._changes[path]
         if not any((sources == FRESH).any() for _, sources in moves):
             return {slot: moved(piece, moves, np.zeros(())) for slot, piece in own.items()}
-        habits = _habits_of(self._optimizer)
+        roles = _roles_of(self._state)
         # A transformation with weights of its own would not see that a step was held back.
-        can_hold = not habits.weights and any(own[slot].any() for slot in habits.sizes & own.keys())
+        can_hold = not roles.weights and any(own[slot].any() for slot in roles.sizes & own.keys())
         # New state means a new program, which a new shape needs anyway. `reset` must do without.
-        if can_hold and young.SLOT not in own and value.shape != self._shapes[path]:
-            own = {**own, young.SLOT: np.zeros(self._shapes[path], young.STEPS.dtype)}
+        if can_hold and Young.NAME not in own and value.shape != self._shapes[path]:
+            own = {**own, Young.NAME: np.zeros(self._shapes[path], Young.STEPS.dtype)}
         new = {}
         for slot, piece in own.items():
-            if slot == young.SLOT:
-                new[slot] = moved(piece, moves, np.asarray(young.STEPS))
-            elif slot in copies.SLOTS or slot in habits.weights:
+            if slot in own_slots.BY_NAME:
+                new[slot] = moved(piece, moves, own_slots.BY_NAME[slot].for_new_units(value))
+            elif slot in roles.weights:
                 new[slot] = moved(piece, moves, np.asarray(value))
-            elif slot in habits.sizes and young.SLOT not in own:
+            elif slot in roles.sizes and Young.NAME not in own:
                 new[slot] = _with_mean_of_old(piece, moves)
             else:
-                new[slot] = moved(piece, moves, np.asarray(habits.starts.get(slot, 0)))
+                new[slot] = moved(piece, moves, np.asarray(roles.starts.get(slot, 0)))
         return new
 
     def _stuck(self) -> list[PieceKey]:
         """The pieces that depend on the units, and do not have an entry for each weight."""
-        if is_uniform(self._optimizer.tx):
+        if is_uniform(self._state.tx):
             return []
         # With one unit more, a piece that only happens to have the parameter's shape shows itself.
         wider = dict(self._shapes)
@@ -161,7 +166,7 @@ class _Reshaping:
             ) from error
         stuck = []
         for key in states[0]:
-            found = [state.get(key) for state in states]
+            found = [shapes.get(key) for shapes in states]
             owner = key[1]
             is_fixed = found.count(found[0]) == len(found)
             follows = owner is not None and found == [shapes[owner] for shapes in variants]
@@ -170,13 +175,13 @@ class _Reshaping:
         return stuck
 
     def _piece_shapes(self, shapes: Mapping[str, Shape]) -> dict[PieceKey, Shape]:
-        optimizer = self._optimizer
-        dtypes = [dtype for _, dtype in optimizer._signature.shapes]
+        state = self._state
+        dtypes = [dtype for _, dtype in state.signature.shapes]
         values = [
             jax.ShapeDtypeStruct(shapes[path], dtype) for path, dtype in zip(self._names, dtypes, strict=True)
         ]
-        _, types = initial.described(optimizer.tx, optimizer._options, optimizer._wide, self._names, values)
-        return {key: kind.shape for key, kind in types.items() if key[0] not in OWN_SLOTS}
+        _, types = initial.described(state.tx, state.options, state.wide, self._names, values)
+        return {key: kind.shape for key, kind in types.items() if key[0] not in own_slots.BY_NAME}
 
     def _remade(self, stuck: Sequence[PieceKey]) -> Pieces:
         """New pieces for those that cannot follow. Raises unless they are still as they started."""
@@ -184,7 +189,7 @@ class _Reshaping:
             return {}
         present = dict(self._store.pieces())
         stuck = [key for key in stuck if present[key].shape != initial.DEFERRED]
-        values = [variable.get_raw_value() for variable in self._optimizer._link.variables]
+        values = [variable.get_raw_value() for variable in self._variables]
         first = self._fresh(values)
         for slot, owner in stuck:
             if not np.array_equal(present[slot, owner], first[slot, owner]):  # type: ignore[arg-type]
@@ -201,8 +206,8 @@ class _Reshaping:
         return {key: fresh[key] for key in stuck}
 
     def _fresh(self, values: list[jax.Array]) -> Pieces:
-        optimizer = self._optimizer
-        _, pieces = initial.fresh(optimizer.tx, optimizer._options, optimizer._wide, self._names, values)
+        state = self._state
+        _, pieces = initial.fresh(state.tx, state.options, state.wide, self._names, values)
         return pieces
 
     def _in_place(self, rows: Mapping[PieceKey, np.ndarray]) -> Callable[[], None]:
@@ -223,7 +228,7 @@ class _Reshaping:
 
     def _anew(self, rows: Mapping[PieceKey, np.ndarray], remade: Pieces) -> Callable[[], None]:
         """Builds another store, for state whose shapes change."""
-        optimizer = self._optimizer
+        state = self._state
         present = dict(self._store.pieces())
         placed = {}
         try:
@@ -235,15 +240,13 @@ class _Reshaping:
                 f"the optimizer's state for {list(self._changes)} is sharded in a way that does not divide "
                 "the new size. Choose a size that the mesh divides."
             ) from error
-        dtypes = [dtype for _, dtype in optimizer._signature.shapes]
+        dtypes = [dtype for _, dtype in state.signature.shapes]
         shapes = tuple(
             (self._new_shapes[path], dtype) for path, dtype in zip(self._names, dtypes, strict=True)
         )
-        signature = dataclasses.replace(optimizer._signature, shapes=shapes)
+        signature = dataclasses.replace(state.signature, shapes=shapes)
         pieces: Pieces = {**present, **placed, **remade}
-        return functools.partial(
-            replace_state, optimizer, signature, optimizer._skeleton, pieces, optimizer._edited
-        )
+        return functools.partial(adopt, self._optimizer, state.with_pieces(pieces, signature=signature))
 
 
 def _with_mean_of_old(piece: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
@@ -253,15 +256,15 @@ def _with_mean_of_old(piece: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     return piece
 
 
-def _habits_of(optimizer: OptimizerFields) -> _Habits:
-    known = _HABITS.get(optimizer._skeleton)
-    if known is None or known[0] is not optimizer.tx:
-        known = optimizer.tx, _observe(optimizer.tx, optimizer._signature)
-        _HABITS[optimizer._skeleton] = known
+def _roles_of(state: OptimizerState) -> _SlotRoles:
+    known = _ROLES.get(state.skeleton)
+    if known is None or known[0] is not state.tx:
+        known = state.tx, _observe(state.tx, state.signature)
+        _ROLES[state.skeleton] = known
     return known[1]
 
 
-def _observe(tx: optax.GradientTransformation, signature: Signature) -> _Habits:
+def _observe(tx: optax.GradientTransformation, signature: Signature) -> _SlotRoles:
     """A size is what two steps change, and leave the same when all weights and gradients change sign."""
 
     def pieces_of(state: optax.OptState, shapes: trials.Shapes) -> dict[PieceKey, np.ndarray]:
@@ -277,7 +280,7 @@ def _observe(tx: optax.GradientTransformation, signature: Signature) -> _Habits:
             _, state = tx.update(gradients, state, weights, **trials.extras(tx, gradients))
         return pieces_of(state, shapes)
 
-    def trial(shapes: trials.Shapes) -> _Habits:
+    def trial(shapes: trials.Shapes) -> _SlotRoles:
         weights = trials.waves(shapes, 1.0, 0)
         first = pieces_of(tx.init(weights), shapes)
         copied = {slot for (slot, path), piece in first.items() if np.array_equal(piece, weights[str(path)])}
@@ -292,6 +295,6 @@ def _observe(tx: optax.GradientTransformation, signature: Signature) -> _Habits:
             ignores_sign = np.allclose(piece, minus[slot, path], rtol=1e-3, atol=0)
             if ignores_sign and (piece != start).any():
                 sizes.add(slot)
-        return _Habits(starts, frozenset(copied), frozenset(sizes))
+        return _SlotRoles(starts, frozenset(copied), frozenset(sizes))
 
     return trials.on_small_parameters(trial, tx, signature)

@@ -1,28 +1,26 @@
 """The pure function behind `Optimizer.update`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from layerseq.arrays import on_device, placed_as
 from layerseq.compiler import jit
 from layerseq.containers.checks import checked
 from layerseq.errors import BadValueError
-from layerseq.optim import accumulate, copies, initial, scales, young
+from layerseq.optim import initial, own_slots
 from layerseq.optim.masks import Mask, unless, where_active
+from layerseq.optim.own_slots import Accumulator, StepContext, Stepped
 from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
-from layerseq.optim.store import Bucket, Groups
+from layerseq.optim.store import Bucket, BucketArrays, Groups
 from layerseq.optim.update import Adjust, GroupArrays, Update, Updated
 from layerseq.paths import Immutable, Keywords
-
-# The slots that we keep beside Optax's state.
-OWN_SLOTS = frozenset({*copies.SLOTS, *accumulate.SLOTS, *scales.SLOTS, young.SLOT})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,26 +55,29 @@ def step(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The new value of each group and of each bucket."""
     stored = dict(zip(settings.buckets, state, strict=True))
-    old = {bucket: on_device(array) for bucket, array in stored.items()}
+    old = BucketArrays({bucket: on_device(array) for bucket, array in stored.items()})
     deferred = _zeros_for_deferred(settings, tx, inputs, stored)
     old.update(deferred)
-    groups = [
-        _for_optax(settings, paths, own, old) for paths, own in zip(settings.groups, inputs, strict=True)
-    ]
-
+    weights = [on_device(own.value) for own in inputs]
+    groups = list(map(functools.partial(_for_optax, settings), settings.groups, weights, inputs))
     extra = dict(extra)
-    weight = extra.pop(accumulate.WEIGHT, None)
-    if settings.options.accumulate > 1:
-        frozen = [own.frozen for own in inputs]
-        gathered = accumulate.gather(groups, frozen, old, settings.options.accumulate, weight)
-        groups = gathered.groups
-        values, new = _update_if_due(settings, tx, extra, gathered, old)
-    else:
-        values, new = _update(settings, tx, extra, groups, old)
+    frozen = [own.frozen for own in inputs]
+    context = StepContext(
+        settings.options, old, settings.order, weights, frozen, extra.pop(Accumulator.WEIGHT, None)
+    )
+    optax_state = {bucket: array for bucket, array in old.items() if bucket.slot not in own_slots.BY_NAME}
+
+    def optax_step(groups: list[GroupArrays], adjust: Adjust) -> Stepped:
+        updated = _run_optax(settings, tx, extra, groups, optax_state, adjust)
+        return Stepped(updated.values, dict(zip(optax_state, updated.state, strict=True)))
+
+    values, new = own_slots.around(optax_step, context, groups)
 
     new_values = []
     for value, group, own in zip(values, groups, inputs, strict=True):
-        if group.active is False:  # The very array, by which the caller sees that nothing moved.
+        # An idle group gives the very array back, by which the caller sees that nothing moved. But one that
+        # is idle now may have accumulated a gradient before.
+        if group.active is False and settings.options.accumulate == 1:
             new_values.append(own.value)
         else:
             new_values.append(placed_as(value.astype(own.value.dtype), own.value))
@@ -125,116 +126,16 @@ def _zeros_for_deferred(
     return zeros
 
 
-def _for_optax(
-    settings: Settings, paths: tuple[str, ...], own: Inputs, state: Mapping[Bucket, jax.Array]
-) -> GroupArrays:
+def _for_optax(settings: Settings, paths: tuple[str, ...], value: jax.Array, own: Inputs) -> GroupArrays:
     """The arrays of a group as Optax gets them."""
-    value = on_device(own.value)
     gradient = on_device(own.gradient)
     stacked = len(paths) > 1
-    master = _for_group(paths, copies.MASTER, state)
-    if master is not None:
-        value = copies.current_master(master, value, stacked)
     if settings.options.unused == "skip":
         active = unless(own.used, own.frozen)
     else:
         gradient = where_active(own.used, gradient, jnp.zeros_like(gradient), stacked)
         active = unless(True, own.frozen)
     return GroupArrays(paths, working(value, settings.wide), working(gradient, settings.wide), active)
-
-
-def _buckets_of(paths: tuple[str, ...], slot: str, state: Mapping[Bucket, jax.Array]) -> list[Bucket]:
-    """A group's buckets in one slot. There are several if the state of its rows could not be stacked."""
-    whole = Bucket(slot, paths)
-    if whole in state:
-        return [whole]
-    if len(paths) == 1:
-        return []
-    members = set(paths)
-    return [bucket for bucket in state if bucket.slot == slot and bucket.owners[0] in members]
-
-
-def _for_group(paths: tuple[str, ...], slot: str, state: Mapping[Bucket, jax.Array]) -> jax.Array | None:
-    """What a group has in one slot, with zeros for a row that has nothing there; None if no row has."""
-    buckets = _buckets_of(paths, slot, state)
-    if not buckets:
-        return None
-    if buckets[0].owners == paths:
-        return state[buckets[0]]
-    by_path: dict[str, jax.Array] = {}
-    for bucket in buckets:
-        if bucket.stacked:
-            by_path.update(zip(bucket.paths, state[bucket], strict=True))
-        else:
-            by_path[bucket.paths[0]] = state[bucket]
-    zeros = jnp.zeros_like(next(iter(by_path.values())))
-    return jnp.stack([by_path.get(path, zeros) for path in paths])
-
-
-def _rows_by_bucket(
-    paths: tuple[str, ...], value: jax.Array, slot: str, state: Mapping[Bucket, jax.Array]
-) -> Iterator[tuple[Bucket, jax.Array]]:
-    """Each of a group's buckets in one slot, with its rows of the group's `value`."""
-    row_of = {path: row for row, path in enumerate(paths)}
-    for bucket in _buckets_of(paths, slot, state):
-        picked = np.array([row_of[path] for path in bucket.paths])
-        if bucket.owners == paths:
-            yield bucket, value
-        elif bucket.stacked:
-            yield bucket, jnp.take(value, picked, axis=0)
-        else:
-            yield bucket, jnp.take(value, picked[0], axis=0)
-
-
-def _update_if_due(
-    settings: Settings,
-    tx: optax.GradientTransformation,
-    extra: Keywords,
-    gathered: accumulate.Gathered,
-    old: Mapping[Bucket, jax.Array],
-) -> tuple[list[jax.Array], dict[Bucket, jax.Array]]:
-    """Makes the update with the mean gradients, and keeps it only if enough tangents were gathered."""
-    groups, due, accumulator = gathered
-    values, new = _update(settings, tx, extra, groups, old)
-    values = [jnp.where(due, value, group.value) for value, group in zip(values, groups, strict=True)]
-    new = {bucket: jnp.where(due, array, old[bucket]) for bucket, array in new.items()}
-    return values, new | accumulator
-
-
-def _update(
-    settings: Settings,
-    tx: optax.GradientTransformation,
-    extra: Keywords,
-    groups: list[GroupArrays],
-    old: Mapping[Bucket, jax.Array],
-) -> tuple[list[jax.Array], dict[Bucket, jax.Array]]:
-    """The new weights, with Optax's new state and the new copies of the weights."""
-    optax_state = {bucket: array for bucket, array in old.items() if bucket.slot not in OWN_SLOTS}
-    factors = scales.factors(old, settings.order, settings.groups)
-    steps_left = [_for_group(group.paths, young.SLOT, old) for group in groups]
-
-    def adjust(number: int, step: jax.Array) -> jax.Array:
-        left, stacked = steps_left[number], groups[number].stacked
-        if left is not None:
-            step = young.held(step, left, stacked)
-        if factors is not None:
-            step = scales.scaled(step, factors[number], stacked)
-        return step
-
-    updated = _run_optax(settings, tx, extra, groups, optax_state, adjust)
-    new = dict(zip(optax_state, updated.state, strict=True))
-    new.update(scales.advanced(old, settings.order, settings.groups, [group.active for group in groups]))
-    for group, left in zip(groups, steps_left, strict=True):
-        if left is not None:
-            left = where_active(group.active, young.older(left), left, group.stacked)
-            new.update(_rows_by_bucket(group.paths, left, young.SLOT, old))
-    decay = settings.options.ema or 0
-    for group, value in zip(groups, updated.values, strict=True):
-        new.update(_rows_by_bucket(group.paths, value, copies.MASTER, old))
-        before = dict(_rows_by_bucket(group.paths, group.value, copies.AVERAGE, old))
-        for bucket, weights in _rows_by_bucket(group.paths, value, copies.AVERAGE, old):
-            new[bucket] = copies.averaged(copies.started(old[bucket], before[bucket]), weights, decay)
-    return updated.values, new
 
 
 def _run_optax(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from layerseq import devices
@@ -24,6 +25,11 @@ class Bucket(NamedTuple):
 
     slot: str
     owners: tuple[str | None, ...]
+
+    @classmethod
+    def shared(cls, slot: str) -> "Bucket":
+        """That of a slot which belongs to no parameter."""
+        return cls(slot, (None,))
 
     @property
     def stacked(self) -> bool:
@@ -46,6 +52,49 @@ class Bucket(NamedTuple):
         if self.stacked:
             return shape[1:]
         return shape
+
+
+class BucketArrays(dict[Bucket, jax.Array]):
+    """The state in a step. A group has several buckets in one slot if its rows could not be stacked there."""
+
+    def of_group(self, slot: str, paths: tuple[str, ...]) -> jax.Array | None:
+        """What a group has in one slot, with zeros for a row that has nothing there; None if no row has."""
+        buckets = self._buckets(slot, paths)
+        if not buckets:
+            return None
+        if buckets[0].owners == paths:
+            return self[buckets[0]]
+        by_path: dict[str, jax.Array] = {}
+        for bucket in buckets:
+            if bucket.stacked:
+                by_path.update(zip(bucket.paths, self[bucket], strict=True))
+            else:
+                by_path[bucket.paths[0]] = self[bucket]
+        zeros = jnp.zeros_like(next(iter(by_path.values())))
+        return jnp.stack([by_path.get(path, zeros) for path in paths])
+
+    def by_bucket(
+        self, slot: str, paths: tuple[str, ...], value: jax.Array
+    ) -> Iterator[tuple[Bucket, jax.Array]]:
+        """The inverse: each of a group's buckets in one slot, with its rows of the group's `value`."""
+        row_of = {path: row for row, path in enumerate(paths)}
+        for bucket in self._buckets(slot, paths):
+            picked = np.array([row_of[path] for path in bucket.paths])
+            if bucket.owners == paths:
+                yield bucket, value
+            elif bucket.stacked:
+                yield bucket, jnp.take(value, picked, axis=0)
+            else:
+                yield bucket, jnp.take(value, picked[0], axis=0)
+
+    def _buckets(self, slot: str, paths: tuple[str, ...]) -> list[Bucket]:
+        whole = Bucket(slot, paths)
+        if whole in self:
+            return [whole]
+        if len(paths) == 1:
+            return []
+        members = set(paths)
+        return [bucket for bucket in self if bucket.slot == slot and bucket.owners[0] in members]
 
 
 # The Variable of each bucket.
@@ -110,7 +159,7 @@ class Store(OwnPytree):
 
     def variable(self, slot: str) -> nnx.Variable[jax.Array]:
         """The Variable of a global slot."""
-        return self.variables[self.index.buckets.index(Bucket(slot, (None,)))]
+        return self.variables[self.index.buckets.index(Bucket.shared(slot))]
 
     def pieces(self, slot: str | None = None) -> Iterator[tuple[PieceKey, jax.Array]]:
         """Every piece, or those of one slot, unstacked."""

@@ -206,14 +206,14 @@ class Update:
 
         steps: dict[str, Output] = {}
         for name, value in zip(names, outputs[: len(names)], strict=True):
-            steps.update(self._settle(merged, value, name))
+            steps.update(self._results_for(merged, value, name))
         pieces: dict[PieceKey, Output] = {}
         for leaf, value in zip(skeleton.leaves, outputs[len(names) :], strict=True):
             for path in leaf.owners:
                 if path is None:
-                    pieces[leaf.slot, None] = _settle_global(merged, value, leaf, old[leaf.slot, None])
+                    pieces[leaf.slot, None] = _shared_result(merged, value, leaf, old[leaf.slot, None])
                     continue
-                for row_path, new in self._settle(merged, value, path).items():
+                for row_path, new in self._results_for(merged, value, path).items():
                     pieces[leaf.slot, row_path] = new
         return MergedOutputs(merged, steps, pieces)
 
@@ -242,7 +242,7 @@ class Update:
         counts = [jnp.max(array) for bucket, array in self.state.items() if bucket.slot == slot]
         return jnp.max(jnp.stack(counts))
 
-    def _settle(self, merged: MergedUpdate, value: Operand, path: str) -> dict[str, Output]:
+    def _results_for(self, merged: MergedUpdate, value: Operand, path: str) -> dict[str, Output]:
         """The result for `path`, and for all that it stands for."""
         owner = self.owner[path]
         result = merged.localised(value, owner)
@@ -254,7 +254,7 @@ class Update:
         return {path: result}
 
 
-def _settle_global(merged: MergedUpdate, value: Operand, leaf: StateLeaf, old: Output) -> Output:
+def _shared_result(merged: MergedUpdate, value: Operand, leaf: StateLeaf, old: Output) -> Output:
     """The result for a leaf that belongs to no parameter."""
     result = merged.localised(value, None)
     if result.owner in merged.stands_for:

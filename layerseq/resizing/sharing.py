@@ -8,7 +8,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.errors import StructureError
-from layerseq.optim.fields import serving
+from layerseq.optim.optimizer import serving, state_in
 
 
 def require_unshared(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]], path: str) -> None:
@@ -27,7 +27,8 @@ def require_unshared(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Arr
 
 def _outsider(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]]) -> str | None:
     """A parameter that only the other model has."""
-    others = [each._link.model for each in serving(variables) if each._link.model is not model]
+    links = [state_in(each).link for each in serving(variables)]
+    others = [link.model for link in links if link and link.model is not model]
     if not others:
         return None
     own = paths.ids_under(model)

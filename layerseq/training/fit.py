@@ -14,9 +14,8 @@ from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.api import FilePath
 from layerseq.compiler import Loop, Placement
 from layerseq.errors import BadTypeError, BadValueError, require_choice
-from layerseq.optim.clock import catch_up
-from layerseq.optim.following import parameters_to_train
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.following import for_step
+from layerseq.optim.optimizer import Optimizer, adopt, state_in
 from layerseq.packing import Pack, require_pack
 from layerseq.training.data.chunks import Data
 from layerseq.training.run.history import History
@@ -252,8 +251,9 @@ def _member(
     if isinstance(optimizer, nnx.Optimizer):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
     if isinstance(optimizer, Optimizer):
-        parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
-        catch_up(optimizer)
+        state, _ = for_step(state_in(optimizer), model, Parameters(model, optimizer.wrt))
+        adopt(optimizer, state)
+        state.catch_up()
     else:
         optimizer = Optimizer(model, optimizer)
     return Member(model, optimizer, loss_fn, seed, pack, watch)

@@ -13,7 +13,7 @@ from layerseq.compiler import Graph, Loan
 from layerseq.devices import through_host
 from layerseq.inspection import nonfinite
 from layerseq.inspection.nonfinite import Location, is_finite
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.training.step.member import Member
 from layerseq.training.step.steps import loss_of_step, train_step
 
@@ -102,6 +102,6 @@ def _values(model: nnx.Module, optimizer: Optimizer) -> dict[str, PyTree]:
     for parts, node in paths.walk(model):
         if isinstance(node, nnx.Variable) and paths.join(parts) not in found.structure.index:
             values[f"'{paths.join(parts)}'"] = node.get_raw_value()
-    for (slot, owner), piece in optimizer._store.pieces():
+    for (slot, owner), piece in state_in(optimizer).store.pieces():
         values[f"the optimizer's '{slot}'" + (f" for '{owner}'" if owner else "")] = piece
     return values

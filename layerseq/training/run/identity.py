@@ -21,8 +21,7 @@ from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.compiler import Chunk, Loop, Placement
 from layerseq.devices import put
 from layerseq.optim import editing, trials
-from layerseq.optim.clock import updates_made
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.optim.settings import Signature
 from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
 from layerseq.training.step.member import Member
@@ -48,7 +47,9 @@ class Portrait(NamedTuple):
             weights=[sketch_of(_readable(value), _SAMPLED_WEIGHTS) for value in found.values()],
             frozen=frozen_paths(model),
             hyperparams=[sketch_of(_readable(value), 1) for value in optimizer.hyperparams.values()],
-            scales=[sketch_of(vector, _SAMPLED_WEIGHTS) for vector in editing.scale_settings(optimizer)],
+            scales=[
+                sketch_of(vector, _SAMPLED_WEIGHTS) for vector in editing.scale_settings(state_in(optimizer))
+            ],
         )
 
     @classmethod
@@ -103,7 +104,7 @@ _LOSS_FLOOR = 1e-6  # of the first loss: one that has all but vanished consists 
 def sketch_of_loss(member: Member, placement: Placement, example: Chunk, first_loss: float) -> Sketch:
     """The member's training loss on one batch. Nothing changes."""
     assert member.optimizer is not None
-    example = example._replace(first=updates_made(member.optimizer))
+    example = example._replace(first=state_in(member.optimizer).updates_made)
     loop = Loop([dataclasses.replace(member, optimizer=None, stopped=False)], placement, trains=False)
     is_narrow = jaxprs.contains(loop.jaxpr_of(probe_step, example), _is_narrow)
     (metrics,) = next(loop.evaluator(probe_step, has_loss=False)(example))

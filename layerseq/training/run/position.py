@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from layerseq.optim.clock import updates_made
-from layerseq.optim.fields import bookmark_of
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.run.trail import Trail
@@ -29,7 +27,9 @@ class IterableReader(NamedTuple):
 
 def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> RunOrigin:
     """Where a new run begins, so that it goes on as one longer call would."""
-    count = max(updates_made(optimizer) + bookmark_of(optimizer).offset for optimizer in optimizers)
+    count = max(
+        state_in(optimizer).updates_made + state_in(optimizer).bookmark.offset for optimizer in optimizers
+    )
     reader = reader_of(source, optimizers)
     if isinstance(source, Batches) and source.is_iterator:
         return RunOrigin(count)
@@ -38,7 +38,7 @@ def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool)
     if not source.steps:
         return RunOrigin(count)
     epoch, index = divmod(count, source.steps)
-    is_same_data = all(bookmark_of(optimizer).epoch_length == source.steps for optimizer in optimizers)
+    is_same_data = all(state_in(optimizer).bookmark.epoch_length == source.steps for optimizer in optimizers)
     if by_epochs and index and not (is_same_data and source.is_indexed):
         # An epoch of other data is a whole pass, wherever the count has come to.
         return RunOrigin((epoch + 1) * source.steps, epoch + 1, 0)
@@ -47,7 +47,7 @@ def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool)
 
 def reader_of(source: Source, optimizers: Sequence[Optimizer]) -> IterableReader | None:
     """How the optimizers' last run left this very iterable, if it did."""
-    reader = bookmark_of(optimizers[0]).reader
+    reader = state_in(optimizers[0]).bookmark.reader
     if (
         isinstance(reader, IterableReader)
         and isinstance(source, Batches)
@@ -70,14 +70,14 @@ def go_to(origin: RunOrigin, source: Source, optimizers: Sequence[Optimizer]) ->
 
 def leave_bookmark(optimizer: Optimizer, source: Source, count: int) -> None:
     """Notes that the optimizer's next batch is the one after so many."""
-    bookmark = bookmark_of(optimizer)
-    bookmark.offset = count - updates_made(optimizer)
+    bookmark = state_in(optimizer).bookmark
+    bookmark.offset = count - state_in(optimizer).updates_made
     bookmark.epoch_length = source.steps or 0
 
 
 def leave_reader(optimizer: Optimizer, source: Source, origin: RunOrigin, trail: Trail | None) -> None:
     """Lets the optimizer keep an iterable that cannot be put back where it is now."""
-    bookmark = bookmark_of(optimizer)
+    bookmark = state_in(optimizer).bookmark
     bookmark.reader = None
     if isinstance(source, Batches) and (source.is_left_open or trail is not None):
         source.on_batch = None

@@ -9,8 +9,7 @@ from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.compiler import Chunk, Loop
 from layerseq.containers.modes import is_evaluating
 from layerseq.errors import BadValueError, UsageError
-from layerseq.optim.clock import updates_made
-from layerseq.optim.fields import link_of
+from layerseq.optim.optimizer import state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.step.member import Member
@@ -21,7 +20,7 @@ from layerseq.training.step.steps import train_step
 def _served_by(member: Member) -> Sequence[nnx.Variable]:
     """The optimizer's parameters, frozen or not."""
     _, optimizer = member.pair
-    link = link_of(optimizer)
+    link = state_in(optimizer).link
     return () if link is None else link.variables
 
 
@@ -92,7 +91,7 @@ def require_update(member: Member, batches: int, to_come: int) -> None:
     Once it has made one, a short call is part of a longer training, and its gradients wait for the next.
     """
     optimizer = member.optimizer
-    if optimizer and batches and updates_made(optimizer) + to_come < optimizer.accumulate:
+    if optimizer and batches and state_in(optimizer).updates_made + to_come < optimizer.accumulate:
         raise BadValueError(
             f"the run has {batches} batches, but accumulate={optimizer.accumulate}, so no update is applied "
             "and nothing trains. Train for longer, or use a smaller accumulate or batch_size."

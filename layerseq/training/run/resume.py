@@ -12,7 +12,7 @@ import numpy as np
 from layerseq.checkpoint import api, compare, file
 from layerseq.checkpoint.decode import require_plain
 from layerseq.errors import BadValueError, CheckpointError, StructureError
-from layerseq.optim.clock import catch_up
+from layerseq.optim.optimizer import state_in
 from layerseq.training.data.iterables import Batches
 from layerseq.training.run import position, same_run
 from layerseq.training.run.log import Log
@@ -88,7 +88,7 @@ class Resumption:
             for member, entry in zip(self._members, entries, strict=True):
                 member.saved = require_plain(entry["progress"])
                 member.identity = json.loads(member.saved["identity"] or "null")
-                catch_up(member.pair[1])  # Format 1 has no count of updates.
+                state_in(member.pair[1]).catch_up()  # Format 1 has no count of updates.
 
     def _restore_log(self, member: ResumedMember) -> None:
         log, saved = member.log, member.saved

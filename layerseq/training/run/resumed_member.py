@@ -13,7 +13,7 @@ from layerseq.autodiff.structure import is_frozen
 from layerseq.checkpoint import embedded
 from layerseq.errors import BadValueError, CheckpointError
 from layerseq.optim import editing
-from layerseq.optim.clock import updates_made
+from layerseq.optim.optimizer import adopt, state_in
 from layerseq.training.data.sketch import all_match
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
@@ -29,9 +29,9 @@ class ResumedMember:
         self.log = log
         self.pair = log.member.pair
         self.given = Portrait.of(*self.pair)
-        self.given_updates = updates_made(self.pair[1])
+        self.given_updates = state_in(self.pair[1]).updates_made
         self.given_hyperparams = dict(self.pair[1].hyperparams)
-        self.given_scales = editing.scale_settings(self.pair[1])
+        self.given_scales = editing.scale_settings(state_in(self.pair[1]))
         variables = [node for _, node in paths.walk(self.pair[0]) if isinstance(node, nnx.Variable)]
         self.given_flags = [(variable, is_frozen(variable)) for variable in variables]
         # These two are set once the file is loaded.
@@ -91,7 +91,7 @@ class ResumedMember:
                 with contextlib.suppress(BadValueError):  # One that follows a schedule is nobody's to set.
                     self.pair[1].hyperparams[name] = value
         if not any(all_match(self.given.scales, other.scales) for other in known):
-            editing.take_scale_settings(self.pair[1], self.given_scales)
+            adopt(self.pair[1], editing.with_scale_settings(state_in(self.pair[1]), self.given_scales))
 
     def known_starts(self) -> list[Portrait] | None:
         """The states that the file's run may be started from, if it tells."""

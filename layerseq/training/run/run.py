@@ -9,7 +9,7 @@ import numpy as np
 
 from layerseq.compiler import Chunk, Loop
 from layerseq.errors import DivergenceError
-from layerseq.optim.fields import bookmark_of
+from layerseq.optim.optimizer import state_in
 from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.iterables import Batches
 from layerseq.training.run import position, preflight
@@ -335,7 +335,7 @@ class TrainingRun:
         optimizer = self._members[0].pair[1]
         if not self._has_begun:
             if source.done:  # Winding has moved the iterable.
-                bookmark_of(optimizer).reader = None
+                state_in(optimizer).bookmark.reader = None
             return
         reached = max(log.position for log in self.logs.values())
         if source.done > reached:  # It has given a batch that no step was taken on.

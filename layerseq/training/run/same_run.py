@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from layerseq.errors import CheckpointError
-from layerseq.optim.clock import updates_made
+from layerseq.optim.optimizer import state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.sketch import Sketch, all_match, from_json
 from layerseq.training.run.identity import Portrait, frozen_difference
@@ -63,12 +63,12 @@ def _start_difference(run_file: RunFile, member: ResumedMember) -> str | None:
     """What loading the file would take from the user's model and optimizer."""
     starts = member.known_starts()
     known = [Portrait.of(*member.pair), *(starts or ())]
-    updates = updates_made(member.pair[1])
+    updates = state_in(member.pair[1]).updates_made
     is_known = member.given.difference(known) is None and member.given_updates <= updates
     if not is_known and member.saved["last"] is not None:
         with member.state(member.saved["last"]).restored():
             known.append(Portrait.of(*member.pair))
-            updates = updates_made(member.pair[1])
+            updates = state_in(member.pair[1]).updates_made
     if member.given_updates > updates:
         return f"the optimizer has made {member.given_updates} steps, and the file's only {updates}"
     if starts is not None:

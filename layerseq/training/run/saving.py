@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 from layerseq.checkpoint import api, embedded, file
 from layerseq.compiler import Placement
 from layerseq.errors import CheckpointError, StorageError
+from layerseq.optim.optimizer import state_in
 from layerseq.optim.settings import Signature
 from layerseq.training.data.iterables import Batches
 from layerseq.training.data.sketch import Sketch
@@ -156,9 +157,9 @@ class RunFile:
     def updates_of(self, member: Member) -> list[Sketch]:
         """What tells the member's optimizer settings from others."""
         _, optimizer = member.pair
-        key = id(optimizer.tx), optimizer._signature
+        key = id(optimizer.tx), state_in(optimizer).signature
         if key not in self._updates:
-            self._updates[key] = identity.sketches_of_updates(optimizer.tx, optimizer._signature)
+            self._updates[key] = identity.sketches_of_updates(optimizer.tx, state_in(optimizer).signature)
         return self._updates[key]
 
     def loss(self) -> Sketch | None:

@@ -7,8 +7,7 @@ from flax import nnx
 
 from layerseq.arrays import require_not_held
 from layerseq.compiler import Graph
-from layerseq.optim.fields import bookmark_of
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.upstream.signals import uninterrupted
 
 
@@ -22,7 +21,7 @@ class Snapshot:
             graph = Graph((model, optimizer), skip_data=True)
         require_not_held(graph.leaves)
         self._objects = graph.snapshot()
-        self._offset = 0 if optimizer is None else bookmark_of(optimizer).offset
+        self._offset = 0 if optimizer is None else state_in(optimizer).bookmark.offset
 
     def is_current(self) -> bool:
         """Whether the objects still hold just this."""
@@ -33,7 +32,7 @@ class Snapshot:
         with Graph.LOCK, uninterrupted():
             self._objects.restore()
             if self._optimizer is not None:
-                bookmark_of(self._optimizer).offset = self._offset
+                state_in(self._optimizer).bookmark.offset = self._offset
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -19,11 +19,10 @@ from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
 from layerseq.compiler import Placement
 from layerseq.containers.modes import set_eval
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.optim import accumulate
 from layerseq.optim.averages import averages
-from layerseq.optim.fields import clock_of, link_of
-from layerseq.optim.following import parameters_to_train
-from layerseq.optim.optimizer import Optimizer
+from layerseq.optim.following import for_step
+from layerseq.optim.optimizer import Optimizer, state_in
+from layerseq.optim.own_slots import Accumulator
 from layerseq.paths import Keywords
 from layerseq.training.step.mean import Mean
 from layerseq.training.step.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
@@ -54,14 +53,14 @@ def train_step(
     offered: Keywords = {"value": loss, "grad": tangent}
     wanted = keywords(optimizer.tx)
     if "value_fn" in wanted:
-        found = parameters_to_train(optimizer, model, Parameters(model, optimizer.wrt))
+        _, found = for_step(state_in(optimizer), model, Parameters(model, optimizer.wrt))
         offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
     extra = {name: value for name, value in offered.items() if name in wanted}
     weight = weight_of("loss", metrics)
     if weight is not None and optimizer.accumulate > 1:
         _require_constant_weight(loss_of, model, optimizer, batch)
         # If no batch has any weight, what was added to the Mean, such as a penalty, must still count.
-        extra[accumulate.WEIGHT] = jnp.where(weight == 0, _NEGLIGIBLE_WEIGHT, weight)
+        extra[Accumulator.WEIGHT] = jnp.where(weight == 0, _NEGLIGIBLE_WEIGHT, weight)
     optimizer.update(model, tangent, **extra)
     if before and watch:
         metrics = flattened(before.watched(watch, tangent), taken=metrics)
@@ -92,7 +91,7 @@ def _require_constant_weight(loss_of: Loss, model: nnx.Module, optimizer: Optimi
 
 def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
     """Whether the loss is known to use none of the optimizer's parameters."""
-    link = link_of(optimizer)
+    link = state_in(optimizer).link
     flags = tangent._flags
     if link is not None and link.model is not model:
         own = set(map(id, link.variables))
@@ -146,7 +145,7 @@ def _wanted_keywords(loss_fn: Loss) -> list[str]:
 def _count_of(optimizer: Optimizer | None) -> jax.Array:
     if optimizer is None:
         return jnp.int32(0)
-    return clock_of(optimizer).get_raw_value()
+    return state_in(optimizer).count
 
 
 def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
@@ -190,7 +189,7 @@ def loss_of_step(loss_fn: Loss, optimizer: Optimizer, seed: jax.Array) -> Loss:
 @contextlib.contextmanager
 def averaged(model: nnx.Module, optimizer: Optimizer | None) -> Iterator[None]:
     """Gives the model its averaged weights for the time of the block."""
-    pairs = list(averages(optimizer, model)) if optimizer else []
+    pairs = list(averages(state_in(optimizer), model)) if optimizer else []
     own = [(variable, variable.get_raw_value()) for variable, _ in pairs]
     for variable, average in pairs:
         variable.set_raw_value(average)

@@ -81,9 +81,9 @@ class Launch(NamedTuple):
         if self.is_in_place or not is_early:
             pending.confirm(self.earlier)
         if is_tracing():
-            return self._outcome(self._start())
+            return self._outcome(self._start(is_early))
         with trace.program.catching_alarms() as errors:
-            outputs = self._start()
+            outputs = self._start(is_early)
             outcome = self._outcome(outputs)
             if is_early:
                 return outcome._replace(pending_call=PendingCall(self.held.values(), outputs))
@@ -97,7 +97,7 @@ class Launch(NamedTuple):
 
     def _can_return_early(self) -> bool:
         """Whether putting back the arrays of its holdings undoes the call."""
-        # A CPU computes with the host's own cores, so returning early would gain nothing.
+        # A CPU computes with the host's own cores, and its calls write into the arrays that would be kept.
         if not self.held or jax.default_backend() == "cpu":
             return False
         trace = self.traced.trace
@@ -106,16 +106,33 @@ class Launch(NamedTuple):
             return False
         return not (trace.is_personal or trace.program.jaxpr.effects or trace.program.alarms)
 
-    def _start(self) -> list[jax.Array]:
-        arrays, trace = self.traced.arrays, self.traced.trace
-        donated = self.held if self.is_in_place else {}
+    def _start(self, is_early: bool) -> list[jax.Array]:
         try:
-            for number, holding in donated.items():
-                holding.own()
-                arrays[number] = holding.array
-            return trace.program.jitted(tuple(donated))(*arrays, *self.leaves, *trace.numbers)
+            return self._in_place() if self.is_in_place else self._beside(is_early)
         finally:
             pending.confirm(self.earlier)
+
+    def _beside(self, is_early: bool) -> list[jax.Array]:
+        trace = self.traced.trace
+        arguments = (*self.traced.arrays, *self.leaves, *trace.numbers)
+        # A CPU's allocator returns large blocks to the system, and each page of a new one costs a fault.
+        # Writing into the arrays of the step before the last takes 64 blocks of width 256 from 39 to 30 ms.
+        reused = {
+            trace.effects.changed.index(number): holding
+            for number, holding in self.held.items()
+            if holding.is_worth_reusing and not is_early
+        }
+        if not reused:
+            return trace.program.jitted()(*arguments)
+        spares = [holding.take_spare() for holding in reused.values()]
+        return trace.program.writing_into(tuple(reused))(spares, *arguments)
+
+    def _in_place(self) -> list[jax.Array]:
+        arrays, trace = self.traced.arrays, self.traced.trace
+        for number, holding in self.held.items():
+            holding.own()
+            arrays[number] = holding.array
+        return trace.program.jitted(donated=tuple(self.held))(*arrays, *self.leaves, *trace.numbers)
 
     def _outcome(self, outputs: list[jax.Array]) -> Outcome:
         return _outcome(self.traced.state, self.traced.trace.effects, self.traced.arrays, outputs, self.held)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from layerseq.arrays import Unreadable, bytes_of, type_of
+from layerseq.arrays import Unreadable, bytes_of, is_on_host, spread_of, type_of
 from layerseq.compiler.packs import beside, storage
 from layerseq.errors import UsageError
 from layerseq.upstream import flax
@@ -19,6 +19,7 @@ from layerseq.upstream.jaxprs import ArrayType
 
 # Up to this size, a call leaves the old state beside the new, so that a failure on the device loses nothing.
 MOST_BYTES_KEPT = 256 << 20
+_FEWEST_BYTES_REUSED = 256 << 10
 
 
 def is_large(types: Iterable[ArrayType]) -> bool:
@@ -39,12 +40,15 @@ class Holding:
         self.holder = holder  # its name, for errors
         self.array = array
         self.type = type_of(array)
+        self.is_worth_reusing = _is_worth_reusing(array)
         self.is_pack = len(variables) > 1
         # Whether nobody else has the array, so that it may be donated.
         self.is_owned = self.is_pack and beside.forget(rows)
         self.is_lost = False
         # While the call that makes the array may still fail, this waits for it. See `pending.py`.
         self.confirm: Callable[[], None] | None = None
+        self._spare: jax.Array | None = None
+        self._keeps_spare = False  # whether a call is writing into the spare
         self._row_type = type_of(rows[0])
         self.placeholders = self.new_placeholders()
         for variable, placeholder in zip(variables, self.placeholders, strict=True):
@@ -62,9 +66,22 @@ class Holding:
         self.placeholders = placeholders
 
     def replace(self, array: jax.Array, is_owned: bool = True) -> None:
-        """Takes a new value. It `is_owned` if nobody else has that array."""
+        """Takes a new value. After `take_spare`, the old one is the next spare if nobody else has it."""
+        self._spare = None
+        if self._keeps_spare and self.is_owned and is_owned:
+            self._spare = self.array
+        self._keeps_spare = False
         self.array = array
         self.is_owned = is_owned
+
+    def take_spare(self) -> jax.Array:
+        """An array to write the next value into. The one that this replaces becomes the next spare."""
+        spare = self._spare
+        self._spare = None
+        self._keeps_spare = True
+        if spare is None or spare.is_deleted():
+            return storage.copy(self.array)
+        return spare
 
     def own(self) -> None:
         """Makes the array safe to donate."""
@@ -101,7 +118,16 @@ class Holding:
                 flax.set_value(variable, row)
         # A holding and its placeholders are a cycle, which would keep the pack until the collector runs.
         del self.array
+        self._spare = None
         self.placeholders = []
+
+
+def _is_worth_reusing(array: jax.Array) -> bool:
+    kind = type_of(array)
+    if bytes_of(kind) < _FEWEST_BYTES_REUSED or jax.default_backend() != "cpu":
+        return False
+    is_plain = not (kind.weak_type or spread_of(array) or is_on_host(array))
+    return is_plain and isinstance(array, jax.Array)
 
 
 class Held(Unreadable):

@@ -69,8 +69,19 @@ def attempt(purpose: str, action: Callable[[], Result], failures: list[str]) -> 
     try:
         return action()
     except Exception as error:  # Another library's primitive may raise anything.
+        if not fails(action):
+            raise
         failures.append(failure_to(purpose, error))
         return None
+
+
+def fails(action: Callable[[], object]) -> bool:
+    """Whether `action` raises. A pass fails every time, and a signal's handler, such as a timeout's, once."""
+    try:
+        action()
+    except Exception:
+        return True
+    return False
 
 
 def failure_to(purpose: str, error: Exception) -> str:

@@ -95,12 +95,25 @@ class Program:
         def function(*arrays: jax.Array) -> list[jax.Array]:
             return jaxprs.evaluate(jaxpr, arrays)
 
-        def jit() -> jax.stages.Wrapped:
-            function.__name__ = self._name  # For profiles and JAX's logs.
-            return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options())
-
         # Inside another transform it has no compiler options.
-        return self.variant((donated, traces.is_tracing()), jit)
+        return self.variant((donated, traces.is_tracing()), lambda: self._jit(function, donated))
+
+    def writing_into(self, positions: tuple[int, ...]) -> jax.stages.Wrapped:
+        """The program under `jax.jit`, with a first argument: the arrays that these outputs overwrite."""
+        jaxpr = self.jaxpr
+
+        def function(spares: list[jax.Array], *arrays: jax.Array) -> list[jax.Array]:
+            outputs = jaxprs.evaluate(jaxpr, arrays)
+            for position, spare in zip(positions, spares, strict=True):
+                # JAX drops a donated argument that the result does not depend on.
+                outputs[position] = jax.lax.dynamic_update_slice(spare, outputs[position], [0] * spare.ndim)
+            return outputs
+
+        return self.variant(("into", positions), lambda: self._jit(function, (0,)))
+
+    def _jit(self, function: Callable[..., list[jax.Array]], donated: tuple[int, ...]) -> jax.stages.Wrapped:
+        function.__name__ = self._name  # For profiles and JAX's logs.
+        return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options())
 
     @contextlib.contextmanager
     def catching_alarms(self) -> Iterator[list[Exception]]:

@@ -131,17 +131,21 @@ def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> T
     failures: list[str] = []
     errors: list[Exception] = []
     settings = Scope(state.pack, state.held_twice, order, errors=errors)
+
+    def again(settings: Scope) -> tuple[Jaxpr, Effects]:
+        state.graph.undo_outside()
+        return plain_trace(state, call, types, settings)
+
     try:
         jaxpr, effects = plain_trace(state, call, types, settings)
     except Exception:
-        if not errors:
+        if not errors or not passes.fails(lambda: again(settings)):
             raise
     if errors:  # Differentiating a rolled function has failed. If that is the user's error, it comes again.
         failures.append(passes.failure_to(passes.ROLLING, errors[0]))
         errors.clear()
-        state.graph.undo_outside()
         settings = settings._replace(rolls=False, errors=None)
-        jaxpr, effects = plain_trace(state, call, types, settings)
+        jaxpr, effects = again(settings)
     staged = passes.optimized(passes.Staged(jaxpr, settings), failures)
     program = shared_program(staged.jaxpr, order, call.name, failures)
     return Trace(program, jax.device_put(staged.numbers), effects, tuple(failures))

@@ -17,6 +17,7 @@ from flax import nnx
 import layerseq as ls
 from layerseq.compiler.packs import storage
 from layerseq.compiler.runtime import executor, tracing
+from layerseq.upstream import flax
 from tests.helpers import (
     arrays,
     assert_close,
@@ -120,7 +121,25 @@ def test_hold_keeps_the_weights_once_and_unstacks_only_at_the_end():
     assert (live_bytes() - before) // size == 3
 
 
-@pytest.mark.parametrize("limit", [None, "holding.MOST_BYTES_KEPT"])
+@pytest.mark.cpu("only there do calls write into spare arrays")
+def test_hold_takes_turns_between_two_arrays_and_overwrites_none_that_it_gave_out():
+    def address():
+        return flax.value_of(model[0].kernel).holding.array.unsafe_buffer_pointer()
+
+    model, twin = (ls.mlp([256, 256], rngs=nnx.Rngs(0)) for _ in range(2))
+    optimizer, plain = (ls.Optimizer(m, optax.adam(0.01)) for m in (model, twin))
+    step, read, x = ls.jit(train_step), ls.jit(lambda model: model[0].kernel[...]), inputs(2, 256)
+    seen, expected, addresses = [model[0].kernel[...]], [twin[0].kernel[...]], []
+    with ls.hold(model, optimizer):
+        for _ in range(6):
+            step(model, optimizer, x), step(twin, plain, x)
+            addresses.append(address())
+            seen.append(read(model)), expected.append(twin[0].kernel[...])
+    assert_close(seen, expected)
+    assert addresses[2:] == addresses[:2] * 2
+
+
+@pytest.mark.parametrize("limit", [None, "holding.MOST_BYTES_KEPT", "holding._FEWEST_BYTES_REUSED"])
 def test_hold_equals_plain_calls_however_the_block_ends(limit, monkeypatch):
     if limit:
         monkeypatch.setattr(f"layerseq.compiler.runtime.{limit}", 0)
@@ -276,7 +295,8 @@ def test_the_programs_of_dropped_models_are_kept_up_to_a_total_size(monkeypatch)
 
 
 MANY_MAPS = """
-import mmap, pathlib, sys
+import mmap, os, pathlib, sys
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # The suite's own flags save maps.
 import jax.numpy as jnp, numpy as np
 import layerseq as ls
 

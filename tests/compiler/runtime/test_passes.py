@@ -120,3 +120,14 @@ def test_an_ensemble_takes_single_steps_with_a_primitive_that_has_no_rule_for_vm
     with pytest.warns(RuntimeWarning, match="many steps in one call"):
         ls.fit_ensemble(models, lambda model, x: double(square(model, x)), (X,), TX, epochs=2)
     assert_close(models[1], by_plain_nnx(linear(1), lambda model, x: 2 * square(model, x), [X] * 2))
+
+
+@pytest.mark.parametrize("place", ["rolling.remat.scan", "runtime.numbers.lifted"])
+def test_an_exception_from_a_signal_is_not_taken_for_the_fault_of_a_pass(place, monkeypatch):
+    def time_out(*args):
+        monkeypatch.undo()
+        raise TimeoutError
+
+    monkeypatch.setattr(f"layerseq.compiler.{place}", time_out)
+    with pytest.raises(TimeoutError):
+        ls.jit(ls.grad(square))(blocks(4), X)

@@ -51,7 +51,9 @@ def in_short(error):
 
 
 @pytest.mark.parametrize("part", range(2 if COUNT else 1))
-def test_generated_programs_equal_plain_jax(part):
+def test_generated_programs_equal_plain_jax(part, monkeypatch):
+    if part == 0:  # These small programs then take the path of wide ones.
+        monkeypatch.setattr("layerseq.compiler.runtime.holding._FEWEST_BYTES_REUSED", 0)
     seeds = random.SystemRandom().sample(range(2**32), COUNT) or SEEDED
     failures = []
     for done, seed in enumerate(seeds, 1):

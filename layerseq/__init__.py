@@ -5,11 +5,11 @@ import typing as _typing
 
 from layerseq.addressing.assign import assign
 from layerseq.addressing.capture import capture
-from layerseq.addressing.layers import layers, replace
+from layerseq.addressing.finding import layers, replace
 from layerseq.autodiff.parameters import freeze, move, parameters, unfreeze, zero_tangent
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, jvp, value_and_grad, vjp
-from layerseq.checkpoint.api import load, save
+from layerseq.checkpoint.save_load import load, save
 from layerseq.compiler import hold, jit
 from layerseq.containers.branches import Parallel, Splat, Zip
 from layerseq.containers.layers import DropPath, flatten
@@ -34,14 +34,14 @@ from layerseq.inspection.explain import explain
 from layerseq.inspection.nonfinite import first_nonfinite
 from layerseq.inspection.summary import summary
 from layerseq.optim.optimizer import Optimizer
-from layerseq.porting.api import from_torch
-from layerseq.resizing.api import Units, units
+from layerseq.porting.from_torch import from_torch
+from layerseq.resizing.units import Units, units
 from layerseq.training.fit import fit, fit_ensemble
 from layerseq.training.inference import evaluate, predict
 from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
-from layerseq.training.step.mean import Mean
 from layerseq.training.step.stats import layer_stats
+from layerseq.training.step.weighted_mean import Mean
 
 # These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.
 _LAZY = ("flows", "testing")

@@ -6,10 +6,10 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing import casts, sources, torch_layout
+from layerseq.addressing import casts, offered, torch_layout
+from layerseq.addressing.offered import SourceLayout, WeightSource
 from layerseq.addressing.report import Report, advice_on_layout, complaint
-from layerseq.addressing.sources import SourceLayout, WeightSource
-from layerseq.addressing.targets import Target, targets_of
+from layerseq.addressing.settable import Target, targets_of
 from layerseq.arrays import Array
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint.weights import Offer
@@ -62,9 +62,9 @@ def assign(
     require_module(model)
     _require_layout(source, layout)
     targets = targets_of(model)
-    with sources.opened(source) as everything:
+    with offered.opened(source) as everything:
         # What lies outside `under` need not be arrays, as in a checkpoint of PyTorch's.
-        chosen = sources.offers_of(_under(under, everything, layout))
+        chosen = offered.offers_of(_under(under, everything, layout))
         offers, unexpected = _placed(model, targets, chosen, layout)
         taken, report = _match(targets, offers, unexpected)
         _require_unscaled(model, taken, unexpected, layout)

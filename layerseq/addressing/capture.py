@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from layerseq.addressing.layers import layers
+from layerseq.addressing.finding import layers
 from layerseq.arrays import describe
 from layerseq.containers.selection import Where, select
 from layerseq.errors import BadTypeError, UsageError

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from layerseq.addressing.targets import Target
+from layerseq.addressing.settable import Target
 from layerseq.arrays import Array, Leaf
 from layerseq.checkpoint.weights import Offer
 from layerseq.errors import BadValueError

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from layerseq import paths
-from layerseq.addressing.sources import SourceLayout
-from layerseq.addressing.targets import Target
+from layerseq.addressing.offered import SourceLayout
+from layerseq.addressing.settable import Target
 from layerseq.arrays import describe
 from layerseq.checkpoint.weights import Offer
 

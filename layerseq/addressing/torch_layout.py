@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.targets import visits_of_arrays
+from layerseq.addressing.settable import visits_of_arrays
 from layerseq.arrays import Array
 from layerseq.checkpoint.weights import Offer
 from layerseq.containers.layers import NORMS

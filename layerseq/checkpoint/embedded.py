@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.checkpoint import api, file, upgrade
+from layerseq.checkpoint import file, save_load, upgrade
 from layerseq.checkpoint.decode import rebuild
 from layerseq.checkpoint.encode import Description
 from layerseq.checkpoint.fill import fill
@@ -31,7 +31,7 @@ def places_in(pair: ModelAndOptimizer) -> dict[int, str]:
 
 def embed(pair: ModelAndOptimizer, outer_places: dict[int, str]) -> Embedded:
     """The present state. `outer_places` has the places of the objects in the state of the outer file."""
-    description, tensors = api.described(pair)
+    description, tensors = save_load.described(pair)
     places = places_in(pair)
     same = {path: outer_places[identity] for identity, path in places.items() if identity in outer_places}
     return {

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import PyTree, describe
-from layerseq.containers.checks import checked
+from layerseq.containers.alarms import checked
 from layerseq.errors import BadTypeError, BadValueError
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from layerseq import paths
 from layerseq.arrays import Array, PyTree, describe
 from layerseq.compiler import switch
+from layerseq.containers.alarms import checked
 from layerseq.containers.calls import call_layer
-from layerseq.containers.checks import checked
 from layerseq.containers.keywords import Consumed, require_takers
 from layerseq.containers.layer_list import LayerList
 from layerseq.errors import BadIndexError, BadTypeError

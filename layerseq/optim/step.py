@@ -11,7 +11,7 @@ import optax
 
 from layerseq.arrays import on_device, placed_as
 from layerseq.compiler import jit
-from layerseq.containers.checks import checked
+from layerseq.containers.alarms import checked
 from layerseq.errors import BadValueError
 from layerseq.optim import initial, own_slots
 from layerseq.optim.masks import Mask, unless, where_active

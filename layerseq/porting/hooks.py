@@ -15,7 +15,7 @@ from torch import nn
 
 from layerseq.errors import BadValueError
 from layerseq.porting import reference
-from layerseq.porting.watch import HookError, Snapshot, watch
+from layerseq.porting.hook_calls import HookError, Snapshot, watch
 from layerseq.upstream.torch import Hooks, global_hooks, gradient_hooks, has_accumulation_hook, module_hooks
 
 # The size of the gradient at the output: large, to bring out a hook that clips, but within float16.

@@ -9,15 +9,15 @@ from layerseq.arrays import Shape, is_inexact
 from layerseq.compiler import Graph
 from layerseq.errors import StructureError
 from layerseq.paths import Visit, join
+from layerseq.resizing.equations import Axis
+from layerseq.resizing.example import Example, TracedCall
 from layerseq.resizing.layouts import UnitLayout, length_of
 from layerseq.resizing.places import places_in, visits
 from layerseq.resizing.roles import Roles
 from layerseq.resizing.rules import Relations
-from layerseq.resizing.siblings import Region, bare_branches
 from layerseq.resizing.sizes import NORMS, is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread
-from layerseq.resizing.steps import Axis
-from layerseq.resizing.tracing import Example, TracedCall
+from layerseq.resizing.unreached import Region, bare_branches
 
 
 def relations_of(traced: TracedCall) -> Relations:

@@ -8,11 +8,11 @@ import numpy as np
 
 from layerseq.arrays import is_key, type_of
 from layerseq.compiler import Graph
+from layerseq.resizing.equations import FlatStep, Steps
+from layerseq.resizing.example import Example, StandIns, TracedCall
 from layerseq.resizing.group import UnitGroup, relations_of
 from layerseq.resizing.sizes import resized
 from layerseq.resizing.spread import ObstacleError, UnitSpread
-from layerseq.resizing.steps import FlatStep, Steps
-from layerseq.resizing.tracing import Example, StandIns, TracedCall
 
 _ADVICE = "Let the code take that size from the shape of an array."
 # Numbers among the parameters of primitives. All others say which axes or what shapes.

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from layerseq.resizing.equations import Axis, FlatStep, Steps
 from layerseq.resizing.layouts import UnitLayout
 from layerseq.resizing.rules import Relations
-from layerseq.resizing.steps import Axis, FlatStep, Steps
 
 # Operations whose result is their first operand in another form.
 _FORMS = frozenset(

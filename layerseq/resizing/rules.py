@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerseq.resizing.steps import Axis, FlatStep, Steps
+from layerseq.resizing.equations import Axis, FlatStep, Steps
 
 
 class AxisLink(NamedTuple):

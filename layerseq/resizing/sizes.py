@@ -10,7 +10,7 @@ from layerseq import paths
 from layerseq.arrays import Shape
 from layerseq.compiler import Graph
 from layerseq.containers.layers import NORMS
-from layerseq.resizing.tracing import Attributes, Example, StandIns
+from layerseq.resizing.example import Attributes, Example, StandIns
 
 ShapeOf = Callable[[Any], Shape]
 

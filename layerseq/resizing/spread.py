@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from layerseq.resizing.equations import Axis
 from layerseq.resizing.layouts import NO_UNIT, UnitLayout, layout_of
 from layerseq.resizing.rules import AxisLink, Product, Relations
-from layerseq.resizing.steps import Axis
 
 
 class ObstacleError(Exception):

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.layers import layers
+from layerseq.addressing.finding import layers
 from layerseq.arrays import describe
 from layerseq.containers.selection import Where
 from layerseq.errors import BadTypeError, BadValueError, UsageError

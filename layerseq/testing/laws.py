@@ -14,7 +14,7 @@ from layerseq.arrays import PyTree, describe, is_array_type, is_inexact
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import grad
-from layerseq.checkpoint import api
+from layerseq.checkpoint import save_load
 from layerseq.checkpoint.encode import Description
 from layerseq.compiler import Loan
 from layerseq.containers.modes import MODE_FLAGS, set_eval
@@ -218,13 +218,13 @@ def save(site: Site) -> str | None:
 def _round_trip(layer: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "layer.safetensors")
-        needs_into = api.write(path, layer)
+        needs_into = save_load.write(path, layer)
         if not needs_into:
             # The user's own classes and functions are named "module:name", and `load` needs them in `allow`.
             users_own = [item for name, item in Description(layer).named.items() if ":" in name]
-            return api.load(path, allow=users_own)
+            return save_load.load(path, allow=users_own)
         # Zeros, so that an array which the file does not bring back shows in the output.
         for _, node in paths.walk(layer):
             if isinstance(node, nnx.Variable) and is_float_array(node.get_raw_value()):
                 node.set_raw_value(jnp.zeros_like(node.get_raw_value()))
-        return api.load(path, into=layer)
+        return save_load.load(path, into=layer)

@@ -4,12 +4,12 @@ from typing import Any
 
 from flax import nnx
 
-from layerseq.addressing.layers import layers
+from layerseq.addressing.finding import layers
 from layerseq.containers.selection import Where
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.inspection.observe import require_callable
 from layerseq.ported.protocol import TorchModule, is_torch_module
-from layerseq.porting.api import comparable
+from layerseq.porting.from_torch import comparable
 
 
 def check_port(
@@ -53,11 +53,11 @@ def check_port(
     if rtol is not None and not 0 <= rtol < 1:
         raise BadValueError(f"rtol must be at least 0 and below 1, got {rtol}.")
     skipped = list(layers(model, skip)) if skip else []
-    from layerseq.porting import comparison  # It imports PyTorch, which is an extra.
+    from layerseq.porting import first_difference  # It imports PyTorch, which is an extra.
 
     try:
-        return comparison.compare(
+        return first_difference.compare(
             model, original, (x, *inputs), kwargs, channels_last=channels_last, skip=skipped, rtol=rtol
         )
-    except comparison.DifferenceError as error:
+    except first_difference.DifferenceError as error:
         raise AssertionError(f"{error.finding} {error.cause}") from None

@@ -11,7 +11,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters
-from layerseq.checkpoint.api import FilePath
+from layerseq.checkpoint.save_load import FilePath
 from layerseq.compiler import Loop, Placement
 from layerseq.errors import BadTypeError, BadValueError, require_choice
 from layerseq.optim.following import for_step

@@ -17,9 +17,9 @@ from layerseq.compiler import Chunk, Loop, Placement
 from layerseq.errors import BadValueError, UsageError, require_count
 from layerseq.paths import Keywords
 from layerseq.training.data import datasets
-from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
+from layerseq.training.data.slicing import Arrays
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress

@@ -91,7 +91,7 @@ def test_a_memmap_is_read_batch_by_batch(tmp_path):
 def test_streamed_and_resident_arrays_give_the_same_batches(monkeypatch):
     x, options = np.arange(46.0).reshape(23, 2), {"batch_size": 4, "epochs": 3}
     resident = fit((x,), **options)
-    monkeypatch.setattr("layerseq.training.data.arrays.MOST_BYTES_ON_DEVICE", 0)
+    monkeypatch.setattr("layerseq.training.data.slicing.MOST_BYTES_ON_DEVICE", 0)
     assert_same_bits(dict(fit((x,), **options)), dict(resident))
 
 

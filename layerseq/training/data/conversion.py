@@ -10,7 +10,7 @@ import numpy as np
 from layerseq.arrays import Array, PyTree, describe, is_key, is_on_host
 from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.training.data import precision
+from layerseq.training.data import narrowing
 from layerseq.upstream.packages import package_of
 
 _ALIGNMENT = 64
@@ -58,7 +58,7 @@ def as_array(value: Any, name: str) -> Any:
     frame = value if labels is not None and hasattr(value, "iloc") else None
     if array.ndim == 1 and hasattr(value, "iloc") and value.name is not None:
         labels = (value.name,)
-    precision.require_spread(array, name, labels, frame)
+    narrowing.require_spread(array, name, labels, frame)
     return array
 
 

@@ -7,10 +7,10 @@ from layerseq.arrays import PyTree, describe
 from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError
 from layerseq.training.data import datasets
-from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.iterables import Batches
+from layerseq.training.data.slicing import Arrays
 
 
 def source_of(

@@ -8,8 +8,8 @@ import numpy as np
 
 from layerseq.compiler import Graph
 from layerseq.training.run.log import Log
+from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Callback
-from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import EarlyStopping, PauseOffer
 from layerseq.training.step.member import Member
 

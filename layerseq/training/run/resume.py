@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from layerseq.checkpoint import api, compare, file
+from layerseq.checkpoint import compare, file, save_load
 from layerseq.checkpoint.decode import require_plain
 from layerseq.errors import BadValueError, CheckpointError, StructureError
 from layerseq.optim.optimizer import state_in
@@ -68,7 +68,7 @@ class Resumption:
     # The file's contents.
 
     def _load(self) -> None:
-        order = api.peek(self._path, "order")
+        order = save_load.peek(self._path, "order")
         if order is None:
             raise CheckpointError(f"'{self._path}' exists, but fit did not write it. Name another file.")
         if self._is_strict and order != self._schedule.order:
@@ -76,7 +76,7 @@ class Resumption:
                 self._path, f"it was trained with {order}, but this call has {self._schedule.order}"
             )
         try:
-            loaded = api.load(self._path, into=self._file.contents([None] * len(self._members)))
+            loaded = save_load.load(self._path, into=self._file.contents([None] * len(self._members)))
         except StructureError as error:
             raise StructureError(
                 f"'{self._path}' cannot be resumed: {str(error).removesuffix(compare.ADVICE)} If a callback "

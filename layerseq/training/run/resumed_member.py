@@ -17,8 +17,8 @@ from layerseq.optim.optimizer import adopt, state_in
 from layerseq.training.data.sketch import all_match
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
+from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.saving import Saved
-from layerseq.training.run.snapshot import Snapshot
 
 
 class ResumedMember:

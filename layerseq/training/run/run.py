@@ -10,19 +10,19 @@ import numpy as np
 from layerseq.compiler import Chunk, Loop
 from layerseq.errors import DivergenceError
 from layerseq.optim.optimizer import state_in
-from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.iterables import Batches
+from layerseq.training.data.slicing import Arrays
 from layerseq.training.run import position, preflight
 from layerseq.training.run.callbacks import Callbacks
 from layerseq.training.run.diagnosis import diagnosis
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
 from layerseq.training.run.means import BatchWeights, Means
+from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
 from layerseq.training.run.saving import MemberRecord, RunFile, claimed
 from layerseq.training.run.schedule import Schedule
-from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
 from layerseq.training.step.metrics import names_in

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from layerseq.checkpoint import api, embedded, file
+from layerseq.checkpoint import embedded, file, save_load
 from layerseq.compiler import Placement
 from layerseq.errors import CheckpointError, StorageError
 from layerseq.optim.optimizer import state_in
@@ -21,8 +21,8 @@ from layerseq.training.data.sketch import Sketch
 from layerseq.training.run import identity
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
+from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Schedule
-from layerseq.training.run.snapshot import Snapshot
 from layerseq.training.run.stopping import EarlyStopping, Standing
 from layerseq.training.run.trail import Trail
 from layerseq.training.step.member import Member
@@ -113,7 +113,7 @@ class RunFile:
             described = json.dumps(self._identity(number), separators=(",", ":"))
             progress.append({**record.progress, **states, "finished": bool(last), "identity": described})
         # Resuming loads into the live models, so lambdas in them need no warning.
-        api.write(self.path, self.contents(progress))
+        save_load.write(self.path, self.contents(progress))
         self._saved_at = time.monotonic()
 
     def _states(self, member: Member, standings: Sequence[Standing], last: Snapshot | None) -> Saved:

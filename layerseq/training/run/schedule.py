@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-from layerseq.checkpoint.api import FilePath
+from layerseq.checkpoint.save_load import FilePath
 from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice, require_count
-from layerseq.training.data.arrays import Arrays
 from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
+from layerseq.training.data.slicing import Arrays
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.history import History
 from layerseq.training.run.position import RunOrigin

@@ -17,7 +17,7 @@ from layerseq.errors import (
     require_count,
 )
 from layerseq.paths import Private
-from layerseq.training.run.snapshot import Snapshot
+from layerseq.training.run.member_snapshot import Snapshot
 
 MetricMode = Literal["min", "max"]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from layerseq.arrays import describe, is_array_type
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.training.step.mean import Mean
+from layerseq.training.step.weighted_mean import Mean
 
 Metrics = dict[str, jax.Array]
 

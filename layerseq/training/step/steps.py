@@ -24,9 +24,9 @@ from layerseq.optim.following import for_step
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.optim.own_slots import Accumulator
 from layerseq.paths import Keywords
-from layerseq.training.step.mean import Mean
 from layerseq.training.step.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
 from layerseq.training.step.stats import Before, WatchFunction
+from layerseq.training.step.weighted_mean import Mean
 from layerseq.upstream.optax import keywords
 
 Loss = Callable[..., Any]

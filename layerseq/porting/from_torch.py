@@ -39,20 +39,20 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
     if not isinstance(rngs, nnx.Rngs | None):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
     # These import PyTorch, which is an extra.
-    from layerseq.porting import comparison, conversion, hooks
+    from layerseq.porting import first_difference, hooks, modules
 
-    model, whole = conversion.converted(original)
-    (example,), _ = comparison.input_for(whole, ((x,), {}))
+    model, whole = modules.converted(original)
+    (example,), _ = first_difference.input_for(whole, ((x,), {}))
     hooks.require_harmless(whole, example)
     try:
         with hooks.removed(whole):  # They may need gradients, and the comparison takes none.
-            comparison.compare(model, whole, (x,), {})
-    except comparison.DifferenceError as error:
+            first_difference.compare(model, whole, (x,), {})
+    except first_difference.DifferenceError as error:
         raise BadValueError(
             f"{error.finding} A method that was replaced may change what PyTorch computes there. "
             "Remove it, or port that module by hand."
         ) from None
-    conversion.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
+    modules.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 
 

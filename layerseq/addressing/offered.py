@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing.targets import targets_of, value_of
+from layerseq.addressing.settable import targets_of, value_of
 from layerseq.arrays import describe
 from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer

@@ -13,8 +13,8 @@ from layerseq.arrays import Leaf, PyTree, Shape
 from layerseq.compiler import Graph, Loan
 from layerseq.inspection.taps import Tapped
 from layerseq.paths import Keywords, Private
+from layerseq.resizing.equations import LayerMark, Steps
 from layerseq.resizing.places import visits
-from layerseq.resizing.steps import LayerMark, Steps
 from layerseq.upstream.traces import fresh_caches
 
 Attributes = Sequence[tuple[nnx.Pytree, Mapping[str, object]]]

@@ -21,6 +21,7 @@ from layerseq.errors import (
 )
 from layerseq.optim import reshaping
 from layerseq.optim.moves import FRESH, Change, Move, moved
+from layerseq.resizing.example import Attributes, Example
 from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.index import UnitIndex, chosen
@@ -29,7 +30,6 @@ from layerseq.resizing.places import kernel_at, output_axis
 from layerseq.resizing.retracing import changed_number, stand_ins_at
 from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
-from layerseq.resizing.tracing import Attributes, Example
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing

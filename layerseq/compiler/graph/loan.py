@@ -102,7 +102,7 @@ class Loan:
             graph.replace(
                 {index: self._leaves[index] for index in new if graph.node_of_leaf[index] not in self._copied}
             )
-        except BaseException:
+        except BaseException:  # No `__exit__` follows a failed `__enter__`.
             self._restore()
             raise
         return self

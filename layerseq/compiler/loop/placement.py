@@ -166,7 +166,7 @@ class OnMesh(Placement):
         for _ in self._ways:
             try:
                 return super().traced(trace)
-            except Exception as error:
+            except Exception as error:  # JAX has no one class for errors about axes.
                 errors.append(error)
                 self._ways = [*self._ways[1:], self._ways[0]]
         first, last = errors[0], errors[-1]

@@ -51,7 +51,7 @@ def suspecting_the_roller() -> Iterator[None]:
     """
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # Another library's derivative rule may raise anything.
         scope = current()
         if scope is not None and scope.errors is not None:
             scope.errors.append(error)

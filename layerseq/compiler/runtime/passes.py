@@ -79,7 +79,7 @@ def fails(action: Callable[[], object]) -> bool:
     """Whether `action` raises. A pass fails every time, and a signal's handler, such as a timeout's, once."""
     try:
         action()
-    except Exception:
+    except Exception:  # Of any class, as in the first try.
         return True
     return False
 

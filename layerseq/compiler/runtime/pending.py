@@ -34,7 +34,7 @@ class PendingCall:
         with uninterrupted():
             try:
                 jax.block_until_ready(self._outputs)
-            except Exception as error:
+            except Exception as error:  # A host callback's own exception can come out here.
                 self._error = error
             with Graph.LOCK:
                 self._end()
@@ -81,7 +81,7 @@ def confirm(calls: Iterable[PendingCall]) -> None:
     for call in calls:
         try:
             call.confirm()
-        except Exception as error:
+        except Exception as error:  # The later calls must still be undone.
             errors.append(error)
     if errors:
         raise errors[0]

@@ -138,7 +138,7 @@ def trace(state: State, call: Call, types: Sequence[ArrayType], order: int) -> T
 
     try:
         jaxpr, effects = plain_trace(state, call, types, settings)
-    except Exception:
+    except Exception:  # It goes on to the user, unless rolling may have caused it.
         if not errors or not passes.fails(lambda: again(settings)):
             raise
     if errors:  # Differentiating a rolled function has failed. If that is the user's error, it comes again.

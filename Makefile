@@ -20,13 +20,14 @@ test: install
 
 # Generated programs, and sequences of calls of fit, against plain JAX and Optax. Each of two processes tries FUZZ
 # programs and RUNS sequences, with new random seeds. Then the gradient check on 200 hard inputs for each of
-# eight sound layers, all foreign code in layers, and, with EXTRAS=dev,torch, STACKS generated PyTorch models
-# against their ports.
+# eight sound layers, all foreign code in layers, `keep` under each optimizer of Optax, and, with
+# EXTRAS=dev,torch, STACKS generated PyTorch models against their ports.
 fuzz: install
 	LAYERSEQ_FUZZ=$(FUZZ) $(BIN)/python -m pytest -q -n 2 -rP tests/compiler/runtime/test_programs.py
 	LAYERSEQ_RUNS=$(RUNS) $(BIN)/python -m pytest -q -n 2 -rP tests/training/test_laws.py
 	LAYERSEQ_SEEDS=200 $(BIN)/python -m pytest -q -n 2 tests/testing/test_gradients.py -k no_false_alarm
 	LAYERSEQ_FOREIGN=1 $(BIN)/python -m pytest -q -n 2 tests/compiler/foreign
+	LAYERSEQ_OPTAX=1 $(BIN)/python -m pytest -q -n 2 tests/resizing/test_training.py -k keep_equals
 ifneq ($(findstring torch,$(EXTRAS)),)
 	LAYERSEQ_STACKS=$(STACKS) $(BIN)/python -m pytest -q tests/porting -k generated_stacks
 endif

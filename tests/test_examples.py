@@ -1,11 +1,14 @@
 """Runs the short form of each example that needs no download."""
 
+import functools
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+
+import layerseq as ls
 
 FOLDER = Path(__file__).parent.parent / "examples"
 pytestmark = pytest.mark.once
@@ -35,12 +38,22 @@ def test_digits_learns_and_its_idle_head_does_not_change(run):
     assert accuracy > 90
 
 
-def test_diffusion_is_scanned_learns_and_resumes(run, tmp_path):
+def test_diffusion_is_scanned_learns_and_resumes(run, monkeypatch):
+    pauses, fit = [], ls.fit
+
+    def interrupt_once(steps_done, model, history):
+        pauses.append(steps_done)
+        if pauses == [20, 40, 60]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(ls, "fit", functools.partial(fit, callbacks=[interrupt_once]))
+    with pytest.raises(KeyboardInterrupt):
+        run("diffusion", "")
     pattern = r"(\d+) packed runs[\s\S]*loss: (\S+) -> (\S+) after (\d+) steps"
     [(scans, first, last, steps)] = run("diffusion", pattern)
     assert (scans, steps) == (2, 200)
     assert last < 0.7 * first
-    assert (tmp_path / "out" / "diffusion-short.safetensors").exists()
+    assert pauses[3] in (60, 80)  # A run that began again would pause at 20.
 
 
 def test_tabular_scores_about_as_well_as_scikit_learn(run):

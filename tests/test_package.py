@@ -104,9 +104,9 @@ def test_an_optimizer_shows_only_what_the_manual_has():
 
 def test_no_private_module_of_another_library_is_imported():
     names = {name for path in sources() for name in imports_of(path)}
-    private = [name for name in names if "._" in name and not name.startswith("layerseq")]
-    # PyTorch's manual gives this one at this path, and it has no other. tests/upstream notices if it moves.
-    assert private == ["torch.utils._python_dispatch.TorchDispatchMode"]
+    private = {name for name in names if re.search(r"(^|\.)_(?!_)", name) and not name.startswith("layerseq")}
+    # Each has its reason in upstream/, and tests/upstream notices if it moves.
+    assert private == {"_signal", "torch.utils._python_dispatch.TorchDispatchMode"}
 
 
 def test_importing_layerseq_loads_no_extra():

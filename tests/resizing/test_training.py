@@ -1,6 +1,7 @@
 """Edits of units together with the optimizer's options, callbacks, checkpoints and meshes."""
 
 import gc
+import os
 
 import jax
 import jax.numpy as jnp
@@ -60,10 +61,13 @@ def sliced(tree):
 # Their state has no entry for each weight.
 REFUSED = {"adafactor", "sm3", "galore", "lbfgs", "flatten"}
 FOR_ANOTHER_MODEL = {"dict mask", "label per path", "rate per layer"}
+# One of each kind of state. `make fuzz` takes them all.
+SAMPLE = {"adam", "lamb", "muon", "schedule_free_adamw", "plateau", "ndim mask", "adafactor", "lbfgs"}
+SWEPT = CASES.keys() - FOR_ANOTHER_MODEL if os.environ.get("LAYERSEQ_OPTAX") else SAMPLE
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("name", sorted(CASES.keys() - FOR_ANOTHER_MODEL))
+@pytest.mark.parametrize("name", sorted(SWEPT))
 def test_keep_equals_slicing_plain_optaxs_state_or_is_refused(name, x64):
     @ls.jit
     def step(model, optimizer, value, gradient):

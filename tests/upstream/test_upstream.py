@@ -1,7 +1,9 @@
 """Each of these fails when a part of JAX, Flax or Optax that `layerseq.upstream` leans on has moved."""
 
+import _signal
 import copy
 import functools
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -225,3 +227,16 @@ def test_a_jaxpr_without_its_constants_takes_them_as_inputs():
     apart = closed.replace(consts=None) if closed.jaxpr is closed else closed.jaxpr
     (output,) = jaxprs.Body.of(apart).interpret([*closed.consts, X], jaxprs.bind)
     assert (len(closed.consts), output.tolist()) == (1, [0, 2])
+
+
+def test_the_module_under_signal_reads_and_sets_the_same_handlers():
+    def handler(number, frame):
+        pass
+
+    before = _signal.getsignal(signal.SIGINT)
+    assert before is signal.getsignal(signal.SIGINT)
+    try:
+        _signal.signal(signal.SIGINT, handler)
+        assert signal.getsignal(signal.SIGINT) is handler
+    finally:
+        signal.signal(signal.SIGINT, before)

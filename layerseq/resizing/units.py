@@ -1,7 +1,7 @@
 """`ls.units`. An edit computes and checks everything, and only then writes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,15 +24,16 @@ from layerseq.optim.moves import FRESH, Change, Move, moved
 from layerseq.resizing.example import Attributes, Example
 from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
-from layerseq.resizing.index import UnitIndex, chosen
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
 from layerseq.resizing.places import kernel_at, output_axis
 from layerseq.resizing.retracing import changed_number, stand_ins_at
-from layerseq.resizing.sharing import require_unshared
 from layerseq.resizing.sizes import resized_bare_norms
+from layerseq.resizing.unreached import require_unshared
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
+
+UnitIndex = int | slice | Sequence[int] | np.ndarray | jax.Array
 
 
 def units(
@@ -183,7 +184,7 @@ class Units:
                 `1 / sqrt(width)`, which changes what the remaining units give.
         """
         with self._current():
-            kept = chosen(index, self._count)
+            kept = _chosen(index, self._count)
             if not len(kept):
                 raise BadValueError("keep must leave at least one unit.")
             self._edit(kept, None, exact)
@@ -226,7 +227,7 @@ class Units:
         _require_rngs(rngs)
         with self._current():
             sources = np.arange(self._count)
-            sources[chosen(index, self._count)] = FRESH
+            sources[_chosen(index, self._count)] = FRESH
             if FRESH in sources:
                 self._edit(sources, rngs, exact)
 
@@ -350,3 +351,30 @@ def _require_eager() -> None:
 def _require_rngs(rngs: object) -> None:
     if not isinstance(rngs, nnx.Rngs):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
+
+
+def _chosen(index: UnitIndex, count: int) -> np.ndarray:
+    """The positions that `index` names among `count` units, in its order. There may be none."""
+    if isinstance(index, slice):
+        return np.arange(count)[index]
+    if isinstance(index, tuple) and len(index) == 1:  # As from `np.where`.
+        index = index[0]
+    wrong = f"units are chosen by a list of integers, a Boolean mask or a slice; got {describe(index)}."
+    try:
+        array = np.atleast_1d(np.asarray(index))
+    except ValueError:
+        raise BadTypeError(wrong) from None
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise BadTypeError(wrong)
+    if array.dtype == bool:
+        if len(array) != count:
+            raise BadValueError(f"the mask has {len(array)} entries, but there are {count} units.")
+        return np.flatnonzero(array)
+    outside = [position for position in array.tolist() if not -count <= position < count]
+    if outside:
+        raise BadIndexError(f"unit {outside[0]} is out of range for {count} units.")
+    positions = array.astype(int) % count
+    repeated = np.flatnonzero(np.bincount(positions) > 1)
+    if len(repeated):
+        raise BadValueError(f"unit {repeated[0]} is chosen more than once.")
+    return positions

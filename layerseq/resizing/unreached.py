@@ -1,17 +1,23 @@
-"""Finds an array that a call did not reach, and that another call may apply to the units.
+"""Finds layers that the traced call did not reach, and that an edit of the units may break.
 
-A trace says nothing of code that did not run. So this goes by what is certain: layerseq's containers hand a
-layer only whole outputs, while a user's module may hand anything to anything.
+A trace says nothing of code that did not run. Within the model, this goes by what is certain: layerseq's
+containers hand a layer only whole outputs, while a user's module may hand anything to anything. Another
+model that shares some of the arrays is noticed through its optimizer.
 """
 
-from collections.abc import Collection, Iterable
+import gc
+from collections.abc import Collection, Iterable, Sequence
 
+import jax
 from flax import nnx
 
+from layerseq import paths
 from layerseq.arrays import Shape
 from layerseq.containers.branches import Parallel, Zip
 from layerseq.containers.sequential import Residual, Sequential
 from layerseq.containers.switch import Switch
+from layerseq.errors import StructureError
+from layerseq.optim.optimizer import serving, state_in
 from layerseq.paths import Visit, walk
 
 _CONTAINERS = (Sequential, Residual, Parallel, Zip, Switch)
@@ -69,3 +75,33 @@ def _line(visit: Visit) -> list[Visit]:
 
 def _in_common(first: list[Visit], second: list[Visit]) -> int:
     return sum(one is other for one, other in zip(first, second, strict=False))
+
+
+def require_unshared(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]], path: str) -> None:
+    """Raises if the units leave a part that another model has too, where its own layers may read them."""
+    if _outsider(model, variables) is None:
+        return
+    gc.collect()  # A model that the user has dropped may live on in a cycle.
+    outsider = _outsider(model, variables)
+    if outsider is not None:
+        raise StructureError(
+            f"the units of '{path}' lie in layers that another model shares, and its '{outsider}' may read "
+            "them. Put both models in one module, and pass a call= that runs both; or delete the other "
+            "model's optimizer if you no longer need that model."
+        )
+
+
+def _outsider(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]]) -> str | None:
+    """A parameter that only the other model has."""
+    links = [state_in(each).link for each in serving(variables)]
+    others = [link.model for link in links if link and link.model is not model]
+    if not others:
+        return None
+    own = paths.ids_under(model)
+    for other in others:
+        if paths.ids_under(other).issuperset(map(id, variables)):  # They stay within what both have.
+            continue
+        for parts, node in paths.walk(other):
+            if isinstance(node, nnx.Param) and id(node) not in own:
+                return paths.join(parts)
+    return None

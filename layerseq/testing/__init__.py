@@ -1,8 +1,6 @@
 """Tools for testing your own layers."""
 
-from layerseq.testing.checks import check_gradients, check_layer
-from layerseq.testing.models import sequentials
-from layerseq.testing.ports import check_port
-from layerseq.testing.values import inputs
+from layerseq.testing.checks import check_gradients, check_layer, check_port
+from layerseq.testing.strategies import inputs, sequentials
 
 __all__ = ["check_gradients", "check_layer", "check_port", "inputs", "sequentials"]

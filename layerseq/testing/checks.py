@@ -1,4 +1,8 @@
-"""`check_gradients` and `check_layer`: which layer is to blame, and under which law."""
+"""The public checks. A failure of a whole model says little, so each names the layer that is to blame.
+
+`check_gradients` and `check_layer` record the arguments that each layer gets, and repeat the check on each
+layer alone. A *law* is a property that a sound layer has. They are in `laws.py` and `transformed.py`.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -13,8 +17,11 @@ from layerseq.addressing.finding import layers
 from layerseq.arrays import describe
 from layerseq.containers.selection import Where
 from layerseq.errors import BadTypeError, BadValueError, UsageError
+from layerseq.inspection.observe import require_callable
 from layerseq.paths import Keywords, Layer
-from layerseq.testing import finite, gradients, laws, transformed
+from layerseq.ported.protocol import TorchModule, is_torch_module
+from layerseq.porting.from_torch import comparable
+from layerseq.testing import gradients, laws, transformed
 from layerseq.testing.laws import DoesNotApplyError
 from layerseq.testing.sites import Site, floats_in, innermost_first
 from layerseq.testing.vectors import Pure
@@ -48,7 +55,7 @@ def check_gradients(fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = ()
             raise BadTypeError("skip names the layers of a module, but a function has none.")
         skipped = list(layers(fn, skip))
     sites = list(innermost_first(root, skipped))
-    fault = _blamed(finite.fault_of, sites)
+    fault = _blamed(laws.finite, sites)
     for each_order in range(1, order + 1):
         if fault:
             break
@@ -107,6 +114,57 @@ def check_layer(layer: Layer, /, *inputs: Any, skip: str | Iterable[str] = (), *
     return ran
 
 
+def check_port(
+    model: nnx.Module,
+    module: TorchModule,
+    x: Any,
+    *inputs: Any,
+    channels_last: bool = False,
+    skip: Where = (),
+    rtol: float | None = None,
+    **kwargs: Any,
+) -> list[str]:
+    """Raises an `AssertionError` that names the first layer whose output differs from a PyTorch module's.
+
+    ```python
+    ls.assign(model, module, layout="torch")
+    testing.check_port(model, module, x)
+    ```
+
+    Both run in eval mode, and are left as they were. A layer is compared with the module at the same path,
+    with its channels first or last, and so is the whole model. Norms must have the same epsilon too.
+
+    Args:
+        model: Any callable NNX module.
+        module: The `torch.nn.Module` that it is a port of.
+        x: An input, as PyTorch takes it.
+        *inputs: Further arguments for both.
+        channels_last: Whether the model has axis 1 at the end, as Flax's convolutions do, in an input and an
+            output of three axes or more.
+        skip: Layers that differ on purpose from the module of their name, as for `ls.layers`.
+        rtol: How far an output may be off, relative to its size. None allows for rounding: 2.4e-5 in float32.
+        **kwargs: Keywords for both.
+
+    Returns:
+        The paths of the layers that were compared, beside the whole.
+    """
+    if is_torch_module(model):
+        raise BadTypeError("the NNX model comes first, and PyTorch's module second.")
+    require_callable(model)
+    original = comparable(module)
+    if rtol is not None and not 0 <= rtol < 1:
+        raise BadValueError(f"rtol must be at least 0 and below 1, got {rtol}.")
+    skipped = list(layers(model, skip)) if skip else []
+    from layerseq.porting import first_difference  # It imports PyTorch, which is an extra.
+
+    try:
+        return first_difference.compare(
+            model, original, (x, *inputs), kwargs, channels_last=channels_last, skip=skipped, rtol=rtol
+        )
+    except first_difference.DifferenceError as error:
+        raise AssertionError(f"{error.finding} {error.cause}") from None
+
+
 def _root(layer: Layer, inputs: tuple[Any, ...], kwargs: Keywords) -> Site:
     if not callable(layer) or isinstance(layer, type):
         raise BadTypeError(f"the layer must be a function or a callable NNX module, got {describe(layer)}.")
@@ -152,7 +210,7 @@ def _wrong_derivative(order: int, sites: Sequence[Site], may_lack: bool) -> str 
             if may_lack:
                 raise DoesNotApplyError from None
             assert isinstance(error.__cause__, Exception)
-            fault = f"has no derivative of order {order}: {finite.summary_of(error.__cause__)}"
+            fault = f"has no derivative of order {order}: {laws.summary_of(error.__cause__)}"
         if fault:
             return f"{site.name} {fault}"
         checked.update(map(id, site.variables().values()))
@@ -164,7 +222,7 @@ def _wrong_derivative(order: int, sites: Sequence[Site], may_lack: bool) -> str 
 
 # In the order in which they run. A layer that draws in eval mode would confuse the later ones.
 _LAWS: dict[str, Callable[[Sequence[Site]], str | None]] = {
-    "finite": functools.partial(_blamed, finite.fault_of),
+    "finite": functools.partial(_blamed, laws.finite),
     "eval": functools.partial(_blamed, laws.in_eval),
     "batch": functools.partial(_blamed, laws.batch),
     "gradients": functools.partial(_wrong_derivative, 1, may_lack=False),

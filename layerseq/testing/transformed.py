@@ -11,8 +11,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree, is_inexact
 from layerseq.testing.comparison import first_difference
-from layerseq.testing.finite import summary_of
-from layerseq.testing.laws import DoesNotApplyError
+from layerseq.testing.laws import DoesNotApplyError, summary_of
 from layerseq.testing.sites import Site, floats_in
 from layerseq.testing.vectors import as_vector
 

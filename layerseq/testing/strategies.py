@@ -1,11 +1,15 @@
-"""`sequentials`: a Hypothesis strategy of models."""
+"""Hypothesis strategies of inputs and of models, for the cases that tests written by hand leave out.
+
+Hypothesis is an extra, so it is imported inside the functions: the checks work without it.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -18,10 +22,110 @@ from layerseq.containers.sequential import Residual, Sequential
 from layerseq.errors import BadValueError, require_count
 from layerseq.paths import Layer
 from layerseq.testing.sites import Site
-from layerseq.testing.values import as_jax, random_array, shapes_of
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy
+
+ShapeOrStrategy: TypeAlias = "int | Sequence[int] | SearchStrategy[tuple[int, ...]]"
+
+# exp overflows in float32 from 89, and a square underflows below 1e-19.
+_FACTORS = (1e2, 1e4, 1e-6, 1e-20)
+_SPECIAL_VALUES = (0.0, 1.0, -1.0)
+_MOST_EDITS = 3
+_INTEGERS = 4
+
+
+def inputs(shape: ShapeOrStrategy, dtype: DTypeLike = float) -> "SearchStrategy[jax.Array]":
+    """A Hypothesis strategy of finite arrays that favours zero rows, ties, and large and tiny values.
+
+    >>> import hypothesis
+    >>> x = hypothesis.find(testing.inputs((2, 3)), lambda x: not x.any(-1).all())
+    >>> x[0].tolist()
+    [0.0, 0.0, 0.0]
+
+    A row lies along the last axis. A failure shrinks to normal draws with the fewest such changes.
+
+    Args:
+        shape: A shape, or a strategy of shapes.
+        dtype: Any dtype of JAX. Integers lie from 0 to 3, so that they can serve as ids.
+    """
+    from hypothesis import strategies as st  # An extra, which the checks do not need.
+
+    shapes = _shapes_of(shape)
+
+    @st.composite
+    def arrays(draw: "DrawFn") -> jax.Array:
+        size = draw(shapes)
+        array = _random_array(size, dtype, draw(st.integers(0, 2**16)), _INTEGERS)
+        if array.size:
+            rows = array.reshape(-1, size[-1] if size else 1)
+            for _ in range(draw(st.integers(0, _MOST_EDITS))):
+                _edit(draw, rows)
+        return _as_jax(array, dtype)
+
+    return arrays()
+
+
+def _edit(draw: "DrawFn", rows: np.ndarray) -> None:
+    """One change, in place."""
+    from hypothesis import strategies as st
+
+    kinds = ["zero row", "tie", "constant row", "equal rows", "special value", "all zero"]
+    has_floats = rows.dtype.kind in "fc"
+    if has_floats:
+        kinds += ["scaled row", "all scaled"]
+    kind = draw(st.sampled_from(kinds))
+    row = draw(st.integers(0, len(rows) - 1))
+    if kind == "zero row":
+        rows[row] = 0
+    elif kind == "tie":  # for the largest, which is what pooling and softmax look at
+        rows[row, rows[row].argmin()] = rows[row].max()
+    elif kind == "constant row":
+        rows[row] = rows[row, 0]
+    elif kind == "equal rows":
+        rows[:] = rows[row]
+    elif kind == "special value":
+        value = draw(st.sampled_from(_SPECIAL_VALUES))
+        if not has_floats:  # Integers may serve as ids.
+            value = abs(value)
+        column = draw(st.integers(0, rows.shape[1] - 1))
+        rows[row, column] = value
+    elif kind == "all zero":
+        rows[:] = 0
+    else:
+        part = rows[row] if kind == "scaled row" else rows
+        factor = draw(st.sampled_from(_FACTORS))
+        part *= factor / max(1, np.abs(part).max() / 10)  # Two edits must not multiply to a huge number.
+
+
+def _shapes_of(shape: ShapeOrStrategy) -> "SearchStrategy[tuple[int, ...]]":
+    """The strategy for an argument that is a shape or a strategy."""
+    from hypothesis import strategies as st
+
+    if isinstance(shape, st.SearchStrategy):
+        return shape
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    return st.just(tuple(require_count("each size in shape", size, 0) for size in sizes))
+
+
+def _random_array(shape: tuple[int, ...], dtype: DTypeLike, seed: int, integers: int) -> np.ndarray:
+    """Normal draws, or integers below `integers`, in NumPy's widest dtype of that kind."""
+    random = np.random.default_rng(seed)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.asarray(random.normal(size=shape) + 1j * random.normal(size=shape))
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.asarray(random.normal(size=shape))
+    return np.asarray(random.integers(2 if np.dtype(dtype) == bool else integers, size=shape))
+
+
+def _as_jax(array: np.ndarray, dtype: DTypeLike) -> jax.Array:
+    """`array` in the dtype that JAX takes for `dtype`, and still finite."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
+        largest = float(jnp.finfo(dtype).max)
+        array = np.clip(array, -largest, largest)
+    return jnp.asarray(array.astype(dtype))
+
 
 Factory = Callable[..., Layer | None]
 # A factory's number; ("tied", that number); or the name of a container, with a list of recipes.
@@ -123,7 +227,7 @@ def sequentials(
     sizes = sorted(require_count("each of widths", width) for width in widths)
     if not sizes or require_count("min_layers", min_layers, 0) > require_count("max_layers", max_layers, 0):
         raise BadValueError("sequentials needs at least one width, and min_layers <= max_layers.")
-    shapes = st.sampled_from([(3, width) for width in sizes]) if shape is None else shapes_of(shape)
+    shapes = st.sampled_from([(3, width) for width in sizes]) if shape is None else _shapes_of(shape)
     runs = st.lists(_runs(len(makers), max_layers, nested, tied, unused), max_size=4)
 
     @st.composite
@@ -132,7 +236,7 @@ def sequentials(
         size = draw(shapes)
         seed = draw(st.integers(0, 2**16))
         kind = float if dtype is None else dtype
-        x = as_jax(random_array(size, kind, seed, integers=_width_of(size)), kind)
+        x = _as_jax(_random_array(size, kind, seed, integers=_width_of(size)), kind)
         builder = _Builder(makers, nnx.Rngs(seed))
         layers, output = builder.chain(recipes, jax.ShapeDtypeStruct(x.shape, x.dtype))
         # The factories take turns to fill it up. One that does not fit now may do so after another.

@@ -93,7 +93,7 @@ def explain(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -> Explan
         finding = _finding_on(run, lists)
         if finding is not None:
             rows.append(finding)
-    rows += _unlike(steps, lists, rows)
+    rows += _runs_by_type_only(steps, lists, rows)
     order = {paths.join(parts): number for number, parts in enumerate(lists)}
     distinct = dict.fromkeys(rows)
     return Explanation(sorted(distinct, key=lambda row: (order.get(row.path, 0), row.start)))
@@ -117,13 +117,13 @@ def _marks(step: Step) -> list[paths.Parts]:
 
 def _finding_on(run: FoundLoop, lists: Lists) -> Finding | None:
     """A run in terms of the layers that its first two repeats lie in."""
-    moves = _moves(run)
-    if not moves:
+    siblings = _sibling_pairs(run)
+    if not siblings:
         return _finding_without_layers(run)
-    [parent] = _commonest([first[:-1] for first, _ in moves], 1)
+    [parent] = _commonest([first[:-1] for first, _ in siblings], 1)
     places = lists[parent]
     position = {place.parts: number for number, place in enumerate(places)}
-    pairs = [(position[first], position[second]) for first, second in moves if first[:-1] == parent]
+    pairs = [(position[first], position[second]) for first, second in siblings if first[:-1] == parent]
     [stride] = _commonest([second - first for first, second in pairs], 1)
     period = abs(stride)
     length = period * run.repeats
@@ -138,18 +138,18 @@ def _finding_on(run: FoundLoop, lists: Lists) -> Finding | None:
     return Finding(paths.join(parent), start, stop, pattern, run.repeats, is_packed, run.obstacle, _fix(run))
 
 
-def _moves(run: FoundLoop) -> list[tuple[paths.Parts, paths.Parts]]:
+def _sibling_pairs(run: FoundLoop) -> list[tuple[paths.Parts, paths.Parts]]:
     """For each step that is repeated in a sibling of its layer, the paths of the two."""
     size = len(run.steps) // run.repeats
-    moves = []
+    siblings = []
     for step, repeat in zip(run.steps[:size], run.steps[size:], strict=False):
         for first, second in zip(_marks(step), _marks(repeat), strict=False):
             if first == second:
                 continue
             if first[:-1] == second[:-1]:
-                moves.append((first, second))
+                siblings.append((first, second))
             break
-    return moves
+    return siblings
 
 
 def _commonest(items: list[Item], count: int) -> list[Item]:
@@ -176,7 +176,7 @@ def _fix(run: FoundLoop) -> str | None:
     return "use pack=True in ls.jit or ls.fit to scan it anyway"
 
 
-def _unlike(steps: list[Step], lists: Lists, known: list[Finding]) -> list[Finding]:
+def _runs_by_type_only(steps: list[Step], lists: Lists, known: list[Finding]) -> list[Finding]:
     """Layers that look like a run by their types, and whose traces are not."""
     steps_in = collections.defaultdict(list)
     for step in steps:

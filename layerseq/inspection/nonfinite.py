@@ -168,8 +168,8 @@ def _weighted_sum(output: PyTree) -> jax.Array:
     return total
 
 
-def _probed(tree: PyTree, alarm: Callable[[], None]) -> PyTree:
-    """The same values. In the backward pass, a gradient by one of them that is not finite calls `alarm`."""
+def _probed(tree: PyTree, on_nonfinite: Callable[[], None]) -> PyTree:
+    """The same values. In the backward pass, a gradient by one of them that is not finite calls `on_nonfinite`."""
 
     @jax.custom_vjp
     def probe(array: jax.Array) -> jax.Array:
@@ -177,7 +177,7 @@ def _probed(tree: PyTree, alarm: Callable[[], None]) -> PyTree:
 
     def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
         if not is_finite(gradient):
-            alarm()
+            on_nonfinite()
         return (gradient,)
 
     probe.defvjp(lambda array: (array, None), backward)

@@ -16,15 +16,15 @@ from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.places import ArrayPlace
 
 _LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Conv, nnx.ConvTranspose, nnx.Einsum)
-_STARTS = {"bias": 0, "mean": 0, "scale": 1, "var": 1}
+_INITIAL_VALUES = {"bias": 0, "mean": 0, "scale": 1, "var": 1}
 # The deviation of a standard normal that is cut off at 2, as in JAX's `variance_scaling`.
-_CUT_DEVIATION = 0.87962566103423978
+_TRUNCATED_DEVIATION = 0.87962566103423978
 
 
 def is_drawn(group: UnitGroup, leaf: int) -> bool:
     """Whether new entries of an array are random: it is a kernel or a table, and no bias or statistic."""
     place = group.places[leaf]
-    if isinstance(place.module, _LINEAR + NORMS) and place.name in _STARTS:
+    if isinstance(place.module, _LINEAR + NORMS) and place.name in _INITIAL_VALUES:
         return False
     if isinstance(place.module, _LINEAR) and place.name == "kernel":
         return True
@@ -54,18 +54,18 @@ class Fresh:
 
     def entries(self, leaf: int, old: np.ndarray, moves: Sequence[Move], shape: Shape) -> np.ndarray:
         """An array that broadcasts to the new `shape`. Only the positions of new units matter."""
-        silent = [move for move in moves if (leaf, move.axis) in self._outgoing]
-        if len(silent) == len(moves):
+        zeroed = [move for move in moves if (leaf, move.axis) in self._outgoing]
+        if len(zeroed) == len(moves):
             return np.zeros(())
-        values = np.array(np.broadcast_to(self._start(leaf, old, moves, shape), shape))
-        for axis, sources in silent:
+        values = np.array(np.broadcast_to(self._initial_values(leaf, old, moves, shape), shape))
+        for axis, sources in zeroed:
             np.moveaxis(values, axis, 0)[sources == FRESH] = 0
         layer = self._group.places[leaf].module
         if isinstance(layer, linear.Embed) and layer.padding_idx is not None:
             values[layer.padding_idx] = 0  # That row never trains.
         return values
 
-    def _start(self, leaf: int, old: np.ndarray, moves: Sequence[Move], shape: Shape) -> np.ndarray:
+    def _initial_values(self, leaf: int, old: np.ndarray, moves: Sequence[Move], shape: Shape) -> np.ndarray:
         place, axes = self._group.places[leaf], tuple(move.axis for move in moves)
         if not is_inexact(old):  # a mask or a count
             return old.max(axes, keepdims=True)
@@ -76,8 +76,8 @@ class Fresh:
             return self._draw(shape) * _deviation(place, old, shape, axes[-1])
         if own is not None:
             return own
-        if isinstance(place.module, _LINEAR + NORMS) and place.name in _STARTS:
-            return np.asarray(_STARTS[str(place.name)])
+        if isinstance(place.module, _LINEAR + NORMS) and place.name in _INITIAL_VALUES:
+            return np.asarray(_INITIAL_VALUES[str(place.name)])
         if leaf in self._group.roles.added and isinstance(place.variable, nnx.Param):
             return np.zeros(())
         # Nothing tells how a user's scale or statistic began. Its mean is at least a value that it can have.
@@ -102,7 +102,7 @@ class Fresh:
         while len(outside):
             values[outside] = self._random.standard_normal(len(outside), np.float32)
             outside = outside[abs(values[outside]) > 2]
-        return values.reshape(shape) / _CUT_DEVIATION
+        return values.reshape(shape) / _TRUNCATED_DEVIATION
 
 
 def _deviation(place: ArrayPlace, old: np.ndarray, shape: Shape, axis: int) -> float:

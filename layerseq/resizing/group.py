@@ -18,7 +18,8 @@ from layerseq.resizing.example import Example, TracedCall
 from layerseq.resizing.layouts import UnitLayout, length_of
 from layerseq.resizing.places import places_in, visits
 from layerseq.resizing.rules import Relations
-from layerseq.resizing.sizes import NORMS, is_depthwise
+from layerseq.containers.layers import NORMS
+from layerseq.resizing.sizes import is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.unreached import Region, bare_branches
 
@@ -55,7 +56,7 @@ class UnitGroup:
         for value, number in sorted(self.layouts):
             if value in self.places:
                 self.members.setdefault(value, {})[number] = self.layouts[value, number]
-        self._require_enclosed()
+        self._require_only_model_arrays()
         self._require_all_readers(everything)
         self.roles = Roles(self.traced.steps, relations, self.layouts, self._weights(), self.traced.inputs)
         self.depthwise = {id(place.module) for place in self.places.values() if is_depthwise(place.module)}
@@ -94,7 +95,7 @@ class UnitGroup:
             if not isinstance(place.module, NORMS)
         }
 
-    def _require_enclosed(self) -> None:
+    def _require_only_model_arrays(self) -> None:
         """Raises if the units lie on something that an edit of the model cannot change."""
         traced = self.traced
         carriers = {value for value, _ in self.layouts}
@@ -143,7 +144,7 @@ class UnitGroup:
 
 
 # Operations whose result is their first operand in another form.
-_FORMS = frozenset(
+_REARRANGING = frozenset(
     "broadcast_in_dim convert_element_type copy device_put name neg reshape reshard rev row "  # noqa: SIM905
     "sharding_constraint squeeze stop_gradient transpose".split()
 )
@@ -201,7 +202,7 @@ class Roles:
             axes = [axis for value in step.inputs for axis in self._relations.axes(value)]
             origins = [self._origins[axis] for axis in axes if axis in self._origins]
             self.kernels.update(origin.axis[0] for origin in origins if not origin.factors)
-        if step.name not in _FORMS and step.name not in ("mul", "div", "add"):
+        if step.name not in _REARRANGING and step.name not in ("mul", "div", "add"):
             return
         for axis in self._relations.axes(step.outputs[0]):
             if axis not in self._layouts:
@@ -211,7 +212,7 @@ class Roles:
             if not origins:
                 continue
             best = min(origins)
-            if step.name in _FORMS:
+            if step.name in _REARRANGING:
                 self._origins[axis] = best
             elif step.name == "add":
                 if step.outputs[0] in self._varying and not best.factors:

@@ -16,7 +16,7 @@ from layerseq.resizing.spread import ObstacleError, UnitSpread
 
 _ADVICE = "Let the code take that size from the shape of an array."
 # Numbers among the parameters of primitives. All others say which axes or what shapes.
-_NUMBERS = ("y", "fill_value")
+_NUMERIC_PARAMETERS = ("y", "fill_value")
 
 
 def stand_ins_at(example: Example, graph: Graph, group: UnitGroup, count: int) -> StandIns:
@@ -29,7 +29,7 @@ def stand_ins_at(example: Example, graph: Graph, group: UnitGroup, count: int) -
     return StandIns(leaves, resized(example.model, shapes, group.depthwise))
 
 
-def changed_number(
+def step_using_width(
     example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns
 ) -> int | None:
     """The first step with a number that depends on the width, but for the divisor of a mean of the units.
@@ -41,13 +41,13 @@ def changed_number(
         # JAX takes other steps for an axis of one, so the steps are compared at another width.
         _require_like_outputs(group, traced)
         other = group.count + 1
-        return changed_number(example, graph, group, other, stand_ins_at(example, graph, group, other))
+        return step_using_width(example, graph, group, other, stand_ins_at(example, graph, group, other))
     number = _first_difference(group, traced, count)
     if number is not None:
         where = example.describe(graph, number, stand_ins)
         raise group.refusal(f"with {count} units, {where} meets a size that the code has fixed", _ADVICE)
     _require_like_outputs(group, traced)
-    return _first_changed_number(group, traced.steps)
+    return _first_changed_constant(group, traced.steps)
 
 
 def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns) -> TracedCall:
@@ -89,7 +89,7 @@ def _first_difference(group: UnitGroup, traced: TracedCall, count: int) -> int |
     return None
 
 
-def _first_changed_number(group: UnitGroup, new: Steps) -> int | None:
+def _first_changed_constant(group: UnitGroup, new: Steps) -> int | None:
     old = group.traced.steps
     sums = [old.steps[number] for number in group.roles.mixing if old.steps[number].name == "reduce_sum"]
     # A mean divides a sum across the units by its number of terms, and that number may follow the width.
@@ -99,7 +99,7 @@ def _first_changed_number(group: UnitGroup, new: Steps) -> int | None:
         keeps_values = before.name in ("broadcast_in_dim", "convert_element_type", "reshape")
         if keeps_values and before.inputs[0] in totals:
             totals.add(before.outputs[0])
-        if any(not _is_same(before.params.get(name), after.params.get(name)) for name in _NUMBERS):
+        if any(not _is_same(before.params.get(name), after.params.get(name)) for name in _NUMERIC_PARAMETERS):
             return number
         for value in before.inputs:
             if _is_same(old.constants.get(value), new.constants.get(value)):

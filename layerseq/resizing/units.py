@@ -26,7 +26,7 @@ from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
 from layerseq.resizing.places import kernel_at, output_axis
-from layerseq.resizing.retracing import changed_number, stand_ins_at
+from layerseq.resizing.retracing import step_using_width, stand_ins_at
 from layerseq.resizing.sizes import resized_bare_norms
 from layerseq.resizing.unreached import require_unshared
 from layerseq.upstream import flax
@@ -238,7 +238,7 @@ class Units:
         self._count = self._group.count
         # A step whose numbers depend on the width. It is remembered, because a return to the group's own
         # width does not show it.
-        self._scaling: int | None = None
+        self._step_using_width: int | None = None
         self._watch_over(graph)
 
     def _watch_over(self, graph: Graph) -> None:
@@ -266,7 +266,7 @@ class Units:
         fresh = None
         if rngs is not None:
             if exact:
-                self._require_silent_start()
+                self._require_output_unchanged()
             fresh = Fresh(group, nnx.clone(rngs).params())  # The stream moves only if the edit is made.
         values = {}
         changes = []
@@ -313,14 +313,16 @@ class Units:
     def _checked_sizes(self, values: dict[int, Leaf], count: int, exact: bool) -> Attributes:
         example, graph, group = self._example, self._graph, self._group
         stand_ins = stand_ins_at(example, graph, group, count)._replace(leaves=values)
-        step = changed_number(example, graph, group, count, stand_ins)
+        step = step_using_width(example, graph, group, count, stand_ins)
         if step is not None:
-            self._scaling = step
-        if exact and self._scaling is not None:
-            self._refuse_inexact(self._scaling, "uses a number that the code computes from the width")
+            self._step_using_width = step
+        if exact and self._step_using_width is not None:
+            self._refuse_inexact(
+                self._step_using_width, "uses a number that the code computes from the width"
+            )
         return [*stand_ins.attributes, *resized_bare_norms(example, graph, stand_ins)]
 
-    def _require_silent_start(self) -> None:
+    def _require_output_unchanged(self) -> None:
         if self._group.roles.mixing:
             self._refuse_inexact(self._group.roles.mixing[0], "combines the new units with the others")
         if not has_incoming(self._group):

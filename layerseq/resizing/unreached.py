@@ -29,11 +29,11 @@ class Region:
     def __init__(self, members: Iterable[Visit], count: int, lengths: Collection[int]):
         """`lengths` are those of the axes that carry the `count` units."""
         self._count, self._lengths = count, lengths
-        lines = [_line(visit) for visit in members]
-        self._shared = lines[0][:-1]  # from the model down to the part
-        for line in lines:
-            self._shared = self._shared[: _in_common(self._shared, line)]
-        children = [line[len(self._shared)].number for line in lines]
+        ancestries = [_ancestry(visit) for visit in members]
+        self._shared = ancestries[0][:-1]  # from the model down to the part
+        for ancestry in ancestries:
+            self._shared = self._shared[: _in_common(self._shared, ancestry)]
+        children = [ancestry[len(self._shared)].number for ancestry in ancestries]
         self._span = range(min(children), max(children) + 1)
 
     def contains(self, visit: Visit) -> bool:
@@ -41,10 +41,10 @@ class Region:
         depth = len(self._shared)
         if self._depth(visit) < depth or visit is self._shared[-1]:
             return False
-        return type(self._shared[-1].value) is not Sequential or _line(visit)[depth].number in self._span
+        return type(self._shared[-1].value) is not Sequential or _ancestry(visit)[depth].number in self._span
 
     def _depth(self, visit: Visit) -> int:
-        return _in_common(self._shared, _line(visit))
+        return _in_common(self._shared, _ancestry(visit))
 
     def may_read(self, array: Visit, shape: Shape) -> bool:
         """Whether the units may reach an array at this place, and of this shape."""
@@ -65,12 +65,12 @@ def bare_branches(everything: Iterable[Visit]) -> list[Visit]:
     ]
 
 
-def _line(visit: Visit) -> list[Visit]:
+def _ancestry(visit: Visit) -> list[Visit]:
     """The visits from the model down to this one."""
-    line = [visit]
-    while line[-1].above is not None:
-        line.append(line[-1].above)
-    return line[::-1]
+    ancestry = [visit]
+    while ancestry[-1].above is not None:
+        ancestry.append(ancestry[-1].above)
+    return ancestry[::-1]
 
 
 def _in_common(first: list[Visit], second: list[Visit]) -> int:
@@ -79,19 +79,19 @@ def _in_common(first: list[Visit], second: list[Visit]) -> int:
 
 def require_unshared(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]], path: str) -> None:
     """Raises if the units leave a part that another model has too, where its own layers may read them."""
-    if _outsider(model, variables) is None:
+    if _foreign_parameter(model, variables) is None:
         return
     gc.collect()  # A model that the user has dropped may live on in a cycle.
-    outsider = _outsider(model, variables)
-    if outsider is not None:
+    foreign = _foreign_parameter(model, variables)
+    if foreign is not None:
         raise StructureError(
-            f"the units of '{path}' lie in layers that another model shares, and its '{outsider}' may read "
+            f"the units of '{path}' lie in layers that another model shares, and its '{foreign}' may read "
             "them. Put both models in one module, and pass a call= that runs both; or delete the other "
             "model's optimizer if you no longer need that model."
         )
 
 
-def _outsider(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]]) -> str | None:
+def _foreign_parameter(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]]) -> str | None:
     """A parameter that only the other model has."""
     links = [state_in(each).link for each in serving(variables)]
     others = [link.model for link in links if link and link.model is not model]

@@ -183,7 +183,7 @@ def _slope(function: VectorFunction, point: Point, direction: Point, step: float
     return _Slope(fine, float(np.linalg.norm(fine - coarse)), rounding)
 
 
-class _Claim:
+class _Autodiff:
     """What the two modes give along one direction."""
 
     def __init__(
@@ -215,11 +215,11 @@ def _fault_nearby(
     for attempt in range(_POINTS):
         point = _jittered(origin, attempt == _POINTS - 1, random)
         direction = _direction(point, chosen, random)
-        claim = _Claim(derivatives, point, direction, random)
+        autodiff = _Autodiff(derivatives, point, direction, random)
         for step in _STEPS:
             slope = _slope(derivatives.value, point, direction, step)
             uncertainty = min(slope.uncertainty, _MOST_UNCERTAINTY * slope.size)
-            fault = claim.against(slope, _TOLERANCE * slope.size + 4 * uncertainty + slope.rounding)
+            fault = autodiff.against(slope, _TOLERANCE * slope.size + 4 * uncertainty + slope.rounding)
             if fault is None:
                 return None
             faults.append(fault)
@@ -229,7 +229,7 @@ def _fault_nearby(
 def _fault_at(
     derivatives: _Derivatives, origin: list[np.ndarray], chosen: list[bool], random: np.random.Generator
 ) -> str | None:
-    """None unless the layer is seen to be smooth at the point itself, with another slope than it claims."""
+    """None unless the layer is seen to be smooth at the point itself, with another slope than autodiff gives."""
     function, step = derivatives.value, _STEPS[0]
     direction = _direction(origin, chosen, random)
     slope = _slope(function, origin, direction, step)
@@ -239,7 +239,7 @@ def _fault_at(
     is_measured = slope.size > 0 and kink + slope.uncertainty <= _TOLERANCE_AT_THE_INPUT * slope.size
     if not is_measured:
         return None
-    fault = _Claim(derivatives, origin, direction, random).against(slope, allowed)
+    fault = _Autodiff(derivatives, origin, direction, random).against(slope, allowed)
     if fault is None:
         return None
     # A median of ties has no kink along any line, and yet no derivative: its slopes do not add up.

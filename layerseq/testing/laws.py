@@ -45,12 +45,12 @@ def finite(site: Site) -> str | None:
     function = Pure(site)
     output = as_vector(site.output())
     if not is_finite(output):
-        spoilt = [
+        nonfinite_names = [
             name for name, value in zip(function.names, function.origin, strict=True) if not is_finite(value)
         ]
         cause = "a division by zero, an overflow, or a root or logarithm of a negative number"
-        if spoilt:
-            cause = f"that {spoilt[0]} is not finite"
+        if nonfinite_names:
+            cause = f"that {nonfinite_names[0]} is not finite"
         return f"gives an output that is not finite. The likely cause is {cause}"
     if not function.origin:
         return None

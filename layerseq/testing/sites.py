@@ -31,7 +31,7 @@ class Site(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Keywords
     # By path from here, the layers that count as constants, each with its output if that was seen.
-    held: Mapping[str, PyTree] = {}
+    constants: Mapping[str, PyTree] = {}
 
     @property
     def name(self) -> str:
@@ -49,9 +49,9 @@ class Site(NamedTuple):
 
     def call(self) -> PyTree:
         """The layer's output. It changes the layer as any call does."""
-        if not self.held:
+        if not self.constants:
             return self.layer(*self.args, **self.kwargs)
-        hooks = {path: functools.partial(_constant, seen) for path, seen in self.held.items()}
+        hooks = {path: functools.partial(_constant, seen) for path, seen in self.constants.items()}
         assert isinstance(self.layer, nnx.Module)
         return Tapped(self.layer, hooks)(*self.args, **self.kwargs)
 
@@ -118,10 +118,10 @@ def _constant(seen: PyTree, call: Layer, args: tuple[Any, ...], kwargs: Keywords
     if not _has_shapes_of(seen, output):
         seen = jax.tree.map(jnp.ones_like, output)
 
-    def held(new: Leaf, old: Leaf) -> Leaf:
+    def fixed(new: Leaf, old: Leaf) -> Leaf:
         return jnp.asarray(old, jnp.result_type(new)) if is_inexact(new) else new
 
-    return jax.tree.map(held, output, seen)
+    return jax.tree.map(fixed, output, seen)
 
 
 def _has_shapes_of(one: PyTree, other: PyTree) -> bool:
@@ -136,17 +136,17 @@ def innermost_first(root: Site, skipped: Sequence[str] = ()) -> Iterator[Site]:
     if isinstance(root.layer, nnx.Module):
         layers = {place.parts: place.layer for place in tree(root.layer, inside_flax=True).everything()}
 
-    def held_under(prefix: str) -> dict[str, PyTree]:
+    def constants_under(prefix: str) -> dict[str, PyTree]:
         return {path.removeprefix(prefix): outputs.get(path) for path in skipped if path.startswith(prefix)}
 
     for parts, call in calls.items():
         prefix = paths.join(parts) + "/"
         if not parts or any(prefix.startswith(f"{path}/") for path in skipped):
             continue
-        site = Site(parts, layers[parts], call.args, call.kwargs, held_under(prefix))
-        if _stands_alone(site, call.output):
+        site = Site(parts, layers[parts], call.args, call.kwargs, constants_under(prefix))
+        if _runs_alone(site, call.output):
             yield site
-    yield root._replace(held=held_under(""))
+    yield root._replace(constants=constants_under(""))
 
 
 def _first_calls(root: Site) -> dict[paths.Parts, Observation]:
@@ -164,7 +164,7 @@ def _first_calls(root: Site) -> dict[paths.Parts, Observation]:
     return calls
 
 
-def _stands_alone(site: Site, output: PyTree) -> bool:
+def _runs_alone(site: Site, output: PyTree) -> bool:
     """A layer may need its parent, as one does whose stacked weights the parent scans over."""
     try:
         return _has_shapes_of(site.output(), output)

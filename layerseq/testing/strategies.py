@@ -323,12 +323,12 @@ class _Builder:
 
     def _from_factory(self, factory: Factory, x: PyTree) -> tuple[Layer | None, PyTree]:
         leaf = jax.tree.leaves(x)[0]
-        offered = {"shape": leaf.shape, "dtype": leaf.dtype}
+        available = {"shape": leaf.shape, "dtype": leaf.dtype}
         keywords = {}
         for name, parameter in inspect.signature(factory).parameters.items():
             is_required = parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty
-            if is_required and name in offered:
-                keywords[name] = offered[name]
+            if is_required and name in available:
+                keywords[name] = available[name]
         layer = factory(_width_of(leaf.shape), self._rngs, **keywords)
         if layer is None:
             return None, x

@@ -1,4 +1,7 @@
-"""`explain`: which loops are rolled into scans, and why the others are not."""
+"""`explain`: which loops are rolled into scans, and why the others are not.
+
+The compiler finds loops among the equations of a jaxpr. This translates them to the layers that a user knows.
+"""
 
 import collections
 import functools
@@ -177,7 +180,7 @@ def _fix(run: FoundLoop) -> str | None:
 
 
 def _runs_by_type_only(steps: list[Step], lists: Lists, known: list[Finding]) -> list[Finding]:
-    """Layers that look like a run by their types, and whose traces are not."""
+    """Findings on layers whose types repeat, but in whose traces the compiler found no loop."""
     steps_in = collections.defaultdict(list)
     for step in steps:
         for parts in _marks(step):
@@ -217,7 +220,7 @@ def _breaks_in(
         pattern = tuple(names[start : start + run.period])
         return Finding(path, start, start + run.period * repeats, pattern, repeats, False, reason, fix)
 
-    if covered.isdisjoint(range(run.start, run.stop)):  # The first difference speaks for all of it.
+    if covered.isdisjoint(range(run.start, run.stop)):  # None of it was rolled, so one reason is enough.
         for _, why in differences[:1]:
             yield finding(run.start, run.repeats, *why)
         return

@@ -47,7 +47,9 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
     if found is None:
         try:
             found = in_backward_pass(_call, model, arguments, nnx.Param, by_inputs=True)
-        except Exception:  # The call has worked, so the model has no backward pass, as one with NumPy in it.
+        except Exception:
+            # The user's code may raise anything. The plain call has worked, so this model has no backward
+            # pass, as one with NumPy in it has none.
             return None
     if found is None:
         return None
@@ -67,7 +69,8 @@ Side = Literal["input", "output"]
 def is_finite(tree: PyTree) -> bool:
     """Whether no leaf has NaN or inf.
 
-    A tracer counts as finite: inside a layer's own jit or scan, that layer answers for what is in it.
+    A tracer has no value and counts as finite. So a fault inside a layer's own jit or scan is put down to
+    that layer.
     """
     return all(map(_is_finite, jax.tree.leaves(tree)))
 
@@ -89,7 +92,8 @@ class Location(NamedTuple):
 def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives: bool) -> Location | None:
     """The first layer whose output is not finite. Nothing changes.
 
-    If it `forgives`, one does not count whose infinities a later layer takes in, as a softmax does a mask's.
+    With `forgives`, a layer does not count if a later one makes its output finite again, as a softmax does
+    with the -inf of a mask.
     """
     found: list[Place] = []
 
@@ -142,7 +146,7 @@ def in_backward_pass(
         place, side = events[0]
         if side == "input":
             return Location(place)
-        # What came after the layer is at fault, and is no layer itself.
+        # The gradient reached the layer already bad, and from no other layer: so from its parent's own code.
         if not place.parts:
             return Location(None)
         return Location(_innermost(places, place.parts[:-1]))
@@ -169,7 +173,7 @@ def _weighted_sum(output: PyTree) -> jax.Array:
 
 
 def _probed(tree: PyTree, on_nonfinite: Callable[[], None]) -> PyTree:
-    """The same values. In the backward pass, a gradient by one of them that is not finite calls `on_nonfinite`."""
+    """The identity, whose backward pass calls `on_nonfinite` if the gradient has NaN or inf."""
 
     @jax.custom_vjp
     def probe(array: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Watches every layer of a model while it runs."""
+"""Reports each layer's arguments and output during a call, which a model's own result does not show."""
 
 import functools
 from collections.abc import Callable
@@ -57,7 +57,11 @@ def require_callable(model: object) -> None:
 
 
 def tap_every_layer(model: nnx.Module, hook: PlaceHook) -> Tapped:
-    """The model with a hook around each layer. It loses its `remat`, under which there are no values."""
+    """The model with a hook around each layer.
+
+    It turns `remat` off in `model` itself, because a hook under `remat` would see only tracers. So pass a
+    copy, or call it in a `Loan`.
+    """
     places = list(tree(model).everything())
     for place in places:
         if isinstance(place.layer, Chain):

@@ -1,4 +1,4 @@
-"""`summary`: a table of every layer."""
+"""`summary`: a table of every layer, with repeats folded into one line so that a deep model fits a screen."""
 
 import math
 from collections import Counter
@@ -230,7 +230,7 @@ def _norm(array: jax.Array) -> float:
 
 
 def _is_evaluating(place: Place) -> bool:
-    """A layer whose insides are not listed answers for them."""
+    """Whether a layer is in eval mode. If its sublayers have no rows, their modes count as its own."""
     inside = [place.layer] if place.children else [node for _, node in paths.walk(place.layer)]
     modes = [mode for mode in map(is_evaluating, inside) if mode is not None]
     return bool(modes) and all(modes)

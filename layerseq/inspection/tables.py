@@ -1,4 +1,7 @@
-"""Tables for a terminal and for a notebook. Every cell is text, never markup."""
+"""Shows `summary` and `explain` as tables, in a terminal and in a notebook.
+
+Cells hold names that the user chose, so each is escaped and never read as markup.
+"""
 
 import html
 import io

@@ -1,7 +1,8 @@
-"""A jaxpr as one flat list of steps, with calls, branches and loops opened.
+"""A jaxpr as one flat list of equations ("steps"), so that the rules for axes need not know control flow.
 
-Values are numbered. Control flow leaves three steps of our own: `join`, whose operands and result are one
-value at different times or in different branches, and `row` and `rows`, which lead into and out of a scan.
+Calls, branches and loop bodies are inlined, and each value gets a number. Control flow leaves three steps
+that are no JAX primitives: `join`, whose operands and result are one value in different iterations or
+branches, and `row` and `rows`, which slice the inputs of a scan and stack its outputs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ class LayerMark(str):
 
 
 class FlatStep(NamedTuple):
-    """One operation."""
+    """One equation, with the numbers of its operands and results."""
 
     name: str
     params: Mapping[str, Any]
@@ -111,7 +112,8 @@ class Steps:
         body = Body.of(jaxpr)
         carry = []
         for position, value in enumerate(start):
-            # Flax carries weights that the body only reads. They must still be known for weights.
+            # Flax carries weights that the body only reads. They keep their numbers, so that
+            # they are still recognised as the model's arrays.
             if body.invars[len(constants) + position] is body.outvars[position]:
                 carry.append(value)
             else:

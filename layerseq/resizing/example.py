@@ -1,4 +1,7 @@
-"""Traces one call of a model, at its present sizes or at others, and changes nothing in it."""
+"""The example call that `ls.units` was given. An edit traces it again, to check the model at the new width.
+
+Other arrays and attributes can stand in for the model's own during a trace, so the model never changes.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +24,7 @@ Attributes = Sequence[tuple[nnx.Pytree, Mapping[str, object]]]
 
 
 class StandIns(NamedTuple):
-    """Leaves, by their numbers in the graph, and attributes that stand in for the model's own."""
+    """Arrays, by their indices in `Graph.leaves`, and attributes that replace the model's own in a trace."""
 
     leaves: Mapping[int, Leaf]
     attributes: Attributes
@@ -85,7 +88,7 @@ class Example:
         log = _Log()
         try:
             self._trace(graph, stand_ins, functools.partial(self._run_marked, log))
-        except Exception:  # The caller has the same error already.
+        except Exception:  # The user's code may raise anything. The caller has the same error already.
             log.failed.append("")
         return self._layer(next(iter(log.failed), ""))
 
@@ -107,12 +110,14 @@ class Example:
         return self._call(model, *inputs, **kwargs)
 
     def _run_marked(self, log: _Log, /, *inputs: Any, **kwargs: Any) -> PyTree:
+        """Runs the call with a named scope around each layer, so that a step tells which layer it is in."""
+
         def hook(path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords) -> PyTree:
             log.called[path] = getattr(next(iter(args), None), "shape", ())
             try:
                 with jax.named_scope(LayerMark(path)):
                     return call(*args, **kwargs)
-            except Exception:
+            except Exception:  # Notes the layer, whatever it raised, and raises again.
                 log.failed.append(path)
                 raise
 

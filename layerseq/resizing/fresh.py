@@ -1,4 +1,8 @@
-"""What new units start with. Draws are NumPy's, seeded by a JAX key, so that they compile nothing."""
+"""The initial weights of new units: random where they feed a unit, and zero where they read it.
+
+So the model's output stays the same, and the units still get a gradient. The draws are NumPy's, seeded by a
+JAX key, so that a new shape compiles nothing.
+"""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +39,7 @@ def is_drawn(group: UnitGroup, leaf: int) -> bool:
 
 
 def has_incoming(group: UnitGroup) -> bool:
-    """Whether some weights feed the units and need not be zero. A tie can make all of them outgoing too."""
+    """Whether some random weights feed the units. With tied weights, all may be outgoing too, and so zero."""
     axes = [(leaf, axis) for leaf in group.members if is_drawn(group, leaf) for axis in group.members[leaf]]
     if not axes:  # Nothing is drawn, so no tie can put it at zero.
         return True
@@ -106,7 +110,7 @@ class Fresh:
 
 
 def _deviation(place: ArrayPlace, old: np.ndarray, shape: Shape, axis: int) -> float:
-    """That of Flax's default for its own layers, and that of the present entries for others."""
+    """The standard deviation of new entries: Flax's default in its layers, else that of the old entries."""
     if isinstance(place.module, _LINEAR):
         return _fan_in(place.module, shape) ** -0.5
     if isinstance(place.module, nnx.Embed):

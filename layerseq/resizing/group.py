@@ -11,6 +11,7 @@ from flax import nnx
 
 from layerseq.arrays import Shape, is_inexact
 from layerseq.compiler import Graph
+from layerseq.containers.layers import NORMS
 from layerseq.errors import StructureError
 from layerseq.paths import Visit, join
 from layerseq.resizing.equations import Axis, FlatStep, Steps
@@ -18,7 +19,6 @@ from layerseq.resizing.example import Example, TracedCall
 from layerseq.resizing.layouts import UnitLayout, length_of
 from layerseq.resizing.places import places_in, visits
 from layerseq.resizing.rules import Relations
-from layerseq.containers.layers import NORMS
 from layerseq.resizing.sizes import is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.unreached import Region, bare_branches
@@ -36,7 +36,7 @@ def relations_of(traced: TracedCall) -> Relations:
 class UnitGroup:
     """The axes that carry one layer's units, and what each array does with them.
 
-    It is right for any number of units. `count` and `traced` stay as they were when it was found.
+    Its layouts hold for any number of units, so it outlasts an edit. `count` and `traced` are not updated.
     """
 
     def __init__(self, example: Example, graph: Graph, kernel: nnx.Variable[Any], axis: int, path: str):
@@ -143,7 +143,7 @@ class UnitGroup:
             raise self.refusal(f"this call does not reach '{min(branches)}', which may pass them on", advice)
 
 
-# Operations whose result is their first operand in another form.
+# Operations that only move, cast or negate the entries of their first operand, so that zeros stay zeros.
 _REARRANGING = frozenset(
     "broadcast_in_dim convert_element_type copy device_put name neg reshape reshard rev row "  # noqa: SIM905
     "sharding_constraint squeeze stop_gradient transpose".split()
@@ -151,7 +151,10 @@ _REARRANGING = frozenset(
 
 
 class _Origin(NamedTuple):
-    """Zeros on this axis of an array give zeros at the same positions of a value. The least is the best."""
+    """An array's axis whose zeros give zeros at the same positions of some value.
+
+    Of several, the smallest tuple is chosen: the fewest factors first, and a parameter before a buffer.
+    """
 
     factors: int  # how many others it was multiplied by
     is_buffer: bool
@@ -159,11 +162,13 @@ class _Origin(NamedTuple):
 
 
 class Roles:
-    """Reads the steps once, in order.
+    """What the arrays do with the units, which tells how to initialise new ones without changing the output.
 
-    `outgoing` has the axes of arrays at whose zeros a unit has no effect. `mixing` has the steps that combine
-    the units and that no weight can shield. `added` has the arrays that are added to what the inputs give,
-    and `kernels` those that go straight into a matrix product, a convolution or a look-up.
+    Attributes:
+        outgoing: The axes of the weights that read the units. With zeros there, a unit has no effect.
+        mixing: The steps that combine the units with no weight to zero, as the mean of a LayerNorm does.
+        added: The arrays that are added to a value computed from the inputs, as a bias is.
+        kernels: The arrays that go straight into a matrix product, a convolution or a look-up.
     """
 
     def __init__(

@@ -1,4 +1,9 @@
-"""Where units lie on an axis, in a form that holds for any number of them."""
+"""Where units lie on an axis, in a form that holds for any number of them.
+
+An axis need not have one position for each unit: a flatten gives each unit several, and a concatenation puts
+other features beside them. So a layout is a sequence of segments. `labels` spell one out for a given number
+of units: they have the unit at each position, or `NO_UNIT`.
+"""
 
 from typing import NamedTuple
 

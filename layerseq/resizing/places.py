@@ -1,4 +1,4 @@
-"""Where in a model each leaf of its graph lies."""
+"""Translates between the user's paths, such as 'body/0', and the numbered arrays that a trace works on."""
 
 import collections
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Traces the model at a new width, and checks that it takes the same steps, at the expected shapes."""
+"""Traces the model at the new width before an edit is made, since the first trace hides fixed sizes.
+
+`x.reshape(-1, 8)` and `x.reshape(-1, x.shape[-1])` give one jaxpr at a width of 8. Only a second trace shows
+whether the code follows the width, and whether it computes a number from it, such as `1 / sqrt(width)`.
+"""
 
 import math
 from typing import Any
@@ -15,7 +19,8 @@ from layerseq.resizing.sizes import resized
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 
 _ADVICE = "Let the code take that size from the shape of an array."
-# Numbers among the parameters of primitives. All others say which axes or what shapes.
+# The parameters of primitives that enter the result as numbers: an exponent and a fill value. All others
+# name axes or shapes.
 _NUMERIC_PARAMETERS = ("y", "fill_value")
 
 
@@ -32,9 +37,9 @@ def stand_ins_at(example: Example, graph: Graph, group: UnitGroup, count: int) -
 def step_using_width(
     example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns
 ) -> int | None:
-    """The first step with a number that depends on the width, but for the divisor of a mean of the units.
+    """The first step with a constant that depends on the width, or None. The divisor of a mean is allowed.
 
-    Raises if the code does not follow to `count` units.
+    Raises if the code fails, or takes other steps, with `count` units.
     """
     traced = _trace(example, graph, group, count, stand_ins)
     if count == 1:
@@ -53,7 +58,7 @@ def step_using_width(
 def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns) -> TracedCall:
     try:
         return example.trace(graph, stand_ins)
-    except Exception as error:
+    except Exception as error:  # The user's code may raise anything at a width that it was not written for.
         layer = example.failing_layer(graph, stand_ins)
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
         problem = f"with {count} units, {layer} meets a size that the code has fixed ({cause})"

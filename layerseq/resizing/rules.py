@@ -1,7 +1,13 @@
-"""What each primitive asks of the axes of its operands and results.
+"""One rule for each primitive: which axes of its operands and results must be resized together.
 
-A rule must account for every axis of every operand: it is joined, linked, reduced or closed. A primitive
-without a rule closes them all, so units never pass an operation unnoticed.
+A rule must account for every axis of every operand, in one of four ways:
+
+- *joined*: it has the size and order of another axis, as in an elementwise operation;
+- *linked*: its positions map to some of another axis, as in a slice, a concatenation or a reshape;
+- *reduced*: its positions are combined, as in a sum or a matrix product;
+- *closed*: units cannot lie on it, as on the axis of a sort.
+
+A primitive without a rule closes all its axes, so units never pass an operation unnoticed.
 """
 
 import collections
@@ -32,7 +38,7 @@ class Product(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """An axis that a step does away with. With several, they are multiplied first."""
+    """An axis that a step reduces. In a contraction, `axes` has that of each operand."""
 
     axes: tuple[Axis, ...]
     is_sum: bool
@@ -45,7 +51,7 @@ class Relations:
     def __init__(self, steps: Steps):
         self.shapes = steps.shapes
         self.same: dict[Axis, list[Axis]] = collections.defaultdict(list)
-        self.made_from: dict[Axis, list[Axis]] = collections.defaultdict(list)  # of a result, its operands'
+        self.made_from: dict[Axis, list[Axis]] = collections.defaultdict(list)  # result axis: operand axes
         self.links: dict[Axis, list[AxisLink]] = collections.defaultdict(list)
         self.products: dict[Axis, list[Product]] = collections.defaultdict(list)
         self.reductions: list[Reduction] = []

@@ -1,4 +1,4 @@
-"""The attributes in which Flax's layers repeat the shapes of their arrays."""
+"""Flax's layers repeat their shapes in attributes such as `in_features`. An edit must update them."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -23,7 +23,8 @@ def is_depthwise(module: object) -> bool:
 def resized(model: nnx.Module, shapes: Mapping[int, Shape], depthwise: Collection[int]) -> Attributes:
     """The attributes that change if the Variables with these ids get these shapes.
 
-    `depthwise` has ids of layers. They are given, since a convolution of one channel no longer shows it.
+    `depthwise` has the ids of the depthwise convolutions. The caller remembers them, because one that was
+    pruned to a single channel looks like an ordinary convolution.
     """
 
     def new_shape(variable: Any) -> Shape:
@@ -71,7 +72,7 @@ def _sizes(layer: Any, shape: ShapeOf, depthwise: bool) -> dict[str, Any]:
 
 
 def resized_bare_norms(example: Example, graph: Graph, stand_ins: StandIns) -> Attributes:
-    """The same for norms without a scale or a bias. Only their inputs show their width."""
+    """The new `num_features` of norms without a scale or a bias. Only their inputs show their width."""
     norms = [(parts, node) for parts, node in paths.walk(example.model) if isinstance(node, NORMS)]
     bare = {paths.join(parts): norm for parts, norm in norms if not _vectors_of(norm)}
     if not bare:

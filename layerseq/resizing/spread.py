@@ -1,4 +1,7 @@
-"""Follows the positions of one axis through the relations of a trace, forwards and backwards."""
+"""Finds every axis that carries a layer's units, by following them through the relations of `rules.py`.
+
+It goes backwards too: a residual sum ties the units to the outputs of an earlier layer.
+"""
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from layerseq.resizing.rules import AxisLink, Product, Relations
 
 
 class ObstacleError(Exception):
-    """Units cannot pass a step. `problem` has a place for the step's name and layer."""
+    """Units cannot pass a step. `problem` is a format string, with `{}` for the step's name and layer."""
 
     def __init__(self, step: int, problem: str):
         super().__init__(problem)
@@ -17,7 +20,7 @@ class ObstacleError(Exception):
 
 
 class _Bundle:
-    """Axes of one size and order, and for each position the one of the first axis that it goes with."""
+    """Axes of one size and order. `labels` has, for each position, the matching one of the starting axis."""
 
     def __init__(self, axes: list[Axis], size: int, step: int):
         self.axes = axes
@@ -42,7 +45,7 @@ class UnitSpread:
         while self._pending:
             while self._pending:
                 self._follow(self._pending.pop())
-            # Only now, since which factor of a reshape has the units may be known from elsewhere.
+            # Reshapes come last, since another step may tell which of their axes has the units.
             for product in list(self._products.values()):
                 self._cross(product)
         self._require_one_factor_each()
@@ -109,7 +112,7 @@ class UnitSpread:
 
     def _layouts(self) -> dict[Axis, UnitLayout]:
         layouts: dict[Axis, UnitLayout] = {}
-        # The last first: the step that led to it says more than that of the first axis, which has none.
+        # In reverse, for a better error: no step led to the first bundle, so it has none to name.
         for bundle in reversed(dict.fromkeys(self._bundles.values())):
             labels = np.where(bundle.labels == NO_UNIT, NO_UNIT, self._numbers[bundle.labels])
             layout = layout_of(labels, self.count)

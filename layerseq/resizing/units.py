@@ -1,4 +1,7 @@
-"""`ls.units`. An edit computes and checks everything, and only then writes."""
+"""`ls.units`: prunes, grows or resets a layer's units in all the arrays and optimizers that have them.
+
+An edit computes and checks everything before it writes, so that one which fails changes nothing.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +29,7 @@ from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
 from layerseq.resizing.places import kernel_at, output_axis
-from layerseq.resizing.retracing import step_using_width, stand_ins_at
+from layerseq.resizing.retracing import stand_ins_at, step_using_width
 from layerseq.resizing.sizes import resized_bare_norms
 from layerseq.resizing.unreached import require_unshared
 from layerseq.upstream import flax
@@ -236,8 +239,8 @@ class Units:
         require_not_held(graph.leaves)
         self._group = UnitGroup(self._example, graph, self._kernel, self._axis, self._path)
         self._count = self._group.count
-        # A step whose numbers depend on the width. It is remembered, because a return to the group's own
-        # width does not show it.
+        # A step with a constant that depends on the width. It is remembered, because an edit back to the
+        # width of the group's trace would show no difference from that trace.
         self._step_using_width: int | None = None
         self._watch_over(graph)
 

@@ -78,7 +78,7 @@ def _in_common(first: list[Visit], second: list[Visit]) -> int:
 
 
 def require_unshared(model: nnx.Module, variables: Sequence[nnx.Variable[jax.Array]], path: str) -> None:
-    """Raises if the units leave a part that another model has too, where its own layers may read them."""
+    """Raises if another model shares some of these Variables, and has its own layers that may read them."""
     if _foreign_parameter(model, variables) is None:
         return
     gc.collect()  # A model that the user has dropped may live on in a cycle.

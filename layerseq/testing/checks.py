@@ -182,7 +182,10 @@ def _root(layer: Layer, inputs: tuple[Any, ...], kwargs: Keywords) -> Site:
 
 
 def _blamed(fault_of: Callable[[Site], str | None], sites: Sequence[Site]) -> str | None:
-    """If the whole breaks a law, the innermost layer that does. A part may break one for the whole's sake."""
+    """If the whole model breaks a law, the fault of the innermost layer that does.
+
+    Layers are looked at only then, since one may break a law in a way that the model around it makes up for.
+    """
     *inner, root = sites
     fault = fault_of(root)
     if fault is None:

@@ -1,4 +1,4 @@
-"""Whether two results agree to the rounding of their dtype."""
+"""Compares results up to rounding, since a compiled call and a plain one seldom give the same bits."""
 
 from collections.abc import Mapping
 

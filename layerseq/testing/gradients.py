@@ -1,4 +1,8 @@
-"""Reverse mode and forward mode against finite differences, for one layer, in float64 on the CPU."""
+"""Compares one layer's reverse and forward mode with finite differences, in float64 on the CPU.
+
+In float32, the rounding error of a difference would hide a rule that is slightly wrong. Inputs often lie on
+a kink, such as relu's at zero, so the main comparison is made at random points nearby.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -87,13 +91,13 @@ def _derivatives(site: Site, function: Pure, order: int) -> _Derivatives:
             return _modes(function, order, is_traced=True)
         except NEEDS_VALUES:
             return _modes(function, order, is_traced=False)
-    except Exception:  # Its code may insist on float32, as a scan does whose first carry has that dtype.
+    except Exception:  # The user's code may refuse float64 with any error, as a float32 scan carry does.
         pass
     try:
         with jax.enable_x64(False):
             narrow = Pure(site, np.float32)
         return _modes(narrow, order, is_traced=True)
-    except Exception as error:
+    except Exception as error:  # The user's code again. The check reports the error as the layer's fault.
         raise NoDerivativeError from error
 
 
@@ -184,7 +188,7 @@ def _slope(function: VectorFunction, point: Point, direction: Point, step: float
 
 
 class _Autodiff:
-    """What the two modes give along one direction."""
+    """The derivative along one direction, as reverse mode and forward mode give it."""
 
     def __init__(
         self, derivatives: _Derivatives, point: Point, direction: Point, random: np.random.Generator
@@ -229,7 +233,7 @@ def _fault_nearby(
 def _fault_at(
     derivatives: _Derivatives, origin: list[np.ndarray], chosen: list[bool], random: np.random.Generator
 ) -> str | None:
-    """None unless the layer is seen to be smooth at the point itself, with another slope than autodiff gives."""
+    """None unless the layer is smooth at the point itself, and autodiff gives another slope."""
     function, step = derivatives.value, _STEPS[0]
     direction = _direction(origin, chosen, random)
     slope = _slope(function, origin, direction, step)

@@ -1,4 +1,7 @@
-"""The laws that need only plain calls. Each gives what is wrong with a layer, or None."""
+"""The laws of `check_layer` that need no Flax transform.
+
+Each gives None, or what is wrong as the rest of a sentence that begins with the layer's name.
+"""
 
 import contextlib
 import tempfile
@@ -62,7 +65,7 @@ def finite(site: Site) -> str | None:
         arrays = gradient(function.origin, weights)
     except NEEDS_VALUES as error:
         return f"has no gradient: {summary_of(error)}. The likely cause is NumPy in place of jax.numpy"
-    except Exception as error:
+    except Exception as error:  # The user's layer or custom rule may raise anything.
         return f"cannot be differentiated in reverse mode: {summary_of(error)}"
     for name, array in zip(function.names, arrays, strict=True):
         if not is_finite(array):
@@ -230,7 +233,7 @@ def dtype(site: Site) -> str | None:
         output = site.undone(call)
     except NotImplementedError:  # LAPACK, for one, has no bfloat16.
         raise DoesNotApplyError from None
-    except Exception as error:
+    except Exception as error:  # Whatever the user's layer raises here breaks the law.
         return f"fails in bfloat16: {summary_of(error)}. {cause}"
     for leaf in floats_in(output):
         if not jnp.iscomplexobj(leaf) and leaf.dtype.itemsize > 2 and not jax.typeof(leaf).weak_type:
@@ -249,7 +252,7 @@ def save(site: Site) -> str | None:
     cause = "The likely cause is state that is kept outside its attributes"
     try:
         changed = difference(site._replace(layer=loaded).output(), site.output())
-    except Exception as error:
+    except Exception as error:  # Whatever the user's layer raises here breaks the law.
         return f"fails once it is loaded from a file: {summary_of(error)}. {cause}"
     if changed:
         return f"gives another output once it is loaded from a file: it {changed}. {cause}"

@@ -1,4 +1,8 @@
-"""Runs traced code in float64, whatever dtypes it was written for."""
+"""Runs traced code in float64, whatever dtypes it was written for.
+
+Finite differences need that precision, and float64 inputs are not enough: a layer may cast them to float32.
+So its jaxpr is evaluated with every floating dtype replaced.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -38,7 +42,7 @@ def traced(
     leaves = jax.tree.leaves(arguments)
     if widens:
         leaves = list(map(_wide, leaves))
-    # Without calls in it, a jaxpr runs on operations that JAX has compiled for other layers and seeds.
+    # With its calls inlined, it runs primitive by primitive, and reuses what JAX compiled for other layers.
     flat = jax.make_jaxpr(functools.partial(_evaluate, jaxpr, widens))(leaves)
     structure = jax.tree.structure(shapes)
     return lambda *arguments: jax.tree.unflatten(structure, jaxprs.evaluate(flat, jax.tree.leaves(arguments)))

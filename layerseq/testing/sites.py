@@ -1,4 +1,8 @@
-"""`Site`: one layer with the arguments that it gets in a model, and calls of it that change nothing."""
+"""A call site: one layer with the arguments that it gets inside a model.
+
+To name the layer that is at fault, a check must run each layer alone, on the inputs that it really gets,
+and leave the user's model as it was.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,13 +28,13 @@ NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 class Site(NamedTuple):
-    """A call of a layer. Its objects are the user's own, so use them only in a loan or as a `copy`."""
+    """A call of a layer. Its objects are the user's own, so call them only in `undone` or on a `copy`."""
 
     parts: paths.Parts
     layer: Layer
     args: tuple[Any, ...]
     kwargs: Keywords
-    # By path from here, the layers that count as constants, each with its output if that was seen.
+    # The skipped layers inside it, by relative path. Each gives its recorded output, or ones if it has none.
     constants: Mapping[str, PyTree] = {}
 
     @property
@@ -70,7 +74,7 @@ class Site(NamedTuple):
         return self.undone(Site.call)
 
     def inputs(self) -> dict[str, Any]:
-        """The leaves of the arguments, each under the words for it in an error."""
+        """The leaves of the arguments, by their names in an error, such as "its keyword 'mask'"."""
         found = {}
         for keys, leaf in jax.tree.leaves_with_path((self.args, self.kwargs), is_leaf=paths.is_node):
             _, label, *inner = map(paths.key_part, keys)
@@ -150,7 +154,7 @@ def innermost_first(root: Site, skipped: Sequence[str] = ()) -> Iterator[Site]:
 
 
 def _first_calls(root: Site) -> dict[paths.Parts, Observation]:
-    """The calls that had values. In a layer's own vmap or remat there are none, and that layer answers."""
+    """Each layer's first call with concrete values. One inside a vmap or remat is checked via its parent."""
     if not isinstance(root.layer, nnx.Module):
         return {}
     calls: dict[paths.Parts, Observation] = {}
@@ -168,5 +172,5 @@ def _runs_alone(site: Site, output: PyTree) -> bool:
     """A layer may need its parent, as one does whose stacked weights the parent scans over."""
     try:
         return _has_shapes_of(site.output(), output)
-    except Exception:  # The parent is checked with the layer in it.
+    except Exception:  # The user's layer may raise anything. It is still checked, as a part of its parent.
         return False

@@ -334,5 +334,6 @@ class _Builder:
             return None, x
         try:
             return layer, jax.eval_shape(lambda x: Site((), layer, (x,), {}).output(), x)
-        except Exception:  # It may need values or a keyword. If it is broken, that is for the test to find.
+        except Exception:
+            # The user's layer may need values or a keyword. If it is broken, that is for the test to find.
             return layer, x

@@ -15,7 +15,7 @@ from layerseq.testing.laws import DoesNotApplyError, summary_of
 from layerseq.testing.sites import Site, floats_in
 from layerseq.testing.vectors import as_vector
 
-# By the words for them in an error.
+# The keys are names for an error, such as "its output".
 Results = dict[str, PyTree]
 Transform = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
 
@@ -41,7 +41,7 @@ def _fault_under(transform: Transform, name: str, site: Site) -> str | None:
 def _fault(transform: str, run: Callable[[], Results], expected: Results) -> str | None:
     try:
         actual = run()
-    except Exception as error:
+    except Exception as error:  # The plain call has worked, so any error of the user's layer breaks the law.
         return f"fails under {transform}: {summary_of(error)}. {_UNTRACEABLE}"
     found = first_difference(actual, expected)
     if found:

@@ -1,4 +1,7 @@
-"""A layer's call as a pure function, from its float inputs and parameters to one real vector."""
+"""A layer's call as a pure function, from its float inputs and parameters to one real vector.
+
+In that form, one check of derivatives serves layers with any arguments, state and outputs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +57,7 @@ class Pure:
             path_of.get(id(variable)) or graph.place_of(graph.node_of_leaf[index])
             for index, variable in self.parameters.items()
         ]
-        # The words for each array of a point, and the point of the call itself.
+        # `names` has each array's name in an error, and `origin` its value in the user's call.
         self.names = [*inputs, *(f"its parameter {place}" for place in places)]
         values = [*inputs.values(), *(graph.leaves[index] for index in self.parameters)]
         self.origin = [jnp.asarray(self._converted(value)) for value in values]

@@ -1,21 +1,25 @@
-"""The group of a layer's units: the axes of the model's arrays that carry them, from the trace of a call."""
+"""The group of a layer's units: the axes of the model's arrays that must change together in an edit.
 
-from collections.abc import Mapping
-from typing import Any
+Removing a unit takes a column from its kernel, an entry from its bias and a row from each kernel that reads
+it. Only the model's code tells which arrays those are, so they are found from the trace of a call.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from flax import nnx
 
 from layerseq.arrays import Shape, is_inexact
 from layerseq.compiler import Graph
+from layerseq.containers.layers import NORMS
 from layerseq.errors import StructureError
 from layerseq.paths import Visit, join
-from layerseq.resizing.equations import Axis
+from layerseq.resizing.equations import Axis, FlatStep, Steps
 from layerseq.resizing.example import Example, TracedCall
 from layerseq.resizing.layouts import UnitLayout, length_of
 from layerseq.resizing.places import places_in, visits
-from layerseq.resizing.roles import Roles
 from layerseq.resizing.rules import Relations
-from layerseq.resizing.sizes import NORMS, is_depthwise
+from layerseq.resizing.sizes import is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.unreached import Region, bare_branches
 
@@ -32,7 +36,7 @@ def relations_of(traced: TracedCall) -> Relations:
 class UnitGroup:
     """The axes that carry one layer's units, and what each array does with them.
 
-    It is right for any number of units. `count` and `traced` stay as they were when it was found.
+    Its layouts hold for any number of units, so it outlasts an edit. `count` and `traced` are not updated.
     """
 
     def __init__(self, example: Example, graph: Graph, kernel: nnx.Variable[Any], axis: int, path: str):
@@ -52,7 +56,7 @@ class UnitGroup:
         for value, number in sorted(self.layouts):
             if value in self.places:
                 self.members.setdefault(value, {})[number] = self.layouts[value, number]
-        self._require_enclosed()
+        self._require_only_model_arrays()
         self._require_all_readers(everything)
         self.roles = Roles(self.traced.steps, relations, self.layouts, self._weights(), self.traced.inputs)
         self.depthwise = {id(place.module) for place in self.places.values() if is_depthwise(place.module)}
@@ -91,7 +95,7 @@ class UnitGroup:
             if not isinstance(place.module, NORMS)
         }
 
-    def _require_enclosed(self) -> None:
+    def _require_only_model_arrays(self) -> None:
         """Raises if the units lie on something that an edit of the model cannot change."""
         traced = self.traced
         carriers = {value for value, _ in self.layouts}
@@ -137,3 +141,92 @@ class UnitGroup:
             branches -= self._example.called_layers(self._graph).keys()
         if branches:
             raise self.refusal(f"this call does not reach '{min(branches)}', which may pass them on", advice)
+
+
+# Operations that only move, cast or negate the entries of their first operand, so that zeros stay zeros.
+_REARRANGING = frozenset(
+    "broadcast_in_dim convert_element_type copy device_put name neg reshape reshard rev row "  # noqa: SIM905
+    "sharding_constraint squeeze stop_gradient transpose".split()
+)
+
+
+class _Origin(NamedTuple):
+    """An array's axis whose zeros give zeros at the same positions of some value.
+
+    Of several, the smallest tuple is chosen: the fewest factors first, and a parameter before a buffer.
+    """
+
+    factors: int  # how many others it was multiplied by
+    is_buffer: bool
+    axis: Axis
+
+
+class Roles:
+    """What the arrays do with the units, which tells how to initialise new ones without changing the output.
+
+    Attributes:
+        outgoing: The axes of the weights that read the units. With zeros there, a unit has no effect.
+        mixing: The steps that combine the units with no weight to zero, as the mean of a LayerNorm does.
+        added: The arrays that are added to a value computed from the inputs, as a bias is.
+        kernels: The arrays that go straight into a matrix product, a convolution or a look-up.
+    """
+
+    def __init__(
+        self,
+        steps: Steps,
+        relations: Relations,
+        layouts: Mapping[Axis, UnitLayout],
+        weights: Mapping[int, bool],
+        inputs: Collection[int],
+    ):
+        """`weights` has the arrays that may be given zeros, and tells of each whether it is a parameter."""
+        self._relations, self._layouts = relations, layouts
+        self._varying = set(inputs)
+        self._origins = {
+            axis: _Origin(0, not weights[axis[0]], axis) for axis in layouts if axis[0] in weights
+        }
+        self.outgoing: set[Axis] = set()
+        self.mixing: list[int] = []
+        self.added: set[int] = set()
+        self.kernels: set[int] = set()
+        for step in steps.steps:
+            self._read(step)
+        for axes, is_sum, number in relations.reductions:
+            if axes[0] not in layouts:
+                continue
+            origins = [self._origins[axis] for axis in axes if axis in self._origins]
+            if is_sum and origins:
+                self.outgoing.add(min(origins, key=lambda origin: origin[:2]).axis)
+            else:
+                self.mixing.append(number)
+
+    def _read(self, step: FlatStep) -> None:
+        if not self._varying.isdisjoint(step.inputs):
+            self._varying.update(step.outputs)
+        if step.name in ("dot_general", "conv_general_dilated", "gather"):
+            axes = [axis for value in step.inputs for axis in self._relations.axes(value)]
+            origins = [self._origins[axis] for axis in axes if axis in self._origins]
+            self.kernels.update(origin.axis[0] for origin in origins if not origin.factors)
+        if step.name not in _REARRANGING and step.name not in ("mul", "div", "add"):
+            return
+        for axis in self._relations.axes(step.outputs[0]):
+            if axis not in self._layouts:
+                continue
+            operands = self._relations.made_from.get(axis, [])
+            origins = [self._origins[other] for other in operands if other in self._origins]
+            if not origins:
+                continue
+            best = min(origins)
+            if step.name in _REARRANGING:
+                self._origins[axis] = best
+            elif step.name == "add":
+                if step.outputs[0] in self._varying and not best.factors:
+                    self.added.add(best.axis[0])
+            elif self._keeps_zeros(step, operands):
+                self._origins[axis] = best._replace(factors=best.factors + 1)
+
+    def _keeps_zeros(self, step: FlatStep, operands: list[Axis]) -> bool:
+        if step.name == "div":
+            return all(value != step.inputs[1] for value, _ in operands)
+        # A factor that is computed from weights alone, such as one over their norm, may be infinite at zero.
+        return all(axis in self._origins or axis[0] in self._varying for axis in operands)

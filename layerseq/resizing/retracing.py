@@ -1,4 +1,8 @@
-"""Traces the model at a new width, and checks that it takes the same steps, at the expected shapes."""
+"""Traces the model at the new width before an edit is made, since the first trace hides fixed sizes.
+
+`x.reshape(-1, 8)` and `x.reshape(-1, x.shape[-1])` give one jaxpr at a width of 8. Only a second trace shows
+whether the code follows the width, and whether it computes a number from it, such as `1 / sqrt(width)`.
+"""
 
 import math
 from typing import Any
@@ -15,8 +19,9 @@ from layerseq.resizing.sizes import resized
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 
 _ADVICE = "Let the code take that size from the shape of an array."
-# Numbers among the parameters of primitives. All others say which axes or what shapes.
-_NUMBERS = ("y", "fill_value")
+# The parameters of primitives that enter the result as numbers: an exponent and a fill value. All others
+# name axes or shapes.
+_NUMERIC_PARAMETERS = ("y", "fill_value")
 
 
 def stand_ins_at(example: Example, graph: Graph, group: UnitGroup, count: int) -> StandIns:
@@ -29,31 +34,31 @@ def stand_ins_at(example: Example, graph: Graph, group: UnitGroup, count: int) -
     return StandIns(leaves, resized(example.model, shapes, group.depthwise))
 
 
-def changed_number(
+def step_using_width(
     example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns
 ) -> int | None:
-    """The first step with a number that depends on the width, but for the divisor of a mean of the units.
+    """The first step with a constant that depends on the width, or None. The divisor of a mean is allowed.
 
-    Raises if the code does not follow to `count` units.
+    Raises if the code fails, or takes other steps, with `count` units.
     """
     traced = _trace(example, graph, group, count, stand_ins)
     if count == 1:
         # JAX takes other steps for an axis of one, so the steps are compared at another width.
         _require_like_outputs(group, traced)
         other = group.count + 1
-        return changed_number(example, graph, group, other, stand_ins_at(example, graph, group, other))
+        return step_using_width(example, graph, group, other, stand_ins_at(example, graph, group, other))
     number = _first_difference(group, traced, count)
     if number is not None:
         where = example.describe(graph, number, stand_ins)
         raise group.refusal(f"with {count} units, {where} meets a size that the code has fixed", _ADVICE)
     _require_like_outputs(group, traced)
-    return _first_changed_number(group, traced.steps)
+    return _first_changed_constant(group, traced.steps)
 
 
 def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, stand_ins: StandIns) -> TracedCall:
     try:
         return example.trace(graph, stand_ins)
-    except Exception as error:
+    except Exception as error:  # The user's code may raise anything at a width that it was not written for.
         layer = example.failing_layer(graph, stand_ins)
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
         problem = f"with {count} units, {layer} meets a size that the code has fixed ({cause})"
@@ -89,7 +94,7 @@ def _first_difference(group: UnitGroup, traced: TracedCall, count: int) -> int |
     return None
 
 
-def _first_changed_number(group: UnitGroup, new: Steps) -> int | None:
+def _first_changed_constant(group: UnitGroup, new: Steps) -> int | None:
     old = group.traced.steps
     sums = [old.steps[number] for number in group.roles.mixing if old.steps[number].name == "reduce_sum"]
     # A mean divides a sum across the units by its number of terms, and that number may follow the width.
@@ -99,7 +104,7 @@ def _first_changed_number(group: UnitGroup, new: Steps) -> int | None:
         keeps_values = before.name in ("broadcast_in_dim", "convert_element_type", "reshape")
         if keeps_values and before.inputs[0] in totals:
             totals.add(before.outputs[0])
-        if any(not _is_same(before.params.get(name), after.params.get(name)) for name in _NUMBERS):
+        if any(not _is_same(before.params.get(name), after.params.get(name)) for name in _NUMERIC_PARAMETERS):
             return number
         for value in before.inputs:
             if _is_same(old.constants.get(value), new.constants.get(value)):

@@ -1,7 +1,10 @@
-"""`ls.units`. An edit computes and checks everything, and only then writes."""
+"""`ls.units`: prunes, grows or resets a layer's units in all the arrays and optimizers that have them.
+
+An edit computes and checks everything before it writes, so that one which fails changes nothing.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,15 +27,16 @@ from layerseq.optim.moves import FRESH, Change, Move, moved
 from layerseq.resizing.example import Attributes, Example
 from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
 from layerseq.resizing.group import UnitGroup
-from layerseq.resizing.index import UnitIndex, chosen
 from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
 from layerseq.resizing.places import kernel_at, output_axis
-from layerseq.resizing.retracing import changed_number, stand_ins_at
-from layerseq.resizing.sharing import require_unshared
+from layerseq.resizing.retracing import stand_ins_at, step_using_width
 from layerseq.resizing.sizes import resized_bare_norms
+from layerseq.resizing.unreached import require_unshared
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracing
+
+UnitIndex = int | slice | Sequence[int] | np.ndarray | jax.Array
 
 
 def units(
@@ -183,7 +187,7 @@ class Units:
                 `1 / sqrt(width)`, which changes what the remaining units give.
         """
         with self._current():
-            kept = chosen(index, self._count)
+            kept = _chosen(index, self._count)
             if not len(kept):
                 raise BadValueError("keep must leave at least one unit.")
             self._edit(kept, None, exact)
@@ -226,7 +230,7 @@ class Units:
         _require_rngs(rngs)
         with self._current():
             sources = np.arange(self._count)
-            sources[chosen(index, self._count)] = FRESH
+            sources[_chosen(index, self._count)] = FRESH
             if FRESH in sources:
                 self._edit(sources, rngs, exact)
 
@@ -235,9 +239,9 @@ class Units:
         require_not_held(graph.leaves)
         self._group = UnitGroup(self._example, graph, self._kernel, self._axis, self._path)
         self._count = self._group.count
-        # A step whose numbers depend on the width. It is remembered, because a return to the group's own
-        # width does not show it.
-        self._scaling: int | None = None
+        # A step with a constant that depends on the width. It is remembered, because an edit back to the
+        # width of the group's trace would show no difference from that trace.
+        self._step_using_width: int | None = None
         self._watch_over(graph)
 
     def _watch_over(self, graph: Graph) -> None:
@@ -265,7 +269,7 @@ class Units:
         fresh = None
         if rngs is not None:
             if exact:
-                self._require_silent_start()
+                self._require_output_unchanged()
             fresh = Fresh(group, nnx.clone(rngs).params())  # The stream moves only if the edit is made.
         values = {}
         changes = []
@@ -312,14 +316,16 @@ class Units:
     def _checked_sizes(self, values: dict[int, Leaf], count: int, exact: bool) -> Attributes:
         example, graph, group = self._example, self._graph, self._group
         stand_ins = stand_ins_at(example, graph, group, count)._replace(leaves=values)
-        step = changed_number(example, graph, group, count, stand_ins)
+        step = step_using_width(example, graph, group, count, stand_ins)
         if step is not None:
-            self._scaling = step
-        if exact and self._scaling is not None:
-            self._refuse_inexact(self._scaling, "uses a number that the code computes from the width")
+            self._step_using_width = step
+        if exact and self._step_using_width is not None:
+            self._refuse_inexact(
+                self._step_using_width, "uses a number that the code computes from the width"
+            )
         return [*stand_ins.attributes, *resized_bare_norms(example, graph, stand_ins)]
 
-    def _require_silent_start(self) -> None:
+    def _require_output_unchanged(self) -> None:
         if self._group.roles.mixing:
             self._refuse_inexact(self._group.roles.mixing[0], "combines the new units with the others")
         if not has_incoming(self._group):
@@ -350,3 +356,30 @@ def _require_eager() -> None:
 def _require_rngs(rngs: object) -> None:
     if not isinstance(rngs, nnx.Rngs):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
+
+
+def _chosen(index: UnitIndex, count: int) -> np.ndarray:
+    """The positions that `index` names among `count` units, in its order. There may be none."""
+    if isinstance(index, slice):
+        return np.arange(count)[index]
+    if isinstance(index, tuple) and len(index) == 1:  # As from `np.where`.
+        index = index[0]
+    wrong = f"units are chosen by a list of integers, a Boolean mask or a slice; got {describe(index)}."
+    try:
+        array = np.atleast_1d(np.asarray(index))
+    except ValueError:
+        raise BadTypeError(wrong) from None
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise BadTypeError(wrong)
+    if array.dtype == bool:
+        if len(array) != count:
+            raise BadValueError(f"the mask has {len(array)} entries, but there are {count} units.")
+        return np.flatnonzero(array)
+    outside = [position for position in array.tolist() if not -count <= position < count]
+    if outside:
+        raise BadIndexError(f"unit {outside[0]} is out of range for {count} units.")
+    positions = array.astype(int) % count
+    repeated = np.flatnonzero(np.bincount(positions) > 1)
+    if len(repeated):
+        raise BadValueError(f"unit {repeated[0]} is chosen more than once.")
+    return positions

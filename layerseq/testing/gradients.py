@@ -1,4 +1,8 @@
-"""Reverse mode and forward mode against finite differences, for one layer, in float64 on the CPU."""
+"""Compares one layer's reverse and forward mode with finite differences, in float64 on the CPU.
+
+In float32, the rounding error of a difference would hide a rule that is slightly wrong. Inputs often lie on
+a kink, such as relu's at zero, so the main comparison is made at random points nearby.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -87,13 +91,13 @@ def _derivatives(site: Site, function: Pure, order: int) -> _Derivatives:
             return _modes(function, order, is_traced=True)
         except NEEDS_VALUES:
             return _modes(function, order, is_traced=False)
-    except Exception:  # Its code may insist on float32, as a scan does whose first carry has that dtype.
+    except Exception:  # The user's code may refuse float64 with any error, as a float32 scan carry does.
         pass
     try:
         with jax.enable_x64(False):
             narrow = Pure(site, np.float32)
         return _modes(narrow, order, is_traced=True)
-    except Exception as error:
+    except Exception as error:  # The user's code again. The check reports the error as the layer's fault.
         raise NoDerivativeError from error
 
 
@@ -183,8 +187,8 @@ def _slope(function: VectorFunction, point: Point, direction: Point, step: float
     return _Slope(fine, float(np.linalg.norm(fine - coarse)), rounding)
 
 
-class _Claim:
-    """What the two modes give along one direction."""
+class _Autodiff:
+    """The derivative along one direction, as reverse mode and forward mode give it."""
 
     def __init__(
         self, derivatives: _Derivatives, point: Point, direction: Point, random: np.random.Generator
@@ -215,11 +219,11 @@ def _fault_nearby(
     for attempt in range(_POINTS):
         point = _jittered(origin, attempt == _POINTS - 1, random)
         direction = _direction(point, chosen, random)
-        claim = _Claim(derivatives, point, direction, random)
+        autodiff = _Autodiff(derivatives, point, direction, random)
         for step in _STEPS:
             slope = _slope(derivatives.value, point, direction, step)
             uncertainty = min(slope.uncertainty, _MOST_UNCERTAINTY * slope.size)
-            fault = claim.against(slope, _TOLERANCE * slope.size + 4 * uncertainty + slope.rounding)
+            fault = autodiff.against(slope, _TOLERANCE * slope.size + 4 * uncertainty + slope.rounding)
             if fault is None:
                 return None
             faults.append(fault)
@@ -229,7 +233,7 @@ def _fault_nearby(
 def _fault_at(
     derivatives: _Derivatives, origin: list[np.ndarray], chosen: list[bool], random: np.random.Generator
 ) -> str | None:
-    """None unless the layer is seen to be smooth at the point itself, with another slope than it claims."""
+    """None unless the layer is smooth at the point itself, and autodiff gives another slope."""
     function, step = derivatives.value, _STEPS[0]
     direction = _direction(origin, chosen, random)
     slope = _slope(function, origin, direction, step)
@@ -239,7 +243,7 @@ def _fault_at(
     is_measured = slope.size > 0 and kink + slope.uncertainty <= _TOLERANCE_AT_THE_INPUT * slope.size
     if not is_measured:
         return None
-    fault = _Claim(derivatives, origin, direction, random).against(slope, allowed)
+    fault = _Autodiff(derivatives, origin, direction, random).against(slope, allowed)
     if fault is None:
         return None
     # A median of ties has no kink along any line, and yet no derivative: its slopes do not add up.

@@ -1,5 +1,9 @@
-"""The laws that need only plain calls. Each gives what is wrong with a layer, or None."""
+"""The laws of `check_layer` that need no Flax transform.
 
+Each gives None, or what is wrong as the rest of a sentence that begins with the layer's name.
+"""
+
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,11 +23,11 @@ from layerseq.checkpoint.encode import Description
 from layerseq.compiler import Loan
 from layerseq.containers.modes import MODE_FLAGS, set_eval
 from layerseq.errors import LayerseqError, StructureError
+from layerseq.inspection.nonfinite import is_finite
 from layerseq.testing import precision
 from layerseq.testing.comparison import difference, first_difference
-from layerseq.testing.finite import summary_of
-from layerseq.testing.sites import Site, floats_in, is_float_array
-from layerseq.testing.vectors import as_vector, set_dtypes
+from layerseq.testing.sites import NEEDS_VALUES, Site, floats_in, is_float_array
+from layerseq.testing.vectors import Pure, as_vector, pullback_of, set_dtypes
 
 # The usual keywords for the mode, with their values in eval mode.
 _EVAL_KEYWORDS = dict.fromkeys(MODE_FLAGS, True) | dict.fromkeys(("train", "training", "is_training"), False)
@@ -31,6 +35,46 @@ _EVAL_KEYWORDS = dict.fromkeys(MODE_FLAGS, True) | dict.fromkeys(("train", "trai
 
 class DoesNotApplyError(Exception):
     """The law says nothing about this call."""
+
+
+def summary_of(error: Exception) -> str:
+    """An error's class and first line."""
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line.rstrip('.')}"
+
+
+def finite(site: Site) -> str | None:
+    """The output and the gradients are finite at the given input, in the layer's own dtypes."""
+    function = Pure(site)
+    output = as_vector(site.output())
+    if not is_finite(output):
+        nonfinite_names = [
+            name for name, value in zip(function.names, function.origin, strict=True) if not is_finite(value)
+        ]
+        cause = "a division by zero, an overflow, or a root or logarithm of a negative number"
+        if nonfinite_names:
+            cause = f"that {nonfinite_names[0]} is not finite"
+        return f"gives an output that is not finite. The likely cause is {cause}"
+    if not function.origin:
+        return None
+    weights = np.random.default_rng(0).normal(size=output.shape).astype(np.float32)
+    gradient = pullback_of(function)
+    try:
+        with contextlib.suppress(*NEEDS_VALUES):
+            gradient = precision.traced(gradient, (function.origin, weights), widens=False)
+        arrays = gradient(function.origin, weights)
+    except NEEDS_VALUES as error:
+        return f"has no gradient: {summary_of(error)}. The likely cause is NumPy in place of jax.numpy"
+    except Exception as error:  # The user's layer or custom rule may raise anything.
+        return f"cannot be differentiated in reverse mode: {summary_of(error)}"
+    for name, array in zip(function.names, arrays, strict=True):
+        if not is_finite(array):
+            return (
+                f"has a gradient by {name} that is not finite at this input. The likely cause is a root, a "
+                "norm or a division at zero, or a `where` whose other branch is not finite there. Make the "
+                "argument safe before that operation"
+            )
+    return None
 
 
 def used(site: Site) -> str | None:
@@ -189,7 +233,7 @@ def dtype(site: Site) -> str | None:
         output = site.undone(call)
     except NotImplementedError:  # LAPACK, for one, has no bfloat16.
         raise DoesNotApplyError from None
-    except Exception as error:
+    except Exception as error:  # Whatever the user's layer raises here breaks the law.
         return f"fails in bfloat16: {summary_of(error)}. {cause}"
     for leaf in floats_in(output):
         if not jnp.iscomplexobj(leaf) and leaf.dtype.itemsize > 2 and not jax.typeof(leaf).weak_type:
@@ -208,7 +252,7 @@ def save(site: Site) -> str | None:
     cause = "The likely cause is state that is kept outside its attributes"
     try:
         changed = difference(site._replace(layer=loaded).output(), site.output())
-    except Exception as error:
+    except Exception as error:  # Whatever the user's layer raises here breaks the law.
         return f"fails once it is loaded from a file: {summary_of(error)}. {cause}"
     if changed:
         return f"gives another output once it is loaded from a file: it {changed}. {cause}"

@@ -1,4 +1,8 @@
-"""`Site`: one layer with the arguments that it gets in a model, and calls of it that change nothing."""
+"""A call site: one layer with the arguments that it gets inside a model.
+
+To name the layer that is at fault, a check must run each layer alone, on the inputs that it really gets,
+and leave the user's model as it was.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,14 +28,14 @@ NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 class Site(NamedTuple):
-    """A call of a layer. Its objects are the user's own, so use them only in a loan or as a `copy`."""
+    """A call of a layer. Its objects are the user's own, so call them only in `undone` or on a `copy`."""
 
     parts: paths.Parts
     layer: Layer
     args: tuple[Any, ...]
     kwargs: Keywords
-    # By path from here, the layers that count as constants, each with its output if that was seen.
-    held: Mapping[str, PyTree] = {}
+    # The skipped layers inside it, by relative path. Each gives its recorded output, or ones if it has none.
+    constants: Mapping[str, PyTree] = {}
 
     @property
     def name(self) -> str:
@@ -49,9 +53,9 @@ class Site(NamedTuple):
 
     def call(self) -> PyTree:
         """The layer's output. It changes the layer as any call does."""
-        if not self.held:
+        if not self.constants:
             return self.layer(*self.args, **self.kwargs)
-        hooks = {path: functools.partial(_constant, seen) for path, seen in self.held.items()}
+        hooks = {path: functools.partial(_constant, seen) for path, seen in self.constants.items()}
         assert isinstance(self.layer, nnx.Module)
         return Tapped(self.layer, hooks)(*self.args, **self.kwargs)
 
@@ -70,7 +74,7 @@ class Site(NamedTuple):
         return self.undone(Site.call)
 
     def inputs(self) -> dict[str, Any]:
-        """The leaves of the arguments, each under the words for it in an error."""
+        """The leaves of the arguments, by their names in an error, such as "its keyword 'mask'"."""
         found = {}
         for keys, leaf in jax.tree.leaves_with_path((self.args, self.kwargs), is_leaf=paths.is_node):
             _, label, *inner = map(paths.key_part, keys)
@@ -118,10 +122,10 @@ def _constant(seen: PyTree, call: Layer, args: tuple[Any, ...], kwargs: Keywords
     if not _has_shapes_of(seen, output):
         seen = jax.tree.map(jnp.ones_like, output)
 
-    def held(new: Leaf, old: Leaf) -> Leaf:
+    def fixed(new: Leaf, old: Leaf) -> Leaf:
         return jnp.asarray(old, jnp.result_type(new)) if is_inexact(new) else new
 
-    return jax.tree.map(held, output, seen)
+    return jax.tree.map(fixed, output, seen)
 
 
 def _has_shapes_of(one: PyTree, other: PyTree) -> bool:
@@ -136,21 +140,21 @@ def innermost_first(root: Site, skipped: Sequence[str] = ()) -> Iterator[Site]:
     if isinstance(root.layer, nnx.Module):
         layers = {place.parts: place.layer for place in tree(root.layer, inside_flax=True).everything()}
 
-    def held_under(prefix: str) -> dict[str, PyTree]:
+    def constants_under(prefix: str) -> dict[str, PyTree]:
         return {path.removeprefix(prefix): outputs.get(path) for path in skipped if path.startswith(prefix)}
 
     for parts, call in calls.items():
         prefix = paths.join(parts) + "/"
         if not parts or any(prefix.startswith(f"{path}/") for path in skipped):
             continue
-        site = Site(parts, layers[parts], call.args, call.kwargs, held_under(prefix))
-        if _stands_alone(site, call.output):
+        site = Site(parts, layers[parts], call.args, call.kwargs, constants_under(prefix))
+        if _runs_alone(site, call.output):
             yield site
-    yield root._replace(held=held_under(""))
+    yield root._replace(constants=constants_under(""))
 
 
 def _first_calls(root: Site) -> dict[paths.Parts, Observation]:
-    """The calls that had values. In a layer's own vmap or remat there are none, and that layer answers."""
+    """Each layer's first call with concrete values. One inside a vmap or remat is checked via its parent."""
     if not isinstance(root.layer, nnx.Module):
         return {}
     calls: dict[paths.Parts, Observation] = {}
@@ -164,9 +168,9 @@ def _first_calls(root: Site) -> dict[paths.Parts, Observation]:
     return calls
 
 
-def _stands_alone(site: Site, output: PyTree) -> bool:
+def _runs_alone(site: Site, output: PyTree) -> bool:
     """A layer may need its parent, as one does whose stacked weights the parent scans over."""
     try:
         return _has_shapes_of(site.output(), output)
-    except Exception:  # The parent is checked with the layer in it.
+    except Exception:  # The user's layer may raise anything. It is still checked, as a part of its parent.
         return False

@@ -21,9 +21,9 @@ from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.slicing import Arrays
 from layerseq.training.data.sources import source_of
-from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
 from layerseq.training.step.member import Member, seed_of
+from layerseq.training.step.metrics import BatchWeights, Means
 from layerseq.training.step.steps import Loss, StepFunction, prediction_step, validation_step
 from layerseq.upstream.traces import is_tracing
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
-from layerseq.training.run.trail import Trail
+from layerseq.training.run.identity import Trail
 
 
 class RunOrigin(NamedTuple):

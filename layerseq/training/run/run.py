@@ -17,7 +17,6 @@ from layerseq.training.run.callbacks import Callbacks
 from layerseq.training.run.diagnosis import diagnosis
 from layerseq.training.run.identity import Portrait
 from layerseq.training.run.log import Log
-from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
@@ -25,7 +24,7 @@ from layerseq.training.run.saving import MemberRecord, RunFile, claimed
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
-from layerseq.training.step.metrics import names_in
+from layerseq.training.step.metrics import BatchWeights, Means, names_in
 from layerseq.training.step.steps import train_step, validation_step
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_on

@@ -19,12 +19,11 @@ from layerseq.optim.settings import Signature
 from layerseq.training.data.iterables import Batches
 from layerseq.training.data.sketch import Sketch
 from layerseq.training.run import identity
-from layerseq.training.run.identity import Portrait
+from layerseq.training.run.identity import Portrait, Trail
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import EarlyStopping, Standing
-from layerseq.training.run.trail import Trail
 from layerseq.training.step.member import Member
 
 _MOST_SECONDS_UNSAVED = 600

@@ -277,12 +277,12 @@ def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:
 
 def _require_unshared(pairs: Iterable[tuple[object, object]]) -> None:
     """Raises if two members have a Variable or an optimizer in common."""
-    owners: dict[int, int] = {}
+    first_users: dict[int, int] = {}
     for number, pair in enumerate(pairs):
         for parts, node in paths.walk(pair):
             if not isinstance(node, nnx.Variable | Optimizer):
                 continue
-            owner = owners.setdefault(id(node), number)
-            if owner != number:
+            first = first_users.setdefault(id(node), number)
+            if first != number:
                 what = f"'{paths.join(parts[1:])}'" if parts[0] == 0 else "an optimizer"
-                raise BadValueError(f"members {owner} and {number} share {what}. Each needs its own.")
+                raise BadValueError(f"members {first} and {number} share {what}. Each needs its own.")

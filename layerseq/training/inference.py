@@ -106,7 +106,7 @@ def predict(
         draws = seed_of(require_count("seed", seed, 0), 0)
         if _takes_seed(model):
             kwargs["seed"] = seed
-    data = datasets.opened(data, "data")
+    data = datasets.arrays_of(data, "data")
     if not isinstance(data, tuple | Mapping):
         data = (data,)
     source = _source(model, data, batch_size)
@@ -168,7 +168,7 @@ def _results(
     progress = Progress(shows_progress, source.steps, 0, only_if_long=True)
     run = loop.evaluator(step, step is validation_step, draws, progress.show_compiling)
     try:
-        loop.compile_ahead([], [(step, chunk) for chunk in source.forms(math.inf)])
+        loop.compile_ahead([], [(step, chunk) for chunk in source.distinct_chunks(math.inf)])
         for chunk in source.whole():
             for (results,) in run(chunk):
                 yield chunk, results

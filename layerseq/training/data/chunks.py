@@ -57,8 +57,8 @@ class Source:
         """The first batch of the next epoch, without using it up."""
         raise NotImplementedError
 
-    def forms(self, steps: float) -> list[Chunk]:
-        """A chunk of each form among the next so many batches, as far as that is known without reading."""
+    def distinct_chunks(self, steps: float) -> list[Chunk]:
+        """A chunk for each batch shape in the next `steps` batches, as far as is known without reading."""
         return []
 
     def example(self) -> Chunk | None:

@@ -16,7 +16,7 @@ def _is_a(value: object, package: str, *names: str) -> bool:
     return any(base.__name__ in names and package_of(base.__module__) == package for base in bases)
 
 
-def opened(data: Any, name: str) -> Any:
+def arrays_of(data: Any, name: str) -> Any:
     """The arrays of a dataset, as a tuple or a dict. Any other data stays as it is."""
     if _is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise BadTypeError(

@@ -124,19 +124,19 @@ class Arrays(Source):
             with contextlib.suppress(Exception):
                 self._next = self._chunk(self._left)
 
-    def forms(self, steps: float) -> list[Chunk]:
+    def distinct_chunks(self, steps: float) -> list[Chunk]:
         if steps < 1:
             return []
         index = self.index
         short_index = self.size // self._batch_size
         try:
-            forms = [self._chunk(1)]
+            chunks = [self._chunk(1)]
             if index < short_index < min(self.steps, index + steps):
                 self.index = short_index
-                forms.append(self._chunk(1))
+                chunks.append(self._chunk(1))
         finally:
             self.index = index
-        return forms
+        return chunks
 
     def _chunk(self, most: int) -> Chunk:
         """The next like batches. A short last batch keeps its own size, and so is a chunk of its own."""

@@ -29,7 +29,7 @@ def source_of(
     order of `columns`, which learns that order from the data that `trains`.
     """
     columns = columns or Columns()
-    data = datasets.opened(data, name)
+    data = datasets.arrays_of(data, name)
     if isinstance(data, Mapping):
         data = (data,)
     if isinstance(data, tuple):

@@ -10,7 +10,7 @@ from layerseq.compiler import Graph
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Callback
-from layerseq.training.run.stopping import EarlyStopping, PauseOffer
+from layerseq.training.run.stopping import CallContext, EarlyStopping
 from layerseq.training.step.member import Member
 
 
@@ -29,15 +29,15 @@ class Callbacks:
     def begin(self) -> None:
         """Makes the stoppers forget their last run."""
         for stopper in self.stoppers:
-            stopper._ledger.standings.clear()
+            stopper._memory.states.clear()
 
-    def call(self, count: int, log: Log, validated: Snapshot | None, may_lack: bool) -> bool:
+    def call(self, count: int, log: Log, validated: Snapshot | None, may_lack_metric: bool) -> bool:
         """Calls every callback for one member, and tells whether one returned True."""
         model = log.member.model
         try:
             for stopper in self.stoppers:
                 assert validated is not None
-                stopper._ledger.offers[id(model)] = PauseOffer(validated, may_lack)
+                stopper._memory.contexts[id(model)] = CallContext(validated, may_lack_metric)
             in_order: list[Callback] = [*self.others, *self.listed_stoppers]
             results = []
             for callback in in_order:
@@ -51,15 +51,15 @@ class Callbacks:
                     history._is_closed = True
         finally:
             for stopper in self.stoppers:
-                stopper._ledger.offers.clear()
+                stopper._memory.contexts.clear()
         return any(map(_is_true, results))
 
     def restore_best(self, members: Sequence[Member]) -> None:
         """Gives each member its best state. Of several stoppers, the last decides."""
         for stopper in self.stoppers:
             for member in members:
-                standing = stopper._ledger.standing_of(member.model)
-                if stopper.restore_best and standing.snapshot:
+                state = stopper._memory.state_of(member.model)
+                if stopper.restore_best and state.snapshot:
                     stopper.restore(member.model)
 
 

@@ -32,7 +32,7 @@ from layerseq.upstream.jaxprs import Equation
 _SAMPLED_WEIGHTS = 1 << 14  # of each array
 
 
-class Portrait(NamedTuple):
+class StateFingerprint(NamedTuple):
     """What a user may have set in a model and its optimizer, and loading a file would overwrite."""
 
     weights: list[Sketch]
@@ -41,7 +41,7 @@ class Portrait(NamedTuple):
     scales: list[Sketch]
 
     @classmethod
-    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "Portrait":
+    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "StateFingerprint":
         found = Parameters(model, (nnx.Param, optimizer.wrt))
         return cls(
             weights=[sketch_of(_readable(value), _SAMPLED_WEIGHTS) for value in found.values()],
@@ -53,11 +53,11 @@ class Portrait(NamedTuple):
         )
 
     @classmethod
-    def from_json(cls, items: Sequence[list[Any]]) -> "Portrait":
+    def from_json(cls, items: Sequence[list[Any]]) -> "StateFingerprint":
         weights, frozen, hyperparams, scales = items
         return cls(from_json(weights), frozen, from_json(hyperparams), from_json(scales))
 
-    def difference(self, known: Sequence["Portrait"]) -> str | None:
+    def difference(self, known: Sequence["StateFingerprint"]) -> str | None:
         """In words, what keeps this from being one of the known ones; None if it is one."""
         alike = [other for other in known if all_match(self.weights, other.weights)]
         if not alike:
@@ -173,7 +173,7 @@ def _at_count(state: optax.OptState, count: int) -> optax.OptState:
 _SAMPLED_NUMBERS = 1 << 12  # of each array
 
 
-class Trail:
+class StreamFingerprint:
     """Sketches of a run's first batch and of its latest ones, by their numbers.
 
     After a resume some of them come again. If one is another now, `on_mismatch` is called with its number.
@@ -210,7 +210,7 @@ class Trail:
         """Takes up what a checkpoint kept."""
         self._sketches = {number: from_json(sketches) for number, sketches in saved}
 
-    def agrees_with(self, other: "Trail") -> bool:
+    def agrees_with(self, other: "StreamFingerprint") -> bool:
         """Whether both have seen the same batches."""
         if self._sketches.keys() != other._sketches.keys():
             return False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
-from layerseq.training.run.identity import Trail
+from layerseq.training.run.identity import StreamFingerprint
 
 
 class RunOrigin(NamedTuple):
@@ -22,7 +22,7 @@ class IterableReader(NamedTuple):
 
     source: Batches
     batches: int  # how many its optimizer has had
-    trail: Trail | None
+    fingerprint: StreamFingerprint | None
 
 
 def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> RunOrigin:
@@ -75,10 +75,12 @@ def leave_bookmark(optimizer: Optimizer, source: Source, count: int) -> None:
     bookmark.epoch_length = source.steps or 0
 
 
-def leave_reader(optimizer: Optimizer, source: Source, origin: RunOrigin, trail: Trail | None) -> None:
+def leave_reader(
+    optimizer: Optimizer, source: Source, origin: RunOrigin, fingerprint: StreamFingerprint | None
+) -> None:
     """Lets the optimizer keep an iterable that cannot be put back where it is now."""
     bookmark = state_in(optimizer).bookmark
     bookmark.reader = None
-    if isinstance(source, Batches) and (source.is_left_open or trail is not None):
+    if isinstance(source, Batches) and (source.is_left_open or fingerprint is not None):
         source.on_batch = None
-        bookmark.reader = IterableReader(source, origin.batches + source.done, trail)
+        bookmark.reader = IterableReader(source, origin.batches + source.done, fingerprint)

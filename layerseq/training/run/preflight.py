@@ -17,7 +17,7 @@ from layerseq.training.step.metrics import IDLE
 from layerseq.training.step.steps import train_step
 
 
-def _served_by(member: Member) -> Sequence[nnx.Variable]:
+def _parameters_of(member: Member) -> Sequence[nnx.Variable]:
     """The optimizer's parameters, frozen or not."""
     _, optimizer = member.pair
     link = state_in(optimizer).link
@@ -26,14 +26,14 @@ def _served_by(member: Member) -> Sequence[nnx.Variable]:
 
 def _trained_by(member: Member) -> set[int]:
     """The ids of the parameters that the optimizer may move."""
-    return {id(variable) for variable in _served_by(member) if not is_frozen(variable)}
+    return {id(variable) for variable in _parameters_of(member) if not is_frozen(variable)}
 
 
 def require_parameters(member: Member) -> None:
     """Raises if the optimizer has no parameter that is not frozen."""
     if _trained_by(member):
         return
-    if _served_by(member):
+    if _parameters_of(member):
         raise UsageError(
             "every parameter that the optimizer has is frozen, so nothing would train. "
             "Call ls.unfreeze on the layers that should, or use ls.evaluate to get only the loss."
@@ -49,19 +49,19 @@ class ModeCheck:
 
     def __init__(self, member: Member):
         self._member = member
-        self._witness: nnx.Pytree | None = None  # a layer that was last seen in train mode
+        self._training_layer: nnx.Pytree | None = None  # a layer that was last seen in train mode
         self._is_modeless = False
 
     def require_training(self) -> None:
         """Raises if some layer that belongs to what trains is in eval mode, and none is in train mode."""
-        if self._is_modeless or is_evaluating(self._witness) is False:
+        if self._is_modeless or is_evaluating(self._training_layer) is False:
             return
         walk = paths.walk(self._member.model)
         nodes = {parts: node for parts, node in walk if isinstance(node, nnx.Pytree)}
         modes = {parts: is_evaluating(node) for parts, node in nodes.items()}
         self._is_modeless = all(mode is None for mode in modes.values())
-        self._witness = next((nodes[parts] for parts, mode in modes.items() if mode is False), None)
-        if self._witness is not None:
+        self._training_layer = next((nodes[parts] for parts, mode in modes.items() if mode is False), None)
+        if self._training_layer is not None:
             return
         trained = _trained_by(self._member)
         in_eval_mode = [parts for parts, mode in modes.items() if mode]
@@ -102,11 +102,11 @@ def require_use(loop: Loop[Member], source: Source, first: Chunk) -> None:
     """Raises if no batch of the data makes the loss use a parameter that trains."""
     if isinstance(source, Batches) and not source.is_indexed:
         return  # A later batch of a stream may. `TrainingRun` sees to that at its first pause.
-    if all(IDLE in loop.outputs_of(train_step, chunk) for chunk in _forms(source, first)):
+    if all(IDLE in loop.outputs_of(train_step, chunk) for chunk in _all_batches(source, first)):
         raise idle_error()
 
 
-def _forms(source: Source, first: Chunk) -> Iterator[Chunk]:
+def _all_batches(source: Source, first: Chunk) -> Iterator[Chunk]:
     yield first
     if isinstance(source, Batches):
         yield from Batches("data", source.given, prefetch=0).whole()

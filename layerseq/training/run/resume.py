@@ -23,12 +23,12 @@ from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.data.sketch import Sketch, all_match, from_json
 from layerseq.training.run import position
-from layerseq.training.run.identity import Portrait, Trail, frozen_difference
+from layerseq.training.run.identity import StateFingerprint, StreamFingerprint, frozen_difference
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.position import RunOrigin
 from layerseq.training.run.saving import RunFile, Saved
-from layerseq.training.run.stopping import EarlyStopping, Standing, signed
+from layerseq.training.run.stopping import EarlyStopping, StopperState, signed
 from layerseq.upstream import optax
 
 
@@ -39,7 +39,7 @@ class _ResumedMember:
         self._path = path
         self.log = log
         self.pair = log.member.pair
-        self.given = Portrait.of(*self.pair)
+        self.given = StateFingerprint.of(*self.pair)
         self.given_updates = state_in(self.pair[1]).updates_made
         self.given_hyperparams = dict(self.pair[1].hyperparams)
         self.given_scales = editing.scale_settings(state_in(self.pair[1]))
@@ -66,7 +66,7 @@ class _ResumedMember:
             present.restore()
 
     def best_state(self, saved: Saved) -> Snapshot | None:
-        """The best state in a stopper's saved standing, if it has found one."""
+        """The best state in a stopper's saved record, if it has found one."""
         if saved["best"] == math.inf:
             return None
         if "values" not in saved:
@@ -86,11 +86,11 @@ class _ResumedMember:
         With resume="anyway", a frozen set, rate or scale that the run never had is this call's wish.
         """
         starts = self.known_starts()
-        known = [Portrait.of(*self.pair), *(starts or ())]
+        known = [StateFingerprint.of(*self.pair), *(starts or ())]
         self.state(self.saved["last"]).restore()
         if is_strict or starts is None:
             return
-        known.append(Portrait.of(*self.pair))
+        known.append(StateFingerprint.of(*self.pair))
         if not any(self.given.frozen == other.frozen for other in known):
             for variable, was_frozen in self.given_flags:
                 if was_frozen:
@@ -104,13 +104,13 @@ class _ResumedMember:
         if not any(all_match(self.given.scales, other.scales) for other in known):
             adopt(self.pair[1], editing.with_scale_settings(state_in(self.pair[1]), self.given_scales))
 
-    def known_starts(self) -> list[Portrait] | None:
+    def known_starts(self) -> list[StateFingerprint] | None:
         """The states that the file's run may be started from, if it tells."""
         if self.identity is None or self.identity["starts"] is None:
             return None
-        return list(map(Portrait.from_json, self.identity["starts"]))
+        return list(map(StateFingerprint.from_json, self.identity["starts"]))
 
-    def starts_to_save(self) -> list[Portrait] | None:
+    def starts_to_save(self) -> list[StateFingerprint] | None:
         """The known starts, and this call's if it is a new one."""
         starts = self.known_starts()
         if self.given_updates:
@@ -158,7 +158,7 @@ class Resumption:
         is_finished = has_ended and all(member.saved["finished"] for member in self._members)
         self._file.starts = [member.starts_to_save() for member in self._members]
         for member in self._members:
-            self._restore_standings(member)
+            self._restore_stoppers(member)
             if not is_finished:
                 member.go_to_last_state(self._is_strict)
         return is_finished
@@ -225,15 +225,15 @@ class Resumption:
         running = [member.log.position for member in self._members if not member.log.has_ended]
         done = min(running, default=max(member.log.position for member in self._members))
         place, read = map(int, saved["position"])
-        trail = self._file.trail
-        if isinstance(source, Batches) and trail is not None:
-            if self._wind(source, trail, done):
+        fingerprint = self._file.stream_fingerprint
+        if isinstance(source, Batches) and fingerprint is not None:
+            if self._fast_forward(source, fingerprint, done):
                 # Whether an epoch has ended shows only when the next batch is asked for.
                 if (source.done, source.epoch + 1, 0) == (read, saved["epochs"], place):
                     next(source.read(until=source.epoch + 1), None)
                     source.go_back(done)
                 return
-            trail.expect([])
+            fingerprint.expect([])
         epoch = int(saved["epochs"])
         if source.steps:
             # A stream stays at the end of an epoch until the next batch is asked for.
@@ -243,29 +243,29 @@ class Resumption:
         source.seek(epoch, place, read)
         source.go_back(done)
 
-    def _wind(self, source: Batches, trail: Trail, done: int) -> bool:
+    def _fast_forward(self, source: Batches, fingerprint: StreamFingerprint, done: int) -> bool:
         """Reads the batches that the run has had. Gives False if the stream is another, and may be."""
         origin = self._schedule.origin
         known = self._members[0].identity
-        saved_trail = None if known is None else known["trail"]
-        trail.expect(saved_trail or [])
+        saved_fingerprint = None if known is None else known["trail"]
+        fingerprint.expect(saved_fingerprint or [])
         if self._is_strict:
-            trail.on_mismatch = functools.partial(_refuse_batch, self._path)
+            fingerprint.on_mismatch = functools.partial(_refuse_batch, self._path)
         reader = position.reader_of(source, self._optimizers)
         if (
             reader
-            and reader.trail
+            and reader.fingerprint
             and reader.batches == origin.batches + done
-            and reader.trail.agrees_with(trail)
+            and reader.fingerprint.agrees_with(fingerprint)
         ):
             # This process has read the very object up to there.
-            trail.first = reader.trail.first
+            fingerprint.first = reader.fingerprint.first
             source.seek(reader.source.epoch, reader.source.index, done)
             source.take_over(reader.source)
             return True
 
         position.go_to(origin, source, self._optimizers)
-        if done and not self._is_strict and not trail.fits(source.peek()):
+        if done and not self._is_strict and not fingerprint.fits(source.peek()):
             return False
         try:
             for _ in source.read(done):
@@ -276,19 +276,19 @@ class Resumption:
 
     # Early stopping.
 
-    def _restore_standings(self, member: _ResumedMember) -> None:
+    def _restore_stoppers(self, member: _ResumedMember) -> None:
         for number, stopper in enumerate(self._file.stoppers):
-            saved = self._saved_standing(member, stopper, number)
+            saved = self._saved_stopper(member, stopper, number)
             # A stopper that is new to the run judges only what comes.
-            standing = Standing(seen=len(member.log.history().get(stopper.monitor, ())))
+            state = StopperState(seen=len(member.log.history().get(stopper.monitor, ())))
             if saved is not None:
                 is_revived = member.saved["stopped"] and not member.log.has_ended
                 waited = 0 if is_revived else int(saved["waited"])
                 snapshot = member.best_state(saved)
-                standing = Standing(float(saved["best"]), waited, int(saved["seen"]), snapshot)
-            stopper._ledger.standings[id(member.pair[0])] = standing
+                state = StopperState(float(saved["best"]), waited, int(saved["seen"]), snapshot)
+            stopper._memory.states[id(member.pair[0])] = state
 
-    def _saved_standing(self, member: _ResumedMember, stopper: EarlyStopping, number: int) -> Saved | None:
+    def _saved_stopper(self, member: _ResumedMember, stopper: EarlyStopping, number: int) -> Saved | None:
         """The record of a stopper with the same monitor and mode, if its scores still count."""
         known = self._members[0].identity
         if known is not None and _is_other_data(known["validation"], self._schedule.validation):
@@ -316,7 +316,7 @@ def _could_be_of(saved: Saved, stopper: EarlyStopping, log: Log) -> bool:
 
 # The checks of resume="same".
 
-_WAYS_ON = (
+_ADVICE = (
     'Name another file, or pass resume="never" to start afresh and overwrite it, or resume="anyway" to go on '
     "from its state."
 )
@@ -324,7 +324,7 @@ _WAYS_ON = (
 
 def _refuse(path: Path, difference: str) -> NoReturn:
     """Raises the error for a file of another run."""
-    raise CheckpointError(f"'{path}' belongs to another run: {difference}. {_WAYS_ON}")
+    raise CheckpointError(f"'{path}' belongs to another run: {difference}. {_ADVICE}")
 
 
 def _require_same_data(run_file: RunFile, first: _ResumedMember) -> None:
@@ -366,12 +366,12 @@ def _settings_difference(run_file: RunFile, member: _ResumedMember, number: int)
 def _start_difference(run_file: RunFile, member: _ResumedMember) -> str | None:
     """What loading the file would take from the user's model and optimizer."""
     starts = member.known_starts()
-    known = [Portrait.of(*member.pair), *(starts or ())]
+    known = [StateFingerprint.of(*member.pair), *(starts or ())]
     updates = state_in(member.pair[1]).updates_made
     is_known = member.given.difference(known) is None and member.given_updates <= updates
     if not is_known and member.saved["last"] is not None:
         with member.state(member.saved["last"]).restored():
-            known.append(Portrait.of(*member.pair))
+            known.append(StateFingerprint.of(*member.pair))
             updates = state_in(member.pair[1]).updates_made
     if member.given_updates > updates:
         return f"the optimizer has made {member.given_updates} steps, and the file's only {updates}"

@@ -15,12 +15,12 @@ from layerseq.training.data.slicing import Arrays
 from layerseq.training.run import position, preflight
 from layerseq.training.run.callbacks import Callbacks
 from layerseq.training.run.diagnosis import diagnosis
-from layerseq.training.run.identity import Portrait
+from layerseq.training.run.identity import StateFingerprint
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
-from layerseq.training.run.saving import MemberRecord, RunFile, claimed
+from layerseq.training.run.saving import MemberRecord, RunFile, locked
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
@@ -62,7 +62,7 @@ class TrainingRun:
         with contextlib.ExitStack() as stack:
             try:
                 if self._file:
-                    stack.enter_context(claimed(self._file.path))
+                    stack.enter_context(locked(self._file.path))
                 self._train()
             except BaseException as error:
                 self._release()  # The exception may be a signal's that came before it could be held back.
@@ -100,15 +100,15 @@ class TrainingRun:
         for each in schedule.sources:
             each.expose_to(self._callbacks.others)
             each.device = self._own_placement.device
-        if self._file and self._file.trail and isinstance(source, Batches):
-            source.on_batch = self._file.trail.note
+        if self._file and self._file.stream_fingerprint and isinstance(source, Batches):
+            source.on_batch = self._file.stream_fingerprint.note
         if self._file and schedule.resume != "never" and self._file.path.exists():
             return self._resume(self._file)
         optimizers = [member.pair[1] for member in self._members]
         schedule.origin = position.origin_for(source, optimizers, by_epochs=schedule.epochs is not None)
         position.go_to(schedule.origin, source, optimizers)
         if self._file:
-            self._file.starts = [[Portrait.of(*member.pair)] for member in self._members]
+            self._file.starts = [[StateFingerprint.of(*member.pair)] for member in self._members]
         self._check()
         return False
 
@@ -158,9 +158,9 @@ class TrainingRun:
 
     def _compile_ahead(self, first: Chunk) -> None:
         schedule = self._schedule
-        later = schedule.train.forms((schedule.total or math.inf) - schedule.train.done)
+        later = schedule.train.distinct_chunks((schedule.total or math.inf) - schedule.train.done)
         others = [chunk for chunk in later if chunk.lengths != first.lengths]
-        validation = schedule.validation.forms(math.inf) if schedule.validation else []
+        validation = schedule.validation.distinct_chunks(math.inf) if schedule.validation else []
         self._loops[0].compile_ahead(
             [(train_step, chunk) for chunk in (first, *others)],
             [(validation_step, chunk) for chunk in validation],
@@ -191,7 +191,7 @@ class TrainingRun:
             if self._is_over():
                 return
             self._require_training_mode()
-            for chunk in schedule.until_pause(self._seat_members()):
+            for chunk in schedule.until_pause(self._hold_back_members_ahead()):
                 if not self._has_trained:
                     self._check_first(chunk)
                     self._compile_ahead(chunk)
@@ -199,7 +199,7 @@ class TrainingRun:
                 if not self._running():
                     return
 
-    def _seat_members(self) -> float:
+    def _hold_back_members_ahead(self) -> float:
         """Lets the members that are ahead of the data sit out. Gives the position of the first of them."""
         done = self._schedule.train.done
         for log in self.logs.values():
@@ -277,9 +277,9 @@ class TrainingRun:
         if self._file or self._callbacks.stoppers:
             snapshots = {log: Snapshot(*log.member.pair) for log in due}
             self._before_callbacks = list(snapshots.values())
-        may_lack = not self._has_seen_all_batches()
+        may_lack_metric = not self._has_seen_all_batches()
         for log in due:
-            if self._callbacks.call(self._schedule.count, log, snapshots.get(log), may_lack):
+            if self._callbacks.call(self._schedule.count, log, snapshots.get(log), may_lack_metric):
                 log.end()
 
     def _give_back_briefly(self) -> None:
@@ -339,8 +339,8 @@ class TrainingRun:
         reached = max(log.position for log in self.logs.values())
         if source.done > reached:  # It has given a batch that no step was taken on.
             source.go_back(reached)
-        trail = self._file.trail if self._file else None
-        position.leave_reader(optimizer, source, self._schedule.origin, trail)
+        fingerprint = self._file.stream_fingerprint if self._file else None
+        position.leave_reader(optimizer, source, self._schedule.origin, fingerprint)
 
     def _finish(self) -> None:
         """Gives the models their best states, and saves the finished run."""

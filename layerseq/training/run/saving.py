@@ -19,11 +19,11 @@ from layerseq.optim.settings import Signature
 from layerseq.training.data.iterables import Batches
 from layerseq.training.data.sketch import Sketch
 from layerseq.training.run import identity
-from layerseq.training.run.identity import Portrait, Trail
+from layerseq.training.run.identity import StateFingerprint, StreamFingerprint
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Schedule
-from layerseq.training.run.stopping import EarlyStopping, Standing
+from layerseq.training.run.stopping import EarlyStopping, StopperState
 from layerseq.training.step.member import Member
 
 _MOST_SECONDS_UNSAVED = 600
@@ -36,7 +36,7 @@ class MemberRecord(NamedTuple):
     """What had happened to a member at some moment."""
 
     progress: Saved
-    standings: list[Standing]  # one for each stopper
+    stopper_states: list[StopperState]  # one for each stopper
 
 
 class RunFile:
@@ -56,10 +56,10 @@ class RunFile:
         self.stoppers = stoppers
         self.is_ensemble = is_ensemble
         # For each member, the states that the run may be started from; None if they are unknown.
-        self.starts: list[list[Portrait] | None] = []
-        self.trail: Trail | None = None
+        self.starts: list[list[StateFingerprint] | None] = []
+        self.stream_fingerprint: StreamFingerprint | None = None
         if isinstance(schedule.train, Batches) and not schedule.train.is_indexed:
-            self.trail = Trail()
+            self.stream_fingerprint = StreamFingerprint()
         self._placement = placement
         self._updates: dict[tuple[int, Signature], list[Sketch]] = {}
         self._saved_at = time.monotonic()
@@ -101,22 +101,22 @@ class RunFile:
         }
         if log.logged:
             progress["logged"] = {name: np.array(steps, int) for name, steps in log.logged.items()}
-        standings = [stopper._ledger.standing_of(log.member.model) for stopper in self.stoppers]
-        return MemberRecord(progress, standings)
+        stopper_states = [stopper._memory.state_of(log.member.model) for stopper in self.stoppers]
+        return MemberRecord(progress, stopper_states)
 
     def save(self, records: Sequence[MemberRecord], last: Sequence[Snapshot] | None = None) -> None:
         """Writes the models as they are. A finished run gives the `last` states, which they may not have."""
         progress = []
         for number, (log, record) in enumerate(zip(self.logs, records, strict=True)):
-            states = self._states(log.member, record.standings, last[number] if last else None)
+            states = self._states(log.member, record.stopper_states, last[number] if last else None)
             described = json.dumps(self._identity(number), separators=(",", ":"))
             progress.append({**record.progress, **states, "finished": bool(last), "identity": described})
         # Resuming loads into the live models, so lambdas in them need no warning.
         save_load.write(self.path, self.contents(progress))
         self._saved_at = time.monotonic()
 
-    def _states(self, member: Member, standings: Sequence[Standing], last: Snapshot | None) -> Saved:
-        """The stoppers' standings, and the states that they and `last` have besides the present one."""
+    def _states(self, member: Member, stopper_states: Sequence[StopperState], last: Snapshot | None) -> Saved:
+        """The stoppers' records, and each best or `last` state that differs from the present one."""
         others: list[Snapshot] = []
 
         def number_of(snapshot: Snapshot | None) -> int | None:
@@ -127,7 +127,7 @@ class RunFile:
             return others.index(snapshot)
 
         stopping = []
-        for stopper, (best, waited, seen, snapshot) in zip(self.stoppers, standings, strict=True):
+        for stopper, (best, waited, seen, snapshot) in zip(self.stoppers, stopper_states, strict=True):
             named = {"monitor": stopper.monitor, "mode": stopper.mode, "state": number_of(snapshot)}
             stopping.append({"best": best, "waited": waited, "seen": seen, **named})
         saved: Saved = {"stopping": stopping, "last": number_of(last), "states": []}
@@ -146,7 +146,9 @@ class RunFile:
             validation = self.schedule.validation
             described["data"] = self.schedule.train.sketches()
             described["validation"] = None if validation is None else validation.sketches()
-            described["trail"] = None if self.trail is None else self.trail.to_json()
+            described["trail"] = (
+                None if self.stream_fingerprint is None else self.stream_fingerprint.to_json()
+            )
             described["loss"] = None
             # A loss that raises must not cost the checkpoint. It will raise in the next step too.
             with contextlib.suppress(Exception):
@@ -163,7 +165,7 @@ class RunFile:
 
     def loss(self) -> Sketch | None:
         """What tells the loss from others, if there is a batch to compute it on."""
-        example = self.trail.first if self.trail else self.schedule.train.example()
+        example = self.stream_fingerprint.first if self.stream_fingerprint else self.schedule.train.example()
         if example is None:
             return None
         log = self.logs[0]
@@ -171,7 +173,7 @@ class RunFile:
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """Keeps other runs off a path. The system ends the lock with its process, however that ends."""
     import filelock  # It takes 80 ms, which a run without a checkpoint need not spend.
 

@@ -25,35 +25,35 @@ _LOSSES = {"loss", "error", "err"}
 _LESS_IS_BETTER = _LOSSES | {"mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "bpd", "wer", "cer"}
 _MORE_IS_BETTER = {"accuracy", "acc", "auc", "auroc", "auprc", "f1", "precision", "recall", "r2"}
 _MORE_IS_BETTER |= {"iou", "miou", "dice", "psnr", "ssim", "bleu", "reward"}
-_TURNS_AROUND = {"neg", "negative", "minus", "inverse"}
+_NEGATIONS = {"neg", "negative", "minus", "inverse"}
 
 
-class Standing(NamedTuple):
-    """How one model has done."""
+class StopperState(NamedTuple):
+    """A stopper's best score for one model, and how long it has waited for a better one."""
 
     best: float = math.inf  # with the sign that makes less better
-    waited: int = 0
-    seen: int = 0  # how many values of the metric
+    waited: int = 0  # validations since the best
+    seen: int = 0  # how many values of the metric it has read
     snapshot: Snapshot | None = None  # of the best
 
 
-class PauseOffer(NamedTuple):
-    """What a run tells a stopper for the time of a pause."""
+class CallContext(NamedTuple):
+    """What `fit` tells a stopper while it calls back, which a callback's arguments have no place for."""
 
-    validated: Snapshot  # Another callback may have changed the model since.
-    may_lack: bool  # whether the metric may be one that no batch has given yet
+    validated: Snapshot  # the model as it was validated: another callback may have changed it since
+    may_lack_metric: bool  # whether the metric may be one that no batch has given yet
 
 
-class Ledger(Private):
+class _Memory(Private):
     """What a stopper knows, by the id of each model. Its snapshots keep the models, and so their ids."""
 
     def __init__(self) -> None:
-        self.standings: dict[int, Standing] = {}
-        self.offers: dict[int, PauseOffer] = {}
+        self.states: dict[int, StopperState] = {}
+        self.contexts: dict[int, CallContext] = {}
 
-    def standing_of(self, model: nnx.Module) -> Standing:
-        """How a model has done, which is a fresh standing if it has not been judged."""
-        return self.standings.get(id(model), Standing())
+    def state_of(self, model: nnx.Module) -> StopperState:
+        """The state for a model, or a fresh one if the stopper has not seen it."""
+        return self.states.get(id(model), StopperState())
 
 
 class EarlyStopping:
@@ -96,24 +96,24 @@ class EarlyStopping:
         self.patience = require_count("patience", patience)
         self.mode = mode
         self.restore_best = restore_best
-        self._ledger = Ledger()
+        self._memory = _Memory()
 
     def __call__(self, count: int, model: nnx.Module, history: Mapping[str, np.ndarray]) -> bool:
-        offer = self._ledger.offers.get(id(model))
-        if offer and offer.may_lack and self.monitor not in history:
+        context = self._memory.contexts.get(id(model))
+        if context and context.may_lack_metric and self.monitor not in history:
             return False
         require_monitored(self, history)
-        standing = self._ledger.standing_of(model)
+        state = self._memory.state_of(model)
         values = history[self.monitor]
-        score = self._score(values, standing.seen)
-        standing = standing._replace(seen=len(values))
-        if score is not None and score < standing.best:
-            snapshot = offer.validated if offer else Snapshot(model, None)
-            standing = standing._replace(best=score, waited=0, snapshot=snapshot)
+        score = self._score(values, state.seen)
+        state = state._replace(seen=len(values))
+        if score is not None and score < state.best:
+            snapshot = context.validated if context else Snapshot(model, None)
+            state = state._replace(best=score, waited=0, snapshot=snapshot)
         elif score is not None:
-            standing = standing._replace(waited=standing.waited + 1)
-        self._ledger.standings[id(model)] = standing
-        return standing.waited >= self.patience
+            state = state._replace(waited=state.waited + 1)
+        self._memory.states[id(model)] = state
+        return state.waited >= self.patience
 
     def restore(self, model: nnx.Module) -> None:
         """Takes a model of the last run, and its optimizer, back to their best validation.
@@ -127,7 +127,7 @@ class EarlyStopping:
         Raises:
             UsageError: If it has not seen a finite value of the metric for this model.
         """
-        snapshot = self._ledger.standing_of(model).snapshot
+        snapshot = self._memory.state_of(model).snapshot
         if snapshot is None:
             raise UsageError(
                 f"this EarlyStopping has seen no '{self.monitor}' of this model in its last run, so there is "
@@ -171,7 +171,7 @@ def _mode_of(monitor: str) -> MetricMode:
     words |= set(re.findall(r"[a-z]+", monitor.lower()))  # for "acc5"
     is_less = not words.isdisjoint(_LESS_IS_BETTER)
     is_more = not words.isdisjoint(_MORE_IS_BETTER) and words.isdisjoint(_LOSSES)  # "dice_loss" is a loss.
-    if is_less == is_more or not words.isdisjoint(_TURNS_AROUND):
+    if is_less == is_more or not words.isdisjoint(_NEGATIONS):
         raise BadValueError(
             f"EarlyStopping cannot tell from the name whether less or more of '{monitor}' is better. "
             'Pass mode="min" or mode="max".'

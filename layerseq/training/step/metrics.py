@@ -129,14 +129,14 @@ class BatchWeights:
 
     def __init__(self, name: str):
         self._name = name
-        self._forms: set[tuple[int, ...]] = set()
+        self._seen_lengths: set[tuple[int, ...]] = set()
 
     def of(self, lengths: tuple[int, ...]) -> int:
         """The weight of a batch whose arrays and lists have these lengths."""
-        self._forms.add(lengths)
-        # If all batches have one form, they weigh the same whichever length counts.
-        unclear = [form for form in self._forms if len(set(form)) > 1]
-        if unclear and len(self._forms) > 1:
+        self._seen_lengths.add(lengths)
+        # If all batches have the same lengths, they weigh the same whichever length counts.
+        unclear = [seen for seen in self._seen_lengths if len(set(seen)) > 1]
+        if unclear and len(self._seen_lengths) > 1:
             raise BadValueError(
                 f"the batches of {self._name} differ in size, and one has arrays of the lengths "
                 f"{list(unclear[0])}, so it is unclear how many examples it holds. Give every array one row "

@@ -37,9 +37,9 @@ def layer_stats(model: nnx.Module, tangent: Tangent, update: Tangent) -> dict[st
     Returns:
         Under "grad_norm" and "update_ratio", a mapping from each layer's path to a number.
     """
-    owners = [path.rpartition("/")[0] for path in tangent]
-    layers = {path: number for number, path in enumerate(dict.fromkeys(owners))}
-    segments = np.array([layers[owner] for owner in owners], int)
+    layer_paths = [path.rpartition("/")[0] for path in tangent]
+    layers = {path: number for number, path in enumerate(dict.fromkeys(layer_paths))}
+    segments = np.array([layers[path] for path in layer_paths], int)
     gradient = _norms(list(tangent.values()), segments, len(layers))
     change = _norms([update[path] for path in tangent], segments, len(layers))
     weights = _norms(covered_by(tangent, model).values(), segments, len(layers))
@@ -72,7 +72,7 @@ def split_name(name: str) -> tuple[str, str] | None:
 WatchFunction = Callable[[Any, Tangent, Tangent], Mapping[str, Any]]
 
 
-class Before:
+class ValuesBeforeStep:
     """The values of a model's Variables at the start of a step."""
 
     def __init__(self, model: nnx.Module):

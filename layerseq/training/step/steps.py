@@ -25,7 +25,7 @@ from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.optim.own_slots import Accumulator
 from layerseq.paths import Keywords
 from layerseq.training.step.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
-from layerseq.training.step.stats import Before, WatchFunction
+from layerseq.training.step.stats import ValuesBeforeStep, WatchFunction
 from layerseq.training.step.weighted_mean import Mean
 from layerseq.upstream.optax import keywords
 
@@ -47,15 +47,15 @@ def train_step(
     watch: WatchFunction | None = None,
 ) -> Metrics:
     """Takes one step, and gives the loss and the metrics."""
-    before = None if watch is None else Before(model)
+    before = None if watch is None else ValuesBeforeStep(model)
     loss_of = loss_of_step(loss_fn, optimizer, seed)
     (loss, metrics), tangent = value_and_grad(loss_of, has_aux=True, wrt=optimizer.wrt)(model, *batch)
-    offered: Keywords = {"value": loss, "grad": tangent}
+    available: Keywords = {"value": loss, "grad": tangent}
     wanted = keywords(optimizer.tx)
     if "value_fn" in wanted:
         _, found = for_step(state_in(optimizer), model, Parameters(model, optimizer.wrt))
-        offered["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
-    extra = {name: value for name, value in offered.items() if name in wanted}
+        available["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
+    extra = {name: value for name, value in available.items() if name in wanted}
     weight = weight_of("loss", metrics)
     if weight is not None and optimizer.accumulate > 1:
         _require_constant_weight(loss_of, model, optimizer, batch)

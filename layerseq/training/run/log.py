@@ -12,7 +12,7 @@ from layerseq import paths
 from layerseq.errors import BadValueError, DivergenceError
 from layerseq.training.run.history import History
 from layerseq.training.step.member import Member
-from layerseq.training.step.metrics import IDLE, by_name
+from layerseq.training.step.metrics import by_name, is_marked_idle
 from layerseq.training.step.stats import split_name
 
 _MOST_SKIPS = 100
@@ -67,7 +67,7 @@ class Log:
 
     def add_steps(self, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
         """Appends some steps' loss and metrics. Unless it `is_finite`, the last step was not applied."""
-        self.is_idle &= IDLE in metrics
+        self.is_idle &= is_marked_idle(metrics)
         self.last_loss = float(metrics["loss"][-1])
         count = len(metrics["loss"])
         if not is_finite:

@@ -13,7 +13,7 @@ from layerseq.optim.optimizer import state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.step.member import Member
-from layerseq.training.step.metrics import IDLE
+from layerseq.training.step.metrics import is_marked_idle
 from layerseq.training.step.steps import train_step
 
 
@@ -102,7 +102,7 @@ def require_use(loop: Loop[Member], source: Source, first: Chunk) -> None:
     """Raises if no batch of the data makes the loss use a parameter that trains."""
     if isinstance(source, Batches) and not source.is_indexed:
         return  # A later batch of a stream may. `TrainingRun` sees to that at its first pause.
-    if all(IDLE in loop.outputs_of(train_step, chunk) for chunk in _all_batches(source, first)):
+    if all(is_marked_idle(loop.outputs_of(train_step, chunk)) for chunk in _all_batches(source, first)):
         raise idle_error()
 
 

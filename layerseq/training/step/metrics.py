@@ -1,7 +1,12 @@
-"""The flat dict of arrays in which a step's metrics leave the program. Some of its names say more."""
+"""How a step's metrics leave the compiled program, and how they are averaged over batches.
 
+A compiled loop gives back one flat dict of arrays. Whatever else the run must learn from a step, such as the
+weight of a `Mean`, travels in that dict under a reserved key. Only `_Key` spells and parses those keys.
+"""
+
+import enum
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +18,40 @@ from layerseq.training.step.weighted_mean import Mean
 
 Metrics = dict[str, jax.Array]
 
-# No user's metric begins with "val_", so these cannot clash with one.
-# An empty metric of a step that trains no parameter. As a result, it stays with a trace that is used again.
-IDLE = "val_: idle"
-_WEIGHT_OF = "val_: weight of "
-# A vector with an entry for each of several names. One output for each layer would make the program grow.
-_VECTOR_OF = "val_: vector of "
 _BETWEEN_NAMES = "\0"
+
+
+class _Kind(enum.Enum):
+    """What an entry holds, with the prefix of its key. No user's metric may begin with "val_"."""
+
+    # The sum of the weights of a `Mean`.
+    WEIGHT = "val_: weight of "
+    # A number for each of several names. One output for each layer would make the program grow.
+    VECTOR = "val_: vector of "
+    # An empty array, which marks a step that trains no parameter. As an output, it stays with a cached trace.
+    IDLE = "val_: idle"
+    # One metric. It comes last, since every key has this prefix.
+    VALUE = ""
+
+
+class _Key(NamedTuple):
+    """The meaning of a key in `Metrics`. The keys themselves are strings, which JAX can sort."""
+
+    kind: _Kind
+    names: tuple[str, ...] = ()
+
+    def encode(self) -> str:
+        return self.kind.value + _BETWEEN_NAMES.join(self.names)
+
+    @classmethod
+    def parse(cls, key: str) -> "_Key":
+        kind = next(kind for kind in _Kind if key.startswith(kind.value))
+        rest = key.removeprefix(kind.value)
+        if kind is _Kind.IDLE:
+            return cls(kind)
+        if kind is _Kind.VECTOR:
+            return cls(kind, tuple(rest.split(_BETWEEN_NAMES)))
+        return cls(kind, (rest,))
 
 
 class NamedNumbers(Mapping[str, jax.Array]):
@@ -49,7 +81,7 @@ def flattened(nested: Mapping[Any, Any], taken: Metrics) -> Metrics:
             _require_free(each, names)
             names.add(each)
         if isinstance(value, NamedNumbers):
-            flat[_VECTOR_OF + _BETWEEN_NAMES.join(own)] = value.vector
+            flat[_Key(_Kind.VECTOR, tuple(own)).encode()] = value.vector
         else:
             flat.update(entries_for(name, value))
     return flat
@@ -58,7 +90,7 @@ def flattened(nested: Mapping[Any, Any], taken: Metrics) -> Metrics:
 def entries_for(name: str, value: Any) -> Metrics:
     """The entry of one metric, and that of its weight if it is a Mean."""
     if isinstance(value, Mean):
-        return {name: value.value, _WEIGHT_OF + name: value.weight}
+        return {name: value.value, _Key(_Kind.WEIGHT, (name,)).encode(): value.weight}
     if not is_array_type(type(value)):
         raise BadTypeError(f"the metric '{name}' must be a number or an array, got {describe(value)}.")
     return {name: value}
@@ -101,27 +133,38 @@ def loggable(metrics: Metrics) -> Metrics:
     return result
 
 
-def names_in(metrics: Mapping[str, object] | Sequence[str]) -> Iterator[str]:
+def names_in(metrics: Mapping[str, object]) -> Iterator[str]:
     """The names that the history gets from these entries."""
-    for name in metrics:
-        if name.startswith(_VECTOR_OF):
-            yield from name.removeprefix(_VECTOR_OF).split(_BETWEEN_NAMES)
-        elif name != IDLE and not name.startswith(_WEIGHT_OF):
-            yield name
+    for kind, names in map(_Key.parse, metrics):
+        if kind in (_Kind.VALUE, _Kind.VECTOR):
+            yield from names
 
 
 def by_name(results: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The results of some steps, each with a row for each step, under the history's names."""
     named: dict[str, np.ndarray] = {}
-    for entry, rows in results.items():
-        columns = rows.T if entry.startswith(_VECTOR_OF) else [rows]
-        named.update(zip(names_in([entry]), columns, strict=False))  # A weight, or IDLE, has no name.
+    for key, rows in results.items():
+        kind, names = _Key.parse(key)
+        if kind is _Kind.VALUE:
+            named[key] = rows
+        elif kind is _Kind.VECTOR:
+            named.update(zip(names, rows.T, strict=False))
     return named
 
 
 def weight_of(name: str, results: Mapping[str, Any]) -> Any:
     """The weight of a metric that is a Mean, or None."""
-    return results.get(_WEIGHT_OF + name)
+    return results.get(_Key(_Kind.WEIGHT, (name,)).encode())
+
+
+def mark_idle(metrics: Metrics) -> None:
+    """Notes that the step's loss uses no parameter that trains."""
+    metrics[_Key(_Kind.IDLE).encode()] = jnp.zeros(0)
+
+
+def is_marked_idle(results: Mapping[str, object]) -> bool:
+    """Whether these are the results of steps whose loss used no parameter that trains."""
+    return _Key(_Kind.IDLE).encode() in results
 
 
 class BatchWeights:

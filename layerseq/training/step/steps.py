@@ -24,7 +24,7 @@ from layerseq.optim.following import for_step
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.optim.own_slots import Accumulator
 from layerseq.paths import Keywords
-from layerseq.training.step.metrics import IDLE, Metrics, entries_for, flattened, loggable, weight_of
+from layerseq.training.step.metrics import Metrics, entries_for, flattened, loggable, mark_idle, weight_of
 from layerseq.training.step.stats import ValuesBeforeStep, WatchFunction
 from layerseq.training.step.weighted_mean import Mean
 from layerseq.upstream.optax import keywords
@@ -69,7 +69,7 @@ def train_step(
         if name.rpartition("/")[2] == "learning_rate":
             metrics.setdefault(name, value)
     if _is_idle(model, optimizer, tangent):
-        metrics[IDLE] = jnp.zeros(0)
+        mark_idle(metrics)
     return loggable(metrics)
 
 

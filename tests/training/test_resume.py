@@ -66,7 +66,7 @@ OTHERS = {
     "decay": (lambda: {"tx": adamw(weight_decay=2e-4)}, "other settings"),
     "b2": (lambda: {"tx": adamw(b2=0.99)}, "other settings"),
     "eps": (lambda: {"tx": adamw(eps=1e-7)}, "other settings"),
-    "weights": (lambda: {"model": network(1)}, "neither the run's first weights nor the file's"),
+    "weights": (lambda: {"model": network(1)}, "starts from other weights than the run in the file"),
     "frozen": (lambda: {"model": network(frozen=True)}, "'0/bias' is frozen now"),
 }
 

@@ -61,7 +61,10 @@ class StateFingerprint(NamedTuple):
         """In words, what keeps this from being one of the known ones; None if it is one."""
         alike = [other for other in known if all_match(self.weights, other.weights)]
         if not alike:
-            return "the model holds neither the run's first weights nor the file's"
+            return (
+                "this model starts from other weights than the run in the file. To resume that run, build "
+                "the model with the same seed"
+            )
         frozen_alike = [other for other in alike if other.frozen == self.frozen]
         if not frozen_alike:
             return frozen_difference(self.frozen, alike[0].frozen)

@@ -317,8 +317,8 @@ def _could_be_of(saved: Saved, stopper: EarlyStopping, log: Log) -> bool:
 # The checks of resume="same".
 
 _ADVICE = (
-    'Name another file, or pass resume="never" to start afresh and overwrite it, or resume="anyway" to go on '
-    "from its state."
+    'For a new run, name another file, or pass resume="never" to overwrite this one. To go on from its state '
+    'all the same, pass resume="anyway".'
 )
 
 

@@ -1,1 +1,1 @@
-"""`data` makes batches, `trainer` takes steps on them, and `run` decides what comes when."""
+"""`fit` and its kin. `data` makes batches, `step` computes on one, and `run` decides what comes when."""

@@ -1,4 +1,4 @@
-"""`fit` and `fit_ensemble`."""
+"""`fit` and `fit_ensemble` check their arguments, and hand the work to one `TrainingRun`."""
 
 import warnings
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""`evaluate` and `predict`."""
+"""`evaluate` and `predict` run a model over data with `fit`'s batching and compiled loop."""
 
 import functools
 import inspect

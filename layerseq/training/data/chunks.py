@@ -1,4 +1,7 @@
-"""What a source of batches offers. It gives them in chunks, each for one compiled call."""
+"""`Source`: what a run asks of its data, whether that is arrays or an iterable.
+
+Batches come in chunks, each for one compiled call, so that Python need not run between two steps.
+"""
 
 import math
 import zlib
@@ -70,17 +73,17 @@ class Source:
         raise NotImplementedError
 
     def checksum(self) -> int | None:
-        """What files of format 2 have in place of the sketches."""
+        """What checkpoints of format 2 have in place of the sketches."""
         raise NotImplementedError
 
     def expose_to(self, code: Sequence[object]) -> None:
-        """Tells that this code will run between reads, and may write to the data."""
+        """Announces callbacks, which may write to the data and so outdate a copy on the device."""
 
     def expect(self, steps: int) -> None:
-        """Tells that no read will be longer than this."""
+        """Announces that no read will be longer than this, so that chunks need no more room."""
 
     def look_ahead(self, steps: int) -> None:
-        """Uses the time in which the device works on so many steps to prepare the next of this `read`."""
+        """Prepares the next batches of this `read`, while the device is busy with `steps` steps."""
 
     def close(self) -> None:
         """Ends any reading ahead."""

@@ -1,4 +1,8 @@
-"""Batches that come ready from an iterable."""
+"""Batches that come ready from an iterable, such as a list, a generator or a DataLoader.
+
+Most iterables cannot seek, so the open iterator and whatever was read ahead are kept: a later `fit` on the
+same object then goes on without losing a batch.
+"""
 
 import collections
 import itertools
@@ -22,7 +26,7 @@ _SAMPLED_BATCHES = 64
 
 
 class Batches(Source):
-    """Any other iterable of batches. It is read ahead by `prefetch` batches, or by one within a `read`."""
+    """An iterable of batches. It is read ahead by `prefetch` batches, or by one within a `read`."""
 
     def __init__(self, name: str, data: Iterable[Any], prefetch: int):
         self.given = data
@@ -68,7 +72,7 @@ class Batches(Source):
         self._last = None
         try:
             self._last = next(self._open, None)
-        except BaseException:
+        except BaseException:  # The user's iterable may raise anything. This cleans up and raises it again.
             self.close()
             if not self.is_iterator:  # A generator that has raised would look like the end of an epoch.
                 self._open = None
@@ -175,9 +179,10 @@ Batch = TypeVar("Batch")
 
 
 class _ReadAhead(Iterator[Batch]):
-    """The same items, of which at most `count` are read before they are asked for.
+    """The same items, of which a thread reads at most `count` before they are asked for.
 
-    An error comes in its turn. After `pause`, the items that were read ahead are kept for the next reader.
+    An error is raised only after the items before it have been taken. After `pause`, the items that were read
+    ahead are kept for the next reader.
     """
 
     def __init__(self, items: Iterator[Batch], count: int):
@@ -208,13 +213,13 @@ class _ReadAhead(Iterator[Batch]):
         return next(self._items)
 
     def read_one_ahead(self) -> None:
-        """Without a thread, reads the next item now. Whatever that raises, even Ctrl-C, comes in its turn."""
+        """Without a thread, reads the next item now. What that raises, even Ctrl-C, waits for `__next__`."""
         if self.count or self._ready or self._thread is not None or self._is_spent():
             return
         try:
             with interruptible():  # The source may be waiting for something that never comes.
                 self._ready.append(next(self._items))
-        except BaseException as error:
+        except BaseException as error:  # It is the user's code, and `__next__` raises this again.
             self._note_end(error)
 
     def put_back(self, item: Batch) -> None:
@@ -255,7 +260,7 @@ class _ReadAhead(Iterator[Batch]):
     def _read_one(self) -> None:
         try:
             item = next(self._items)
-        except BaseException as error:
+        except BaseException as error:  # `__next__` raises it again, in the thread that trains.
             self._note_end(error)
             return
         with self._changed:

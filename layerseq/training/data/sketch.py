@@ -1,4 +1,7 @@
-"""A few numbers that tell arrays apart, but not the last bits in which two machines may differ."""
+"""Random projections of arrays, by which a checkpoint recognises its data and weights.
+
+A hash would not do: two machines may differ in the last bits of the same computation.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""Batches that are cut from arrays."""
+"""Cuts batches from arrays.
+
+Arrays that fit are put on the device once, and a chunk holds only the indices of its examples, so that a step
+waits for no transfer. Larger ones are streamed: each chunk's examples are gathered on the host.
+"""
 
 import contextlib
 import math
@@ -54,8 +58,8 @@ class Arrays(Source):
         self._is_streamed = stream or has_file or total_bytes > MOST_BYTES_ON_DEVICE
         self._room = self._most_steps(total_bytes)
         self._on_device: list[Array] | None = None
-        self._is_exposed = False
-        self._left = 0  # of the present `read`
+        self._is_exposed = False  # whether a callback may write to the arrays
+        self._left = 0  # batches that the present `read` has yet to give
         self._next: Chunk | None = None  # its next chunk, if that was prepared ahead
         self._sketches: list[Sketch] | None = None
         self._orders: dict[int, np.ndarray] = {}  # by epoch
@@ -120,7 +124,8 @@ class Arrays(Source):
             for epoch in range(self.epoch, self.epoch + math.ceil(steps / self.steps)):
                 self._order_of(epoch)
         if self._is_streamed and self._left and self._next is None:
-            # A file may have numbers that do not fit. That error comes again in its turn.
+            # Broad, since this only saves time: any error, such as for a file's integers that do not fit,
+            # comes again when the chunk is due, after the steps before it.
             with contextlib.suppress(Exception):
                 self._next = self._chunk(self._left)
 
@@ -139,7 +144,7 @@ class Arrays(Source):
         return chunks
 
     def _chunk(self, most: int) -> Chunk:
-        """The next like batches. A short last batch keeps its own size, and so is a chunk of its own."""
+        """The next batches of one shape. A short last batch keeps its size, and so is a chunk of its own."""
         steps = min(most, self._room)
         if self.steps == 1:
             leaves = self._whole_arrays()

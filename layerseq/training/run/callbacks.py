@@ -1,4 +1,4 @@
-"""`Callbacks`: calls a run's callbacks, with the stoppers last."""
+"""Calls a run's callbacks. The stoppers come last, so that they can monitor what the others log."""
 
 from collections.abc import Sequence
 from typing import cast

@@ -34,7 +34,7 @@ def diagnosis(member: Member) -> str:
         with Loan(graph, leaves):
             batch = chunk.batch_with(arrays)
             return " ".join(_sentences(member, batch)) or _UNKNOWN
-    except Exception as error:  # It may not fit in memory this way, and must not hide the divergence.
+    except Exception as error:  # The user's code may fail uncompiled. That must not hide the divergence.
         return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"
 
 
@@ -93,7 +93,7 @@ def _first_bad_update(member: Member, batch: PyTree) -> list[str]:
 
 
 def _values(model: nnx.Module, optimizer: Optimizer) -> dict[str, PyTree]:
-    """By the words for them: the parameters, the model's other state, and the optimizer's."""
+    """The parameters, the model's other state and the optimizer's, each under its name in an error."""
     found = Parameters(model, optimizer.wrt)
     values = {
         f"the parameter '{path}'": value

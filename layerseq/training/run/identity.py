@@ -1,6 +1,7 @@
-"""What makes a run the same run, as far as that can be observed.
+"""Fingerprints of a run's weights, loss, optimizer settings and stream of batches, for resume="same".
 
-All of it is compared within a tolerance, so that a run may move to another machine or version of JAX.
+Functions cannot be compared across processes, so a checkpoint keeps what they give for fixed inputs. All of
+it is compared within a tolerance, so that a run may move to another machine or version of JAX.
 """
 
 import dataclasses
@@ -58,7 +59,7 @@ class StateFingerprint(NamedTuple):
         return cls(from_json(weights), frozen, from_json(hyperparams), from_json(scales))
 
     def difference(self, known: Sequence["StateFingerprint"]) -> str | None:
-        """In words, what keeps this from being one of the known ones; None if it is one."""
+        """In words, how this differs from the known states; None if it matches one of them."""
         alike = [other for other in known if all_match(self.weights, other.weights)]
         if not alike:
             return (
@@ -179,7 +180,7 @@ _SAMPLED_NUMBERS = 1 << 12  # of each array
 class StreamFingerprint:
     """Sketches of a run's first batch and of its latest ones, by their numbers.
 
-    After a resume some of them come again. If one is another now, `on_mismatch` is called with its number.
+    After a resume some of them come again. If one differs now, `on_mismatch` is called with its number.
     """
 
     def __init__(self) -> None:
@@ -188,7 +189,7 @@ class StreamFingerprint:
         self._sketches: dict[int, list[Sketch]] = {}
 
     def note(self, chunk: Chunk) -> None:
-        """Takes in a batch."""
+        """Checks a batch against its saved sketch, if it has one, and keeps its sketch."""
         number = chunk.first
         if self.on_mismatch and not self.fits(chunk):
             self.on_mismatch(number)

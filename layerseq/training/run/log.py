@@ -1,4 +1,7 @@
-"""`Log`: collects one member's history, and stops the member when it diverges."""
+"""Collects one member's history while it trains, and stops the member when it diverges.
+
+Results come a chunk at a time, so they are kept in pieces and joined only when a `History` is asked for.
+"""
 
 import contextlib
 import weakref

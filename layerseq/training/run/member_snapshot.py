@@ -1,4 +1,7 @@
-"""`Snapshot`: a model and its optimizer at one moment, structure and all."""
+"""`Snapshot`: a model and its optimizer at one moment, to go back to after early stopping or an error.
+
+It covers their structure as well as their arrays, since a callback may add or remove layers.
+"""
 
 import contextlib
 from collections.abc import Iterator

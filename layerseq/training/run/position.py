@@ -1,4 +1,7 @@
-"""Where in its data a run begins, and where it leaves the optimizer's bookmark for the next."""
+"""Where in its data a run begins, so that several short calls of `fit` equal one long one.
+
+The optimizer is what such calls have in common, so each run leaves a bookmark in it for the next.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -45,7 +45,10 @@ def require_parameters(member: Member) -> None:
 
 
 class ModeCheck:
-    """Refuses a model that is wholly in eval mode. A callback may leave it so, and asking again is quick."""
+    """Refuses a model that is wholly in eval mode.
+
+    A callback may leave it so, hence the check after each pause. Remembering one layer spares those a walk.
+    """
 
     def __init__(self, member: Member):
         self._member = member

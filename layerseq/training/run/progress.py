@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""The progress bar of `fit`, `evaluate` and `predict`. It shows compiling too, lest that look like a hang."""
 
 import sys
 from typing import Any

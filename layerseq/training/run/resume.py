@@ -1,4 +1,8 @@
-"""Takes a run up from its checkpoint, if the checkpoint is that run's."""
+"""Resumes a run from its checkpoint: the models, the histories, the place in the data, and the stoppers.
+
+Loading overwrites the user's model, so a file that another experiment left at the same path would silently
+replace this one. With resume="same", such a file is refused by the fingerprints of `identity.py`.
+"""
 
 import contextlib
 import functools
@@ -50,7 +54,7 @@ class _ResumedMember:
         self.identity: dict[str, Any] | None = None  # None in a file of format 1 or 2
 
     def state(self, number: int | None) -> Snapshot:
-        """One of the file's further states, or with None the one that the member holds. It keeps that one."""
+        """A snapshot of the file's state of that number, or with None of the present one. Nothing changes."""
         present = Snapshot(*self.pair)
         if number is None:
             return present
@@ -81,9 +85,10 @@ class _ResumedMember:
         return best
 
     def go_to_last_state(self, is_strict: bool) -> None:
-        """Gives the member the state of its last step, where a finished run has left it the best.
+        """Gives the member the state of its last step: the file of a finished run holds the best one instead.
 
-        With resume="anyway", a frozen set, rate or scale that the run never had is this call's wish.
+        With resume="anyway", this call's frozen layers, hyperparameters and scales win over the file's if
+        the saved run never had them, since the user must then have changed them on purpose.
         """
         starts = self.known_starts()
         known = [StateFingerprint.of(*self.pair), *(starts or ())]
@@ -244,7 +249,7 @@ class Resumption:
         source.go_back(done)
 
     def _fast_forward(self, source: Batches, fingerprint: StreamFingerprint, done: int) -> bool:
-        """Reads the batches that the run has had. Gives False if the stream is another, and may be."""
+        """Skips the batches that the run has had. Gives False for another stream with resume="anyway"."""
         origin = self._schedule.origin
         known = self._members[0].identity
         saved_fingerprint = None if known is None else known["trail"]
@@ -328,7 +333,7 @@ def _refuse(path: Path, difference: str) -> NoReturn:
 
 
 def _require_same_data(run_file: RunFile, first: _ResumedMember) -> None:
-    """Raises if the data or the validation data is other than the first member's record says."""
+    """Raises if the training or validation data differs from the saved run's."""
     if first.identity is None:  # An older format has at most a checksum.
         known = (first.saved["given"] or {}).get("data")
         if known is not None and known != run_file.schedule.train.checksum():
@@ -364,7 +369,7 @@ def _settings_difference(run_file: RunFile, member: _ResumedMember, number: int)
 
 
 def _start_difference(run_file: RunFile, member: _ResumedMember) -> str | None:
-    """What loading the file would take from the user's model and optimizer."""
+    """In words, what the user's model or optimizer would lose by loading the file; None if nothing."""
     starts = member.known_starts()
     known = [StateFingerprint.of(*member.pair), *(starts or ())]
     updates = state_in(member.pair[1]).updates_made

@@ -58,14 +58,14 @@ class TrainingRun:
         self._before_callbacks: list[Snapshot] = []
 
     def train(self) -> None:
-        """Trains. However it ends, the models are current, and an exception has the `history` so far."""
+        """Trains. However it ends, the models hold their last step, and an exception has the `history`."""
         with contextlib.ExitStack() as stack:
             try:
                 if self._file:
                     stack.enter_context(locked(self._file.path))
                 self._train()
-            except BaseException as error:
-                self._release()  # The exception may be a signal's that came before it could be held back.
+            except BaseException as error:  # Even after Ctrl-C, this saves the steps and raises it again.
+                self._release()  # A signal may have cut `_train`'s own release short.
                 histories = [log.history() for log in self.logs.values()]
                 vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
                 self._save_on_the_way_out(error)
@@ -117,7 +117,7 @@ class TrainingRun:
         try:
             is_finished = Resumption(file).run()
             self._check()
-        except BaseException:
+        except BaseException:  # Whatever stops a resume, the user's models must be left as they came.
             self._release()
             for snapshot in given:
                 snapshot.restore()
@@ -200,7 +200,10 @@ class TrainingRun:
                     return
 
     def _hold_back_members_ahead(self) -> float:
-        """Lets the members that are ahead of the data sit out. Gives the position of the first of them."""
+        """Stops the members that are ahead of the data, as after a resume, until the others catch up.
+
+        Returns the position at which the first of them joins in again.
+        """
         done = self._schedule.train.done
         for log in self.logs.values():
             log.member.stopped = log.has_ended or log.position > done
@@ -313,7 +316,7 @@ class TrainingRun:
     # The end.
 
     def _release(self) -> None:
-        """Makes the models current, and stops reading."""
+        """Writes the loops' arrays back into the models, and stops reading."""
         with uninterrupted():
             for loop in self._loops:
                 loop.give_back(check=False)
@@ -330,10 +333,11 @@ class TrainingRun:
             position.leave_bookmark(member.pair[1], self._schedule.train, count)
 
     def _leave_reader(self) -> None:
+        """Lets a later `fit` go on in the same iterable, at the first batch that was not trained on."""
         source = self._schedule.train
         optimizer = self._members[0].pair[1]
         if not self._has_begun:
-            if source.done:  # Winding has moved the iterable.
+            if source.done:  # A resume that failed has read from the iterable.
                 state_in(optimizer).bookmark.reader = None
             return
         reached = max(log.position for log in self.logs.values())
@@ -351,7 +355,7 @@ class TrainingRun:
         try:
             self._callbacks.restore_best(self._members)
             self._file.save(self._file.records(), last)
-        except BaseException:
+        except BaseException:  # After any exception, `fit` promises the last completed step.
             for snapshot in last:
                 snapshot.restore()
             raise
@@ -370,5 +374,5 @@ class TrainingRun:
                 for snapshot in self._before_callbacks:
                     stack.enter_context(snapshot.restored())
                 self._file.save(self._before_pause or self._file.records())
-        except Exception as failure:
+        except Exception as failure:  # Saving runs the code of the user's classes too.
             error.add_note(f"The last steps could not be saved: {failure}")

@@ -146,17 +146,16 @@ class RunFile:
             validation = self.schedule.validation
             described["data"] = self.schedule.train.sketches()
             described["validation"] = None if validation is None else validation.sketches()
-            described["trail"] = (
-                None if self.stream_fingerprint is None else self.stream_fingerprint.to_json()
-            )
+            stream = self.stream_fingerprint
+            described["trail"] = None if stream is None else stream.to_json()
             described["loss"] = None
-            # A loss that raises must not cost the checkpoint. It will raise in the next step too.
+            # The user's loss may raise anything, which must not cost the checkpoint. The next step raises it.
             with contextlib.suppress(Exception):
                 described["loss"] = self.loss()
         return described
 
     def updates_of(self, member: Member) -> list[Sketch]:
-        """What tells the member's optimizer settings from others."""
+        """The fingerprint of the member's optimizer settings."""
         _, optimizer = member.pair
         key = id(optimizer.tx), state_in(optimizer).signature
         if key not in self._updates:
@@ -164,7 +163,7 @@ class RunFile:
         return self._updates[key]
 
     def loss(self) -> Sketch | None:
-        """What tells the loss from others, if there is a batch to compute it on."""
+        """The fingerprint of the loss, if there is a batch to compute it on."""
         example = self.stream_fingerprint.first if self.stream_fingerprint else self.schedule.train.example()
         if example is None:
             return None

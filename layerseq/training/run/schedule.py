@@ -1,4 +1,8 @@
-"""The arguments of a run that decide its batches and its pauses."""
+"""The arguments of a run that decide its batches and its pauses.
+
+The length may be in epochs or in steps, and an epoch's length may be unknown. `Schedule` hides those cases
+from the training loop.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,8 @@
-"""`EarlyStopping`."""
+"""`EarlyStopping`, and the state that it keeps for each model.
+
+That state is apart from the callback's settings, since one stopper serves a whole ensemble, and a checkpoint
+saves and restores it.
+"""
 
 import math
 import re

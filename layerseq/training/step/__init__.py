@@ -1,1 +1,1 @@
-"""Takes compiled steps on a chunk of batches, and holds the arrays meanwhile. It knows no epochs."""
+"""What is computed on one batch, as plain Python that the compiler traces. It knows no epochs."""

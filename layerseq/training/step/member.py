@@ -40,14 +40,14 @@ class Member:
         return self.model, self.optimizer
 
     def arguments(self, step: StepFunction, batch: PyTree) -> tuple[object, ...]:
-        """Those of a step. The loop puts the position of each batch in place of the zero."""
+        """The arguments of `step`. The loop puts the position of each batch in place of the zero."""
         arguments = self.model, self.optimizer, self.loss_fn, self.seed, np.int32(0), batch
         if step is train_step and self.watch is not None:
             return *arguments, self.watch
         return arguments
 
     def copied(self, copy_of: Callable[[Any], Any]) -> Self:
-        """A like member, with `copy_of` each of its objects."""
+        """This member with its model, optimizer and loss replaced by `copy_of` each."""
         return dataclasses.replace(
             self, model=copy_of(self.model), optimizer=copy_of(self.optimizer), loss_fn=copy_of(self.loss_fn)
         )

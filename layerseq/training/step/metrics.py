@@ -55,7 +55,7 @@ class _Key(NamedTuple):
 
 
 class NamedNumbers(Mapping[str, jax.Array]):
-    """Named numbers that lie in one vector."""
+    """Named numbers that lie in one vector, and so leave the program as one output."""
 
     def __init__(self, names: Sequence[str], vector: jax.Array):
         self._positions = {name: position for position, name in enumerate(names)}

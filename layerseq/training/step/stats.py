@@ -78,7 +78,7 @@ class ValuesBeforeStep:
     def __init__(self, model: nnx.Module):
         self._model = model
         graph = Graph(model, skip_data=True)
-        # With its Variable, so that no other gets that id.
+        # Each Variable is kept alive too, so that no other gets its id.
         self._values = {
             id(variable): (variable, graph.leaves[index]) for index, variable in graph.variables.items()
         }

@@ -1,4 +1,4 @@
-"""One step of training, of validation and of prediction, as plain Python. The runtime traces them."""
+"""One step of training, of validation and of prediction, as plain Python. The compiler traces them."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""`evaluate` and `predict`."""
+"""`evaluate` and `predict` run a model over data with `fit`'s batching and compiled loop."""
 
 import functools
 import inspect
@@ -21,9 +21,9 @@ from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
 from layerseq.training.data.slicing import Arrays
 from layerseq.training.data.sources import source_of
-from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.progress import Progress
 from layerseq.training.step.member import Member, seed_of
+from layerseq.training.step.metrics import BatchWeights, Means
 from layerseq.training.step.steps import Loss, StepFunction, prediction_step, validation_step
 from layerseq.upstream.traces import is_tracing
 
@@ -106,7 +106,7 @@ def predict(
         draws = seed_of(require_count("seed", seed, 0), 0)
         if _takes_seed(model):
             kwargs["seed"] = seed
-    data = datasets.opened(data, "data")
+    data = datasets.arrays_of(data, "data")
     if not isinstance(data, tuple | Mapping):
         data = (data,)
     source = _source(model, data, batch_size)
@@ -168,7 +168,7 @@ def _results(
     progress = Progress(shows_progress, source.steps, 0, only_if_long=True)
     run = loop.evaluator(step, step is validation_step, draws, progress.show_compiling)
     try:
-        loop.compile_ahead([], [(step, chunk) for chunk in source.forms(math.inf)])
+        loop.compile_ahead([], [(step, chunk) for chunk in source.distinct_chunks(math.inf)])
         for chunk in source.whole():
             for (results,) in run(chunk):
                 yield chunk, results

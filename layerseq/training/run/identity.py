@@ -1,11 +1,12 @@
-"""What makes a run the same run, as far as that can be observed.
+"""Fingerprints of a run's weights, loss, optimizer settings and stream of batches, for resume="same".
 
-All of it is compared within a tolerance, so that a run may move to another machine or version of JAX.
+Functions cannot be compared across processes, so a checkpoint keeps what they give for fixed inputs. All of
+it is compared within a tolerance, so that a run may move to another machine or version of JAX.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +33,7 @@ from layerseq.upstream.jaxprs import Equation
 _SAMPLED_WEIGHTS = 1 << 14  # of each array
 
 
-class Portrait(NamedTuple):
+class StateFingerprint(NamedTuple):
     """What a user may have set in a model and its optimizer, and loading a file would overwrite."""
 
     weights: list[Sketch]
@@ -41,7 +42,7 @@ class Portrait(NamedTuple):
     scales: list[Sketch]
 
     @classmethod
-    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "Portrait":
+    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "StateFingerprint":
         found = Parameters(model, (nnx.Param, optimizer.wrt))
         return cls(
             weights=[sketch_of(_readable(value), _SAMPLED_WEIGHTS) for value in found.values()],
@@ -53,15 +54,18 @@ class Portrait(NamedTuple):
         )
 
     @classmethod
-    def from_json(cls, items: Sequence[list[Any]]) -> "Portrait":
+    def from_json(cls, items: Sequence[list[Any]]) -> "StateFingerprint":
         weights, frozen, hyperparams, scales = items
         return cls(from_json(weights), frozen, from_json(hyperparams), from_json(scales))
 
-    def difference(self, known: Sequence["Portrait"]) -> str | None:
-        """In words, what keeps this from being one of the known ones; None if it is one."""
+    def difference(self, known: Sequence["StateFingerprint"]) -> str | None:
+        """In words, how this differs from the known states; None if it matches one of them."""
         alike = [other for other in known if all_match(self.weights, other.weights)]
         if not alike:
-            return "the model holds neither the run's first weights nor the file's"
+            return (
+                "this model starts from other weights than the run in the file. To resume that run, build "
+                "the model with the same seed"
+            )
         frozen_alike = [other for other in alike if other.frozen == self.frozen]
         if not frozen_alike:
             return frozen_difference(self.frozen, alike[0].frozen)
@@ -166,3 +170,56 @@ def _at_count(state: optax.OptState, count: int) -> optax.OptState:
         return leaf
 
     return jax.tree.map_with_path(replaced, state)
+
+
+# A stream of batches, which can be read only in order.
+
+_SAMPLED_NUMBERS = 1 << 12  # of each array
+
+
+class StreamFingerprint:
+    """Sketches of a run's first batch and of its latest ones, by their numbers.
+
+    After a resume some of them come again. If one differs now, `on_mismatch` is called with its number.
+    """
+
+    def __init__(self) -> None:
+        self.first: Chunk | None = None
+        self.on_mismatch: Callable[[int], None] | None = None
+        self._sketches: dict[int, list[Sketch]] = {}
+
+    def note(self, chunk: Chunk) -> None:
+        """Checks a batch against its saved sketch, if it has one, and keeps its sketch."""
+        number = chunk.first
+        if self.on_mismatch and not self.fits(chunk):
+            self.on_mismatch(number)
+        if number == 0:  # The source may refill its arrays.
+            leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in chunk.leaves]
+            self.first = chunk._replace(leaves=leaves)
+        self._sketches[number] = _sketches_of(chunk)
+        # The latest batch may be left untrained, so the one before it stays too.
+        if number > 2:
+            self._sketches.pop(number - 2, None)
+
+    def fits(self, chunk: Chunk) -> bool:
+        """Whether a batch is the one that is known under its number, if any is."""
+        known = self._sketches.get(chunk.first)
+        return known is None or all_match(known, _sketches_of(chunk))
+
+    def to_json(self) -> list[Any]:
+        """What a checkpoint keeps."""
+        return sorted(self._sketches.items())
+
+    def expect(self, saved: list[Any]) -> None:
+        """Takes up what a checkpoint kept."""
+        self._sketches = {number: from_json(sketches) for number, sketches in saved}
+
+    def agrees_with(self, other: "StreamFingerprint") -> bool:
+        """Whether both have seen the same batches."""
+        if self._sketches.keys() != other._sketches.keys():
+            return False
+        return all(all_match(own, other._sketches[number]) for number, own in self._sketches.items())
+
+
+def _sketches_of(chunk: Chunk) -> list[Sketch]:
+    return [sketch_of(leaf[0], _SAMPLED_NUMBERS) for leaf in chunk.leaves]

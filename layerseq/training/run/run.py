@@ -15,17 +15,16 @@ from layerseq.training.data.slicing import Arrays
 from layerseq.training.run import position, preflight
 from layerseq.training.run.callbacks import Callbacks
 from layerseq.training.run.diagnosis import diagnosis
-from layerseq.training.run.identity import Portrait
+from layerseq.training.run.identity import StateFingerprint
 from layerseq.training.run.log import Log
-from layerseq.training.run.means import BatchWeights, Means
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
-from layerseq.training.run.saving import MemberRecord, RunFile, claimed
+from layerseq.training.run.saving import MemberRecord, RunFile, locked
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
-from layerseq.training.step.metrics import names_in
+from layerseq.training.step.metrics import BatchWeights, Means, names_in
 from layerseq.training.step.steps import train_step, validation_step
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_on
@@ -59,14 +58,14 @@ class TrainingRun:
         self._before_callbacks: list[Snapshot] = []
 
     def train(self) -> None:
-        """Trains. However it ends, the models are current, and an exception has the `history` so far."""
+        """Trains. However it ends, the models hold their last step, and an exception has the `history`."""
         with contextlib.ExitStack() as stack:
             try:
                 if self._file:
-                    stack.enter_context(claimed(self._file.path))
+                    stack.enter_context(locked(self._file.path))
                 self._train()
-            except BaseException as error:
-                self._release()  # The exception may be a signal's that came before it could be held back.
+            except BaseException as error:  # Even after Ctrl-C, this saves the steps and raises it again.
+                self._release()  # A signal may have cut `_train`'s own release short.
                 histories = [log.history() for log in self.logs.values()]
                 vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
                 self._save_on_the_way_out(error)
@@ -101,15 +100,15 @@ class TrainingRun:
         for each in schedule.sources:
             each.expose_to(self._callbacks.others)
             each.device = self._own_placement.device
-        if self._file and self._file.trail and isinstance(source, Batches):
-            source.on_batch = self._file.trail.note
+        if self._file and self._file.stream_fingerprint and isinstance(source, Batches):
+            source.on_batch = self._file.stream_fingerprint.note
         if self._file and schedule.resume != "never" and self._file.path.exists():
             return self._resume(self._file)
         optimizers = [member.pair[1] for member in self._members]
         schedule.origin = position.origin_for(source, optimizers, by_epochs=schedule.epochs is not None)
         position.go_to(schedule.origin, source, optimizers)
         if self._file:
-            self._file.starts = [[Portrait.of(*member.pair)] for member in self._members]
+            self._file.starts = [[StateFingerprint.of(*member.pair)] for member in self._members]
         self._check()
         return False
 
@@ -118,7 +117,7 @@ class TrainingRun:
         try:
             is_finished = Resumption(file).run()
             self._check()
-        except BaseException:
+        except BaseException:  # Whatever stops a resume, the user's models must be left as they came.
             self._release()
             for snapshot in given:
                 snapshot.restore()
@@ -159,9 +158,9 @@ class TrainingRun:
 
     def _compile_ahead(self, first: Chunk) -> None:
         schedule = self._schedule
-        later = schedule.train.forms((schedule.total or math.inf) - schedule.train.done)
+        later = schedule.train.distinct_chunks((schedule.total or math.inf) - schedule.train.done)
         others = [chunk for chunk in later if chunk.lengths != first.lengths]
-        validation = schedule.validation.forms(math.inf) if schedule.validation else []
+        validation = schedule.validation.distinct_chunks(math.inf) if schedule.validation else []
         self._loops[0].compile_ahead(
             [(train_step, chunk) for chunk in (first, *others)],
             [(validation_step, chunk) for chunk in validation],
@@ -192,7 +191,7 @@ class TrainingRun:
             if self._is_over():
                 return
             self._require_training_mode()
-            for chunk in schedule.until_pause(self._seat_members()):
+            for chunk in schedule.until_pause(self._hold_back_members_ahead()):
                 if not self._has_trained:
                     self._check_first(chunk)
                     self._compile_ahead(chunk)
@@ -200,8 +199,11 @@ class TrainingRun:
                 if not self._running():
                     return
 
-    def _seat_members(self) -> float:
-        """Lets the members that are ahead of the data sit out. Gives the position of the first of them."""
+    def _hold_back_members_ahead(self) -> float:
+        """Stops the members that are ahead of the data, as after a resume, until the others catch up.
+
+        Returns the position at which the first of them joins in again.
+        """
         done = self._schedule.train.done
         for log in self.logs.values():
             log.member.stopped = log.has_ended or log.position > done
@@ -278,9 +280,9 @@ class TrainingRun:
         if self._file or self._callbacks.stoppers:
             snapshots = {log: Snapshot(*log.member.pair) for log in due}
             self._before_callbacks = list(snapshots.values())
-        may_lack = not self._has_seen_all_batches()
+        may_lack_metric = not self._has_seen_all_batches()
         for log in due:
-            if self._callbacks.call(self._schedule.count, log, snapshots.get(log), may_lack):
+            if self._callbacks.call(self._schedule.count, log, snapshots.get(log), may_lack_metric):
                 log.end()
 
     def _give_back_briefly(self) -> None:
@@ -314,7 +316,7 @@ class TrainingRun:
     # The end.
 
     def _release(self) -> None:
-        """Makes the models current, and stops reading."""
+        """Writes the loops' arrays back into the models, and stops reading."""
         with uninterrupted():
             for loop in self._loops:
                 loop.give_back(check=False)
@@ -331,17 +333,18 @@ class TrainingRun:
             position.leave_bookmark(member.pair[1], self._schedule.train, count)
 
     def _leave_reader(self) -> None:
+        """Lets a later `fit` go on in the same iterable, at the first batch that was not trained on."""
         source = self._schedule.train
         optimizer = self._members[0].pair[1]
         if not self._has_begun:
-            if source.done:  # Winding has moved the iterable.
+            if source.done:  # A resume that failed has read from the iterable.
                 state_in(optimizer).bookmark.reader = None
             return
         reached = max(log.position for log in self.logs.values())
         if source.done > reached:  # It has given a batch that no step was taken on.
             source.go_back(reached)
-        trail = self._file.trail if self._file else None
-        position.leave_reader(optimizer, source, self._schedule.origin, trail)
+        fingerprint = self._file.stream_fingerprint if self._file else None
+        position.leave_reader(optimizer, source, self._schedule.origin, fingerprint)
 
     def _finish(self) -> None:
         """Gives the models their best states, and saves the finished run."""
@@ -352,7 +355,7 @@ class TrainingRun:
         try:
             self._callbacks.restore_best(self._members)
             self._file.save(self._file.records(), last)
-        except BaseException:
+        except BaseException:  # After any exception, `fit` promises the last completed step.
             for snapshot in last:
                 snapshot.restore()
             raise
@@ -371,5 +374,5 @@ class TrainingRun:
                 for snapshot in self._before_callbacks:
                     stack.enter_context(snapshot.restored())
                 self._file.save(self._before_pause or self._file.records())
-        except Exception as failure:
+        except Exception as failure:  # Saving runs the code of the user's classes too.
             error.add_note(f"The last steps could not be saved: {failure}")

@@ -1,24 +1,44 @@
-"""`assign`."""
+"""`assign` takes weights from a source that need not have the model's architecture, as `load` demands.
 
-from typing import Any
+Each kind of source (a mapping, a module of Flax or PyTorch, or files) becomes a dict of arrays that have not
+been read yet. Those are matched by path and shape, so only the ones that are taken are read, and the model
+is written last, when every check has passed.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing import casts, offered, torch_layout
-from layerseq.addressing.offered import SourceLayout, WeightSource
-from layerseq.addressing.report import Report, advice_on_layout, complaint
-from layerseq.addressing.settable import Target, targets_of
-from layerseq.arrays import Array
+from layerseq.addressing import casts, torch_layout
+from layerseq.addressing.settable import Target, targets_of, value_of
+from layerseq.arrays import Array, describe
 from layerseq.autodiff.structure import require_module
+from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import Offer
 from layerseq.containers import locations
 from layerseq.errors import BadTypeError, BadValueError, StructureError, require_choice
-from layerseq.ported.protocol import is_torch_module
+from layerseq.ported.protocol import TorchModule, is_torch_module
+from layerseq.training.data.conversion import as_array
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracer
+
+WeightSource = Mapping[str, Any] | nnx.Module | TorchModule | str | os.PathLike[str]
+SourceLayout = Literal["torch"] | None
+_SHOWN = 3  # how many paths an error names
+
+
+class Report(NamedTuple):
+    """What `assign` did not set, as sorted lists of paths."""
+
+    missing: list[str]  # the model has them, and the source does not
+    unexpected: list[str]  # the source has them, and the model does not
+    mismatched: list[str]  # both have them, with another shape or kind of number
 
 
 def assign(
@@ -62,14 +82,14 @@ def assign(
     require_module(model)
     _require_layout(source, layout)
     targets = targets_of(model)
-    with offered.opened(source) as everything:
+    with _opened(source) as everything:
         # What lies outside `under` need not be arrays, as in a checkpoint of PyTorch's.
-        chosen = offered.offers_of(_under(under, everything, layout))
+        chosen = _offers_of(_under(under, everything, layout))
         offers, unexpected = _placed(model, targets, chosen, layout)
         taken, report = _match(targets, offers, unexpected)
         _require_unscaled(model, taken, unexpected, layout)
         if not taken or (strict and any(report)):
-            raise StructureError(complaint(report, targets, offers, bool(taken), layout))
+            raise StructureError(_complaint(report, targets, offers, bool(taken), layout))
         values = []
         for target, own in taken.items():
             array = _read(target, own)
@@ -109,7 +129,7 @@ def _under(under: str, entries: dict[str, Any], layout: SourceLayout) -> dict[st
     found = {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}
     if not found:
         parents = {path.rpartition("/")[0] for path in entries} | {path.partition("/")[0] for path in entries}
-        hint = paths.suggestion(under, parents - {""}) + advice_on_layout(list(entries), layout)
+        hint = paths.suggestion(under, parents - {""}) + _advice_on_layout(list(entries), layout)
         raise StructureError(f"nothing in the source fits the model: it has nothing under '{under}'.{hint}")
     return found
 
@@ -183,3 +203,108 @@ def _read(target: Target, offers: list[Offer]) -> Array:
             f"'{target.path}' is tied to another path in the model, but the source has two values."
         )
     return first
+
+
+@contextlib.contextmanager
+def _opened(source: WeightSource) -> Iterator[dict[str, Any]]:
+    """The source's entries by name: arrays, offers, or whatever else a mapping holds."""
+    if isinstance(source, str | bytes | os.PathLike):
+        with weights.offered(source) as offers:
+            yield offers
+    elif isinstance(source, nnx.Module):
+        own = targets_of(source)
+        shared = {id(target): _offer(target.value, path) for path, target in own.items()}
+        yield {path: shared[id(target)] for path, target in own.items()}
+    elif is_torch_module(source):
+        state = source.state_dict(keep_vars=True)  # Without it, tied weights would be two objects.
+        shared = {id(tensor): _offer(tensor, name) for name, tensor in state.items()}
+        yield {name: shared[id(tensor)] for name, tensor in state.items()}
+    elif isinstance(source, Mapping):
+        yield dict(_flattened(source, ()))
+    else:
+        raise BadTypeError(
+            "source must be a mapping from path to array, a module, a file or a folder; "
+            f"got {describe(source)}."
+        )
+
+
+def _offers_of(entries: dict[str, Any]) -> dict[str, Offer]:
+    """An offer for each entry. An array that is tied in a module has the same one under each of its names."""
+    return {name: _offer(entry, name) for name, entry in entries.items()}
+
+
+def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, (*parts, key))
+        else:
+            yield paths.join((*parts, key)), value_of(value)
+
+
+def _offer(value: Any, path: str) -> Offer:
+    if isinstance(value, Offer):
+        return value
+    if not hasattr(value, "shape"):
+        value = np.asarray(value)
+    array = as_array(value, f"'{path}'")
+    return Offer(array.shape, array.dtype, lambda: array)
+
+
+def _complaint(
+    report: Report,
+    targets: dict[str, Target],
+    offers: dict[str, Offer],
+    has_taken: bool,
+    layout: SourceLayout,
+) -> str:
+    """Says how the source and the model differ, and the way on."""
+
+    def contrast(path: str) -> str:
+        there = "there" if layout is None else "there, with its axes in Flax's order"
+        return (
+            f"'{path}' is {describe(offers[path])} {there}, and {describe(targets[path].value)} in the model"
+        )
+
+    advice = _advice_on_layout(report.unexpected, layout)
+    if not has_taken:
+        advice += _advice_on_under(report.unexpected, targets)
+    faults = ["the source does not fit the model:" if has_taken else "nothing in the source fits the model:"]
+    if report.missing:
+        faults.append(f"it lacks {_listed(report.missing)}.")
+    if report.missing and layout is None and not any(targets[path].is_parameter for path in report.missing):
+        faults.append(
+            "Running statistics and other state belong to a model as its parameters do: pass the other "
+            "module itself, or ls.parameters(other, (nnx.Param, nnx.BatchStat))."
+        )
+    if report.unexpected:
+        hint = advice or paths.suggestion(report.unexpected[0], targets)
+        faults.append(f"The model has no {_listed(report.unexpected)}.{hint}")
+    if report.mismatched:
+        faults.append(f"{_listed(report.mismatched, contrast)}.")
+    if has_taken and not advice:
+        faults.append("To take what fits, pass strict=False, and read the report that it returns.")
+    return " ".join(faults)
+
+
+def _advice_on_layout(names: list[str], layout: SourceLayout) -> str:
+    """A sentence, with a space before it, if these names look like PyTorch's."""
+    if layout is None and any("." in name or name == "weight" for name in names):
+        return ' If these are PyTorch\'s names, pass layout="torch".'
+    return ""
+
+
+def _advice_on_under(names: list[str], targets: dict[str, Target]) -> str:
+    """A sentence, with a space before it, if the model's layers seem to lie one level down in the source."""
+    own = {path.partition("/")[0] for path in targets}
+    for name in names:
+        first, _, rest = name.partition("/")
+        if first not in own and rest.partition("/")[0] in own:
+            return f" If the model's layers lie under '{first}' there, add that to under=."
+    return ""
+
+
+def _listed(names: list[str], show: Callable[[str], str] = repr) -> str:
+    text = ", ".join(map(show, names[:_SHOWN]))
+    if len(names) > _SHOWN:
+        text += f" and {len(names) - _SHOWN} more"
+    return text

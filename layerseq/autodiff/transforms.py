@@ -10,10 +10,9 @@ import numpy as np
 from flax import nnx
 
 from layerseq.arrays import PyTree, describe, is_array_type, is_inexact
-from layerseq.autodiff.arguments import Differentiated
 from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.pure import PureCall, conjugated
-from layerseq.autodiff.structure import Filter
+from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.paths import is_node
@@ -22,6 +21,8 @@ Arguments = ParamSpec("Arguments")
 Aux = TypeVar("Aux")
 Result = TypeVar("Result")
 Argnums = int | Sequence[int]
+# A leaf of an argument: the argument's position, and the leaf's in it.
+LeafIndex = tuple[int, int]
 
 
 def require_scalar(loss: Any, hint: str = "") -> None:
@@ -109,7 +110,7 @@ def value_and_grad(
     @functools.wraps(f)
     def gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = _positions(argnums, len(args))
-        chosen = Differentiated(args, positions, wrt, is_inexact)
+        chosen = _Differentiated(args, positions, wrt, is_inexact)
         for position in positions:
             if not chosen.has_any(position):
                 raise BadTypeError(
@@ -243,7 +244,7 @@ def vjp(
     """
     arguments = model, *args
     positions = [position for position, argument in enumerate(arguments) if _is_differentiable(argument)]
-    chosen = Differentiated(arguments, positions, wrt, lambda leaf: is_array_type(type(leaf)))
+    chosen = _Differentiated(arguments, positions, wrt, lambda leaf: is_array_type(type(leaf)))
     call = PureCall(f, chosen.models, chosen.fixed, update_state)
 
     def evaluate(fixed: list[Any], free: PyTree) -> tuple[PyTree, None]:
@@ -315,3 +316,50 @@ def jvp(
 
     value, derivative, _ = call.transform(apply, evaluate, is_forward=True)
     return value, derivative
+
+
+class _Differentiated:
+    """The arguments at `positions`. Their arrays that pass `is_free` are primals beside the parameters."""
+
+    def __init__(
+        self, args: Sequence[Any], positions: Iterable[int], wrt: Filter, is_free: Callable[[Any], bool]
+    ):
+        self._structures = {}
+        self._module_places: list[LeafIndex] = []
+        self.models: list[tuple[nnx.Module, Parameters]] = []
+        self.free: dict[LeafIndex, jax.Array] = {}
+        # What travels in the graph: each other argument, and the other leaves of these.
+        self.fixed = list(args)
+        for position in positions:
+            leaves, self._structures[position] = jax.tree.flatten(args[position], is_leaf=is_node)
+            for number, leaf in enumerate(leaves):
+                if isinstance(leaf, nnx.Pytree):
+                    self._module_places.append((position, number))
+                    self.models.append((leaf, Parameters(leaf, wrt)))  # type: ignore[arg-type]
+                elif is_free(leaf):
+                    self.free[position, number] = leaf
+                    leaves[number] = None
+            self.fixed[position] = leaves
+
+    def has_any(self, position: int) -> bool:
+        """Whether there is something to differentiate in an argument."""
+        return any(place[0] == position for place in (*self._module_places, *self.free))
+
+    def rebuilt(self, fixed: Sequence[Any], free: Mapping[LeafIndex, jax.Array]) -> list[Any]:
+        """The arguments, from a transform's own versions of `fixed` and `free`."""
+        args = list(fixed)
+        for position, structure in self._structures.items():
+            leaves = [free.get((position, number), leaf) for number, leaf in enumerate(fixed[position])]
+            args[position] = jax.tree.unflatten(structure, leaves)
+        return args
+
+    def gradients(
+        self, tangents: Sequence[Tangent], free: Mapping[LeafIndex, jax.Array]
+    ) -> dict[int, PyTree]:
+        """By position, each argument with gradients for its modules and free arrays, and None elsewhere."""
+        found = dict(zip(self._module_places, tangents, strict=True)) | dict(free)
+        gradients = {}
+        for position, structure in self._structures.items():
+            leaves = [found.get((position, number)) for number in range(len(self.fixed[position]))]
+            gradients[position] = jax.tree.unflatten(structure, leaves)
+        return gradients

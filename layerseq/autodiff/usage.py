@@ -1,18 +1,45 @@
-"""Finds which gradients are structurally zero, from the jaxpr of the backward pass."""
+"""Finds which parameters a loss did not use, from the jaxpr of the backward pass.
 
+JAX gives zeros both for a parameter that the loss never touched and for one whose gradient happens to be
+zero. An optimizer must skip only the first kind, so the values cannot decide. Here each value in the jaxpr
+gets a flag instead: one level (`ZERO`, `OTHER` or `LIVE`) for the whole array, or an array of levels over its
+leading axes, one per row of a pack. Levels are ints or NumPy arrays when known while tracing, and JAX arrays
+otherwise.
+
+The static pass finds what holds whichever branches run. A traced `Switch` also leaves a gate on the output of
+each branch: an identity primitive that knows whether the branch was chosen. If there are gates, the dynamic
+pass runs the jaxpr with the flags beside the values, to find what was used in this call.
+"""
+
+import functools
+import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
-from layerseq.autodiff import flags as fl
-from layerseq.autodiff.flags import LIVE, OTHER, ZERO, Flag
 from layerseq.upstream.control_flow import over_shards, propagate, scan_parts
-from layerseq.upstream.jaxprs import PRODUCTS, Body, Equation, Jaxpr, bind, called_by, contains, keeps_zeros
+from layerseq.upstream.jaxprs import (
+    PRODUCTS,
+    Body,
+    Equation,
+    Jaxpr,
+    bind,
+    called_by,
+    contains,
+    keeps_zeros,
+    types_of,
+)
 from layerseq.upstream.primitives import gate_p
+
+ZERO = 0  # certainly zero
+OTHER = 1  # independent of the cotangent, but perhaps not zero
+LIVE = 2  # depends on the cotangent
+
+Flag = int | Array
 
 
 def used_outputs(
@@ -25,7 +52,7 @@ def used_outputs(
 
     def shaped(flags: Sequence[Flag]) -> list[Flag]:
         pairs = zip(flags, rows, strict=False)
-        return [fl.collapse(flag) if count is None else fl.per_row(flag, count) for flag, count in pairs]
+        return [_collapse(flag) if count is None else _per_row(flag, count) for flag, count in pairs]
 
     live = [LIVE] * len(cotangents)
     levels = shaped(_static(jaxpr, live))
@@ -70,14 +97,14 @@ def _static_equation(equation: Equation, flags: list[Flag]) -> list[Flag]:
     if name == "shard_map":  # A shard's rows are not the array's.
         return _collapsed(_static(equation.params["jaxpr"], _collapsed(flags)))
     if name != "while":  # Only a custom rule can have one, and its flags by row would have no fixed point.
-        inside = propagate(equation, flags, _static, lambda one, other: fl.highest([one, other]))
+        inside = propagate(equation, flags, _static, lambda one, other: _highest([one, other]))
         if inside is not None:
             return inside.outputs
-    return fl.through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
+    return _through_rows(equation, flags) or [_level(equation, flags)] * len(equation.outvars)
 
 
 def _collapsed(flags: Iterable[Flag]) -> list[Flag]:
-    return [fl.collapse(flag) for flag in flags]
+    return [_collapse(flag) for flag in flags]
 
 
 def _as_arrays(flags: Iterable[Flag]) -> list[jax.Array]:
@@ -86,7 +113,7 @@ def _as_arrays(flags: Iterable[Flag]) -> list[jax.Array]:
 
 
 def _level(equation: Equation, flags: list[Flag]) -> int:
-    levels = [int(fl.collapse(flag)) for flag in flags]
+    levels = [int(_collapse(flag)) for flag in flags]
     if LIVE in levels:
         return LIVE
     # A custom rule may return a gradient that ignores the cotangent, so only a proven zero is unused.
@@ -113,13 +140,13 @@ def _static_scan(equation: Equation, flags: list[Flag]) -> list[Flag]:
     seen: dict[tuple[Flag, ...], list[Flag]] = {}
     emitted: list[list[Flag]] = [[] for _ in order]
     for position in order:
-        key = (*carry, *(fl.collapse(fl.row(flag, position)) for flag in sequences))
+        key = (*carry, *(_collapse(_row(flag, position)) for flag in sequences))
         if key not in seen:
             seen[key] = _static(equation.params["jaxpr"], [*constants, *key])
         outputs = seen[key]
         carry = _collapsed(outputs[:count])
         emitted[position] = outputs[count:]
-    stacks = [fl.stacked([row[index] for row in emitted]) for index in range(len(equation.outvars) - count)]
+    stacks = [_stacked([row[index] for row in emitted]) for index in range(len(equation.outvars) - count)]
     return carry + stacks
 
 
@@ -154,8 +181,8 @@ def _dynamic_equation(
         return _dynamic_scan(equation, flags, values)
     if equation.primitive.name == "cond":
         return _dynamic_cond(equation, flags, values)
-    level = fl.highest(_collapsed(flags))
-    output_flags = fl.through_rows(equation, flags) or [level] * len(equation.outvars)
+    level = _highest(_collapsed(flags))
+    output_flags = _through_rows(equation, flags) or [level] * len(equation.outvars)
     return output_flags, bind(equation, values)
 
 
@@ -192,7 +219,7 @@ def _dynamic_cond(
         flags_by_branch.append(own_flags)
         outputs_by_branch.append(outputs)
     chosen = [jax.lax.select_n(index, *cases) for cases in zip(*outputs_by_branch, strict=True)]
-    return [fl.highest(cases) for cases in zip(*flags_by_branch, strict=True)], chosen
+    return [_highest(cases) for cases in zip(*flags_by_branch, strict=True)], chosen
 
 
 class _Flagged(NamedTuple):
@@ -221,6 +248,103 @@ def _dynamic_scan(
         return kept, _Flagged(_as_arrays(output_flags[count:]), outputs[count:])
 
     start = _Flagged(_as_arrays(_collapsed(flags[carried])), values[carried])
-    rows = _Flagged(_as_arrays(fl.per_row(flag, length) for flag in flags[scanned]), values[scanned])
+    rows = _Flagged(_as_arrays(_per_row(flag, length) for flag in flags[scanned]), values[scanned])
     last, emitted = jax.lax.scan(step, start, rows, length, equation.params["reverse"])
     return [*last.flags, *emitted.flags], [*last.values, *emitted.values]
+
+
+# Flags, and how operations on rows carry them.
+
+
+def _library(*flags: Flag) -> Any:
+    """NumPy wherever it can serve, so that levels which are known while tracing stay known."""
+    return jnp if any(isinstance(flag, jax.Array) for flag in flags) else np
+
+
+def _collapse(flag: Flag, rank: int = 0) -> Flag:
+    """The highest level over all but the first `rank` axes."""
+    if np.ndim(flag) > rank:
+        flag = _library(flag).max(flag, axis=tuple(range(rank, np.ndim(flag))), initial=ZERO)
+    return int(flag) if isinstance(flag, np.generic) else flag
+
+
+def _by_row(flag: Array) -> Array:
+    """`_collapse(flag, 1)` of a flag that has rows."""
+    if flag.ndim > 1:
+        return _library(flag).max(flag, axis=tuple(range(1, flag.ndim)), initial=ZERO)
+    return flag
+
+
+def _per_row(flag: Flag, count: int) -> Array:
+    """One level for each of `count` rows."""
+    return _library(flag).broadcast_to(_collapse(flag, 1), (count,))
+
+
+def _row(flag: Flag, position: int) -> Flag:
+    """The flag of one row."""
+    if isinstance(flag, int) or flag.ndim == 0:
+        return flag
+    return _collapse(flag[position], flag.ndim - 1)
+
+
+def _highest(flags: Sequence[Flag]) -> Flag:
+    """The rowwise maximum of flags on arrays of one shape."""
+    known = max((flag for flag in flags if type(flag) is int), default=ZERO)
+    others = list({id(flag): flag for flag in flags if not isinstance(flag, int)}.values())
+    if known == LIVE or not others:
+        return known
+    if known == ZERO and len(others) == 1:
+        return others[0]
+    rank = max(flag.ndim for flag in others)
+    padded = [flag.reshape(flag.shape + (1,) * (rank - flag.ndim)) for flag in others]
+    return functools.reduce(_library(*others).maximum, padded, known)
+
+
+def _stacked(flags: Sequence[Flag]) -> Flag:
+    """The flag of a stack of arrays."""
+    if all(type(flag) is int for flag in flags) and len(set(flags)) <= 1:
+        return flags[0] if flags else ZERO
+    xp = _library(*flags)
+    shape = max((np.shape(flag) for flag in flags), key=len)
+    zeros = xp.zeros(shape, np.int32)
+    # `_highest` aligns a flag with the leading axes, but may leave it an int. The sum gives the full shape.
+    return xp.stack([_highest([flag, zeros]) + zeros for flag in flags])
+
+
+def _through_rows(equation: Equation, flags: list[Flag]) -> list[Flag] | None:
+    """The output flags of an operation that keeps rows apart; None for any other operation."""
+    name, params = equation.primitive.name, equation.params
+    if all(type(flag) is int and flag == flags[0] for flag in flags):
+        return None
+    xp = _library(*flags)
+    shapes = [kind.shape for kind in types_of(equation.invars)]
+    if name in ("add_any", "convert_element_type", "copy", "reshard", "sharding_constraint"):
+        return [_highest(flags)]
+    if name == "stack" and params["axis"] == 0:
+        return [_stacked(flags)]
+    if name == "concatenate" and params["dimension"] == 0:
+        return [xp.concatenate([_per_row(flag, shape[0]) for flag, shape in zip(flags, shapes, strict=True)])]
+    if name == "pad" and shapes[0] and type(flags[1]) is int and flags[1] == ZERO:
+        low, high, interior = params["padding_config"][0]
+        if low >= 0 and high >= 0:
+            spread = xp.pad(_per_row(flags[0], shapes[0][0])[:, None], ((0, 0), (0, interior))).reshape(-1)
+            return [xp.pad(spread[: len(spread) - interior], (low, high))]
+    first = flags[0]
+    if isinstance(first, int) or first.ndim == 0:
+        return None
+    if name == "unstack" and params["axis"] == 0:
+        return [_row(first, position) for position in range(shapes[0][0])]
+    if name == "rev":
+        step = -1 if 0 in params["dimensions"] else 1
+        return [_by_row(first)[::step]]
+    if name == "split" and params["axis"] == 0:
+        return list(xp.split(first, np.cumsum(params["sizes"])[:-1]))
+    if name == "slice":
+        stride = params["strides"][0] if params["strides"] else None
+        return [_by_row(first)[params["start_indices"][0] : params["limit_indices"][0] : stride]]
+    if name == "reshape" and params["dimensions"] is None:
+        shape = types_of(equation.outvars)[0].shape
+        for rank in range(1, len(shape) + 1):
+            if math.prod(shape[:rank]) == first.size:
+                return [first.reshape(shape[:rank])]
+    return None

@@ -1,4 +1,9 @@
-"""The tensors of any safetensors file, or of a set of shards, by name. Nothing else in a file is decoded."""
+"""Reads weights by name for `assign`, from files that layerseq may not have written.
+
+It takes any safetensors file, a Hugging Face index of shards, or a folder with one of these. Only the
+tensors that are asked for are read. No class or function that a file names is looked up, so unlike `load`
+this needs no `allow=`.
+"""
 
 import contextlib
 import functools
@@ -6,16 +11,16 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
-from layerseq.checkpoint import file, folders, tensors
+from layerseq.checkpoint import file, tensors
 from layerseq.checkpoint.tensors import Json, JsonObject
-from layerseq.errors import CheckpointError
+from layerseq.errors import BadValueError, CheckpointError, MissingFileError, StorageError
 
 # By safetensors's names.
 _DTYPES = {
@@ -33,6 +38,7 @@ _DTYPES = {
 }
 _LENGTH_BYTES = 8  # A file begins with the length of its header.
 _NO_WEIGHTS = ("nnx.RngKey", "nnx.RngCount", "nnx.RngState", "nnx.Intermediate")
+_SHOWN = 4  # how many files an error names
 
 
 class Offer(NamedTuple):
@@ -46,12 +52,12 @@ class Offer(NamedTuple):
 @contextlib.contextmanager
 def offered(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, Offer]]:
     """The tensors of a file, of an index's shards, or of the one of these in a folder."""
-    source = folders.located(path)
+    source = _located(path)
     with contextlib.ExitStack() as open_files:
-        if not folders.is_index(source):
+        if not _is_index(source):
             yield _in_file(source, open_files)
             return
-        shards = folders.shards_by_tensor(source)
+        shards = _shards_by_tensor(source)
         contents = {shard: _in_file(shard, open_files) for shard in sorted(set(shards.values()))}
         for name, shard in shards.items():
             if name not in contents[shard]:
@@ -144,3 +150,72 @@ def _array_entries(json: Json) -> Iterator[JsonObject]:
                 pending.extend(items)
             case dict(fields):
                 pending.extend(fields.values())
+
+
+def _located(path: str | bytes | os.PathLike[str]) -> Path:
+    """The file at `path`, or the one file of weights or index in that folder.
+
+    Links stay, because in Hugging Face's cache only the link has the file's name and lies beside the shards.
+    """
+    file.as_path(path)
+    given = Path(os.fsdecode(path)).expanduser().absolute()
+    if not given.is_dir():
+        return given
+    indices = sorted(given.glob("[!.]*.safetensors.index.json"))
+    shards = {shard for index in indices for shard in _shards_by_tensor(index).values()}
+    found = indices + sorted(set(given.glob("[!.]*.safetensors")) - shards)
+    if not found:
+        raise MissingFileError(
+            f"'{given}' is a directory with no file named *.safetensors or *.safetensors.index.json. Pass a "
+            "safetensors file, or read another kind with its own library and pass the dict."
+        )
+    if len(found) > 1:
+        names = ", ".join(entry.name for entry in found[:_SHOWN])
+        raise BadValueError(
+            f"'{given}' has {len(found)} sets of weights, such as {names}. Pass the path of one."
+        )
+    return found[0]
+
+
+def _is_index(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _shards_by_tensor(index: Path) -> dict[str, Path]:
+    """The file of each tensor that an index lists."""
+    contents = _parsed(index)
+    names = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise CheckpointError(
+            f"'{index}' is no index of shards: it has no \"weight_map\" from each tensor's name to its file. "
+            "Pass the folder, or its model.safetensors.index.json."
+        )
+    shards = {name: _beside(index, name) for name in set(names.values())}
+    return {tensor: shards[name] for tensor, name in names.items()}
+
+
+def _parsed(index: Path) -> object:
+    if not index.is_file():
+        raise MissingFileError(f"there is no index of shards at '{index}'.")
+    if index.stat().st_size > file.MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"'{index}' is too large for an index; the limit is {file.MOST_HEADER_BYTES:,} bytes."
+        )
+    try:
+        return json.loads(index.read_bytes())
+    except OSError as error:
+        raise StorageError(f"could not read '{index}': {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"'{index}' is no index of shards: it is not valid JSON ({error}).") from error
+
+
+def _beside(index: Path, name: str) -> Path:
+    relative = PurePosixPath(name.replace("\\", "/"))
+    shard = index.parent / relative
+    if ".." in relative.parts or not shard.is_relative_to(index.parent):
+        raise CheckpointError(f"'{index}' names the shard '{name}', which lies outside its folder.")
+    if not os.path.isfile(shard):
+        raise MissingFileError(
+            f"'{index}' names the shard '{name}', which is not there. Fetch or copy it too."
+        )
+    return shard

@@ -6,6 +6,7 @@ the last layer is held to the same tolerance as the first.
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -18,12 +19,14 @@ from torch import nn
 from layerseq import paths
 from layerseq.addressing.torch_layout import TorchNames
 from layerseq.arrays import Array, PyTree, describe, is_inexact
+from layerseq.containers.layers import NORMS
 from layerseq.containers.modes import set_eval
 from layerseq.containers.tree import Place, tree
 from layerseq.errors import BadValueError
 from layerseq.inspection.observe import tap_every_layer
-from layerseq.paths import Keywords, Private
-from layerseq.porting import advice, agreement, reference
+from layerseq.paths import Keywords, Layer, Private
+from layerseq.porting import agreement, reference
+from layerseq.porting.builders import epsilon_of
 from layerseq.porting.reference import CallRecord, ModuleCall
 from layerseq.training.data.conversion import batch_of, map_leaves, narrowed
 from layerseq.upstream.traces import is_tracer
@@ -31,6 +34,27 @@ from layerseq.upstream.traces import is_tracer
 # An output may be off by so many times what one rounding of the inputs does to it, at worst in a few tries.
 _MARGIN = 10
 _TRIES = 6
+
+
+# The usual causes of a difference, for the message of the error.
+_WEIGHTS = 'ls.assign(model, module, layout="torch") puts the axes of its weights in order.'
+_FLATTEN = "A flatten needs the channels first, as in PyTorch: move them there with jnp.moveaxis(x, -1, 1)."
+_GELU = "PyTorch's GELU is by default the exact one, which is nnx.gelu with approximate=False."
+_PADDING = (
+    'Flax pads a convolution by "SAME" unless told otherwise, which with a stride is uneven: give it numbers.'
+)
+_BY_CLASS: dict[tuple[type, ...], str] = {
+    (nn.Linear, nn.Embedding): _WEIGHTS,
+    (nn.Conv1d, nn.Conv2d, nn.Conv3d): f"{_PADDING} {_WEIGHTS}",
+    (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): (
+        "For PyTorch's padding p, Flax needs dilation * (size - 1) - p on both sides, with output_padding "
+        f"added to the second. {_WEIGHTS}"
+    ),
+    (nn.Flatten,): _FLATTEN,
+    (nn.GELU,): _GELU,
+}
+_FUNCTIONS = "Look at the functions that are called there, such as a GELU or a flatten."
+_CHANNELS_LAST = "If the whole model takes or gives its channels last, pass channels_last=True."
 
 
 class DifferenceError(Exception):
@@ -73,8 +97,8 @@ def compare(
             return comparison.run(copy, *map_leaves(_in_jax, (args, kwargs)))
     except Exception as error:
         is_first_layer = not comparison.compared and not isinstance(error, DifferenceError)
-        if is_first_layer and not channels_last and advice.has_flax_convolution(copy):
-            error.add_note(advice.CHANNELS_LAST)
+        if is_first_layer and not channels_last and _has_flax_convolution(copy):
+            error.add_note(_CHANNELS_LAST)
         raise
 
 
@@ -165,7 +189,7 @@ class _Comparison(Private):
             return output
         theirs = record.calls[self._calls[record]]
         self._calls[record] += 1
-        epsilon = advice.other_epsilon(place.layer, record.module)
+        epsilon = _other_epsilon(place.layer, record.module)
         if epsilon:
             raise DifferenceError(place, epsilon, "Build it with PyTorch's.")
         pairs = agreement.pairs_of(output, theirs.output)
@@ -235,22 +259,49 @@ class _Comparison(Private):
         if not place.parts:
             first, *moved = agreement.layouts_of(agreement.arrays_in(theirs.output)[0])
             if first.shape != shape and any(form.shape == shape for form in moved):
-                return advice.CHANNELS_LAST
-            return advice.for_module(record.module)
+                return _CHANNELS_LAST
+            return _advice_for(record.module)
         for actual, expected in agreement.pairs_of(args, theirs.inputs)[:1]:
             forms = agreement.forms_of(expected, actual.shape)
             if not any(self._is_plainly_near(actual, form) for form in forms):
                 start = f"'{self.compared[-1]}'" if self.compared else "the model's input"
-                return (
-                    f"Its input differs already, so the cause lies between {start} and it. {advice.FUNCTIONS}"
-                )
+                return f"Its input differs already, so the cause lies between {start} and it. {_FUNCTIONS}"
             channels_last = agreement.layouts_of(expected)[-1]
-            if advice.is_flax_convolution(place.layer) and not self._is_plainly_near(actual, channels_last):
-                return f"It takes its channels last, but got them first. {advice.CHANNELS_LAST}"
-        return advice.for_module(record.module)
+            if _is_flax_convolution(place.layer) and not self._is_plainly_near(actual, channels_last):
+                return f"It takes its channels last, but got them first. {_CHANNELS_LAST}"
+        return _advice_for(record.module)
 
     def _is_plainly_near(self, actual: Array, expected: Array) -> bool:
         return (
             actual.shape == expected.shape
             and not agreement.excess(actual, expected, actual, self._rtol).any()
         )
+
+
+def _is_flax_convolution(layer: object) -> bool:
+    """Whether a layer is known to take its channels last."""
+    return type(layer) in (nnx.Conv, nnx.ConvTranspose)
+
+
+def _has_flax_convolution(model: nnx.Module) -> bool:
+    return any(_is_flax_convolution(node) for _, node in paths.walk(model))
+
+
+def _advice_for(module: nn.Module) -> str:
+    """What to look at where the port of `module` gives another output for the same input."""
+    for classes, advice in _BY_CLASS.items():
+        if isinstance(module, classes):
+            return advice
+    if next(module.children(), None) is not None:
+        return f"The layers in it that were compared agree. {_FUNCTIONS}"
+    return "Compare its settings and its weights."
+
+
+def _other_epsilon(layer: Layer, module: nn.Module) -> str | None:
+    """Says so if two norms have different epsilons. At a variance near 1, the outputs would not show it."""
+    if not isinstance(layer, NORMS) or not hasattr(module, "eps"):
+        return None
+    theirs = epsilon_of(module)
+    if math.isclose(layer.epsilon, theirs, rel_tol=0.01):
+        return None
+    return f"has the epsilon {layer.epsilon:g}, and PyTorch's has {theirs:g}"

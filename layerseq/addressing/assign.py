@@ -19,7 +19,7 @@ from layerseq.addressing.settable import Target, targets_of, value_of
 from layerseq.arrays import Array, describe
 from layerseq.autodiff.structure import require_module
 from layerseq.checkpoint import weights
-from layerseq.checkpoint.weights import Offer
+from layerseq.checkpoint.weights import LazyArray
 from layerseq.containers import locations
 from layerseq.errors import BadTypeError, BadValueError, StructureError, require_choice
 from layerseq.ported.protocol import TorchModule, is_torch_module
@@ -84,12 +84,12 @@ def assign(
     targets = targets_of(model)
     with _opened(source) as everything:
         # What lies outside `under` need not be arrays, as in a checkpoint of PyTorch's.
-        chosen = _offers_of(_under(under, everything, layout))
-        offers, unexpected = _placed(model, targets, chosen, layout)
-        taken, report = _match(targets, offers, unexpected)
+        chosen = _lazy_arrays(_under(under, everything, layout))
+        arrays, unexpected = _by_model_path(model, targets, chosen, layout)
+        taken, report = _match(targets, arrays, unexpected)
         _require_unscaled(model, taken, unexpected, layout)
         if not taken or (strict and any(report)):
-            raise StructureError(_complaint(report, targets, offers, bool(taken), layout))
+            raise StructureError(_mismatch_message(report, targets, arrays, bool(taken), layout))
         values = []
         for target, own in taken.items():
             array = _read(target, own)
@@ -119,6 +119,7 @@ def _require_layout(source: WeightSource, layout: SourceLayout) -> None:
 
 
 def _under(under: str, entries: dict[str, Any], layout: SourceLayout) -> dict[str, Any]:
+    """The entries below the path `under`, with that prefix taken off their names."""
     if layout == "torch":
         under = torch_layout.slashed(under)
         entries = {torch_layout.slashed(name): entry for name, entry in entries.items()}
@@ -134,37 +135,37 @@ def _under(under: str, entries: dict[str, Any], layout: SourceLayout) -> dict[st
     return found
 
 
-def _placed(
-    model: nnx.Module, targets: dict[str, Target], offers: dict[str, Offer], layout: SourceLayout
-) -> tuple[dict[str, Offer], list[str]]:
-    """The offers that the model has a path for, under that path, and the names of the others."""
+def _by_model_path(
+    model: nnx.Module, targets: dict[str, Target], arrays: dict[str, LazyArray], layout: SourceLayout
+) -> tuple[dict[str, LazyArray], list[str]]:
+    """The source's arrays that the model has a path for, under that path, and the names of the others."""
     if layout == "torch":
-        return torch_layout.translated(model, offers)
-    placed = {path: offers[path] for path in targets if path in offers}
+        return torch_layout.translated(model, arrays)
+    placed = {path: arrays[path] for path in targets if path in arrays}
     used = set(map(id, placed.values()))
-    return placed, [path for path, offer in offers.items() if id(offer) not in used]
+    return placed, [path for path, array in arrays.items() if id(array) not in used]
 
 
 def _match(
-    targets: dict[str, Target], offers: dict[str, Offer], unexpected: list[str]
-) -> tuple[dict[Target, list[Offer]], Report]:
-    """The offers that fit each target, of which a tied one may have several, and all that is left over."""
-    taken: dict[Target, list[Offer]] = {}
+    targets: dict[str, Target], arrays: dict[str, LazyArray], unexpected: list[str]
+) -> tuple[dict[Target, list[LazyArray]], Report]:
+    """The arrays that fit each target (several, if it is tied), and a report of all that is left over."""
+    taken: dict[Target, list[LazyArray]] = {}
     mismatched = []
-    for path, offer in offers.items():
-        if casts.fits(offer, targets[path].value):
-            taken.setdefault(targets[path], []).append(offer)
+    for path, array in arrays.items():
+        if casts.fits(array, targets[path].value):
+            taken.setdefault(targets[path], []).append(array)
         else:
             mismatched.append(path)
     # A tied array is accounted for by any one of its paths.
-    named = {targets[path] for path in offers}
+    named = {targets[path] for path in arrays}
     unnamed = [target for target in targets.values() if target not in named]
     missing = {target.path for target in unnamed if target.variable is not None}
     return taken, Report(sorted(missing), sorted(unexpected), sorted(mismatched))
 
 
 def _require_unscaled(
-    model: nnx.Module, taken: dict[Target, list[Offer]], unexpected: list[str], layout: SourceLayout
+    model: nnx.Module, taken: dict[Target, list[LazyArray]], unexpected: list[str], layout: SourceLayout
 ) -> None:
     """Raises if an 8-bit weight would be taken without what lies beside it, which may be its scale.
 
@@ -176,7 +177,7 @@ def _require_unscaled(
         if last != "bias":
             beside[layer] = name
     narrow = [
-        target for target, offers in taken.items() if target.is_parameter and offers[0].dtype.itemsize == 1
+        target for target, arrays in taken.items() if target.is_parameter and arrays[0].dtype.itemsize == 1
     ]
     if not beside or not narrow:
         return
@@ -193,31 +194,33 @@ def _require_unscaled(
                 )
 
 
-def _read(target: Target, offers: list[Offer]) -> Array:
-    distinct = {id(offer): offer for offer in offers}
-    first, *others = [offer.read() for offer in distinct.values()]
+def _read(target: Target, arrays: list[LazyArray]) -> Array:
+    """The one value for a target. If it is tied, the arrays under all its paths must be equal."""
+    distinct = {id(array): array for array in arrays}
+    first, *others = [array.read() for array in distinct.values()]
     if is_tracer(first):  # It has no values to compare.
         return first
     if not all(np.array_equal(first, other, equal_nan=True) for other in others):
         raise StructureError(
-            f"'{target.path}' is tied to another path in the model, but the source has two values."
+            f"'{target.path}' is tied to another path in the model, but the source has two values. "
+            "Pass a dict with only one of them, or untie the model's layers."
         )
     return first
 
 
 @contextlib.contextmanager
 def _opened(source: WeightSource) -> Iterator[dict[str, Any]]:
-    """The source's entries by name: arrays, offers, or whatever else a mapping holds."""
+    """The source's entries by name: arrays, lazy arrays, or whatever else a mapping holds."""
     if isinstance(source, str | bytes | os.PathLike):
-        with weights.offered(source) as offers:
-            yield offers
+        with weights.open_weights(source) as arrays:
+            yield arrays
     elif isinstance(source, nnx.Module):
         own = targets_of(source)
-        shared = {id(target): _offer(target.value, path) for path, target in own.items()}
+        shared = {id(target): _lazy_array(target.value, path) for path, target in own.items()}
         yield {path: shared[id(target)] for path, target in own.items()}
     elif is_torch_module(source):
         state = source.state_dict(keep_vars=True)  # Without it, tied weights would be two objects.
-        shared = {id(tensor): _offer(tensor, name) for name, tensor in state.items()}
+        shared = {id(tensor): _lazy_array(tensor, name) for name, tensor in state.items()}
         yield {name: shared[id(tensor)] for name, tensor in state.items()}
     elif isinstance(source, Mapping):
         yield dict(_flattened(source, ()))
@@ -228,9 +231,9 @@ def _opened(source: WeightSource) -> Iterator[dict[str, Any]]:
         )
 
 
-def _offers_of(entries: dict[str, Any]) -> dict[str, Offer]:
-    """An offer for each entry. An array that is tied in a module has the same one under each of its names."""
-    return {name: _offer(entry, name) for name, entry in entries.items()}
+def _lazy_arrays(entries: dict[str, Any]) -> dict[str, LazyArray]:
+    """Each entry as a lazy array. One that is tied in a module is the same object under all its names."""
+    return {name: _lazy_array(entry, name) for name, entry in entries.items()}
 
 
 def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
@@ -241,28 +244,28 @@ def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple
             yield paths.join((*parts, key)), value_of(value)
 
 
-def _offer(value: Any, path: str) -> Offer:
-    if isinstance(value, Offer):
+def _lazy_array(value: Any, path: str) -> LazyArray:
+    if isinstance(value, LazyArray):
         return value
     if not hasattr(value, "shape"):
         value = np.asarray(value)
     array = as_array(value, f"'{path}'")
-    return Offer(array.shape, array.dtype, lambda: array)
+    return LazyArray(array.shape, array.dtype, lambda: array)
 
 
-def _complaint(
+def _mismatch_message(
     report: Report,
     targets: dict[str, Target],
-    offers: dict[str, Offer],
+    arrays: dict[str, LazyArray],
     has_taken: bool,
     layout: SourceLayout,
 ) -> str:
-    """Says how the source and the model differ, and the way on."""
+    """How the source and the model differ, and what to do about it."""
 
     def contrast(path: str) -> str:
         there = "there" if layout is None else "there, with its axes in Flax's order"
         return (
-            f"'{path}' is {describe(offers[path])} {there}, and {describe(targets[path].value)} in the model"
+            f"'{path}' is {describe(arrays[path])} {there}, and {describe(targets[path].value)} in the model"
         )
 
     advice = _advice_on_layout(report.unexpected, layout)

@@ -8,7 +8,7 @@ import numpy as np
 
 from layerseq.addressing.settable import Target
 from layerseq.arrays import Array, Leaf
-from layerseq.checkpoint.weights import Offer
+from layerseq.checkpoint.weights import LazyArray
 from layerseq.errors import BadValueError
 from layerseq.upstream.traces import is_tracer
 
@@ -16,13 +16,13 @@ from layerseq.upstream.traces import is_tracer
 _KINDS: tuple[type[np.generic], ...] = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
-def fits(offer: Offer, value: Any) -> bool:
+def fits(array: LazyArray, value: Any) -> bool:
     """Whether the shapes are equal, and a cast would lose nothing but precision."""
     dtype = jnp.result_type(value)
-    if offer.shape != jnp.shape(value):
+    if array.shape != jnp.shape(value):
         return False
     for rank, kind in enumerate(_KINDS):
-        if jnp.issubdtype(offer.dtype, kind):
+        if jnp.issubdtype(array.dtype, kind):
             return any(jnp.issubdtype(dtype, wider) for wider in _KINDS[rank:])
     return False
 

@@ -13,7 +13,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.addressing.settable import visits_of_arrays
 from layerseq.arrays import Array
-from layerseq.checkpoint.weights import Offer
+from layerseq.checkpoint.weights import LazyArray
 from layerseq.containers.layers import NORMS
 
 # The first BERT files, which are still in wide use, have "gamma" and "beta".
@@ -104,10 +104,10 @@ def _modules_below(visit: paths.Visit) -> list[paths.Child]:
     return paths.children(visit.value)
 
 
-def translated(model: nnx.Module, offers: dict[str, Offer]) -> tuple[dict[str, Offer], list[str]]:
-    """The offers under the model's paths and with its axes, and the names that it has no place for."""
+def translated(model: nnx.Module, arrays: dict[str, LazyArray]) -> tuple[dict[str, LazyArray], list[str]]:
+    """PyTorch's arrays under the model's paths and with its axes, and the names that have no place."""
     name_of = TorchNames(model)
-    found: dict[str, Offer] = {}
+    found: dict[str, LazyArray] = {}
     used: set[int] = set()
     counters: set[str] = set()
     for visit in visits_of_arrays(model):
@@ -115,19 +115,19 @@ def translated(model: nnx.Module, offers: dict[str, Offer]) -> tuple[dict[str, O
         layer = visit.above
         rule = rule_for(layer.value, str(visit.parts[-1]))
         names = [name_of((*layer.parts, name)) for name in rule.names]
-        present = [offers[name] for name in names if name in offers]
+        present = [arrays[name] for name in names if name in arrays]
         if present:
             found[paths.join(visit.parts)] = _arranged(present[0], rule)
             used.add(id(present[0]))
         if isinstance(layer.value, nnx.BatchNorm):
             counters.add(name_of((*layer.parts, _BATCH_COUNTER)))
-    return found, [name for name, offer in offers.items() if id(offer) not in used and name not in counters]
+    return found, [name for name, array in arrays.items() if id(array) not in used and name not in counters]
 
 
-def _arranged(offer: Offer, rule: TorchRule) -> Offer:
-    blank = np.broadcast_to(False, offer.shape)  # It takes no memory.
-    return Offer(rule.arrange(blank).shape, offer.dtype, functools.partial(_read_arranged, offer, rule))
+def _arranged(array: LazyArray, rule: TorchRule) -> LazyArray:
+    blank = np.broadcast_to(False, array.shape)  # It takes no memory.
+    return LazyArray(rule.arrange(blank).shape, array.dtype, functools.partial(_read_arranged, array, rule))
 
 
-def _read_arranged(offer: Offer, rule: TorchRule) -> Array:
-    return rule.arrange(offer.read())
+def _read_arranged(array: LazyArray, rule: TorchRule) -> Array:
+    return rule.arrange(array.read())

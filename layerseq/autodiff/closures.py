@@ -29,10 +29,10 @@ def variables_reached(function: object) -> frozenset[int]:
     return frozenset(id(node) for node in nodes if isinstance(node, nnx.Variable))
 
 
-def require_paths(root: Node, wrt: Filter, fate: str, known: Collection[int] = ()) -> None:
+def require_paths(root: Node, wrt: Filter, consequence: str, known: Collection[int] = ()) -> None:
     """Raises if a function in `root` leads to a Variable that matches `wrt`, has no path and is not frozen.
 
-    `fate` says what would become of it. The nodes with the ids in `known` count as having a path.
+    `consequence` says what would become of it. The nodes with the ids in `known` count as having a path.
     """
     matches = nnx.filterlib.to_predicate(wrt)
     for variable, layer, function in _hidden(root, known):
@@ -40,9 +40,9 @@ def require_paths(root: Node, wrt: Filter, fate: str, known: Collection[int] = (
             continue
         raise StructureError(
             f"'{paths.join(function.parts)}' ({paths.name_of(function.value)}) refers to a "
-            f"{type(layer).__name__} that has no path in the model, so its weights would {fate}. Make it a "
-            "layer or an attribute of the model, or call ls.freeze on it if it is a constant. In a copy of "
-            "a model, a function still refers to the layers of the original."
+            f"{type(layer).__name__} that has no path in the model, so its weights would {consequence}. "
+            "Make it a layer or an attribute of the model, or call ls.freeze on it if it is a constant. "
+            "In a copy of a model, a function still refers to the layers of the original."
         )
 
 

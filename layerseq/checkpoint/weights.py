@@ -41,8 +41,8 @@ _NO_WEIGHTS = ("nnx.RngKey", "nnx.RngCount", "nnx.RngState", "nnx.Intermediate")
 _SHOWN = 4  # how many files an error names
 
 
-class Offer(NamedTuple):
-    """An array that has not been read yet."""
+class LazyArray(NamedTuple):
+    """An array whose shape and dtype are known, and whose values are read only on demand."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -50,7 +50,7 @@ class Offer(NamedTuple):
 
 
 @contextlib.contextmanager
-def offered(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, Offer]]:
+def open_weights(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, LazyArray]]:
     """The tensors of a file, of an index's shards, or of the one of these in a folder."""
     source = _located(path)
     with contextlib.ExitStack() as open_files:
@@ -68,40 +68,40 @@ def offered(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, Offer]]:
         yield {name: contents[shard][name] for name, shard in shards.items()}
 
 
-def _in_file(path: Path, open_files: contextlib.ExitStack) -> dict[str, Offer]:
+def _in_file(path: Path, open_files: contextlib.ExitStack) -> dict[str, LazyArray]:
     """The tensors of one file. A layerseq checkpoint is checked, and its random streams are left out."""
     path = file.as_path(path)
 
-    def read(offer: Offer) -> Array:
+    def read(array: LazyArray) -> Array:
         with file.as_corrupt(path):
-            return offer.read()
+            return array.read()
 
     with file.as_corrupt(path):
         handle = open_files.enter_context(file.opened_plain(path))
         if file.is_ours(handle):
-            offers = _described(file.Reader(path, handle))
+            arrays = _checkpoint_arrays(file.Reader(path, handle))
         else:
-            offers = _Foreign(path, handle).offers()
-    return {name: offer._replace(read=functools.partial(read, offer)) for name, offer in offers.items()}
+            arrays = _ForeignFile(path, handle).arrays()
+    return {name: array._replace(read=functools.partial(read, array)) for name, array in arrays.items()}
 
 
-class _Foreign:
+class _ForeignFile:
     """A safetensors file that another program wrote."""
 
     def __init__(self, path: Path, handle: file.Handle):
         self._path = path
         self._handle = handle
 
-    def offers(self) -> dict[str, Offer]:
-        offers = {}
+    def arrays(self) -> dict[str, LazyArray]:
+        arrays = {}
         for name in self._handle.offset_keys():
             header = self._handle.get_slice(name)
             shape, kind = tuple(header.get_shape()), header.get_dtype()
             # The kinds that are not listed are floats of under 8 bits. They are refused only if they are
             # read.
             dtype = jnp.dtype(_DTYPES.get(kind, "float32"))
-            offers[name] = Offer(shape, dtype, functools.partial(self._read, name, shape, kind))
-        return offers
+            arrays[name] = LazyArray(shape, dtype, functools.partial(self._read, name, shape, kind))
+        return arrays
 
     def _read(self, name: str, shape: tuple[int, ...], kind: str) -> np.ndarray:
         if kind not in _DTYPES:
@@ -125,18 +125,20 @@ class _Foreign:
         return {name: _LENGTH_BYTES + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
-def _described(reader: file.Reader) -> dict[str, Offer]:
+def _checkpoint_arrays(reader: file.Reader) -> dict[str, LazyArray]:
+    """The arrays that a layerseq checkpoint's architecture lists, apart from keys and sown values."""
+
     def read(entry: JsonObject) -> np.ndarray:
         return tensors.from_tensor({**entry, "kind": "numpy"}, reader.tensor(entry["tensor"]), None)
 
     records = [record for record in reader.architecture["nodes"] if record["class"] not in _NO_WEIGHTS]
-    offers = {}
+    arrays = {}
     for entry in _array_entries([reader.architecture["root"], *records]):
         if entry["kind"] == "key":
             continue
         dtype = jnp.dtype(tensors.parse_dtype(entry["dtype"]))
-        offers[entry["tensor"]] = Offer(tuple(entry["shape"]), dtype, functools.partial(read, entry))
-    return offers
+        arrays[entry["tensor"]] = LazyArray(tuple(entry["shape"]), dtype, functools.partial(read, entry))
+    return arrays
 
 
 def _array_entries(json: Json) -> Iterator[JsonObject]:
@@ -155,9 +157,9 @@ def _array_entries(json: Json) -> Iterator[JsonObject]:
 def _located(path: str | bytes | os.PathLike[str]) -> Path:
     """The file at `path`, or the one file of weights or index in that folder.
 
-    Links stay, because in Hugging Face's cache only the link has the file's name and lies beside the shards.
+    Links are not resolved: in Hugging Face's cache, only the link has the file's name and lies by the shards.
     """
-    file.as_path(path)
+    file.as_path(path)  # Only for its checks, since it resolves links.
     given = Path(os.fsdecode(path)).expanduser().absolute()
     if not given.is_dir():
         return given

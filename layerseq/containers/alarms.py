@@ -27,13 +27,15 @@ def checked(
         return value
     failed = alarm_p.bind(failed, jnp.asarray(detail), error=functools.partial(_error, error, message))
 
-    def spoil(leaf: object) -> object:  # While errors are diverted, NaN keeps the step from being applied.
+    # Raising in compiled code would lose donated arrays, so a caller may collect the error and let the code
+    # run on. The NaN then keeps that training step from being applied.
+    def blank_if_failed(leaf: object) -> object:
         if not isinstance(leaf, jax.Array) or is_key(leaf):
             return leaf
         blank = np.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0
         return jnp.where(failed, jax.lax.full_like(leaf, blank), leaf)
 
-    return jax.tree.map(spoil, value)
+    return jax.tree.map(blank_if_failed, value)
 
 
 def _error(error: type[LayerseqError], message: str, detail: np.ndarray) -> LayerseqError:

@@ -62,7 +62,7 @@ def gap(actual: Array, expected: Array) -> np.ndarray:
 
 
 def excess(actual: Array, expected: Array, inputs: PyTree, rtol: float) -> np.ndarray:
-    """By how much each entry is further off than `rtol` of its own size and of a usual one."""
+    """How far each entry is beyond its tolerance: `rtol` times the sum of its own size and a typical one."""
     gaps = gap(actual, expected)
     if not is_inexact(expected) or not gaps.any():
         return gaps
@@ -70,28 +70,28 @@ def excess(actual: Array, expected: Array, inputs: PyTree, rtol: float) -> np.nd
     floats = [array for array in arrays_in(inputs) if is_inexact(array)]
     largest_input = max((_sizes(array).max(initial=0) for array in floats), default=0)
     least = _LEAST_SIZE * min(largest_input, 1)
-    return np.maximum(gaps - rtol * (sizes + max(usual(sizes, gaps > 0), least)), 0)
+    return np.maximum(gaps - rtol * (sizes + max(typical_size(sizes, gaps > 0), least)), 0)
 
 
-def usual(values: np.ndarray, differs: np.ndarray) -> float:
-    """The usual size of the entries that differ: for normal ones, about their median.
+def typical_size(values: np.ndarray, differs: np.ndarray) -> float:
+    """The typical size of the entries that differ: for normal ones, about their median.
 
     It is read from the smallest tenth, so that a mask of -1e9 sets no tolerance, even if it covers most.
     """
     return 5 * float(np.quantile(values[differs], 0.1, method="lower"))
 
 
-def shaken(inputs: PyTree, roundoff: float, seed: int) -> PyTree:
+def perturbed(inputs: PyTree, roundoff: float, seed: int) -> PyTree:
     """The inputs, with each float off by one or two roundings."""
     generator = np.random.default_rng(seed)
 
-    def shake(leaf: object) -> object:
+    def perturb(leaf: object) -> object:
         if not isinstance(leaf, jax.Array | np.ndarray) or not is_inexact(leaf):
             return leaf
         roundings = generator.choice([-1, 1], leaf.shape) * generator.uniform(1, 2, leaf.shape)
         return jnp.asarray(_wide(leaf) * (1 + roundoff * roundings), jnp.result_type(leaf))
 
-    return jax.tree.map(shake, inputs)
+    return jax.tree.map(perturb, inputs)
 
 
 def _wide(array: Array) -> np.ndarray:

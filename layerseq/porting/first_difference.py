@@ -84,7 +84,7 @@ def compare(
     names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
     names = {parts: name for parts, name in names.items() if not _is_under(paths.join(parts), skip)}
     records = reference.record(module, args, kwargs, set(names.values()))
-    _require_telling(records[""].calls[0].output)
+    _require_comparable_output(records[""].calls[0].output)
 
     dtypes = reference.float_dtypes(module)
     dtypes += [leaf.dtype for leaf in jax.tree.leaves(nnx.state(copy, nnx.Param)) if is_inexact(leaf)]
@@ -124,7 +124,7 @@ def _is_under(path: str, parents: Collection[str]) -> bool:
     return any(f"{path}/".startswith(f"{parent}/") for parent in parents)
 
 
-def _require_telling(output: PyTree) -> None:
+def _require_comparable_output(output: PyTree) -> None:
     arrays = [array for array in agreement.arrays_in(output) if array.size]
     if not arrays:
         raise BadValueError(
@@ -230,17 +230,19 @@ class _Comparison(Private):
         if not excess.any():
             return True
         moves = noise()
-        return bool((excess <= _MARGIN * (moves + agreement.usual(moves, excess > 0))).all())
+        return bool((excess <= _MARGIN * (moves + agreement.typical_size(moves, excess > 0))).all())
 
     def _noise(
         self, call: Callable[..., Any], args: tuple[Any, ...], theirs: ModuleCall, number: int
     ) -> np.ndarray:
         """How far a rounding of the first input moves each entry of an output: far, where terms cancel."""
         # Further inputs are often masks, which a layer may compare with 1.
-        shaken = [(*agreement.shaken(args[:1], self._roundoff, seed), *args[1:]) for seed in range(_TRIES)]
+        perturbed = [
+            (*agreement.perturbed(args[:1], self._roundoff, seed), *args[1:]) for seed in range(_TRIES)
+        ]
         self._is_paused = True
         try:
-            outputs = [call(*inputs) for inputs in (args, *shaken)]
+            outputs = [call(*inputs) for inputs in (args, *perturbed)]
         finally:
             self._is_paused = False
         plain, *others = [agreement.pairs_of(output, theirs.output)[number][0] for output in outputs]
@@ -263,15 +265,15 @@ class _Comparison(Private):
             return _advice_for(record.module)
         for actual, expected in agreement.pairs_of(args, theirs.inputs)[:1]:
             forms = agreement.forms_of(expected, actual.shape)
-            if not any(self._is_plainly_near(actual, form) for form in forms):
+            if not any(self._is_within_rtol(actual, form) for form in forms):
                 start = f"'{self.compared[-1]}'" if self.compared else "the model's input"
                 return f"Its input differs already, so the cause lies between {start} and it. {_FUNCTIONS}"
             channels_last = agreement.layouts_of(expected)[-1]
-            if _is_flax_convolution(place.layer) and not self._is_plainly_near(actual, channels_last):
+            if _is_flax_convolution(place.layer) and not self._is_within_rtol(actual, channels_last):
                 return f"It takes its channels last, but got them first. {_CHANNELS_LAST}"
         return _advice_for(record.module)
 
-    def _is_plainly_near(self, actual: Array, expected: Array) -> bool:
+    def _is_within_rtol(self, actual: Array, expected: Array) -> bool:
         return (
             actual.shape == expected.shape
             and not agreement.excess(actual, expected, actual, self._rtol).any()

@@ -52,7 +52,7 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
             f"{error.finding} A method that was replaced may change what PyTorch computes there. "
             "Remove it, or port that module by hand."
         ) from None
-    modules.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
+    modules.add_dropout_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 
 

@@ -38,7 +38,7 @@ def converted(module: nn.Module) -> tuple[Sequential, nn.Module]:
     return Sequential(layer), nn.Sequential(module)
 
 
-def give_streams(model: Sequential, rngs: nnx.Rngs | None) -> None:
+def add_dropout_streams(model: Sequential, rngs: nnx.Rngs | None) -> None:
     """Gives each dropout a random stream. With a fixed seed, two ports would drop the same units."""
     for _, layer in paths.walk(model):
         if not isinstance(layer, nnx.Dropout):
@@ -78,7 +78,7 @@ class _Conversion:
     def __init__(self, root: nn.Module):
         self._layers: dict[int, Layer] = {}
         self._variables: dict[int, tuple[nnx.Variable[jax.Array], Callable[[Array], Array]]] = {}
-        self._owners: dict[int, paths.Parts] = {}  # by the address of a tensor's memory
+        self._first_paths: dict[int, paths.Parts] = {}  # by the address of a tensor's memory
         embeddings = [module for module in root.modules() if isinstance(module, nn.Embedding)]
         self._tables = {id(embedding.weight) for embedding in embeddings}
 
@@ -146,13 +146,13 @@ class _Conversion:
         """Two parameters in one memory move together in PyTorch, each by an optimizer state of its own."""
         if not tensor.requires_grad or not tensor.numel():
             return
-        owner = self._owners.setdefault(tensor.data_ptr(), parts)
-        if owner != parts:
+        first_path = self._first_paths.setdefault(tensor.data_ptr(), parts)
+        if first_path != parts:
             _refuse(
                 module,
                 parts,
-                f"has a parameter of its own in the memory of one of '{paths.join(owner)}'. To tie them, "
-                "assign the parameter itself, as in `b.weight = a.weight`; to part them, clone it.",
+                f"has a parameter of its own in the memory of one of '{paths.join(first_path)}'. "
+                "To tie them, assign the parameter itself, as in `b.weight = a.weight`; to part them, clone it.",
             )
 
 

@@ -79,7 +79,7 @@ def replace(model: nnx.Module, replacements: Mapping[str, Layer]) -> None:
     try:
         for location, layer in changes:
             location.current().set(layer)
-    except BaseException:
+    except BaseException:  # Even an interrupt must not leave the model half edited.
         for restore in undo:
             restore()
         raise

@@ -166,7 +166,7 @@ def as_corrupt(path: Path) -> Iterator[None]:
         raise
     except RecursionError:
         raise CheckpointError(f"'{path}' nests values more than {MOST_NESTING} deep, the limit.") from None
-    except Exception as error:
+    except Exception as error:  # The JSON may hold anything, so the code that reads it may fail in any way.
         raise CheckpointError(f"'{path}' cannot be loaded, and may be corrupt: {error!r}.") from error
 
 

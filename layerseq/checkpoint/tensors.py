@@ -136,7 +136,7 @@ def _fitting(device: Device, shape: tuple[int, ...]) -> Device:
         try:
             device.check_compatible_aval(shape)
             device.shard_shape(shape)
-        except Exception:  # JAX has no public class for these errors.
+        except (ValueError, AssertionError):  # JAX 0.10 asserts where the mesh has Manual axes.
             return NamedSharding(device.mesh, PartitionSpec())
     return device
 

@@ -45,7 +45,7 @@ def inside_layer(
     try:
         with named(name):
             yield
-    except Exception as error:
+    except Exception as error:  # A layer may raise anything. It only gains a note.
         _annotate(error, container, label, layer, x)
         raise
 

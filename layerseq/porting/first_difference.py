@@ -95,7 +95,7 @@ def compare(
     try:
         with jax.default_matmul_precision("highest"):  # A GPU or a TPU multiplies float32 with fewer bits.
             return comparison.run(copy, *map_leaves(_in_jax, (args, kwargs)))
-    except Exception as error:
+    except Exception as error:  # The user's model may raise anything. At most it gains a note.
         is_first_layer = not comparison.compared and not isinstance(error, DifferenceError)
         if is_first_layer and not channels_last and _has_flax_convolution(copy):
             error.add_note(_CHANNELS_LAST)
@@ -173,7 +173,8 @@ class _Comparison(Private):
         try:
             tap_every_layer(nnx.clone(model), count)(*args, **kwargs)
         except Exception:
-            # An earlier layer's wrong shape may be the cause. If not, the next run raises it again.
+            # The user's model may raise anything, perhaps because an earlier layer gave a wrong shape. The
+            # next run reports that layer, or else raises this error again.
             has_failed = True
         for parts, record in list(self._paired.items()):
             lacking = len(record.calls) - counts[record]

@@ -88,7 +88,7 @@ def record(
         tensors, keywords = map_leaves(_in_torch, (args, kwargs))
         try:
             output = module(*tensors, **keywords)
-        except Exception as error:
+        except Exception as error:  # The user's module may raise anything. It only gains a note.
             error.add_note(
                 "The PyTorch module itself fails on this input, in eval mode and without gradients."
             )

@@ -1,4 +1,8 @@
-"""`capture`."""
+"""`capture`: reads or changes the outputs of inner layers, without editing the model.
+
+The hooks are put in by `inspection/taps.py`. This file chooses the layers, and refuses a call whose record
+would mislead.
+"""
 
 import contextlib
 import functools
@@ -133,7 +137,8 @@ def _hook(
         output = patch(output)
     visits.called.add(path)
     if seen is not None:
-        # Calls are counted here, not in `visits`. A loan undoes this write and makes it again exactly once.
+        # A layer may be traced more than once for one call. The compiler's `Loan` undoes writes to `seen`
+        # and makes them again exactly once, but leaves `visits` alone. So calls are counted in `seen`.
         seen[path] = (*seen.get(path, ()), output)
         if trace_id() != visits.trace:
             visits.inner.update({id(leaf): leaf for leaf in jax.tree.leaves(output) if is_tracer(leaf)})

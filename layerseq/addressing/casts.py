@@ -1,4 +1,7 @@
-"""Brings an array into the dtype and the place of a model's, and refuses a cast that overflows."""
+"""Brings an array into the dtype and the sharding of a model's own.
+
+NumPy and JAX overflow silently in a cast, which would load wrong weights. Here that is an error.
+"""
 
 from typing import Any
 

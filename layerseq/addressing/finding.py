@@ -1,4 +1,4 @@
-"""`layers` and `replace`."""
+"""`layers` and `replace`: find and swap layers by path, in any NNX module and at any depth."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""The arrays of a model that `assign` can set."""
+"""The arrays of a model that `assign` can set, under every path that a source might use for them.
+
+That is more than `ls.parameters` gives: it has running statistics and arrays outside any Variable, and a tied
+array at each of its paths.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +16,7 @@ from layerseq.arrays import is_array_type, is_key, require_not_held
 
 
 class Target:
-    """One array of a model, under its first path. One outside any Variable may be left out by a source."""
+    """One array of a model, under its first path. If it has no `variable`, a source need not have it."""
 
     def __init__(self, path: str, variable: nnx.Variable[Any] | None, value: Any):
         self.path = path

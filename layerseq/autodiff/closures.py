@@ -1,4 +1,8 @@
-"""Finds the weights that code reaches through a closure, a global or a bound method, and not by a path."""
+"""Finds the weights that code reaches through a closure, a global or a bound method, and not by a path.
+
+In `Sequential(lambda x: linear(x))`, `linear` is no part of the model, so its weights would silently be
+neither trained nor saved. The optimizer and `save` refuse such a model.
+"""
 
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -32,7 +36,8 @@ def variables_reached(function: object) -> frozenset[int]:
 def require_paths(root: Node, wrt: Filter, consequence: str, known: Collection[int] = ()) -> None:
     """Raises if a function in `root` leads to a Variable that matches `wrt`, has no path and is not frozen.
 
-    `consequence` says what would become of it. The nodes with the ids in `known` count as having a path.
+    `consequence` ends the message's "its weights would ...". The nodes with the ids in `known` count as
+    having a path.
     """
     matches = nnx.filterlib.to_predicate(wrt)
     for variable, layer, function in _hidden(root, known):
@@ -81,10 +86,10 @@ def _with_functions(visit: paths.Visit) -> Sequence[paths.Child]:
 
 
 def _children_for(graph: Graph, function: object, root: Node) -> Callable[[int], Iterable[int]]:
-    """What a function may use of each node.
+    """Gives, for the number of a node, those of its children that `function` may use.
 
-    A lambda in a part of a model often reads a setting of the whole, as in `self.scale`. It does not use the
-    other layers of the whole for that.
+    A lambda in a submodule often closes over the enclosing model only to read a setting, as in `self.scale`.
+    Then only the attributes that it names are followed, or all that model's layers would count as hidden.
     """
     if not isinstance(function, types.FunctionType):
         return graph.children

@@ -1,4 +1,4 @@
-"""Reads, moves and freezes the parameters of a model."""
+"""Reads, moves and freezes the parameters of a model, and matches any kind of gradient to them by path."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -78,7 +78,7 @@ def move(model: nnx.Module, along: Mapping[str, Any]) -> None:
             continue
         if is_used is True:
             variable.set_raw_value(new)
-        else:  # Adding 0.0 would turn an idle -0.0 into 0.0.
+        else:  # Adding 0.0 would turn an unused parameter's -0.0 into 0.0.
             variable.set_raw_value(jnp.where(is_used | (step != 0), new, old))
 
 
@@ -122,7 +122,7 @@ def _freezable(module: Node) -> list[nnx.Variable[Any]]:
 
 
 def covered_by(tangent: Direction, model: nnx.Module) -> Parameters:
-    """The parameters that `tangent` speaks of: a Tangent's own, or a mapping's and every `nnx.Param`."""
+    """The parameters that `tangent` must match: a Tangent's own, or else its keys and every `nnx.Param`."""
     keys = set(tangent) if isinstance(tangent, Mapping) else set()
     own = Parameters(model, lambda parts, _: paths.join(parts) in keys)
     if isinstance(tangent, Tangent) and own.structure.paths == tangent._structure.paths:
@@ -133,9 +133,10 @@ def covered_by(tangent: Direction, model: nnx.Module) -> Parameters:
 def share_of(
     tangent: Direction, model: nnx.Module, whole: Parameters, own: Parameters
 ) -> tuple[list[jax.Array], list[Used]]:
-    """A tangent's array and flag for each of `own`.
+    """A tangent's array and used flag for each of `own`, the parameters that one optimizer trains.
 
-    It is one of `whole`, or of any other set that has them. It may lack those that are frozen.
+    The tangent may be that of `whole`, or of any other set of the model's parameters that includes `own`. It
+    may lack frozen ones, which then get zeros and count as unused.
     """
     failures = []
     for found in _candidates(tangent, model, whole):
@@ -174,7 +175,7 @@ def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[lis
 
 
 def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[Used]]:
-    """Like `align`, but a flag that only the values can tell stays None."""
+    """Like `align`, but where JAX has rebuilt the tangent, a flag stays None and is not computed."""
     names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
         tangent._require_match(found.structure, values, TangentOrigin.of(model, found), "the model")

@@ -1,4 +1,8 @@
-"""`PureCall`: a call on models, as a pure function of their parameters."""
+"""A call on models, as a pure function of their parameters.
+
+JAX differentiates pure functions of arrays, and a model is a mutable object. The compiler's `Differentiation`
+bridges that. This file adds what it does not know: frozen parameters, and gradients as `Tangent`s.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,10 +18,7 @@ from layerseq.autodiff.parameters import zeros_for
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.autodiff.tangent import Tangent, TangentOrigin, Used
 from layerseq.autodiff.usage import used_outputs
-from layerseq.compiler import (
-    Differentiation,
-    unstack,
-)
+from layerseq.compiler import Differentiation, unstack
 from layerseq.upstream import jaxprs
 
 
@@ -63,16 +64,18 @@ class PureCall:
         *more: PyTree,
         is_forward: bool = False,
     ) -> tuple[Any, ...]:
-        """`apply(run, primals)`, whose last result is `run`'s second, with that replaced by `evaluate`'s own.
+        """Runs one of JAX's transforms on the call, and gives that transform's results.
 
-        `evaluate(arguments, *more)` gives a value to differentiate and a second result.
+        `evaluate(arguments, *more)` gives `(value, aux)`. `apply(run, primals)` transforms `run`, the pure
+        form of `evaluate`, as `jax.vjp(run, *primals, has_aux=True)` does. Its last result must be the aux of
+        `run`, which carries the changed state too. In what is returned, `evaluate`'s own aux has that place.
         """
         return self._call.transform(
             apply, evaluate, *more, update_state=self._update_state, is_forward=is_forward
         )
 
     def pull(self, pullback: Callable[..., Any], cotangent: PyTree, conjugate: bool) -> tuple[Any, ...]:
-        """The list of Tangents, and the cotangents of any further primals."""
+        """Runs a pullback. Gives a list with each model's Tangent, then the cotangents of further primals."""
         inputs = jax.tree.leaves(cotangent)
         row_counts = [None if len(group) == 1 else len(group) for group in self._layout.groups]
         with self._call.backward_pass():
@@ -126,7 +129,7 @@ def conjugated(array: jax.Array) -> jax.Array:
 
 
 def _or_nonzero(flags: Used, gradient: jax.Array) -> Used:
-    """A derivative rule may add to a gradient that no chosen branch reaches."""
+    """Counts any nonzero gradient as used: a custom rule may give one that no chosen branch reaches."""
     if not isinstance(flags, jax.Array):
         return flags
     axes_of_a_row = tuple(range(flags.ndim, gradient.ndim))

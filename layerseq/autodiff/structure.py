@@ -1,4 +1,8 @@
-"""A model's parameters by path, and the structure that tangents and optimizers are checked against."""
+"""A model's parameters by path, and the structure that tangents and optimizers are checked against.
+
+A model can be edited after its gradient was taken, and the new layer may have the old one's path and shapes.
+So the structure also has the serial number that a container gives to each layer that is put in.
+"""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -131,7 +135,7 @@ class Parameters:
         return [_as_array(variable.get_raw_value()) for variable in self.variables]
 
     def types(self) -> list[ArrayType]:
-        """The type of each. It can be read while the arrays are held."""
+        """The type of each. Unlike `values`, it works while `fit` or `ls.hold` has the arrays."""
         return [type_of(variable.get_raw_value()) for variable in self.variables]
 
     def frozen(self) -> list[bool]:

@@ -1,4 +1,9 @@
-"""`Tangent`: a direction in the parameter space of one model."""
+"""`Tangent`: a direction in the parameter space of one model.
+
+A plain pytree of gradients cannot say that the loss did not use a parameter, so momentum and weight decay
+would go on moving it. A Tangent has a used flag beside each array. JAX keeps only the arrays when it rebuilds
+a pytree, so the flags are then written into the signs of zeros, as `marks.py` explains.
+"""
 
 import contextlib
 import functools
@@ -88,7 +93,6 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         self._trace = None
         if any(map(is_tracer, [*self._arrays, *self._flags])):
             self._trace = active_trace()
-        # Whether it is the gradient of a loss that used none of the parameters.
         # If the loss used no parameter at all, the ids of the Variables that it closed over.
         self._closed_over: frozenset[int] = frozenset()
 

@@ -1,4 +1,8 @@
-"""`grad`, `value_and_grad`, `vjp` and `jvp` with respect to models."""
+"""`grad`, `value_and_grad`, `vjp` and `jvp` with respect to models.
+
+Unlike JAX's own, they keep what a call does to state, such as running statistics, and give each model's
+gradient as a `Tangent`, which knows what the loss did not use.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -319,7 +323,11 @@ def jvp(
 
 
 class _Differentiated:
-    """The arguments at `positions`. Their arrays that pass `is_free` are primals beside the parameters."""
+    """Takes apart the arguments at `positions`, which are differentiated, and puts them together again.
+
+    Their modules go into `models`. Their other leaves that pass `is_free` go into `free`, and are primals
+    beside the parameters.
+    """
 
     def __init__(
         self, args: Sequence[Any], positions: Iterable[int], wrt: Filter, is_free: Callable[[Any], bool]
@@ -328,7 +336,7 @@ class _Differentiated:
         self._module_places: list[LeafIndex] = []
         self.models: list[tuple[nnx.Module, Parameters]] = []
         self.free: dict[LeafIndex, jax.Array] = {}
-        # What travels in the graph: each other argument, and the other leaves of these.
+        # All else: the other arguments whole, and for each of these a list of its leaves, with None if free.
         self.fixed = list(args)
         for position in positions:
             leaves, self._structures[position] = jax.tree.flatten(args[position], is_leaf=is_node)

@@ -68,7 +68,8 @@ def used_outputs(
             gated.update(index for index, flag in enumerate(flags) if isinstance(flag, jax.Array))
             return [(a == OTHER) | ((a == LIVE) & (b == LIVE)) for a, b in zip(levels, flags, strict=True)]
 
-        decided = jax.jit(decide)(list(jaxpr.consts), list(cotangents))  # jit drops all but the indices.
+        # Under jit, all the backward pass is dead code here, except what computes each Switch's index.
+        decided = jax.jit(decide)(list(jaxpr.consts), list(cotangents))
         for index in gated:
             if np.any(answers[index]):
                 answers[index] = decided[index]
@@ -113,6 +114,7 @@ def _as_arrays(flags: Iterable[Flag]) -> list[jax.Array]:
 
 
 def _level(equation: Equation, flags: list[Flag]) -> int:
+    """The one level of all outputs of an operation that may mix rows."""
     levels = [int(_collapse(flag)) for flag in flags]
     if LIVE in levels:
         return LIVE

@@ -1,8 +1,8 @@
 """Refuses an object whose class has gained an attribute since the save.
 
-Loading calls no constructor, so what a constructor does cannot be observed. A file lists the attribute names
-that it stored to at the save, and the same list is made at the load. An unchanged class gives the same list,
-whichever of its branches run.
+Loading calls no constructor, so such an object would lack the attribute, and fail later or silently use a
+default. A file therefore lists the attributes that each constructor's bytecode assigns, and the same list is
+made at the load. An unchanged class gives the same list, whichever of its branches run.
 """
 
 import ast

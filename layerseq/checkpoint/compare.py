@@ -1,4 +1,9 @@
-"""Checks that a file's architecture is that of an existing object, and pairs their parts."""
+"""Checks that a file's architecture is that of an existing object, and pairs their parts.
+
+`load(into=)` must not put weights into a model that computes something else. The target is described as if it
+were being saved, and the two descriptions are walked side by side, so an error can name the first path at
+which they differ.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -48,10 +53,10 @@ class Pairing:
         self._saved_records: list[JsonObject] = architecture["nodes"]
         self._target_records: list[JsonObject] = target.architecture["nodes"]
         self._target = target
-        self.nodes: dict[int, int] = {}
-        self.names: dict[str, Any] = {}
-        self.arrays: dict[str, Shaped] = {}
-        self.opaque: dict[int, Any] = {}
+        self.nodes: dict[int, int] = {}  # a record's number in the file -> its number in the target
+        self.names: dict[str, Any] = {}  # a name in the file -> the target's class or function
+        self.arrays: dict[str, Shaped] = {}  # a tensor's name in the file -> the target's array
+        self.opaque: dict[int, Any] = {}  # the id of an opaque entry in the file -> the target's object
         self._taken: set[int] = set()
         self._pending: list[int] = []
         self._top(architecture["root"], target.architecture["root"], "")
@@ -173,6 +178,7 @@ class Pairing:
         self.names[saved] = item
 
     def _pair(self, saved: int, target: int, path: str) -> None:
+        """Pairs two nodes. Each has only one partner, or else the two sides share weights differently."""
         if saved not in self.nodes and target not in self._taken:
             self.nodes[saved] = target
             self._taken.add(target)
@@ -221,7 +227,7 @@ class Pairing:
         for option, value in vars(options_of(saved)).items():
             if value != wanted[option] and option != "master":  # That is loaded, not compared.
                 self._fail(path, f"an optimizer with {option}={value!r}", f"{option}={wanted[option]!r}")
-        # Serials are loaded, not compared.
+        # The containers' serial numbers, which record edits, are loaded and not compared.
         saved_signature = signature_of({**saved, "serials": {}})
         target_signature = signature_of({**target, "serials": {}})
         mismatch = saved_signature.mismatch(target_signature, "the saved optimizer", "the target")

@@ -1,4 +1,9 @@
-"""Rebuilds values from a file's JSON. It calls no constructor, and looks up no attribute by a file's word."""
+"""Rebuilds values from a file's JSON, without running code that the file chooses.
+
+A file may come from anyone. So objects are made without their constructors, classes come only from the table
+in `names.py` or from `allow=`, and no string in a file is passed to `getattr`. A malformed entry raises a
+plain `ValueError`, which `file.as_corrupt` turns into a `CheckpointError` that names the file.
+"""
 
 import enum
 import functools
@@ -72,7 +77,7 @@ class Decoder:
         return tensors.from_tensor(entry, self.reader.tensor(entry["tensor"]), self.device)
 
     def opaque(self, entry: list[Json]) -> Any:
-        """Stands for a lambda or another object that the file could not hold."""
+        """Raises: a lambda, or like code that a file cannot hold, can only come from the `into=` object."""
         raise CheckpointError(
             f"the saved object holds code that a file cannot ({entry[1].partition(' ')[0]}). "
             "Build the model, and load into it: ls.load(path, into=model)."
@@ -234,6 +239,7 @@ def _blank_node(record: JsonObject, decoder: Decoder, required_metadata: dict[st
 
 
 def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
+    """The user's `tx=`, as one transformation for each of the file's `count` optimizers."""
     if tx is None and count and not abstract:
         raise CheckpointError(
             "the file holds an optimizer, whose Optax transformation is code. "

@@ -1,7 +1,8 @@
 """A checkpoint inside a checkpoint, as plain data: a second state of a model and its optimizer.
 
-The second state may have other layers. As plain data it needs no `allow=` or `tx=` when the outer file is
-loaded, and `ls.assign` does not take its weights for the model's.
+A file of `fit` may need two states of one model, such as the best and the last, and the model may have been
+edited in between. As plain data, the second needs no `allow=` or `tx=` when the outer file is loaded, and
+`ls.assign` does not take its weights for the model's.
 """
 
 import json
@@ -30,7 +31,7 @@ def places_in(pair: ModelAndOptimizer) -> dict[int, str]:
 
 
 def embed(pair: ModelAndOptimizer, outer_places: dict[int, str]) -> Embedded:
-    """The present state. `outer_places` has the places of the objects in the state of the outer file."""
+    """The present state of `pair`. `outer_places` is `places_in` of the state that the outer file holds."""
     description, tensors = save_load.described(pair)
     places = places_in(pair)
     same = {path: outer_places[identity] for identity, path in places.items() if identity in outer_places}
@@ -42,7 +43,7 @@ def embed(pair: ModelAndOptimizer, outer_places: dict[int, str]) -> Embedded:
 
 
 class _Reader(file.Reader):
-    """The outer file's checksums cover all of it."""
+    """Reads an embedded state. It checks nothing, since the outer file's checksums cover all of it."""
 
     def __init__(self, path: Path, embedded: Embedded):
         self.path = path

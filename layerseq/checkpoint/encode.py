@@ -1,4 +1,8 @@
-"""Describes an object as JSON, and collects its arrays under their paths."""
+"""Describes an object as JSON, and collects its arrays under their paths.
+
+Unlike a pickle, the description only names classes and functions, so loading need not run anything. Each
+module and Variable has one record, which others refer to by number, so tied weights stay tied.
+"""
 
 import collections
 import dis
@@ -40,7 +44,7 @@ _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
 
 
 class Description:
-    """The architecture of `root`, and what was met on the way."""
+    """The architecture of `root` as JSON, with the live nodes, arrays and code that it refers to."""
 
     def __init__(self, root: Node):
         optimizers.sync_all(root)
@@ -49,7 +53,7 @@ class Description:
         self.arrays: dict[str, Shaped] = {}
         self.named: dict[str, Any] = {}
         self.opaque: dict[int, Any] = {}  # id of an "opaque" entry -> the object behind it
-        self.unloadable: list[str] = []
+        self.unloadable: list[str] = []  # the places that will need `into=`, as a warning shows them
         self._numbers: dict[int, int] = {}
         self._places = {id(node): parts for parts, node in paths.walk(root)}
         self._reached = set(self._places)
@@ -65,7 +69,7 @@ class Description:
         }
 
     def require_all_weights(self) -> None:
-        """Raises if a function in the root leads to weights that are not described, and not frozen."""
+        """Raises if a function in the root closes over weights that are not frozen and would not be saved."""
         require_paths(self._root, (nnx.Param, nnx.BatchStat), "not be saved", known=self._numbers)
 
     def value(self, value: Any, parts: paths.Parts) -> Json:

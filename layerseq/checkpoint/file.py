@@ -1,4 +1,9 @@
-"""The safetensors file: atomic writing, checksums, limits, and what is wrong with a bad one."""
+"""Writes and opens the safetensors file.
+
+A save that is killed must leave the old file whole, and a damaged file must never load as wrong weights. So
+a file is replaced in one step, and the architecture and each tensor have a checksum, which safetensors
+itself lacks.
+"""
 
 import contextlib
 import hashlib
@@ -79,6 +84,7 @@ def require_writable(path: Path) -> None:
 
 def write(path: Path, architecture: JsonObject, tensors: dict[str, Array]) -> None:
     """Replaces `path` in one step, or leaves it as it was."""
+    # A tensor that is still a JAX array lies on several processes, and cannot go into one file.
     spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, jax.Array)}
     local = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, np.ndarray)}
     require_writable(path)

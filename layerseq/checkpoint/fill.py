@@ -1,4 +1,7 @@
-"""Loads a file into an existing object: everything is read and checked before anything is changed."""
+"""`load(into=)`: loads a file into an existing object.
+
+Everything is read and checked before anything is changed, so a load that fails leaves the object as it was.
+"""
 
 import functools
 from collections.abc import Callable, Collection
@@ -38,7 +41,7 @@ class _Filler(Decoder):
         return tensors.from_tensor(entry, self.reader.tensor(entry["tensor"]), device)
 
     def check_class(self, name: str, cls: type, fields: Collection[str]) -> None:
-        """The target was compared attribute by attribute."""
+        """Nothing to check: `Pairing` has compared the target with the file, attribute by attribute."""
 
     def opaque(self, entry: list[Json]) -> Any:
         if id(entry) not in self.pairing.opaque:
@@ -52,7 +55,7 @@ class _Filler(Decoder):
 
 
 def _place_of(old: Shaped | None) -> Device:
-    """Where one of the target's arrays was put on purpose, or None."""
+    """The sharding that one of the target's arrays is committed to, or None if JAX is free to move it."""
     if isinstance(old, jax.ShapeDtypeStruct):
         return old.sharding
     if isinstance(old, jax.Array) and getattr(old, "committed", False):

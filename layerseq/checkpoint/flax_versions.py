@@ -1,4 +1,4 @@
-"""What differs between the layers of the supported Flax versions."""
+"""Lets a file that was saved under one supported version of Flax load under another."""
 
 import functools
 

@@ -1,4 +1,9 @@
-"""The fixed table of classes and functions that a file may name. Nothing is imported by a file's word."""
+"""The fixed table of classes and functions that a file may name.
+
+Importing whatever a file names, as pickle does, would let it run any code. So a name is found only in this
+table, or among the objects that the caller passes as `allow=`. A name of the second kind has a colon in it:
+`module:qualname`.
+"""
 
 import functools
 import importlib

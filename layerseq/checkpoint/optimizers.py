@@ -1,4 +1,10 @@
-"""Optimizers in a file: state by slot and path, and enough about the transformation to catch a wrong one."""
+"""Saves and restores an optimizer.
+
+An Optax transformation is code, so the user passes it again at the load. The file has its state, and enough
+about it to catch a wrong one. The state is saved in *pieces*, so that a file does not depend on how arrays
+are stacked in memory. A piece has a *slot*, which is its place in the Optax state, such as `0/mu`, and an
+*owner*, which is the path of its parameter, or None if it belongs to no single one.
+"""
 
 import dataclasses
 import operator
@@ -113,7 +119,8 @@ def _variables_under(
 def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container[int]) -> JsonObject:
     """The record of an optimizer.
 
-    `encode(value, *path)` gives a value's JSON, and `saved` has the nodes' ids.
+    `encode(value, *path)` gives a value's JSON. `saved` has the ids of the modules and Variables that are
+    being saved: the record refers to the optimizer's model only if that is among them.
     """
     state = state_in(optimizer)
     signature, options, link = state.signature, state.options, state.link
@@ -199,7 +206,7 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
     before = state_in(optimizer)
     signature = signature_of(record)
     wide = record["wide"] is True
-    # Whether it keeps masters is state, since the moments' dtype goes with that.
+    # The file decides whether there are master weights, since the dtype of its moments depends on that.
     options = dataclasses.replace(before.options, master=options_of(record).master)
     entries = {(slot, owner): entry for slot, owner, entry in record["state"]}
     if not all(entry[0] == "array" for entry in entries.values()):
@@ -254,7 +261,7 @@ def _decoded(entries: dict[PieceKey, Json], decode: Callable[[Json], jax.Array])
 
 
 def _add_missing_weight(pieces: dict[PieceKey, jax.Array]) -> None:
-    """Where a file has no sum of the waiting tangents' weights, each of them weighed 1."""
+    """An older file lacks the total weight of the accumulated gradients. Each of them then weighed 1."""
     calls = pieces.get((Accumulator.CALLS, None))
     # With abstract=True the count is only a shape.
     if _WEIGHT not in pieces and isinstance(calls, jax.Array):
@@ -305,7 +312,7 @@ def _expected_state(
 def _allow_optional_slots(
     expected: dict[PieceKey, Shape], saved: Container[PieceKey], signature: Signature
 ) -> None:
-    """Expects the state that comes later, and the accumulator's weight, only if the file has them."""
+    """Makes `expected` follow the file in state that a new optimizer lacks, or that an older file does."""
     later = own_slots.added_later(signature)
     had = {(own_slots.kind_of(slot), owner) for slot, owner in later if (slot, owner) in saved}
     for (slot, owner), shape in later.items():
@@ -348,8 +355,11 @@ def _require_same_steps(record: JsonObject, tx: optax.GradientTransformation) ->
 
 
 def _refuse(*args: Any, **kwargs: Any) -> Any:
-    raise UsageError("this optimizer was loaded with abstract=True and without tx=, so it cannot be used.")
+    raise UsageError(
+        "this optimizer was loaded with abstract=True and without tx=, so it cannot be used. "
+        "Load it again with tx=, and without abstract=True."
+    )
 
 
-# Stands in when only shapes are wanted.
+# The transformation of an optimizer that was loaded with abstract=True and without tx=.
 MISSING = optax.GradientTransformation(_refuse, _refuse)

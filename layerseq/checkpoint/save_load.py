@@ -1,4 +1,4 @@
-"""`save` and `load`."""
+"""`save` and `load`: a model with its architecture in one file, which is safe to load, unlike a pickle."""
 
 import os
 import warnings

@@ -1,4 +1,8 @@
-"""Arrays that are spread over several processes go through Orbax, in a folder beside the file."""
+"""Saves arrays that are spread over several processes, of which none can write them whole.
+
+They go through Orbax, into a folder beside the file. Each save has a folder with a new random tag, so the old
+file keeps its arrays until it has been replaced.
+"""
 
 import re
 import shutil

@@ -1,4 +1,8 @@
-"""Arrays to and from the tensors that safetensors can hold."""
+"""Arrays to and from the tensors that safetensors can hold.
+
+It knows nothing of random keys, weak types or the rarer dtypes. So the architecture says what kind of array
+each tensor was, and a dtype that safetensors lacks is stored as bytes.
+"""
 
 from typing import Any, TypeAlias
 

@@ -122,7 +122,7 @@ def _add_optimizer_fields(optimizer: JsonObject) -> None:
 
 
 def _count_for_each_parameter(optimizer: JsonObject) -> None:
-    """Gives a shared step count to each parameter that has state beside it."""
+    """Replaces a step count that all parameters shared by one for each parameter of that Optax state."""
     # By the slot of an Optax state: those of its fields that are kept for each parameter, and the parameters.
     fields: dict[str, set[str]] = collections.defaultdict(set)
     owners: dict[str, dict[str, None]] = collections.defaultdict(dict)

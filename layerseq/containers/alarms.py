@@ -1,4 +1,7 @@
-"""Checks on values that are known only at run time."""
+"""Raises errors that depend on values, which under `jit` are known only when the compiled code runs.
+
+Python's `if` cannot test a tracer, so the test is staged as a primitive that calls back to the host.
+"""
 
 import functools
 from typing import Any

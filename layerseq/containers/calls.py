@@ -1,4 +1,8 @@
-"""Calls one layer: in a named scope, and with its path on any exception."""
+"""Calls one layer, so that profiles and errors say which it was.
+
+In a deep model, a traceback shows the same few frames for every layer. So an exception gets a note with the
+layer's path and its input, and each container that it passes through makes that path longer.
+"""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""The short repr of a container."""
+"""The short repr of a container. Flax's own shows every attribute, which for a deep model takes pages."""
 
 import numpy as np
 from flax import nnx

@@ -1,4 +1,8 @@
-"""Decides which of a call's keywords go to which layer."""
+"""Decides which of a call's keywords go to which layer.
+
+In `model(x, mask=mask)`, attention needs the mask and a Linear would refuse it. So each layer gets only the
+keywords that its signature takes. A keyword that no layer takes is an error, since it is probably misspelt.
+"""
 
 import dataclasses
 import difflib

@@ -1,4 +1,7 @@
-"""The list behaviour that all containers share."""
+"""The list behaviour that all containers share.
+
+Every edit ends in `_commit`, after all its checks, so one that fails leaves the container as it was.
+"""
 
 import operator
 import weakref

@@ -1,4 +1,8 @@
-"""Reads, sets and deletes what lies at a path, through containers, attributes, lists and dicts."""
+"""Reads, sets and deletes what lies at a path, through containers, attributes, lists and dicts.
+
+Each of these is edited in its own way, and a tuple can only be replaced as a whole. A `Location` hides that
+from `model["a/b"]`, `ls.replace` and `ls.assign`.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

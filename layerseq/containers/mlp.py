@@ -16,7 +16,8 @@ from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError, require_count
 from layerseq.upstream import draws
 
-# A longer kernel is drawn by Flax, which makes no copies of it.
+# Flax's initializer compiles anew for each shape of kernel. To save that time, kernels are cut from random
+# draws of a shared length. One with more entries than this is left to Flax, which makes no copies of it.
 _LONGEST_DRAW = 1 << 22
 # Drawing this many numbers in vain takes less than the 0.4 s in which a draw of another length compiles.
 _MOST_WASTED = 1 << 23

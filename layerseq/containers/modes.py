@@ -1,4 +1,8 @@
-"""Train and eval mode, as Flax's `train()`, `eval()` and `nnx.view` set them."""
+"""Reads and sets train and eval mode.
+
+Flax has two ways to set it: `train()` and `eval()` write attributes, and `nnx.view` calls each layer's
+`set_view`. A user's layer may follow either, so both are handled.
+"""
 
 import inspect
 

@@ -1,4 +1,4 @@
-"""Picks layers by class, by path or by glob."""
+"""Picks layers by class, by path or by glob, so that every argument which names layers reads alike."""
 
 import re
 from collections.abc import Sequence

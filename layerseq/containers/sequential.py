@@ -158,7 +158,7 @@ def _collect(outputs: list[PyTree], kwargs: Keywords, x: PyTree, layer: Layer) -
 
 
 def _fold(owner: Iterable[Any], layers: list[Any], carry: PyTree, step: Callable[[Any, Any], Any]) -> PyTree:
-    """The plain loop that defines every result. Its scopes tell the roller where each layer begins."""
+    """The plain loop that defines every result. Its scopes show the compiler where each layer begins."""
     labels: Sequence[Label] = range(len(layers))
     if isinstance(owner, paths.Container):
         labels = paths.labels_of(owner)

@@ -91,7 +91,7 @@ def _count_positions(value: object) -> int:
 
 
 def _held_functions(value: object) -> dict[str, Layer]:
-    """Our containers keep some layers in attributes. Any other function in an attribute is a setting."""
+    """The functions that our containers keep as layers in attributes. Any other one is a setting."""
     if not isinstance(value, Router):
         return {}
     functions = {}

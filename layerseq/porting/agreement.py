@@ -1,4 +1,8 @@
-"""Whether a layer's output equals PyTorch's, to rounding, with the channels first or last."""
+"""Whether a layer's output equals PyTorch's, to rounding, with the channels first or last.
+
+A fixed `allclose` would refuse a right port in 16 bits, or pass the wrong GELU in 32. So the tolerance
+follows from the dtype and from the size of the values.
+"""
 
 from collections.abc import Iterable, Mapping
 

@@ -24,7 +24,7 @@ _BLANK = nnx.initializers.zeros
 
 
 class SettingError(Exception):
-    """A setting that no layer here has. The message says which, and the way on."""
+    """A setting that no layer here has. The message says which, and what to do."""
 
 
 def dtype_of(tensor: torch.Tensor) -> np.dtype:

@@ -31,7 +31,8 @@ from layerseq.porting.reference import CallRecord, ModuleCall
 from layerseq.training.data.conversion import batch_of, map_leaves, narrowed
 from layerseq.upstream.traces import is_tracer
 
-# An output may be off by so many times what one rounding of the inputs does to it, at worst in a few tries.
+# A layer that is beyond the tolerance may only be ill-conditioned. So its input is perturbed by a rounding,
+# `_TRIES` times, and it passes if its error is at most `_MARGIN` times the largest change in its output.
 _MARGIN = 10
 _TRIES = 6
 
@@ -125,6 +126,7 @@ def _is_under(path: str, parents: Collection[str]) -> bool:
 
 
 def _require_comparable_output(output: PyTree) -> None:
+    """Raises for an output of PyTorch's that a wrong port would match too."""
     arrays = [array for array in agreement.arrays_in(output) if array.size]
     if not arrays:
         raise BadValueError(
@@ -216,7 +218,7 @@ class _Comparison(Private):
         return output
 
     def _nearest_form(self, place: Place, actual: Array, expected: Array) -> np.ndarray | None:
-        """`expected` in the layout of `actual`. The whole model has no choice of its own."""
+        """`expected` in the layout of `actual`. Only `channels_last` moves the whole model's axes."""
         if place.parts:
             forms = agreement.forms_of(expected, actual.shape)
         else:

@@ -1,4 +1,8 @@
-"""`from_torch`."""
+"""`from_torch`: ports a PyTorch `nn.Sequential`, and checks the port against it.
+
+`import layerseq` loads this file, and PyTorch is optional. So the files that import PyTorch are imported only
+inside the call.
+"""
 
 from typing import TYPE_CHECKING, Any, cast
 

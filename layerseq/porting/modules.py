@@ -49,6 +49,7 @@ def add_dropout_streams(model: Sequential, rngs: nnx.Rngs | None) -> None:
 
 
 def _unknown(module: nn.Module) -> str:
+    """The message for a module whose class cannot be ported."""
     fault = "is not among the layers that from_torch knows."
     children = children_of(module)
     if len(children) == 1 and isinstance(children[0][1], nn.Sequential):  # As with DataParallel.
@@ -80,7 +81,7 @@ class _Conversion:
         self._variables: dict[int, tuple[nnx.Variable[jax.Array], Callable[[Array], Array]]] = {}
         self._first_paths: dict[int, paths.Parts] = {}  # by the address of a tensor's memory
         embeddings = [module for module in root.modules() if isinstance(module, nn.Embedding)]
-        self._tables = {id(embedding.weight) for embedding in embeddings}
+        self._embedding_weights = {id(embedding.weight) for embedding in embeddings}
 
     def layer_for(self, module: nn.Module, parts: paths.Parts) -> Layer:
         if id(module) not in self._layers:
@@ -97,7 +98,7 @@ class _Conversion:
         _require_only({"weight", "bias"}, module, parts)
         _require_values(module, parts)
         try:
-            if isinstance(module, nn.Linear) and id(module.weight) in self._tables:
+            if isinstance(module, nn.Linear) and id(module.weight) in self._embedding_weights:
                 layer = builders.unembed(module)
             else:
                 layer = builders.BUILDERS[cls](module)
@@ -137,7 +138,7 @@ class _Conversion:
             self._require_own_memory(tensor, module, parts)
             array = rule.arrange(as_array(tensor, f"'{paths.join(parts)}'"))
             variable.set_raw_value(casts.converted(array, variable.get_raw_value()))
-            # PyTorch's statistics run on when the weights are frozen, so only those are.
+            # In PyTorch, a frozen norm still updates its statistics. So only Params are frozen here.
             if isinstance(variable, nnx.Param) and not tensor.requires_grad:
                 freeze(variable)
             self._variables[id(tensor)] = variable, rule.arrange
@@ -152,7 +153,8 @@ class _Conversion:
                 module,
                 parts,
                 f"has a parameter of its own in the memory of one of '{paths.join(first_path)}'. "
-                "To tie them, assign the parameter itself, as in `b.weight = a.weight`; to part them, clone it.",
+                "To tie them, assign the parameter itself, as in `b.weight = a.weight`; "
+                "to part them, clone it.",
             )
 
 

@@ -1,4 +1,7 @@
-"""Runs a PyTorch module in eval mode, and records what goes in and out of its layers."""
+"""Runs a PyTorch module in eval mode, and records what goes in and out of its layers.
+
+A port is compared with these records layer by layer, so that an error can name the first layer that differs.
+"""
 
 import contextlib
 import copy

@@ -1,24 +1,44 @@
-"""`assign`."""
+"""`assign` takes weights from a source that need not have the model's architecture, as `load` demands.
 
-from typing import Any
+Each kind of source (a mapping, a module of Flax or PyTorch, or files) becomes a dict of arrays that have not
+been read yet. Those are matched by path and shape, so only the ones that are taken are read, and the model
+is written last, when every check has passed.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.addressing import casts, offered, torch_layout
-from layerseq.addressing.offered import SourceLayout, WeightSource
-from layerseq.addressing.report import Report, advice_on_layout, complaint
-from layerseq.addressing.settable import Target, targets_of
-from layerseq.arrays import Array
+from layerseq.addressing import casts, torch_layout
+from layerseq.addressing.settable import Target, targets_of, value_of
+from layerseq.arrays import Array, describe
 from layerseq.autodiff.structure import require_module
-from layerseq.checkpoint.weights import Offer
+from layerseq.checkpoint import weights
+from layerseq.checkpoint.weights import LazyArray
 from layerseq.containers import locations
 from layerseq.errors import BadTypeError, BadValueError, StructureError, require_choice
-from layerseq.ported.protocol import is_torch_module
+from layerseq.ported.protocol import TorchModule, is_torch_module
+from layerseq.training.data.conversion import as_array
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracer
+
+WeightSource = Mapping[str, Any] | nnx.Module | TorchModule | str | os.PathLike[str]
+SourceLayout = Literal["torch"] | None
+_SHOWN = 3  # how many paths an error names
+
+
+class Report(NamedTuple):
+    """What `assign` did not set, as sorted lists of paths."""
+
+    missing: list[str]  # the model has them, and the source does not
+    unexpected: list[str]  # the source has them, and the model does not
+    mismatched: list[str]  # both have them, with another shape or kind of number
 
 
 def assign(
@@ -62,14 +82,14 @@ def assign(
     require_module(model)
     _require_layout(source, layout)
     targets = targets_of(model)
-    with offered.opened(source) as everything:
+    with _opened(source) as everything:
         # What lies outside `under` need not be arrays, as in a checkpoint of PyTorch's.
-        chosen = offered.offers_of(_under(under, everything, layout))
-        offers, unexpected = _placed(model, targets, chosen, layout)
-        taken, report = _match(targets, offers, unexpected)
+        chosen = _lazy_arrays(_under(under, everything, layout))
+        arrays, unexpected = _by_model_path(model, targets, chosen, layout)
+        taken, report = _match(targets, arrays, unexpected)
         _require_unscaled(model, taken, unexpected, layout)
         if not taken or (strict and any(report)):
-            raise StructureError(complaint(report, targets, offers, bool(taken), layout))
+            raise StructureError(_mismatch_message(report, targets, arrays, bool(taken), layout))
         values = []
         for target, own in taken.items():
             array = _read(target, own)
@@ -99,6 +119,7 @@ def _require_layout(source: WeightSource, layout: SourceLayout) -> None:
 
 
 def _under(under: str, entries: dict[str, Any], layout: SourceLayout) -> dict[str, Any]:
+    """The entries below the path `under`, with that prefix taken off their names."""
     if layout == "torch":
         under = torch_layout.slashed(under)
         entries = {torch_layout.slashed(name): entry for name, entry in entries.items()}
@@ -109,42 +130,42 @@ def _under(under: str, entries: dict[str, Any], layout: SourceLayout) -> dict[st
     found = {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}
     if not found:
         parents = {path.rpartition("/")[0] for path in entries} | {path.partition("/")[0] for path in entries}
-        hint = paths.suggestion(under, parents - {""}) + advice_on_layout(list(entries), layout)
+        hint = paths.suggestion(under, parents - {""}) + _advice_on_layout(list(entries), layout)
         raise StructureError(f"nothing in the source fits the model: it has nothing under '{under}'.{hint}")
     return found
 
 
-def _placed(
-    model: nnx.Module, targets: dict[str, Target], offers: dict[str, Offer], layout: SourceLayout
-) -> tuple[dict[str, Offer], list[str]]:
-    """The offers that the model has a path for, under that path, and the names of the others."""
+def _by_model_path(
+    model: nnx.Module, targets: dict[str, Target], arrays: dict[str, LazyArray], layout: SourceLayout
+) -> tuple[dict[str, LazyArray], list[str]]:
+    """The source's arrays that the model has a path for, under that path, and the names of the others."""
     if layout == "torch":
-        return torch_layout.translated(model, offers)
-    placed = {path: offers[path] for path in targets if path in offers}
+        return torch_layout.translated(model, arrays)
+    placed = {path: arrays[path] for path in targets if path in arrays}
     used = set(map(id, placed.values()))
-    return placed, [path for path, offer in offers.items() if id(offer) not in used]
+    return placed, [path for path, array in arrays.items() if id(array) not in used]
 
 
 def _match(
-    targets: dict[str, Target], offers: dict[str, Offer], unexpected: list[str]
-) -> tuple[dict[Target, list[Offer]], Report]:
-    """The offers that fit each target, of which a tied one may have several, and all that is left over."""
-    taken: dict[Target, list[Offer]] = {}
+    targets: dict[str, Target], arrays: dict[str, LazyArray], unexpected: list[str]
+) -> tuple[dict[Target, list[LazyArray]], Report]:
+    """The arrays that fit each target (several, if it is tied), and a report of all that is left over."""
+    taken: dict[Target, list[LazyArray]] = {}
     mismatched = []
-    for path, offer in offers.items():
-        if casts.fits(offer, targets[path].value):
-            taken.setdefault(targets[path], []).append(offer)
+    for path, array in arrays.items():
+        if casts.fits(array, targets[path].value):
+            taken.setdefault(targets[path], []).append(array)
         else:
             mismatched.append(path)
     # A tied array is accounted for by any one of its paths.
-    named = {targets[path] for path in offers}
+    named = {targets[path] for path in arrays}
     unnamed = [target for target in targets.values() if target not in named]
     missing = {target.path for target in unnamed if target.variable is not None}
     return taken, Report(sorted(missing), sorted(unexpected), sorted(mismatched))
 
 
 def _require_unscaled(
-    model: nnx.Module, taken: dict[Target, list[Offer]], unexpected: list[str], layout: SourceLayout
+    model: nnx.Module, taken: dict[Target, list[LazyArray]], unexpected: list[str], layout: SourceLayout
 ) -> None:
     """Raises if an 8-bit weight would be taken without what lies beside it, which may be its scale.
 
@@ -156,7 +177,7 @@ def _require_unscaled(
         if last != "bias":
             beside[layer] = name
     narrow = [
-        target for target, offers in taken.items() if target.is_parameter and offers[0].dtype.itemsize == 1
+        target for target, arrays in taken.items() if target.is_parameter and arrays[0].dtype.itemsize == 1
     ]
     if not beside or not narrow:
         return
@@ -173,13 +194,120 @@ def _require_unscaled(
                 )
 
 
-def _read(target: Target, offers: list[Offer]) -> Array:
-    distinct = {id(offer): offer for offer in offers}
-    first, *others = [offer.read() for offer in distinct.values()]
+def _read(target: Target, arrays: list[LazyArray]) -> Array:
+    """The one value for a target. If it is tied, the arrays under all its paths must be equal."""
+    distinct = {id(array): array for array in arrays}
+    first, *others = [array.read() for array in distinct.values()]
     if is_tracer(first):  # It has no values to compare.
         return first
     if not all(np.array_equal(first, other, equal_nan=True) for other in others):
         raise StructureError(
-            f"'{target.path}' is tied to another path in the model, but the source has two values."
+            f"'{target.path}' is tied to another path in the model, but the source has two values. "
+            "Pass a dict with only one of them, or untie the model's layers."
         )
     return first
+
+
+@contextlib.contextmanager
+def _opened(source: WeightSource) -> Iterator[dict[str, Any]]:
+    """The source's entries by name: arrays, lazy arrays, or whatever else a mapping holds."""
+    if isinstance(source, str | bytes | os.PathLike):
+        with weights.open_weights(source) as arrays:
+            yield arrays
+    elif isinstance(source, nnx.Module):
+        own = targets_of(source)
+        shared = {id(target): _lazy_array(target.value, path) for path, target in own.items()}
+        yield {path: shared[id(target)] for path, target in own.items()}
+    elif is_torch_module(source):
+        state = source.state_dict(keep_vars=True)  # Without it, tied weights would be two objects.
+        shared = {id(tensor): _lazy_array(tensor, name) for name, tensor in state.items()}
+        yield {name: shared[id(tensor)] for name, tensor in state.items()}
+    elif isinstance(source, Mapping):
+        yield dict(_flattened(source, ()))
+    else:
+        raise BadTypeError(
+            "source must be a mapping from path to array, a module, a file or a folder; "
+            f"got {describe(source)}."
+        )
+
+
+def _lazy_arrays(entries: dict[str, Any]) -> dict[str, LazyArray]:
+    """Each entry as a lazy array. One that is tied in a module is the same object under all its names."""
+    return {name: _lazy_array(entry, name) for name, entry in entries.items()}
+
+
+def _flattened(mapping: Mapping[Any, Any], parts: paths.Parts) -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, (*parts, key))
+        else:
+            yield paths.join((*parts, key)), value_of(value)
+
+
+def _lazy_array(value: Any, path: str) -> LazyArray:
+    if isinstance(value, LazyArray):
+        return value
+    if not hasattr(value, "shape"):
+        value = np.asarray(value)
+    array = as_array(value, f"'{path}'")
+    return LazyArray(array.shape, array.dtype, lambda: array)
+
+
+def _mismatch_message(
+    report: Report,
+    targets: dict[str, Target],
+    arrays: dict[str, LazyArray],
+    has_taken: bool,
+    layout: SourceLayout,
+) -> str:
+    """How the source and the model differ, and what to do about it."""
+
+    def contrast(path: str) -> str:
+        there = "there" if layout is None else "there, with its axes in Flax's order"
+        return (
+            f"'{path}' is {describe(arrays[path])} {there}, and {describe(targets[path].value)} in the model"
+        )
+
+    advice = _advice_on_layout(report.unexpected, layout)
+    if not has_taken:
+        advice += _advice_on_under(report.unexpected, targets)
+    faults = ["the source does not fit the model:" if has_taken else "nothing in the source fits the model:"]
+    if report.missing:
+        faults.append(f"it lacks {_listed(report.missing)}.")
+    if report.missing and layout is None and not any(targets[path].is_parameter for path in report.missing):
+        faults.append(
+            "Running statistics and other state belong to a model as its parameters do: pass the other "
+            "module itself, or ls.parameters(other, (nnx.Param, nnx.BatchStat))."
+        )
+    if report.unexpected:
+        hint = advice or paths.suggestion(report.unexpected[0], targets)
+        faults.append(f"The model has no {_listed(report.unexpected)}.{hint}")
+    if report.mismatched:
+        faults.append(f"{_listed(report.mismatched, contrast)}.")
+    if has_taken and not advice:
+        faults.append("To take what fits, pass strict=False, and read the report that it returns.")
+    return " ".join(faults)
+
+
+def _advice_on_layout(names: list[str], layout: SourceLayout) -> str:
+    """A sentence, with a space before it, if these names look like PyTorch's."""
+    if layout is None and any("." in name or name == "weight" for name in names):
+        return ' If these are PyTorch\'s names, pass layout="torch".'
+    return ""
+
+
+def _advice_on_under(names: list[str], targets: dict[str, Target]) -> str:
+    """A sentence, with a space before it, if the model's layers seem to lie one level down in the source."""
+    own = {path.partition("/")[0] for path in targets}
+    for name in names:
+        first, _, rest = name.partition("/")
+        if first not in own and rest.partition("/")[0] in own:
+            return f" If the model's layers lie under '{first}' there, add that to under=."
+    return ""
+
+
+def _listed(names: list[str], show: Callable[[str], str] = repr) -> str:
+    text = ", ".join(map(show, names[:_SHOWN]))
+    if len(names) > _SHOWN:
+        text += f" and {len(names) - _SHOWN} more"
+    return text

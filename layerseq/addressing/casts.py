@@ -1,4 +1,7 @@
-"""Brings an array into the dtype and the place of a model's, and refuses a cast that overflows."""
+"""Brings an array into the dtype and the sharding of a model's own.
+
+NumPy and JAX overflow silently in a cast, which would load wrong weights. Here that is an error.
+"""
 
 from typing import Any
 
@@ -8,7 +11,7 @@ import numpy as np
 
 from layerseq.addressing.settable import Target
 from layerseq.arrays import Array, Leaf
-from layerseq.checkpoint.weights import Offer
+from layerseq.checkpoint.weights import LazyArray
 from layerseq.errors import BadValueError
 from layerseq.upstream.traces import is_tracer
 
@@ -16,13 +19,13 @@ from layerseq.upstream.traces import is_tracer
 _KINDS: tuple[type[np.generic], ...] = (np.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
-def fits(offer: Offer, value: Any) -> bool:
+def fits(array: LazyArray, value: Any) -> bool:
     """Whether the shapes are equal, and a cast would lose nothing but precision."""
     dtype = jnp.result_type(value)
-    if offer.shape != jnp.shape(value):
+    if array.shape != jnp.shape(value):
         return False
     for rank, kind in enumerate(_KINDS):
-        if jnp.issubdtype(offer.dtype, kind):
+        if jnp.issubdtype(array.dtype, kind):
             return any(jnp.issubdtype(dtype, wider) for wider in _KINDS[rank:])
     return False
 

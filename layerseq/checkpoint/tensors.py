@@ -1,4 +1,8 @@
-"""Arrays to and from the tensors that safetensors can hold."""
+"""Arrays to and from the tensors that safetensors can hold.
+
+It knows nothing of random keys, weak types or the rarer dtypes. So the architecture says what kind of array
+each tensor was, and a dtype that safetensors lacks is stored as bytes.
+"""
 
 from typing import Any, TypeAlias
 
@@ -136,7 +140,7 @@ def _fitting(device: Device, shape: tuple[int, ...]) -> Device:
         try:
             device.check_compatible_aval(shape)
             device.shard_shape(shape)
-        except Exception:  # JAX has no public class for these errors.
+        except (ValueError, AssertionError):  # JAX 0.10 asserts where the mesh has Manual axes.
             return NamedSharding(device.mesh, PartitionSpec())
     return device
 

@@ -1,4 +1,9 @@
-"""The tensors of any safetensors file, or of a set of shards, by name. Nothing else in a file is decoded."""
+"""Reads weights by name for `assign`, from files that layerseq may not have written.
+
+It takes any safetensors file, a Hugging Face index of shards, or a folder with one of these. Only the
+tensors that are asked for are read. No class or function that a file names is looked up, so unlike `load`
+this needs no `allow=`.
+"""
 
 import contextlib
 import functools
@@ -6,16 +11,16 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
-from layerseq.checkpoint import file, folders, tensors
+from layerseq.checkpoint import file, tensors
 from layerseq.checkpoint.tensors import Json, JsonObject
-from layerseq.errors import CheckpointError
+from layerseq.errors import BadValueError, CheckpointError, MissingFileError, StorageError
 
 # By safetensors's names.
 _DTYPES = {
@@ -33,10 +38,11 @@ _DTYPES = {
 }
 _LENGTH_BYTES = 8  # A file begins with the length of its header.
 _NO_WEIGHTS = ("nnx.RngKey", "nnx.RngCount", "nnx.RngState", "nnx.Intermediate")
+_SHOWN = 4  # how many files an error names
 
 
-class Offer(NamedTuple):
-    """An array that has not been read yet."""
+class LazyArray(NamedTuple):
+    """An array whose shape and dtype are known, and whose values are read only on demand."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -44,14 +50,14 @@ class Offer(NamedTuple):
 
 
 @contextlib.contextmanager
-def offered(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, Offer]]:
+def open_weights(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, LazyArray]]:
     """The tensors of a file, of an index's shards, or of the one of these in a folder."""
-    source = folders.located(path)
+    source = _located(path)
     with contextlib.ExitStack() as open_files:
-        if not folders.is_index(source):
+        if not _is_index(source):
             yield _in_file(source, open_files)
             return
-        shards = folders.shards_by_tensor(source)
+        shards = _shards_by_tensor(source)
         contents = {shard: _in_file(shard, open_files) for shard in sorted(set(shards.values()))}
         for name, shard in shards.items():
             if name not in contents[shard]:
@@ -62,40 +68,40 @@ def offered(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, Offer]]:
         yield {name: contents[shard][name] for name, shard in shards.items()}
 
 
-def _in_file(path: Path, open_files: contextlib.ExitStack) -> dict[str, Offer]:
+def _in_file(path: Path, open_files: contextlib.ExitStack) -> dict[str, LazyArray]:
     """The tensors of one file. A layerseq checkpoint is checked, and its random streams are left out."""
     path = file.as_path(path)
 
-    def read(offer: Offer) -> Array:
+    def read(array: LazyArray) -> Array:
         with file.as_corrupt(path):
-            return offer.read()
+            return array.read()
 
     with file.as_corrupt(path):
         handle = open_files.enter_context(file.opened_plain(path))
         if file.is_ours(handle):
-            offers = _described(file.Reader(path, handle))
+            arrays = _checkpoint_arrays(file.Reader(path, handle))
         else:
-            offers = _Foreign(path, handle).offers()
-    return {name: offer._replace(read=functools.partial(read, offer)) for name, offer in offers.items()}
+            arrays = _ForeignFile(path, handle).arrays()
+    return {name: array._replace(read=functools.partial(read, array)) for name, array in arrays.items()}
 
 
-class _Foreign:
+class _ForeignFile:
     """A safetensors file that another program wrote."""
 
     def __init__(self, path: Path, handle: file.Handle):
         self._path = path
         self._handle = handle
 
-    def offers(self) -> dict[str, Offer]:
-        offers = {}
+    def arrays(self) -> dict[str, LazyArray]:
+        arrays = {}
         for name in self._handle.offset_keys():
             header = self._handle.get_slice(name)
             shape, kind = tuple(header.get_shape()), header.get_dtype()
             # The kinds that are not listed are floats of under 8 bits. They are refused only if they are
             # read.
             dtype = jnp.dtype(_DTYPES.get(kind, "float32"))
-            offers[name] = Offer(shape, dtype, functools.partial(self._read, name, shape, kind))
-        return offers
+            arrays[name] = LazyArray(shape, dtype, functools.partial(self._read, name, shape, kind))
+        return arrays
 
     def _read(self, name: str, shape: tuple[int, ...], kind: str) -> np.ndarray:
         if kind not in _DTYPES:
@@ -119,18 +125,20 @@ class _Foreign:
         return {name: _LENGTH_BYTES + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
-def _described(reader: file.Reader) -> dict[str, Offer]:
+def _checkpoint_arrays(reader: file.Reader) -> dict[str, LazyArray]:
+    """The arrays that a layerseq checkpoint's architecture lists, apart from keys and sown values."""
+
     def read(entry: JsonObject) -> np.ndarray:
         return tensors.from_tensor({**entry, "kind": "numpy"}, reader.tensor(entry["tensor"]), None)
 
     records = [record for record in reader.architecture["nodes"] if record["class"] not in _NO_WEIGHTS]
-    offers = {}
+    arrays = {}
     for entry in _array_entries([reader.architecture["root"], *records]):
         if entry["kind"] == "key":
             continue
         dtype = jnp.dtype(tensors.parse_dtype(entry["dtype"]))
-        offers[entry["tensor"]] = Offer(tuple(entry["shape"]), dtype, functools.partial(read, entry))
-    return offers
+        arrays[entry["tensor"]] = LazyArray(tuple(entry["shape"]), dtype, functools.partial(read, entry))
+    return arrays
 
 
 def _array_entries(json: Json) -> Iterator[JsonObject]:
@@ -144,3 +152,72 @@ def _array_entries(json: Json) -> Iterator[JsonObject]:
                 pending.extend(items)
             case dict(fields):
                 pending.extend(fields.values())
+
+
+def _located(path: str | bytes | os.PathLike[str]) -> Path:
+    """The file at `path`, or the one file of weights or index in that folder.
+
+    Links are not resolved: in Hugging Face's cache, only the link has the file's name and lies by the shards.
+    """
+    file.as_path(path)  # Only for its checks, since it resolves links.
+    given = Path(os.fsdecode(path)).expanduser().absolute()
+    if not given.is_dir():
+        return given
+    indices = sorted(given.glob("[!.]*.safetensors.index.json"))
+    shards = {shard for index in indices for shard in _shards_by_tensor(index).values()}
+    found = indices + sorted(set(given.glob("[!.]*.safetensors")) - shards)
+    if not found:
+        raise MissingFileError(
+            f"'{given}' is a directory with no file named *.safetensors or *.safetensors.index.json. Pass a "
+            "safetensors file, or read another kind with its own library and pass the dict."
+        )
+    if len(found) > 1:
+        names = ", ".join(entry.name for entry in found[:_SHOWN])
+        raise BadValueError(
+            f"'{given}' has {len(found)} sets of weights, such as {names}. Pass the path of one."
+        )
+    return found[0]
+
+
+def _is_index(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _shards_by_tensor(index: Path) -> dict[str, Path]:
+    """The file of each tensor that an index lists."""
+    contents = _parsed(index)
+    names = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise CheckpointError(
+            f"'{index}' is no index of shards: it has no \"weight_map\" from each tensor's name to its file. "
+            "Pass the folder, or its model.safetensors.index.json."
+        )
+    shards = {name: _beside(index, name) for name in set(names.values())}
+    return {tensor: shards[name] for tensor, name in names.items()}
+
+
+def _parsed(index: Path) -> object:
+    if not index.is_file():
+        raise MissingFileError(f"there is no index of shards at '{index}'.")
+    if index.stat().st_size > file.MOST_HEADER_BYTES:
+        raise CheckpointError(
+            f"'{index}' is too large for an index; the limit is {file.MOST_HEADER_BYTES:,} bytes."
+        )
+    try:
+        return json.loads(index.read_bytes())
+    except OSError as error:
+        raise StorageError(f"could not read '{index}': {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"'{index}' is no index of shards: it is not valid JSON ({error}).") from error
+
+
+def _beside(index: Path, name: str) -> Path:
+    relative = PurePosixPath(name.replace("\\", "/"))
+    shard = index.parent / relative
+    if ".." in relative.parts or not shard.is_relative_to(index.parent):
+        raise CheckpointError(f"'{index}' names the shard '{name}', which lies outside its folder.")
+    if not os.path.isfile(shard):
+        raise MissingFileError(
+            f"'{index}' names the shard '{name}', which is not there. Fetch or copy it too."
+        )
+    return shard

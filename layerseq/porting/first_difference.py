@@ -6,6 +6,7 @@ the last layer is held to the same tolerance as the first.
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -18,19 +19,43 @@ from torch import nn
 from layerseq import paths
 from layerseq.addressing.torch_layout import TorchNames
 from layerseq.arrays import Array, PyTree, describe, is_inexact
+from layerseq.containers.layers import NORMS
 from layerseq.containers.modes import set_eval
 from layerseq.containers.tree import Place, tree
 from layerseq.errors import BadValueError
 from layerseq.inspection.observe import tap_every_layer
-from layerseq.paths import Keywords, Private
-from layerseq.porting import advice, agreement, reference
+from layerseq.paths import Keywords, Layer, Private
+from layerseq.porting import agreement, reference
+from layerseq.porting.builders import epsilon_of
 from layerseq.porting.reference import CallRecord, ModuleCall
 from layerseq.training.data.conversion import batch_of, map_leaves, narrowed
 from layerseq.upstream.traces import is_tracer
 
-# An output may be off by so many times what one rounding of the inputs does to it, at worst in a few tries.
+# A layer that is beyond the tolerance may only be ill-conditioned. So its input is perturbed by a rounding,
+# `_TRIES` times, and it passes if its error is at most `_MARGIN` times the largest change in its output.
 _MARGIN = 10
 _TRIES = 6
+
+
+# The usual causes of a difference, for the message of the error.
+_WEIGHTS = 'ls.assign(model, module, layout="torch") puts the axes of its weights in order.'
+_FLATTEN = "A flatten needs the channels first, as in PyTorch: move them there with jnp.moveaxis(x, -1, 1)."
+_GELU = "PyTorch's GELU is by default the exact one, which is nnx.gelu with approximate=False."
+_PADDING = (
+    'Flax pads a convolution by "SAME" unless told otherwise, which with a stride is uneven: give it numbers.'
+)
+_BY_CLASS: dict[tuple[type, ...], str] = {
+    (nn.Linear, nn.Embedding): _WEIGHTS,
+    (nn.Conv1d, nn.Conv2d, nn.Conv3d): f"{_PADDING} {_WEIGHTS}",
+    (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): (
+        "For PyTorch's padding p, Flax needs dilation * (size - 1) - p on both sides, with output_padding "
+        f"added to the second. {_WEIGHTS}"
+    ),
+    (nn.Flatten,): _FLATTEN,
+    (nn.GELU,): _GELU,
+}
+_FUNCTIONS = "Look at the functions that are called there, such as a GELU or a flatten."
+_CHANNELS_LAST = "If the whole model takes or gives its channels last, pass channels_last=True."
 
 
 class DifferenceError(Exception):
@@ -60,7 +85,7 @@ def compare(
     names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
     names = {parts: name for parts, name in names.items() if not _is_under(paths.join(parts), skip)}
     records = reference.record(module, args, kwargs, set(names.values()))
-    _require_telling(records[""].calls[0].output)
+    _require_comparable_output(records[""].calls[0].output)
 
     dtypes = reference.float_dtypes(module)
     dtypes += [leaf.dtype for leaf in jax.tree.leaves(nnx.state(copy, nnx.Param)) if is_inexact(leaf)]
@@ -71,10 +96,10 @@ def compare(
     try:
         with jax.default_matmul_precision("highest"):  # A GPU or a TPU multiplies float32 with fewer bits.
             return comparison.run(copy, *map_leaves(_in_jax, (args, kwargs)))
-    except Exception as error:
+    except Exception as error:  # The user's model may raise anything. At most it gains a note.
         is_first_layer = not comparison.compared and not isinstance(error, DifferenceError)
-        if is_first_layer and not channels_last and advice.has_flax_convolution(copy):
-            error.add_note(advice.CHANNELS_LAST)
+        if is_first_layer and not channels_last and _has_flax_convolution(copy):
+            error.add_note(_CHANNELS_LAST)
         raise
 
 
@@ -100,7 +125,8 @@ def _is_under(path: str, parents: Collection[str]) -> bool:
     return any(f"{path}/".startswith(f"{parent}/") for parent in parents)
 
 
-def _require_telling(output: PyTree) -> None:
+def _require_comparable_output(output: PyTree) -> None:
+    """Raises for an output of PyTorch's that a wrong port would match too."""
     arrays = [array for array in agreement.arrays_in(output) if array.size]
     if not arrays:
         raise BadValueError(
@@ -149,7 +175,8 @@ class _Comparison(Private):
         try:
             tap_every_layer(nnx.clone(model), count)(*args, **kwargs)
         except Exception:
-            # An earlier layer's wrong shape may be the cause. If not, the next run raises it again.
+            # The user's model may raise anything, perhaps because an earlier layer gave a wrong shape. The
+            # next run reports that layer, or else raises this error again.
             has_failed = True
         for parts, record in list(self._paired.items()):
             lacking = len(record.calls) - counts[record]
@@ -165,7 +192,7 @@ class _Comparison(Private):
             return output
         theirs = record.calls[self._calls[record]]
         self._calls[record] += 1
-        epsilon = advice.other_epsilon(place.layer, record.module)
+        epsilon = _other_epsilon(place.layer, record.module)
         if epsilon:
             raise DifferenceError(place, epsilon, "Build it with PyTorch's.")
         pairs = agreement.pairs_of(output, theirs.output)
@@ -191,7 +218,7 @@ class _Comparison(Private):
         return output
 
     def _nearest_form(self, place: Place, actual: Array, expected: Array) -> np.ndarray | None:
-        """`expected` in the layout of `actual`. The whole model has no choice of its own."""
+        """`expected` in the layout of `actual`. Only `channels_last` moves the whole model's axes."""
         if place.parts:
             forms = agreement.forms_of(expected, actual.shape)
         else:
@@ -206,17 +233,19 @@ class _Comparison(Private):
         if not excess.any():
             return True
         moves = noise()
-        return bool((excess <= _MARGIN * (moves + agreement.usual(moves, excess > 0))).all())
+        return bool((excess <= _MARGIN * (moves + agreement.typical_size(moves, excess > 0))).all())
 
     def _noise(
         self, call: Callable[..., Any], args: tuple[Any, ...], theirs: ModuleCall, number: int
     ) -> np.ndarray:
         """How far a rounding of the first input moves each entry of an output: far, where terms cancel."""
         # Further inputs are often masks, which a layer may compare with 1.
-        shaken = [(*agreement.shaken(args[:1], self._roundoff, seed), *args[1:]) for seed in range(_TRIES)]
+        perturbed = [
+            (*agreement.perturbed(args[:1], self._roundoff, seed), *args[1:]) for seed in range(_TRIES)
+        ]
         self._is_paused = True
         try:
-            outputs = [call(*inputs) for inputs in (args, *shaken)]
+            outputs = [call(*inputs) for inputs in (args, *perturbed)]
         finally:
             self._is_paused = False
         plain, *others = [agreement.pairs_of(output, theirs.output)[number][0] for output in outputs]
@@ -235,22 +264,49 @@ class _Comparison(Private):
         if not place.parts:
             first, *moved = agreement.layouts_of(agreement.arrays_in(theirs.output)[0])
             if first.shape != shape and any(form.shape == shape for form in moved):
-                return advice.CHANNELS_LAST
-            return advice.for_module(record.module)
+                return _CHANNELS_LAST
+            return _advice_for(record.module)
         for actual, expected in agreement.pairs_of(args, theirs.inputs)[:1]:
             forms = agreement.forms_of(expected, actual.shape)
-            if not any(self._is_plainly_near(actual, form) for form in forms):
+            if not any(self._is_within_rtol(actual, form) for form in forms):
                 start = f"'{self.compared[-1]}'" if self.compared else "the model's input"
-                return (
-                    f"Its input differs already, so the cause lies between {start} and it. {advice.FUNCTIONS}"
-                )
+                return f"Its input differs already, so the cause lies between {start} and it. {_FUNCTIONS}"
             channels_last = agreement.layouts_of(expected)[-1]
-            if advice.is_flax_convolution(place.layer) and not self._is_plainly_near(actual, channels_last):
-                return f"It takes its channels last, but got them first. {advice.CHANNELS_LAST}"
-        return advice.for_module(record.module)
+            if _is_flax_convolution(place.layer) and not self._is_within_rtol(actual, channels_last):
+                return f"It takes its channels last, but got them first. {_CHANNELS_LAST}"
+        return _advice_for(record.module)
 
-    def _is_plainly_near(self, actual: Array, expected: Array) -> bool:
+    def _is_within_rtol(self, actual: Array, expected: Array) -> bool:
         return (
             actual.shape == expected.shape
             and not agreement.excess(actual, expected, actual, self._rtol).any()
         )
+
+
+def _is_flax_convolution(layer: object) -> bool:
+    """Whether a layer is known to take its channels last."""
+    return type(layer) in (nnx.Conv, nnx.ConvTranspose)
+
+
+def _has_flax_convolution(model: nnx.Module) -> bool:
+    return any(_is_flax_convolution(node) for _, node in paths.walk(model))
+
+
+def _advice_for(module: nn.Module) -> str:
+    """What to look at where the port of `module` gives another output for the same input."""
+    for classes, advice in _BY_CLASS.items():
+        if isinstance(module, classes):
+            return advice
+    if next(module.children(), None) is not None:
+        return f"The layers in it that were compared agree. {_FUNCTIONS}"
+    return "Compare its settings and its weights."
+
+
+def _other_epsilon(layer: Layer, module: nn.Module) -> str | None:
+    """Says so if two norms have different epsilons. At a variance near 1, the outputs would not show it."""
+    if not isinstance(layer, NORMS) or not hasattr(module, "eps"):
+        return None
+    theirs = epsilon_of(module)
+    if math.isclose(layer.epsilon, theirs, rel_tol=0.01):
+        return None
+    return f"has the epsilon {layer.epsilon:g}, and PyTorch's has {theirs:g}"

@@ -1,4 +1,8 @@
-"""`from_torch`."""
+"""`from_torch`: ports a PyTorch `nn.Sequential`, and checks the port against it.
+
+`import layerseq` loads this file, and PyTorch is optional. So the files that import PyTorch are imported only
+inside the call.
+"""
 
 from typing import TYPE_CHECKING, Any, cast
 
@@ -52,7 +56,7 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
             f"{error.finding} A method that was replaced may change what PyTorch computes there. "
             "Remove it, or port that module by hand."
         ) from None
-    modules.give_streams(model, rngs)  # Last, so that a call that fails draws nothing.
+    modules.add_dropout_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model
 
 

@@ -1,4 +1,7 @@
-"""Runs a PyTorch module in eval mode, and records what goes in and out of its layers."""
+"""Runs a PyTorch module in eval mode, and records what goes in and out of its layers.
+
+A port is compared with these records layer by layer, so that an error can name the first layer that differs.
+"""
 
 import contextlib
 import copy
@@ -88,7 +91,7 @@ def record(
         tensors, keywords = map_leaves(_in_torch, (args, kwargs))
         try:
             output = module(*tensors, **keywords)
-        except Exception as error:
+        except Exception as error:  # The user's module may raise anything. It only gains a note.
             error.add_note(
                 "The PyTorch module itself fails on this input, in eval mode and without gradients."
             )

@@ -27,6 +27,8 @@ def first_nonfinite(model: nnx.Module, x: PyTree, *inputs: Any, **kwargs: Any) -
     >>> ls.first_nonfinite(ls.Sequential(jnp.negative, jnp.sqrt, jnp.exp), jnp.zeros(2))  # in the gradient
     '1'
 
+    Of a model that JAX cannot differentiate, such as one with NumPy in it, only the outputs are searched.
+
     Args:
         model: A callable NNX module.
         x: Its input.

@@ -162,7 +162,7 @@ def test_a_law_that_cannot_apply_is_left_out():
     assert "batch" not in testing.check_layer(jnp.cumsum, X[0], skip=only("batch"))
 
 
-def test_innocent_habits_pass():
+def test_innocent_programs_pass():
     class Habits(faulty.Layer):
         """It masks with -inf, keeps an intermediate, ignores a frozen part, and takes a mode keyword."""
 

@@ -13,7 +13,7 @@ What an old file does not tell is marked as unknown, and the code that reads it 
 
 What needs a tensor or a live object is left to its reader. `optimizers.py` makes a missing
 `accumulate/weight` from the count of tangents, in any format. `training/run/resume.py` reads format 2's
-`given` and a stopper's `values`. `optim/clock.py` finds format 1's `updates` in Optax's step counts.
+`given` and a stopper's `values`. `OptimizerState.catch_up` finds format 1's `updates` in Optax's step counts.
 
 For a new format, append a step to `_STEPS`.
 """

@@ -157,20 +157,22 @@ def _collect(outputs: list[PyTree], kwargs: Keywords, x: PyTree, layer: Layer) -
     return outputs[-1]
 
 
-def _fold(owner: Iterable[Any], layers: list[Any], carry: PyTree, step: Callable[[Any, Any], Any]) -> PyTree:
+def _fold(
+    container: Iterable[Any], layers: list[Any], carry: PyTree, step: Callable[[Any, Any], Any]
+) -> PyTree:
     """The plain loop that defines every result. Its scopes show the compiler where each layer begins."""
     labels: Sequence[Label] = range(len(layers))
-    if isinstance(owner, paths.Container):
-        labels = paths.labels_of(owner)
-    if isinstance(owner, Chain):
-        fold = Fold(len(layers), owner.pack, owner.remat)
+    if isinstance(container, paths.Container):
+        labels = paths.labels_of(container)
+    if isinstance(container, Chain):
+        fold = Fold(len(layers), container.pack, container.remat)
     else:
         fold = Fold(len(layers))
 
     def run_layers(carry: PyTree, positions: range) -> PyTree:
         for position in positions:
             layer = layers[position]
-            with inside_layer(owner, labels[position], layer, carry, fold.named):
+            with inside_layer(container, labels[position], layer, carry, fold.named):
                 carry = fold.run_layer(functools.partial(step, carry, layer), reach=(carry, layer, step))
         return carry
 

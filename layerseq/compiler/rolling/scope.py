@@ -45,7 +45,7 @@ def is_direct() -> bool:
 
 @contextlib.contextmanager
 def suspecting_the_roller() -> Iterator[None]:
-    """Notes an error in the block, so that the owner of the trace can make it again without rolling.
+    """Notes an error in the block, so that `tracing.trace` can make the trace again without rolling.
 
     The block cannot try again by itself: what it has put into the trace, effects included, stays there.
     """

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from layerseq.arrays import ArrayType, Shape
 from layerseq.compiler.rolling import replay, scope
 from layerseq.compiler.rolling.planner import Planner
 from layerseq.compiler.rolling.scope import Scope
@@ -43,7 +44,7 @@ def _rolled(staged: Staged) -> Staged:
 
 
 def _with_floats_as_arguments(staged: Staged) -> Staged:
-    if staged.settings.order:  # Inside another transform, it is that one's owner who compiles.
+    if staged.settings.order:  # Inside another transform, the caller of that one compiles.
         return staged
     jaxpr, vectors = numbers.lifted(staged.jaxpr)
     return staged._replace(jaxpr=jaxpr, numbers=vectors)
@@ -60,8 +61,19 @@ PASSES: tuple[tuple[str, Callable[[Staged], Staged]], ...] = (
 def optimized(staged: Staged, failures: list[str]) -> Staged:
     """The result of every pass. `failures` gets a line for each one that raises."""
     for purpose, rewrite in PASSES:
-        staged = attempt(purpose, functools.partial(rewrite, staged), failures) or staged
+        staged = attempt(purpose, functools.partial(_checked, rewrite, staged), failures) or staged
     return staged
+
+
+def _checked(rewrite: Callable[[Staged], Staged], staged: Staged) -> Staged:
+    result = rewrite(staged)
+    if _output_types(result.jaxpr) != _output_types(staged.jaxpr):
+        raise TypeError("the pass changed the shape or dtype of a result")
+    return result
+
+
+def _output_types(jaxpr: Jaxpr) -> list[tuple[Shape, object]]:
+    return [(kind.shape, kind.dtype) for kind in jaxpr.out_avals if isinstance(kind, ArrayType)]
 
 
 def attempt(purpose: str, action: Callable[[], Result], failures: list[str]) -> Result | None:

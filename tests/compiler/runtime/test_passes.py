@@ -131,3 +131,15 @@ def test_an_exception_from_a_signal_is_not_taken_for_the_fault_of_a_pass(place, 
     monkeypatch.setattr(f"layerseq.compiler.{place}", time_out)
     with pytest.raises(TimeoutError):
         ls.jit(ls.grad(square))(blocks(4), X)
+
+
+def test_a_pass_that_changes_the_shape_of_a_result_is_left_out(monkeypatch):
+    def summed(jaxpr):
+        def function(*arrays):
+            return [output.sum() for output in jax.extend.core.jaxpr_as_fun(jaxpr)(*arrays)]
+
+        return jax.make_jaxpr(function)(*jaxpr.in_avals), ()
+
+    monkeypatch.setattr("layerseq.compiler.runtime.numbers.lifted", summed)
+    with pytest.warns(RuntimeWarning, match="changed the shape or dtype"):
+        assert_close(ls.jit(lambda x: x * x)(X), X * X)

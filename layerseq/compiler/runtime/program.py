@@ -160,9 +160,9 @@ def _new_program(jaxpr: Jaxpr, name: str, tokens: Tokens | None) -> Program:
     if _is_short_of_memory_maps():
         _RECENT.clear()
         gc.collect()  # Compiled code lies in cycles, and so may the models that were dropped.
-    if _is_short_of_memory_maps():
-        for program in list(_ALIVE):
-            program.drop_variants()
+        if _is_short_of_memory_maps():
+            for program in list(_ALIVE):
+                program.drop_variants()
     return Program(jaxprs.with_own_constants(jaxpr), name, tokens)
 
 

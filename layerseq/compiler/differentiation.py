@@ -151,8 +151,8 @@ class Differentiation:
         """Undoes what the first run did in Python, before the function is differentiated unrolled."""
         graph = self._graph
         graph.undo_outside()
-        for number, before, now in zip(graph.fingerprinted, fingerprints, graph.fingerprints(), strict=True):
-            if now != before and not is_generator(graph.nodes[number]):  # The runtime refuses draws.
+        for number in graph.moved_since(fingerprints):
+            if not is_generator(graph.nodes[number]):  # The runtime refuses draws.
                 raise UsageError(
                     "the function has a derivative rule that reads a variable, so it must be traced twice, "
                     f"but it advances or writes to {graph.place_of(number)}, which cannot be undone. "

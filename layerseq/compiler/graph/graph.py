@@ -252,6 +252,11 @@ class Graph:
         """The state of the NumPy arrays, random generators and iterators outside."""
         return tuple([self.kinds[number].fingerprint(self.nodes[number]) for number in self.fingerprinted])
 
+    def moved_since(self, fingerprints: Sequence[Hashable]) -> list[int]:
+        """The nodes whose fingerprints are no longer these."""
+        triples = zip(self.fingerprinted, fingerprints, self.fingerprints(), strict=True)
+        return [number for number, before, now in triples if now != before]
+
     @functools.cached_property
     def fingerprinted(self) -> list[int]:
         """The nodes that have a fingerprint."""

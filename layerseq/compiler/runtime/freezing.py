@@ -79,8 +79,8 @@ class FirstTrace:
     def has_used_up_something(self) -> bool:
         """Whether an iterator or an array has moved. Those have no copies, so no rehearsal may follow."""
         graph = self._before.graph
-        triples = zip(graph.fingerprinted, self._before.fingerprints, graph.fingerprints(), strict=True)
-        return any(old != new and not kinds.is_generator(graph.nodes[number]) for number, old, new in triples)
+        moved = graph.moved_since(self._before.fingerprints)
+        return any(not kinds.is_generator(graph.nodes[number]) for number in moved)
 
     def require_no_counter(self) -> None:
         """Raises if the function advances one number or iterator each time it runs."""

@@ -119,12 +119,10 @@ class State:
 
     def changed_fingerprint(self) -> str:
         """Names an array, a random generator or an iterator whose state has changed."""
-        for number, now, before in zip(
-            self.graph.fingerprinted, self.graph.fingerprints(), self.fingerprints, strict=True
-        ):
-            if now != before:
-                return f"the state of {self.graph.place_of(number)}"
-        return "an object"
+        moved = self.graph.moved_since(self.fingerprints)
+        if not moved:
+            return "an object"
+        return f"the state of {self.graph.place_of(moved[0])}"
 
     def read(self) -> list[jax.Array]:
         """One array for each group, or what JAX takes as one. The state must be current."""

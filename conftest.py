@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import signal
+import sys
 from importlib.metadata import version
 from unittest import mock
 
@@ -12,7 +13,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Lowering need not copy pytest's deep stack.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share one GPU.
 # Tests compile the same small programs again and again, also in the processes that they start.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.path.dirname(__file__), ".jax_cache"))
+# Each Python has its own folder: JAX compresses entries in another way on 3.14, and the others warn of those.
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR",
+    os.path.join(os.path.dirname(__file__), ".jax_cache", sys.implementation.cache_tag),
+)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # Half of the suite's time goes to compiling tiny programs, and good machine code does not pay for those.
 # Set XLA_FLAGS, even to nothing, to test with the compiler's own settings.

@@ -21,6 +21,9 @@ Node = object
 Child = tuple[Label, Any]
 Keywords = dict[str, Any]
 
+# The attribute in which a model that was trained on frames keeps the names of their columns.
+COLUMNS = "_layerseq_columns"
+
 _NODES = (nnx.Variable, nnx.Pytree)
 _PLAIN = frozenset({type(None), bool, int, float, str, type, type(lambda: None)})
 

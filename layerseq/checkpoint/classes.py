@@ -56,6 +56,13 @@ def require_not_grown(cls: type, saved: Collection[str], assigned_then: Collecti
         )
 
 
+def slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
+    """What reads and writes each of the `__slots__` of a class. None of them runs the class's own code."""
+    bases = [base for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
+    members = {name: member for base in bases for name, member in vars(base).items()}
+    return {name: member for name, member in members.items() if type(member) is types.MemberDescriptorType}
+
+
 def _fields(cls: type) -> set[str]:
     if not dataclasses.is_dataclass(cls):
         return set()

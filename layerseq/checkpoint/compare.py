@@ -207,6 +207,8 @@ class Pairing:
             self._layers(node, saved["layers"], target["layers"], path)
             may_differ.update(_KEPT)
         for name in {**saved["attributes"], **target["attributes"]}:
+            if name == paths.COLUMNS:  # It goes with the weights, and either side may lack it.
+                continue
             compare: Compare = self._value
             if name in may_differ:
                 compare = _accept

@@ -26,7 +26,7 @@ from layerseq.checkpoint.flax_versions import adapt
 from layerseq.checkpoint.tensors import Device, Json, JsonObject
 from layerseq.errors import BadValueError, CheckpointError
 from layerseq.optim.optimizer import Optimizer, adopt
-from layerseq.optim.optimizer_state import OptimizerState
+from layerseq.optim.optimizer_state import MISSING, OptimizerState
 from layerseq.paths import Node
 from layerseq.upstream.flax import BOOKKEEPING
 
@@ -136,7 +136,12 @@ class Decoder:
     def _object(self, name: str, cls: type, fields: JsonObject) -> object:
         # `object.__new__` refuses a SimpleNamespace, whose constructor is harmless.
         made = cls() if cls is types.SimpleNamespace else object.__new__(cls)
-        vars(made).update(self.fields(fields))
+        slots = classes.slots_of(cls)
+        for field, value in self.fields(fields).items():
+            if field in slots:
+                slots[field].__set__(made, value)
+            else:
+                vars(made)[field] = value
         self.check_class(name, cls, fields)
         return made
 
@@ -171,7 +176,7 @@ def require_plain(value: Any) -> Any:
     elif isinstance(value, type):
         if not _is_scalar_class(value):
             raise ValueError(f"it has the class {value.__name__} where plain data belongs")
-    elif not (kind in (str, bool, type(None)) or isinstance(value, np.dtype) or is_array_type(kind)):
+    elif not (kind in (str, bytes, bool, type(None)) or isinstance(value, np.dtype) or is_array_type(kind)):
         raise ValueError(f"it has a {kind.__name__} where plain data belongs")
     return value
 
@@ -192,7 +197,7 @@ def rebuild(reader: Reader, allow: Any, abstract: bool, device: Device, tx: Any)
     records = reader.architecture["nodes"]
     decoder = Decoder(reader, _resolver(reader.architecture["names"], allow), abstract, device)
     optimizer_count = sum("optimizer" in record for record in records)
-    transformations = _transformations(tx, optimizer_count, abstract)
+    transformations = _transformations(tx, optimizer_count)
 
     # Every node exists before any is filled, since records refer to each other in any order.
     required_metadata = nnx.Variable(None).get_metadata()
@@ -238,13 +243,8 @@ def _blank_node(record: JsonObject, decoder: Decoder, required_metadata: dict[st
     return node
 
 
-def _transformations(tx: Any, count: int, abstract: bool) -> list[Any]:
+def _transformations(tx: Any, count: int) -> list[Any]:
     """The user's `tx=`, as one transformation for each of the file's `count` optimizers."""
-    if tx is None and count and not abstract:
-        raise CheckpointError(
-            "the file holds an optimizer, whose Optax transformation is code. "
-            "Pass it as tx=optax.adam(...), or load with into=(model, optimizer)."
-        )
     if type(tx) not in (list, tuple):
         return [tx] * count
     if len(tx) != count:
@@ -262,7 +262,7 @@ def _fill_variable(
 
 def _fill_optimizer(node: Optimizer, record: JsonObject, decoder: Decoder, tx: Any) -> None:
     wrt = decoder.value(record["wrt"])
-    adopt(node, OptimizerState.empty(tx or optimizers.MISSING, wrt, optimizers.options_of(record)))
+    adopt(node, OptimizerState.empty(tx or MISSING, wrt, optimizers.options_of(record)))
     put_in = optimizers.restore(node, record, decoder.value)
     put_in()
 
@@ -281,7 +281,8 @@ def _fill_module(node: Node, record: JsonObject, decoder: Decoder) -> None:
     # A bare module learns which attributes are data, so that no setter of the class itself runs.
     blank = nnx.Module()
     for name in fields:
-        setattr(blank, name, nnx.data(None) if name in data else nnx.static(None))
+        if name != paths.COLUMNS:  # Flax has not seen that one in the saved module either.
+            setattr(blank, name, nnx.data(None) if name in data else nnx.static(None))
     node.__dict__.update(vars(blank) | fields)
     decoder.check_class(record["class"], type(node), fields)
 

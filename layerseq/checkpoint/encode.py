@@ -5,6 +5,7 @@ module and Variable has one record, which others refer to by number, so tied wei
 """
 
 import collections
+import contextlib
 import dis
 import enum
 import functools
@@ -40,14 +41,20 @@ MAPPINGS: dict[str, Any] = {
     "state": nnx.State,
     "state_axes": nnx.StateAxes,
 }
+_SHOWN_PARTS = 6  # of a path that is too long
 _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
 
 
 class Description:
-    """The architecture of `root` as JSON, with the live nodes, arrays and code that it refers to."""
+    """The architecture of `root` as JSON, with the live nodes, arrays and code that it refers to.
 
-    def __init__(self, root: Node):
+    Without `opens_slots`, an object that has `__slots__` is opaque, as it is in files before format 4.
+    """
+
+    def __init__(self, root: Node, opens_slots: bool = True):
+        _require_shallow(root)
         optimizers.sync_all(root)
+        self._opens_slots = opens_slots
         self._root = root
         self.nodes: list[Node] = []
         self.arrays: dict[str, Shaped] = {}
@@ -66,6 +73,7 @@ class Description:
             "nodes": records,
             "names": list(self.named),
             "assigned": assigned,
+            "slots": opens_slots,
         }
 
     def require_all_weights(self) -> None:
@@ -77,9 +85,7 @@ class Description:
         if value is None or type(value) in (bool, int, str):
             return value
         if self._depth >= MOST_NESTING:
-            raise BadValueError(
-                f"'{paths.join(parts[:6])}/...' is nested more than {MOST_NESTING} deep, or contains itself."
-            )
+            raise _too_deep(parts)
         self._depth += 1
         try:
             return self._data(value, parts) or self._code(value, parts)
@@ -163,7 +169,7 @@ class Description:
             wanted = inspect.signature(factory).parameters
             arguments = {name: item for name, item in functions.captured(value).items() if name in wanted}
             return ["initializer", self._name(factory, parts), self._fields(arguments, parts)]
-        if _is_plain_object(value):
+        if _is_plain_object(value, self._opens_slots):
             return ["object", self._name(kind, parts), self._fields(_attributes_of(value), parts)]
         return self._opaque(value, parts)
 
@@ -221,6 +227,28 @@ class Description:
         return record
 
 
+def _require_shallow(root: Node) -> None:
+    """Raises for values that are nested too deep. A walk to their end would take quadratic memory."""
+    pending: list[tuple[object, paths.Parts, int]] = [(root, (), 0)]
+    seen: dict[int, object] = {}  # It keeps the objects alive, so that no id is used twice.
+    while pending:
+        value, parts, depth = pending.pop()
+        if depth > MOST_NESTING:
+            raise _too_deep(parts)
+        if id(value) in seen or isinstance(value, nnx.Variable):
+            continue
+        seen[id(value)] = value
+        below = 0 if is_node(value) else depth + 1
+        pending.extend(
+            (child, (*parts[:_SHOWN_PARTS], label), below) for label, child in paths.children(value)
+        )
+
+
+def _too_deep(parts: paths.Parts) -> BadValueError:
+    start = paths.join(parts[:_SHOWN_PARTS])
+    return BadValueError(f"'{start}/...' is nested more than {MOST_NESTING} deep, or contains itself.")
+
+
 def _label(key: object) -> object:
     """The part of a path for a mapping's key."""
     if isinstance(key, tuple):
@@ -237,7 +265,11 @@ def _pytree_children(value: object) -> list[paths.Child]:
 
 
 def _attributes_of(value: object) -> dict[str, Any]:
-    attributes = dict(sorted(vars(value).items()))
+    attributes = dict(getattr(value, "__dict__", {}))
+    for name, slot in classes.slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):  # It was never set.
+            attributes[name] = slot.__get__(value)
+    attributes = dict(sorted(attributes.items()))
     # NumPyro's transforms remember their inverses through weak references, which they can make again.
     if type(attributes.get("_inv")) is weakref.ref:
         attributes["_inv"] = None
@@ -249,15 +281,15 @@ def _is_plain_numpy(value: Any) -> bool:
     return is_numpy and not (value.dtype.hasobject or value.dtype.fields)
 
 
-def _is_plain_object(value: Any) -> bool:
-    """Whether an object is its class and its `__dict__`, and nothing else."""
+def _is_plain_object(value: Any, opens_slots: bool) -> bool:
+    """Whether an object is its class and its attributes, and nothing else."""
     kind = type(value)
     if names.builtin_name(kind):
         return hasattr(value, "__dict__")
     if kind.__new__ is not object.__new__:
         return False
     if any(vars(base).get("__slots__") for base in kind.__mro__):
-        return False
+        return opens_slots and not functions.is_framework(kind)
     return hasattr(value, "__dict__") and not functions.is_framework(kind)
 
 

@@ -40,6 +40,7 @@ MOST_HEADER_BYTES = 100_000_000
 MOST_NESTING = 100
 _STARTS_OF_TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # a zip archive, and its older pickle
 _VERSION, _ARCHITECTURE, _CHECKSUM = "layerseq_format", "layerseq_architecture", "layerseq_checksum"
+_NOTE = "layerseq_note"
 
 
 def as_path(path: object) -> Path:
@@ -109,9 +110,34 @@ def _replace(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str
         mode = (path if path.exists() else draft).stat().st_mode  # safetensors would make it private.
         safetensors.numpy.save_file(tensors, draft, metadata)
         flush_file(draft)  # Or a power cut could leave the new name on a file without its contents.
-        draft.chmod(mode & 0o777)
+        with contextlib.suppress(OSError):  # Some mounts, such as those of Windows drives, have no modes.
+            draft.chmod(mode & 0o777)
         draft.replace(path)
         flush_folder(path.parent)
+
+
+def checksum_of(path: Path) -> str | None:
+    """What tells the checkpoint at `path` from any other; None if there is no file."""
+    if not path.exists():
+        return None
+    return _metadata_of(path).get(_CHECKSUM, "")
+
+
+def note_of(path: Path) -> str:
+    """What `add_note` has written, or an empty string."""
+    return _metadata_of(path).get(_NOTE, "")
+
+
+def add_note(path: Path, note: str) -> None:
+    """Puts a sentence beside the contents of a checkpoint, until it is next saved."""
+    with opened_plain(path) as handle:
+        tensors = {name: handle.get_tensor(name) for name in handle.keys()}  # noqa: SIM118
+    _replace(path, tensors, _metadata_of(path) | {_NOTE: note})
+
+
+def _metadata_of(path: Path) -> dict[str, str]:
+    with opened_plain(path) as handle:
+        return handle.metadata() or {}
 
 
 def is_ours(handle: Handle) -> bool:

@@ -65,7 +65,7 @@ def _place_of(old: Shaped | None) -> Device:
 
 def fill(reader: Reader, target: Any, allow: Any, device: Device) -> Any:
     """Gives `target` the file's state, and returns it, with the file's plain values in it."""
-    decoder = _Filler(reader, allow, device, Description(target))
+    decoder = _Filler(reader, allow, device, Description(target, reader.architecture["slots"]))
     records = reader.architecture["nodes"]
     writes = [_prepare_write(node, records[number], decoder) for number, node in decoder.nodes.items()]
     loaded = decoder.value(reader.architecture["root"])
@@ -84,7 +84,12 @@ def _prepare_write(node: Node, record: JsonObject, decoder: _Filler) -> Callable
         return functools.partial(_set_variable, node, decoder.value(record["value"]), frozen)
     if isinstance(node, Optimizer):
         return optimizers.restore(node, record["optimizer"], decoder.value)
-    return functools.partial(vars(node).update, _module_state(node, record, decoder))
+    return functools.partial(_set_attributes, node, _module_state(node, record, decoder))
+
+
+def _set_attributes(node: Node, state: dict[str, Any]) -> None:
+    vars(node).pop(paths.COLUMNS, None)
+    vars(node).update(state)
 
 
 def _module_state(node: Node, record: JsonObject, decoder: _Filler) -> dict[str, Any]:
@@ -93,7 +98,7 @@ def _module_state(node: Node, record: JsonObject, decoder: _Filler) -> dict[str,
     for name, entry in record["attributes"].items():
         if may_be_bare(node, name) and entry:
             entry = _with_bare_arrays(entry, decoder)
-        if name in RESTORED:
+        if name in (*RESTORED, paths.COLUMNS):
             state[name] = decoder.plain(entry)
         elif holds(entry, "array"):
             state[name] = decoder.value(entry)

@@ -24,10 +24,10 @@ from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
 from layerseq.checkpoint.upgrade import UNKNOWN
 from layerseq.compiler import unstack
 from layerseq.devices import row_sharding
-from layerseq.errors import CheckpointError, LayerseqError, StructureError, UsageError
+from layerseq.errors import CheckpointError, LayerseqError, StructureError
 from layerseq.optim import following, initial, own_slots
 from layerseq.optim.optimizer import Optimizer, adopt, state_in
-from layerseq.optim.optimizer_state import Link
+from layerseq.optim.optimizer_state import MISSING, Link
 from layerseq.optim.own_slots import Accumulator
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import PieceKey, Skeleton
@@ -123,6 +123,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
     being saved: the record refers to the optimizer's model only if that is among them.
     """
     state = state_in(optimizer)
+    state.require_transformation()
     signature, options, link = state.signature, state.options, state.link
     # Nodes and names are listed in the order in which they are encoded.
     pieces = _described_state(state.store, encode)
@@ -352,14 +353,3 @@ def _require_same_steps(record: JsonObject, tx: optax.GradientTransformation) ->
         raise StructureError(
             f"the saved optimizer was made of {record['steps']}, but tx is made of {steps}. {_FIX}"
         )
-
-
-def _refuse(*args: Any, **kwargs: Any) -> Any:
-    raise UsageError(
-        "this optimizer was loaded with abstract=True and without tx=, so it cannot be used. "
-        "Load it again with tx=, and without abstract=True."
-    )
-
-
-# The transformation of an optimizer that was loaded with abstract=True and without tx=.
-MISSING = optax.GradientTransformation(_refuse, _refuse)

@@ -95,7 +95,8 @@ def load(
         allow: Your own classes and functions that the file may name.
         abstract: Gives shapes and dtypes in place of arrays, and reads no weights.
         device: Where the arrays go. One that a sharding cannot divide is replicated on its mesh.
-        tx: The Optax transformation of the optimizers in the file, or a list with one for each.
+        tx: The Optax transformation of the optimizers in the file, or a list with one for each. Without
+            it they load too, but cannot step.
 
     Returns:
         The saved object, or `into` with the file's plain values in it.

@@ -6,14 +6,15 @@ that it finds there.
 
 What an old file does not tell is marked as unknown, and the code that reads it decides what to do:
 
-- a class's entry in `assigned` is null, and so are `validated`, `given`, `identity` and `total` in a
-  `progress`, and a stopper's `monitor`;
+- a class's entry in `assigned` is null, and so are `validated`, `given`, `sketches`, `identity`, `run` and
+  `total` in a `progress`, and a stopper's `monitor`;
 - an optimizer's `model` is `UNKNOWN`;
 - an opaque entry ends in `INCOMPLETE` if its fingerprint may lack words.
 
 What needs a tensor or a live object is left to its reader. `optimizers.py` makes a missing
-`accumulate/weight` from the count of tangents, in any format. `training/run/resume.py` reads format 2's
-`given` and a stopper's `values`. `OptimizerState.catch_up` finds format 1's `updates` in Optax's step counts.
+`accumulate/weight` from the count of tangents, in any format. `training/run/` reads format 2's `given` and
+a stopper's `values`, and format 3's `sketches`. `OptimizerState.catch_up` finds format 1's `updates` in
+Optax's step counts.
 
 For a new format, append a step to `_STEPS`.
 """
@@ -48,8 +49,20 @@ def _from_2_to_3(architecture: JsonObject) -> None:
         _add_run_fields(progress)
 
 
+def _from_3_to_4(architecture: JsonObject) -> None:
+    architecture["slots"] = False
+    root = architecture["root"]
+    members = _progress_entries(root, _FORMAT_3_KEYS)
+    if members:
+        _extend(_items(root)["order"], {"last_batch": "short"})
+    for progress in members:
+        _, keys, _ = progress
+        keys[keys.index("identity")] = "sketches"  # They were made in another way.
+        _extend(progress, {"identity": None, "run": None, "earlier_steps": 0})
+
+
 # The first step takes format 1, the second format 2, and so on.
-_STEPS: tuple[Callable[[JsonObject], None], ...] = (_from_1_to_2, _from_2_to_3)
+_STEPS: tuple[Callable[[JsonObject], None], ...] = (_from_1_to_2, _from_2_to_3, _from_3_to_4)
 FORMAT = len(_STEPS) + 1
 READABLE = range(1, FORMAT + 1)
 
@@ -191,6 +204,8 @@ def _add_run_fields(progress: Json) -> None:
 
 _FORMAT_1_KEYS = ["epochs", "history", "error"]
 _FORMAT_2_KEYS = [*_FORMAT_1_KEYS, "position", "skipped", "validated", "stopped", "stopping", "given"]
+_FORMAT_3_KEYS = [*_FORMAT_2_KEYS, "origin", "paused_at", "total", "finished", "identity", "states", "last"]
+_OPTIONAL_KEYS = {"given", "logged"}
 
 
 def _extend(entry: Json, added: JsonObject) -> None:
@@ -214,7 +229,7 @@ def _progress_entries(root: Json, keys: list[str]) -> list[Json]:
 def _is_progress(entry: Json, keys: list[str]) -> bool:
     saved = _items(entry)
     match saved:
-        case {"epochs": int(), "history": history} if saved.keys() == set(keys):
+        case {"epochs": int(), "history": history} if saved.keys() ^ set(keys) <= _OPTIONAL_KEYS:
             match _items(history):
                 case {"loss": ["array", {"shape": [int(), *_]}]}:
                     return True

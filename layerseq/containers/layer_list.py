@@ -3,6 +3,8 @@
 Every edit ends in `_commit`, after all its checks, so one that fails leaves the container as it was.
 """
 
+import itertools
+import math
 import operator
 import weakref
 from collections import Counter
@@ -24,6 +26,15 @@ pickling.register()
 
 # Containers built inside a transform, which may be edited there: nothing outside misses the edit.
 _BUILT_IN_TRACE: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# For each container, how many were built before it. A copy that Flax or a file has made has no entry.
+_BIRTHS: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_births = itertools.count()
+
+
+def is_built_after(container: object, other: object) -> bool:
+    """Whether both are containers that were built, and the first later."""
+    are_lists = isinstance(container, LayerList) and isinstance(other, LayerList)
+    return are_lists and _BIRTHS.get(container, -1) > _BIRTHS.get(other, math.inf)
 
 
 def stored(layer: object, place: str) -> Any:
@@ -78,6 +89,7 @@ class LayerList(paths.Container, Router, MutableSequence[Any]):
         # Each layer that is put in gets a new serial number, by which tangents and optimizers notice edits.
         self._serials = tuple(range(len(items)))
         self._issued = len(items)
+        _BIRTHS[self] = next(_births)
         if is_tracing():
             _BUILT_IN_TRACE[self] = trace_id()
 

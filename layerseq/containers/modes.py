@@ -27,13 +27,13 @@ def set_view(layer: object, evaluating: bool) -> None:
         method(**flags)
 
 
-def set_eval(model: nnx.Pytree) -> None:
-    """Puts a model in eval mode, in both of Flax's ways."""
+def set_mode(model: nnx.Pytree, evaluating: bool) -> None:
+    """Puts a model in eval mode or in train mode, in both of Flax's ways."""
     modules = [node for _, node in paths.walk(model) if isinstance(node, nnx.Pytree)]
     if isinstance(model, nnx.Module):
-        model.eval()
+        (model.eval if evaluating else model.train)()
     for module in reversed(modules):  # As in `nnx.view`, a module has the last word on its layers.
-        set_view(module, evaluating=True)
+        set_view(module, evaluating)
 
 
 def is_evaluating(layer: object) -> bool | None:

@@ -19,7 +19,10 @@ _Average = tuple[nnx.Variable[jax.Array], jax.Array]
 
 def has_average(state: OptimizerState) -> bool:
     """Whether the optimizer has other weights for evaluation than those that it trains."""
-    return state.options.ema is not None or bool(_schedule_free_places(state))
+    if state.options.ema is not None:
+        return True
+    state.require_transformation()
+    return bool(_schedule_free_places(state))
 
 
 def averages(state: OptimizerState, model: nnx.Module) -> Iterator[_Average]:

@@ -16,7 +16,7 @@ from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.errors import StructureError
 from layerseq.optim import migration, placing
-from layerseq.optim.optimizer_state import Link, OptimizerState
+from layerseq.optim.optimizer_state import MISSING, Link, OptimizerState
 from layerseq.optim.settings import Signature
 from layerseq.optim.store import Groups
 from layerseq.upstream.traces import is_tracing
@@ -92,7 +92,9 @@ def follow_unseen_edits(state: OptimizerState) -> OptimizerState:
     In another library's transform, where identity is gone, nothing would show it.
     """
     link = state.link
-    if link is None or link.model is None or is_tracing() or any(map(is_held, state.store.arrays())):
+    if link is None or link.model is None or state.tx is MISSING:
+        return state
+    if is_tracing() or any(map(is_held, state.store.arrays())):
         return state
     found = Parameters(link.model, state.wrt)
     if not link.is_of(found.variables) and Signature.of(found) == state.signature:
@@ -104,6 +106,7 @@ def _follow(
     state: OptimizerState, model: nnx.Module | None, found: Parameters, is_lenient: bool = False
 ) -> Followed:
     """Makes `found` the optimizer's parameters."""
+    state.require_transformation()
     link = state.link
     is_own_model = link is not None and link.model is model
     sources = _old_positions(link, found)

@@ -10,19 +10,21 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
+from layerseq import paths
 from layerseq.arrays import require_not_held
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.parameters import share_of
-from layerseq.autodiff.structure import Filter, Parameters
+from layerseq.autodiff.structure import Filter, Parameters, is_frozen
 from layerseq.autodiff.tangent import Tangent
 from layerseq.compiler import Follower, Graph
-from layerseq.errors import UsageError
+from layerseq.containers.layer_list import is_built_after
+from layerseq.errors import StructureError, UsageError
 from layerseq.optim import editing, following, initial, migration
 from layerseq.optim.apply import prepare_update, require_something_trains
 from layerseq.optim.averages import averages, has_average
 from layerseq.optim.editing import WhereParameters
 from layerseq.optim.hyperparams import Hyperparams
-from layerseq.optim.optimizer_state import Bookmark, Link, OptimizerState
+from layerseq.optim.optimizer_state import MISSING, Bookmark, Link, OptimizerState
 from layerseq.optim.settings import Counters, Edited, Options, Signature
 from layerseq.optim.slots import Skeleton
 from layerseq.optim.store import Store
@@ -302,6 +304,7 @@ class Optimizer(_Unlisted, nnx.Pytree):
         """
         whole = Parameters(model, self.wrt)
         state, own = following.for_step(self._read_state(), model, whole)
+        _require_not_left_behind(state, model, whole)
         gradients, used = share_of(tangent, model, whole, own)
         require_something_trains(model, tangent, own, self.wrt)
         for name, value in extra.items():
@@ -354,7 +357,33 @@ adopt = Optimizer._adopt
 
 
 def serving(variables: Sequence[nnx.Variable[jax.Array]]) -> list[Optimizer]:
-    """Every live optimizer that has state for one of these Variables."""
+    """Every live optimizer that has state for one of these Variables, and can step."""
     wanted = set(map(id, variables))
-    links = [(each, state_in(each).link) for each in list(_LINKED.values())]
+    links = [(each, state_in(each).link) for each in list(_LINKED.values()) if each.tx is not MISSING]
     return [each for each, link in links if link and not wanted.isdisjoint(map(id, link.variables))]
+
+
+def _require_not_left_behind(state: OptimizerState, model: nnx.Module, whole: Parameters) -> None:
+    """Raises after `model = model + [head]`, where the optimizer has the old list and nobody has the head.
+
+    A slice is no part of its model either. But it is made from the model, and so after it.
+    """
+    link = state.link
+    if link is None or link.model is model or not isinstance(link.model, paths.Container):
+        return
+    modules = [node for _, node in paths.walk(model)]
+    if any(node is link.model for node in modules):
+        return
+    own = set(map(id, paths.layers_of(link.model)))
+    newer = [node for node in modules if is_built_after(node, link.model)]
+    if not any(own <= set(map(id, paths.layers_of(node))) for node in newer):  # type: ignore[arg-type]
+        return
+    links = [state_in(each).link for each in serving(whole.variables)]
+    served = {id(variable) for each in links if each for variable in each.variables}
+    for path, variable in zip(whole.structure.paths, whole.variables, strict=True):
+        if id(variable) not in served and not is_frozen(variable):
+            raise StructureError(
+                f"'{path}' would never train: the optimizer belongs to the list from which this model was "
+                "built, as by `model + [layer]`. Call optimizer.sync(model), or freeze that layer. "
+                "`model.append(layer)` needs neither."
+            )

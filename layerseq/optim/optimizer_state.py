@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,22 @@ from flax import nnx
 from layerseq import devices
 from layerseq.autodiff.structure import Filter, Structure
 from layerseq.compiler import current_value
-from layerseq.errors import BadTypeError
+from layerseq.errors import BadTypeError, UsageError
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, Skeleton
 from layerseq.optim.store import Store
 from layerseq.paths import Unseen
+
+
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise UsageError(
+        "this optimizer was loaded without its Optax transformation, which is code and so is in no file. "
+        "Load it again with tx=optax.adam(...), or with into=(model, optimizer)."
+    )
+
+
+# The transformation of an optimizer that was loaded without tx=.
+MISSING = optax.GradientTransformation(_refuse, _refuse)
 
 
 class Link(NamedTuple):
@@ -39,6 +50,7 @@ class Bookmark(Unseen):
         self.offset = offset  # Batches that were skipped as not finite are no updates.
         self.epoch_length = epoch_length  # of the last data, in batches; 0 if that is unknown
         self.reader: object = None  # an iterable that was left in mid-epoch
+        self.run: tuple[object, int] | None = None  # its last run with a checkpoint, and its number in that
 
     def __reduce__(self) -> tuple[type["Bookmark"], tuple[int, int]]:
         return Bookmark, (self.offset, self.epoch_length)  # An open iterator cannot be copied.
@@ -72,6 +84,11 @@ class OptimizerState:
             wrt = tuple(wrt)  # Flax hashes static attributes.
         signature = Signature(Structure((), {}), ())
         return cls(tx, wrt, options, False, signature, Skeleton(None, (), ()), Edited(), Store({}))
+
+    def require_transformation(self) -> None:
+        """Raises if it was loaded without one."""
+        if self.tx is MISSING:
+            _refuse()
 
     def replace(self, **fields: Any) -> Self:
         """The same, but for these fields."""

@@ -20,7 +20,7 @@ from layerseq import paths
 from layerseq.addressing.torch_layout import TorchNames
 from layerseq.arrays import Array, PyTree, describe, is_inexact
 from layerseq.containers.layers import NORMS
-from layerseq.containers.modes import set_eval
+from layerseq.containers.modes import set_mode
 from layerseq.containers.tree import Place, tree
 from layerseq.errors import BadValueError
 from layerseq.inspection.observe import tap_every_layer
@@ -80,7 +80,7 @@ def compare(
     """The paths of the layers that were compared, each after those inside it. Raises a `DifferenceError`."""
     args, kwargs = input_for(module, (args, kwargs))
     copy = nnx.clone(model)
-    set_eval(copy)
+    set_mode(copy, evaluating=True)
     name_of = TorchNames(copy)
     names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
     names = {parts: name for parts, name in names.items() if not _is_under(paths.join(parts), skip)}

@@ -21,7 +21,7 @@ from layerseq.autodiff.transforms import grad
 from layerseq.checkpoint import save_load
 from layerseq.checkpoint.encode import Description
 from layerseq.compiler import Loan
-from layerseq.containers.modes import MODE_FLAGS, set_eval
+from layerseq.containers.modes import MODE_FLAGS, set_mode
 from layerseq.errors import LayerseqError, StructureError
 from layerseq.inspection.nonfinite import is_finite
 from layerseq.testing import precision
@@ -112,7 +112,7 @@ def _in_eval_mode(site: Site) -> Site:
     done: set[int] = set()
     for node in site.graph().nodes:
         if isinstance(node, nnx.Module) and id(node) not in done:
-            set_eval(node)
+            set_mode(node, evaluating=True)
             done |= paths.ids_under(node)
     flags = {name: value for name, value in _EVAL_KEYWORDS.items() if type(site.kwargs.get(name)) is bool}
     return site._replace(kwargs=site.kwargs | flags)

@@ -19,6 +19,7 @@ from layerseq.optim.optimizer import Optimizer, adopt, state_in
 from layerseq.packing import Pack, require_pack
 from layerseq.training.data.chunks import Data
 from layerseq.training.run.history import History
+from layerseq.training.run.position import go_on_from_last_fit
 from layerseq.training.run.run import TrainingRun
 from layerseq.training.run.schedule import Callback, Schedule
 from layerseq.training.step.member import Member, seed_of
@@ -36,6 +37,7 @@ def fit(
     steps: int | None = None,
     every: int | None = None,
     batch_size: int | None = None,
+    last_batch: Literal["fill", "short", "drop"] | None = None,
     shuffle: bool = True,
     seed: int = 0,
     validation: Data | None = None,
@@ -70,12 +72,16 @@ def fit(
             of metrics. If it has keyword-only parameters `key` or `step` without defaults, it gets a new
             random key, and the optimizer's count of steps.
         data: A tuple or a dict of arrays, or any other iterable of batches.
-        optimizer: An `ls.Optimizer`, or an Optax transformation for a fresh one.
+        optimizer: An `ls.Optimizer`, or an Optax transformation for a fresh one. That goes on in the data
+            from the model's last `fit`.
         epochs: How many passes over the data; 1 by default.
         steps: How many batches in all, in place of `epochs`. The data repeats as needed, and may be endless.
         every: Validates, calls back and saves after each so many steps and at the end, in place of each
             epoch.
-        batch_size: Cuts arrays into batches; by default they are one. A short last batch keeps its own size.
+        batch_size: Cuts arrays into batches; by default they are one.
+        last_batch: What becomes of the examples that are left over in an epoch. "fill" tops them up with the
+            epoch's first, so that all batches have one shape; it is the default if they are shuffled. "short"
+            trains on them as they are, and "drop" leaves them out. A resumed run keeps its own rule.
         shuffle: Whether arrays are taken in a new order each epoch.
         seed: Decides that order, and the `key`.
         validation: Data to compute the loss on, in eval mode, and with the averaged weights if there are any.
@@ -85,8 +91,9 @@ def fit(
         watch: A function of `(model, tangent, update)` that gives a dict of metrics, as `ls.layer_stats`
             does. It runs in each compiled step, sees the model before the step, and changes nothing.
         checkpoint: A file to save to, and to resume from if it exists. The run's length is then its total.
-        resume: With "same", a file of other data, loss, optimizer settings, first weights or frozen layers is
-            an error. "anyway" goes on from the file's state all the same, and "never" starts afresh.
+        resume: With "same", the file of a run with other data, loss, optimizer or first weights is an error.
+            "anyway" goes on from its state all the same, and "never" starts afresh. The optimizer that wrote
+            the file may always go on with it.
         allow_eval: Trains a model that is wholly in eval mode as it is, in place of refusing it.
         nonfinite: Whether a step that is not finite raises, or is left out. 100 of those in a row raise.
         prefetch: How many batches of an iterable a thread reads ahead.
@@ -111,6 +118,7 @@ def fit(
         every=every,
         batch_size=batch_size,
         shuffle=shuffle,
+        last_batch=last_batch,
         seed=seed,
         validation=validation,
         callbacks=callbacks,
@@ -142,6 +150,7 @@ def fit_ensemble(
     steps: int | None = None,
     every: int | None = None,
     batch_size: int | None = None,
+    last_batch: Literal["fill", "short", "drop"] | None = None,
     shuffle: bool = True,
     seed: int = 0,
     validation: Data | None = None,
@@ -193,6 +202,7 @@ def fit_ensemble(
         every=every,
         batch_size=batch_size,
         shuffle=shuffle,
+        last_batch=last_batch,
         seed=seed,
         validation=validation,
         callbacks=callbacks,
@@ -254,9 +264,10 @@ def _member(
         state, _ = for_step(state_in(optimizer), model, Parameters(model, optimizer.wrt))
         adopt(optimizer, state)
         state.catch_up()
-    else:
-        optimizer = Optimizer(model, optimizer)
-    return Member(model, optimizer, loss_fn, seed, pack, watch)
+        return Member(model, optimizer, loss_fn, seed, pack, watch)
+    member = Member(model, Optimizer(model, optimizer), loss_fn, seed, pack, watch)
+    go_on_from_last_fit(member)
+    return member
 
 
 def _pairs(models: Any, optimizers: Any) -> list[tuple[Any, Any]]:

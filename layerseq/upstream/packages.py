@@ -80,6 +80,12 @@ def package_of(module: object) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
 
 
+def is_a(value: object, package: str, *names: str) -> bool:
+    """Like `isinstance`, without importing the package. Without names, any of its classes counts."""
+    bases = [base for base in type(value).__mro__ if package_of(base.__module__) == package]
+    return any(base.__name__ in names or not names for base in bases)
+
+
 def is_framework_module(name: object, file: str | None = None) -> bool:
     """Whether a module is of the standard library, or of a framework that layerseq knows."""
     package = package_of(name)

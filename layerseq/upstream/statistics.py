@@ -4,14 +4,21 @@ Flax has no hook for this: `train()` on any parent sets `use_running_average`, a
 with a keyword. So the layer's class gets a guard on the attribute and one on the keyword. Both read only the
 frozen flags of the layer's `nnx.BatchStat`s, and do nothing to any other layer. The object keeps its class
 and its stored mode, so copies, transforms and files need to know nothing.
+
+The second guard also lets `fit` see the input of a BatchNorm, since Flax takes a variance of one value
+silently.
 """
 
+import contextlib
+import contextvars
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 FROZEN = "frozen"
@@ -20,6 +27,8 @@ _FLAG = "use_running_average"
 _OVERRIDES = {_FLAG: True, "update_stats": False}
 _IS_GUARD = "_layerseq_keeps_statistics"
 _NO_DEFAULT = object()
+_Refusal = Callable[[nnx.Module, tuple[int, ...]], None]
+_ON_SINGLE_VALUES: contextvars.ContextVar[_Refusal | None] = contextvars.ContextVar("refusal", default=None)
 
 
 def has_frozen_statistics(layer: object) -> bool:
@@ -83,6 +92,9 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def guarded(layer: object, /, *args: Any, **kwargs: Any) -> Any:
         if not has_frozen_statistics(layer):
+            refuse = _ON_SINGLE_VALUES.get()
+            if refuse and isinstance(layer, nnx.BatchNorm):
+                _check_values(layer, signature.bind(layer, *args, **kwargs).arguments, refuse)
             return call(layer, *args, **kwargs)
         bound = signature.bind(layer, *args, **kwargs)
         bound.arguments.update(forced)
@@ -90,6 +102,28 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
 
     setattr(guarded, _IS_GUARD, True)
     return guarded
+
+
+@contextlib.contextmanager
+def on_single_values(refuse: _Refusal) -> Iterator[None]:
+    """In the block, `refuse` gets each BatchNorm that is to take a variance of one value, and that shape."""
+    token = _ON_SINGLE_VALUES.set(refuse)
+    try:
+        yield
+    finally:
+        _ON_SINGLE_VALUES.reset(token)
+
+
+def _check_values(layer: nnx.BatchNorm, arguments: Mapping[str, Any], refuse: _Refusal) -> None:
+    uses_averages = arguments.get(_FLAG)
+    if uses_averages is None:
+        uses_averages = layer.use_running_average
+    # With an `axis_name`, other devices or rows of a vmap add their values.
+    if uses_averages or layer.axis_name is not None or "x" not in arguments:
+        return
+    shape = np.shape(arguments["x"])
+    if math.prod(shape) == layer.num_features:
+        refuse(layer, shape)
 
 
 # At import, since a frozen layer may also come from a pickle, which we do not see.

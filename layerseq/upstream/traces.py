@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -58,6 +59,25 @@ def jitted_function(jitted: Any) -> object:
 def is_on(switch: Literal["disable_jit", "debug_nans", "debug_infs", "debug_key_reuse"]) -> bool:
     """Whether one of JAX's debugging switches is set."""
     return getattr(jax.config, f"jax_{switch}")
+
+
+def with_present_settings(function: Callable[[], None]) -> Callable[[], None]:
+    """`function` for another thread, which by itself would not see this one's `with jax.enable_x64()`."""
+    settings = dict(jax.config.values)
+    mesh = jax.sharding.get_mesh()
+
+    def run() -> None:
+        with contextlib.ExitStack() as stack:
+            for name, own in jax.config.values.items():
+                # JAX exports each setting that a block can change under its name.
+                setting = getattr(jax, name.removeprefix("jax_"), None)
+                if setting is not None and settings.get(name, own) != own:
+                    stack.enter_context(setting(settings[name]))
+            if not mesh.empty:
+                stack.enter_context(jax.set_mesh(mesh))
+            function()
+
+    return run
 
 
 def fresh_caches() -> contextlib.AbstractContextManager[None]:

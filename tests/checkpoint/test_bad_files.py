@@ -56,7 +56,7 @@ def forged(good, change, **overrides):
             "corrupt: the tensor '.*' does not match its checksum",
         ),
         (lambda data: data.replace(b"relu", b"gelu"), "corrupt: its architecture"),
-        (lambda data: data.replace(b'"layerseq_format":"3"', b'"layerseq_format":"4"'), "format 4, newer"),
+        (lambda data: data.replace(b'"layerseq_format":"4"', b'"layerseq_format":"5"'), "format 5, newer"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "not a layerseq checkpoint"),
         (lambda data: b"PK\x03\x04 a zip archive", "no safetensors file"),
         (lambda data: (2**40).to_bytes(8, "little") + data[8:], "the limit is 100,000,000"),

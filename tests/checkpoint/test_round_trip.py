@@ -3,6 +3,7 @@ import dataclasses
 import enum
 import functools
 import os
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -156,7 +157,10 @@ def test_every_layer_round_trips(path):
 @pytest.mark.parametrize("number", [2, 3])
 def test_a_checkpoint_of_fit_resumes_under_either_version_and_only_for_its_own_run(number, version, path):
     path.write_bytes((zoo.FIXTURES / f"format-{number}-flax-{version}-fit.safetensors").read_bytes())
-    for other, message in [({"rate": 0.02}, "other settings"), ({"x": zoo.X + 1}, "other data")]:
+    others = [({"x": zoo.X + 1}, "other data")]
+    if number == 2:  # It has the optimizer's numbers. Later ones have a trace, which is of one version.
+        others.append(({"rate": 0.02}, "other settings"))
+    for other, message in others:
         with pytest.raises(ls.CheckpointError, match=message):
             zoo.fitted(8, path, **other)
     assert_close(zoo.fitted(8, path), zoo.fitted(8, None))
@@ -244,12 +248,60 @@ def test_an_optimizer_loaded_with_its_model_follows_edits_at_once(path):
 
 
 @pytest.mark.parametrize(
-    "tx", [None, optax.sgd(0.1), optax.adamw(0.1), optax.yogi(0.1), optax.adam(optax.constant_schedule(1))]
+    "tx", [optax.sgd(0.1), optax.adamw(0.1), optax.yogi(0.1), optax.adam(optax.constant_schedule(1))]
 )
-def test_a_missing_or_wrong_transformation_is_an_error(path, tx):
+def test_a_wrong_transformation_is_an_error(path, tx):
     model = linear()
     with pytest.raises(ls.LayerseqError, match="tx"):
         again(path, (model, ls.Optimizer(model, optax.adam(0.1))), tx=tx)
+
+
+def test_an_optimizer_loads_without_its_transformation_and_says_so_when_it_is_used(path):
+    model, x = ls.mlp([4, 4, 4], rngs=nnx.Rngs(0)), inputs()
+    optimizer = ls.Optimizer(model, optax.adam(0.1), ema=0.5)
+    ls.fit(model, square, (x,), optimizer, checkpoint=path)
+    loaded = ls.load(path)
+    copy, idle = loaded["model"], loaded["optimizer"]
+    assert_same_bits(idle.averaged(copy)(x), optimizer.averaged(model)(x))
+    for use in [
+        lambda: idle.update(copy, ls.grad(square)(copy, x)),
+        lambda: ls.fit(copy, square, (x,), idle),
+        lambda: idle.reset("0"),
+        lambda: ls.save(path, loaded),
+    ]:
+        with pytest.raises(ls.UsageError, match="Load it again with tx="):
+            use()
+    ls.units(copy, "0", x).keep([0, 1])
+    assert copy[0].kernel.shape == (4, 2)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    width: int
+    scale: float = 0.5
+
+
+def test_an_object_with_slots_comes_back_and_is_compared(path):
+    def configured(width):
+        model = linear()
+        model.config = Slotted(width)
+        return model
+
+    assert again(path, configured(3), allow=[Slotted]).config == Slotted(3)
+    with pytest.raises(ls.StructureError, match="config/width"):
+        ls.load(path, into=configured(2))
+
+
+def test_a_list_that_is_nested_too_deep_is_refused_before_its_end_is_reached(path):
+    value = []
+    for _ in range(100_000):
+        value = [value]
+    tracemalloc.start()
+    with pytest.raises(ls.BadValueError, match="nested more than 100 deep"):
+        ls.save(path, value)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
 
 
 def test_abstract_loading_reads_no_weights(path):

@@ -4,10 +4,13 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 import layerseq as ls
+from tests.checkpoint import short_batches
 from tests.checkpoint.test_hostile_files import marker, opened, write
-from tests.helpers import assert_same_bits, inputs, linear, square
+from tests.checkpoint.test_round_trip import Slotted
+from tests.helpers import assert_close, assert_same_bits, inputs, linear, square
 
 OPTIMIZER_FIELDS = (
     "wrt",
@@ -34,7 +37,8 @@ def to_format_1(path, shared_count=None):
                 state[slot, None if slot == shared_count else owner] = entry
             optimizer["state"] = [[*key, entry] for key, entry in state.items()]
     match architecture["root"]:
-        case ["dict", [*_, "progress"], [*_, ["dict", keys, values]]]:
+        case ["dict", [*_, "progress"], [["dict", order_keys, order], *_, ["dict", keys, values]]]:
+            del order_keys[-1], order[-1]  # last_batch
             values[:] = [values[keys.index(key)] for key in PROGRESS_FIELDS]
             keys[:] = PROGRESS_FIELDS
     write(path, architecture, tensors, version=1)
@@ -60,15 +64,37 @@ def test_a_shared_count_goes_to_each_parameter(tmp_path, make, slot):
 
 
 def test_a_run_resumes_from_whole_epochs(tmp_path):
-    def fit(epochs, checkpoint):
-        options = {"batch_size": 2, "validation": (inputs(),), "epochs": epochs, "checkpoint": checkpoint}
+    def fit(epochs, checkpoint, **options):
+        options |= {"batch_size": 2, "validation": (inputs(),), "epochs": epochs, "checkpoint": checkpoint}
         return ls.fit(linear(), square, (inputs(),), optax.sgd(0.1, 0.9), **options)
 
-    fit(2, tmp_path / "file")
+    fit(2, tmp_path / "file", last_batch="short")
     to_format_1(tmp_path / "file")
-    resumed, unbroken = fit(3, tmp_path / "file"), fit(3, None)
+    resumed, unbroken = fit(3, tmp_path / "file"), fit(3, None, last_batch="short")
     assert_same_bits(dict(resumed), dict(unbroken))
     assert resumed.validated == unbroken.validated
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_released_format_resumes_with_its_short_batches_to_its_own_releases_losses(number, tmp_path):
+    stem, path = short_batches.FIXTURES / f"format-{number}-short-batches", tmp_path / "file"
+    path.write_bytes(stem.with_suffix(".safetensors").read_bytes())
+    with pytest.raises(ls.CheckpointError, match="its last_batch was short"):
+        short_batches.losses(3, path, last_batch="fill")
+    short_batches.losses(3, path)
+    assert_close(short_batches.losses(4, path), load_file(f"{stem}-losses.safetensors")["loss"])
+
+
+def test_an_object_with_slots_was_opaque_before_format_4(tmp_path):
+    model = linear()
+    model.config = Slotted(3)
+    ls.save(tmp_path / "file", model)
+    architecture, tensors = opened(tmp_path / "file")
+    architecture["nodes"][0]["attributes"]["config"] = ["opaque", "Slotted", []]
+    write(tmp_path / "file", architecture, tensors, version=3)
+    target = linear(1)
+    target.config = Slotted(3)
+    assert_same_bits(ls.load(tmp_path / "file", into=target), model)
 
 
 def test_an_optimizer_is_linked_to_the_model_that_has_its_parameters(tmp_path):

@@ -107,7 +107,7 @@ def test_ctrl_c_reaches_a_source_that_is_read_ahead_and_the_step_in_flight_is_ke
 
 
 def test_a_runs_programs_compile_side_by_side_and_the_bar_says_so(monkeypatch, capsys):
-    together, work = threading.Barrier(4, timeout=60), compiled_loop.Compilation._compile
+    together, work = threading.Barrier(3, timeout=60), compiled_loop.Compilation._compile
 
     def compile_when_all_have_begun(self, lowered):
         try:

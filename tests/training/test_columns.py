@@ -2,11 +2,15 @@
 
 import gc
 import weakref
+from copy import deepcopy
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas
 import pytest
+from flax import nnx
 
 import layerseq as ls
 from tests.helpers import assert_close, assert_same_bits, inputs, linear, square
@@ -74,10 +78,51 @@ def test_a_failed_fit_changes_nothing():
     assert_close(ls.predict(model, MIXED), trained((X,))(X))
 
 
-def test_the_names_are_not_in_the_file_and_keep_no_model_alive(tmp_path):
-    model = trained((FRAME,))
+@pytest.mark.parametrize("root", [lambda layer: layer, ls.Sequential])
+def test_the_names_go_into_files_and_copies(root, tmp_path):
+    model = root(linear())
+    optimizer = ls.Optimizer(model, optax.sgd(0.1), ema=0.0)
+    ls.fit(model, square, (FRAME,), optimizer)
     ls.save(tmp_path / "model", model)
-    assert_close(ls.predict(ls.load(tmp_path / "model"), OTHER), model(X))
+    loaded = [ls.load(tmp_path / "model", into=into) for into in (None, root(linear(1)))]
+    copies = [nnx.clone(model), optimizer.averaged(model), deepcopy(model), jax.tree.map(jnp.copy, model)]
+    for other in [*loaded, *copies]:
+        assert_close(ls.predict(other, MIXED), model(X))
+        assert_close(nnx.jit(square)(other, X), square(model, X))
+    assert jax.tree.structure(loaded[0]) == jax.tree.structure(model)
+    ls.save(tmp_path / "unnamed", root(linear()))
+    assert_close(ls.predict(ls.load(tmp_path / "unnamed", into=model), OTHER), linear()(X))
+
+
+def test_a_dict_of_modules_gets_no_further_item():
+    model = trained((FRAME,), lambda model, x: square(model["net"], x), nnx.Dict(net=linear()))
+    assert list(model) == ["net"]
+    assert_close(ls.predict(model["net"], MIXED), model["net"](X))
+
+
+def test_a_target_of_one_column_may_have_any_name_and_an_input_may_not():
+    error = lambda model, x, y: ((model(x) - y) ** 2).mean()  # noqa: E731
+    model = trained((FRAME[["a"]], FRAME[["b"]]), error, linear(0, 1, 1))
+    loss = ls.evaluate(model, error, (FRAME[["a"]], OTHER[["x"]]))["loss"]
+    np.testing.assert_allclose(loss, error(model, X[:, :1], X[:, 1:2]), 1e-5)
+    with pytest.raises(ls.BadValueError, match=r"Missing: \['a'\]"):
+        ls.predict(model, FRAME[["c"]])
+
+
+def test_indexes_with_the_same_labels_in_another_order_are_refused():
+    error = lambda model, x, y: ((model(x)[:, 0] - y) ** 2).mean()  # noqa: E731
+    for data in [(FRAME, FRAME["a"][::-1]), [(FRAME[::-1], FRAME["a"])]]:
+        with pytest.raises(ls.BadValueError, match="same index labels in another order"):
+            trained(data, error)
+    unrelated = FRAME["a"][::-1].set_axis(range(10, 16))
+    assert_same_bits(
+        ls.parameters(trained((FRAME[::-1], unrelated), error)),
+        ls.parameters(trained((X[::-1], X[::-1, 0]), error)),
+    )
+
+
+def test_the_names_keep_no_model_alive():
+    model = trained((FRAME,))
     reference = weakref.ref(model)
     del model
     gc.collect()

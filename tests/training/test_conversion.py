@@ -1,5 +1,7 @@
 """Lists of numbers, and float64."""
 
+import datetime
+
 import jax
 import numpy as np
 import optax
@@ -38,6 +40,9 @@ def test_other_lists_stay_lists(value):
         (np.stack([NOISE, 1 + 1e-9 * NOISE], 1), "column 1"),
         (pandas.Series([*(1.7e9 + STEPS), np.nan], name="time"), "'time'"),
         (pandas.DataFrame({"a": NOISE[:8], "id": 10**9 + STEPS}), "'id'"),
+        (pandas.DataFrame({"a": NOISE[:2], "id": 2**31 + STEPS[:2]}), "'id'"),
+        (pandas.DataFrame({"a": NOISE, "id": [*range(998), 2**31 + 1, 2**31 + 2]}), "'id'"),
+        (2.0**31 + STEPS[:2], r"shape \(2,\)"),
         (pandas.DataFrame({"a": NOISE[:8], "id": 2**62 + STEPS}), "'id'"),
         (pandas.DataFrame({"a": NOISE, "id": 2**25 + np.arange(1000)}).astype({"id": "Int64"}), "'id'"),
     ],
@@ -68,3 +73,21 @@ def test_ordinary_float64_passes(value):
 def test_timestamps_pass_with_x64():
     with jax.enable_x64():
         np.testing.assert_array_equal(passed(1.7e9 + STEPS) - 1.7e9, STEPS)
+
+
+@pytest.mark.parametrize(
+    ("library", "make"), [("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "table")]
+)
+@pytest.mark.parametrize("rows", [2, 100])
+def test_ids_and_dates_are_refused_by_name_in_any_librarys_frame(library, make, rows):
+    frame, dose = getattr(pytest.importorskip(library), make), NOISE[:rows].tolist()
+    columns = {
+        "id": [2**31 + row for row in range(rows)],
+        "when": [datetime.datetime(2000 + row, 1, 1) for row in range(rows)],
+        "day": [datetime.date(2000 + row, 1, 1) for row in range(rows)],
+    }
+    for name, values in columns.items():
+        with pytest.raises(ls.LayerseqError, match=f"the column '{name}' of data"):
+            passed(frame({"dose": dose, name: values}))
+    table = passed(frame({"dose": dose, "count": [10**8 * row for row in range(rows)]}))
+    np.testing.assert_array_equal(table, np.float32([dose, 1e8 * np.arange(rows)]).T)

@@ -63,7 +63,6 @@ def test_these_train(make):
     ("value", "message"),
     [
         (np.ma.masked_equal(X, 2), "masked array"),
-        (scipy.sparse.csr_matrix(X), "sparse matrix"),
         (np.zeros(3, [("a", float), ("b", int)]), "structured array"),
         (pandas.DataFrame({"a": X[:, 0], "city": list("abc")}), "column 'city'"),
         (pandas.DataFrame({"a": X[:, 0], "b": pandas.array([True, None, False])}), "'b' .* missing values"),
@@ -211,7 +210,7 @@ def test_state_advances_from_batch_to_batch_in_a_copy(start):
             return x * 0 + self.total.get_value()
 
     model = Running()
-    assert ls.predict(model, np.ones(5), batch_size=2).tolist() == [2, 2, 4, 4, 5]
+    assert ls.predict(model, np.ones(6), batch_size=2).tolist() == [2, 2, 4, 4, 6, 6]
     assert_same_bits(arrays(model), arrays(Running()))
 
 
@@ -222,3 +221,63 @@ def test_flatten_and_drop_path_load_without_allow(tmp_path):
     assert (y == y[:, :1]).all()
     np.testing.assert_allclose([*np.unique(y), y.mean()], [0, 4 / 3, 1], atol=0.03)
     np.testing.assert_array_equal(ls.predict(model, x), np.ones((4000, 6)))
+
+
+@pytest.mark.parametrize("form", [scipy.sparse.csr_matrix, scipy.sparse.coo_array])
+def test_a_sparse_matrix_equals_the_dense_one_and_is_never_dense_whole(form, monkeypatch):
+    dense, sizes = np.maximum(np.asarray(inputs(7, 4)), 0), []
+    sparse = form(dense)
+    kind, toarray = type(sparse.tocsr()), type(sparse.tocsr()).toarray
+    monkeypatch.setattr(kind, "toarray", lambda self: sizes.append(self.shape[0]) or toarray(self))
+
+    def results(x):
+        model, loss_fn = linear(), lambda model, x, y: ((model(x) - y) ** 2).mean()
+        options = {"epochs": 2, "batch_size": 3, "validation": (x, dense)}
+        history = ls.fit(model, loss_fn, (x, dense), optax.sgd(0.1), **options)
+        return dict(history), ls.predict(model, x, batch_size=3)
+
+    assert_close(results(sparse), results(dense))
+    assert max(sizes) == 3
+
+
+@pytest.mark.parametrize("kind", ["arrays", "bare", "tuples", "list"])
+def test_predict_compiles_one_program_and_never_shows_a_model_one_row(kind):
+    model, x = ls.Sequential(linear(0, 4, 1), lambda y: 3 * y.squeeze()), np.asarray(inputs(7, 4))
+    parts = np.split(x, [3, 6])
+    data = {"arrays": x, "bare": iter(parts), "tuples": zip(parts), "list": list(zip(parts))}[kind]
+    with compilations() as names:
+        y = ls.predict(model, data, batch_size=3 if kind == "arrays" else None)
+    assert names.count("jit(run)") <= 1
+    assert_close(y, model(x))
+
+
+def test_predict_takes_a_data_loader():
+    data = pytest.importorskip("torch").utils.data
+    assert_close(ls.predict(linear(), data.DataLoader(np.array(inputs()), 2)), linear()(inputs()))
+
+
+def test_a_thread_that_reads_ahead_sees_the_settings_of_a_with_block():
+    def batches():
+        yield jnp.ones(1, float), np.array([2**40])
+
+    loss_fn = lambda model, x, big: (model.bias[0], {"x": x, "big": big})  # noqa: E731
+    with jax.enable_x64(True):
+        history = ls.fit(linear(), loss_fn, batches(), optax.sgd(0.1), prefetch=2)
+    assert (history["x"].dtype, history["big"].item()) == (np.float64, 2**40)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("every", [2, None])
+def test_persistent_workers_may_serve_another_pass_only_between_epochs(every):
+    data = pytest.importorskip("torch").utils.data
+    loader = data.DataLoader(list(zip(np.array(inputs(6, 4)))), 2, num_workers=1, persistent_workers=True)
+    options = {
+        "epochs": 2,
+        "every": every,
+        "callbacks": [lambda _, model, __: ls.evaluate(model, square, loader)],
+    }
+    if every is None:
+        assert len(ls.fit(linear(), square, loader, optax.sgd(0.1), **options)["loss"]) == 6
+        return
+    with pytest.raises(ls.UsageError, match="persistent_workers=True, and was iterated elsewhere"):
+        ls.fit(linear(), square, loader, optax.sgd(0.1), **options)

@@ -65,3 +65,18 @@ def test_a_tensor_dataset_is_cut_and_another_is_refused():
     assert_close(ls.predict(linear(), data), linear()(X))
     with pytest.raises(ls.BadTypeError, match="DataLoader"):
         trained(torch.utils.data.Subset(data, [0, 1]), square)
+
+
+def test_a_transform_runs_for_each_batch_and_columns_keep_their_dtypes():
+    sizes = []
+
+    def counting(batch):
+        sizes.append(len(batch["x"]))
+        return {"x": np.full(len(batch["x"]), len(sizes))}
+
+    loss_fn = lambda model, batch: (model.bias[0], {"x": batch["x"][0]})  # noqa: E731
+    data = dataset_of({"x": np.arange(6, dtype=np.uint8), "y": np.ones(6, np.float16)})
+    history = ls.fit(linear(), loss_fn, data.with_transform(counting), optax.sgd(0.1), epochs=2, batch_size=4)
+    assert (history["x"].tolist(), sizes) == ([1, 2, 3, 4], [4] * 4)
+    passed = ls.predict(ls.Sequential(lambda batch: batch), data)
+    assert (passed["x"].dtype, passed["y"].dtype) == (np.uint8, np.float16)

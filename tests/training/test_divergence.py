@@ -74,3 +74,25 @@ def test_a_mask_before_a_softmax_is_not_blamed():
     assert "layer '4' (log)" in message_of(
         ls.Sequential(linear(), mask, jax.nn.softmax, jnp.negative, jnp.log)
     )
+
+
+def cross_entropy(model, x, labels):
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(x), labels)
+    return jnp.where(labels == -100, 0, losses).mean()
+
+
+@pytest.mark.parametrize("label", [3, -5])
+def test_a_label_that_is_out_of_range_is_named(label):
+    model, x, good = linear(0, 4, 3), inputs(4, 4), np.array([0, -100, 1, 2])
+    bad, message = np.array([0, -100, 1, label]), f"index {label} is out of range for an axis of size 3"
+    with pytest.raises(ls.DivergenceError, match=message):
+        ls.fit(model, cross_entropy, (x, bad), optax.sgd(0.1), batch_size=2, shuffle=False)
+    with pytest.raises(ls.BadValueError, match=f"batch 1 of data. The {message}"):
+        ls.evaluate(model, cross_entropy, (x, bad), batch_size=2)
+    with pytest.raises(ls.BadValueError, match=f"batch 0 of validation. The {message}"):
+        ls.fit(model, cross_entropy, (x, good), optax.sgd(0.1), validation=(x, bad))
+
+
+def test_a_masked_label_is_not_blamed_for_another_nan():
+    x, labels = inputs(2, 4).at[0].set(np.nan), np.array([0, -100])
+    assert np.isnan(ls.evaluate(linear(0, 4, 3), cross_entropy, (x, labels))["loss"])

@@ -152,3 +152,21 @@ def test_members_that_share_state_are_refused():
         ls.fit_ensemble([ls.Sequential(shared), ls.Sequential(shared)], square, (X,), optax.sgd(0.1))
     with pytest.raises(ValueError, match="2 models, but 1 optimizers"):
         ls.fit_ensemble([linear(), linear()], square, (X,), [optax.sgd(0.1)])
+
+
+@pytest.mark.parametrize("method", ["vectorized", "parallel"])
+def test_the_others_may_be_edited_once_a_member_has_stopped(method):
+    def run(method):
+        models = [blocks(2, seed) for seed in range(3)]
+
+        def edit(epoch, model, history):
+            if epoch == 1:
+                ls.freeze(model[0])
+            return model is models[0]
+
+        options = {"method": method, "validation": (inputs(),), "callbacks": [edit], "epochs": 4}
+        return [
+            dict(h) for h in ls.fit_ensemble(models, square, (inputs(),), optax.sgd(0.1), **options)
+        ], models
+
+    assert_close(run(method), run("sequential"))

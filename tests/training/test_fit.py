@@ -98,7 +98,14 @@ def test_each_epoch_sees_each_example_once_in_a_seeded_order(batch_size):
 
     def seen(seed):
         return ls.fit(
-            linear(), loss, (np.arange(150),), optax.sgd(0.1), epochs=3, batch_size=batch_size, seed=seed
+            linear(),
+            loss,
+            (np.arange(150),),
+            optax.sgd(0.1),
+            epochs=3,
+            batch_size=batch_size,
+            seed=seed,
+            last_batch="short",
         )
 
     history = seen(0)

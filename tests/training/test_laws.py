@@ -49,17 +49,15 @@ def loss_fn(model, x, *, key):
 
 @functools.cache
 def one_long_call():
-    """The shuffled batches and the keys of a call that is never split, and the key of its validation."""
+    """Each epoch's shuffled rows, the keys of a call that is never split, and that of its validation."""
 
     def spy(model, x, *, key):
-        padded = jnp.full((BATCH_SIZE, 2), jnp.nan).at[: len(x)].set(x)
-        return model.weight[...], {"x": padded, "key": jax.random.key_data(key)}
+        return model.weight[...], {"x": x[0], "key": jax.random.key_data(key)}
 
-    options = {"steps": MOST_STEPS, "batch_size": BATCH_SIZE}
-    history = ls.fit(Total(), spy, (ROWS,), optax.sgd(0.0), **options)
-    batches = [x[~np.isnan(x[:, 0])] for x in history["x"]]
+    history = ls.fit(Total(), spy, (ROWS,), optax.sgd(0.0), epochs=MOST_STEPS, batch_size=1)
     validation_key = ls.evaluate(Total(), spy, (HELD_OUT,))["key"].astype(np.uint32)
-    return batches, list(map(jax.random.wrap_key_data, [*history["key"], validation_key]))
+    keys = [*history["key"][:MOST_STEPS], validation_key]
+    return history["x"].reshape(-1, *ROWS.shape), list(map(jax.random.wrap_key_data, keys))
 
 
 def in_order(position):
@@ -85,6 +83,25 @@ class Loader:
                 if self.failing_after < 0:
                     raise KeyboardInterrupt
             yield (in_order(position),)
+
+
+class RandomLoader(Loader):
+    """It shuffles and adds noise, by default from NumPy's global generator."""
+
+    def __init__(self, random=np.random):
+        self.random = random
+
+    def __iter__(self):
+        for (x,) in self.batches(self.random.permutation(EPOCH)):
+            yield (x + self.random.normal(0, 0.1, x.shape),)
+
+
+class HeldOut:
+    """Like a DataLoader, it draws a seed for each pass."""
+
+    def __iter__(self):
+        np.random.random()
+        yield (HELD_OUT,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,14 +191,20 @@ class Runs(stateful.RuleBasedStateMachine):
     finished = 0
 
     @stateful.initialize(
-        kind=st.sampled_from(["arrays", "list", "loader", "generator"]),
+        kind=st.sampled_from(["arrays", "list", "loader", "random loader", "generator"]),
+        last_batch=st.sampled_from(["fill", "short", "drop"]),
+        validation=st.sampled_from([[(HELD_OUT,)], HeldOut()]),
         accumulate=st.sampled_from([1, 2]),
         ema=st.sampled_from([None, 0.5]),
         edits=st.lists(EDITS, max_size=2),
         call=CALLS,
     )
-    def begin(self, kind, accumulate, ema, edits, call):
-        self.kind = kind
+    def begin(self, kind, last_batch, validation, accumulate, ema, edits, call):
+        self.kind, self.last_batch, self.validation = kind, last_batch, validation
+        self.epoch = len(ROWS) // BATCH_SIZE if (kind, last_batch) == ("arrays", "drop") else EPOCH
+        np.random.seed(0)
+        self.plain_loader = RandomLoader(np.random.RandomState(0))
+        self.plain_pass, self.plain_pass_at = None, None
         self.folder = tempfile.TemporaryDirectory()
         self.model = ls.Sequential(Layer(0), Layer(1))
         self.optimizer = ls.Optimizer(self.model, plain.TX, accumulate=accumulate, ema=ema)
@@ -199,11 +222,12 @@ class Runs(stateful.RuleBasedStateMachine):
             Runs.finished += self.plain.steps > 0
 
     def new_data(self):
-        self.loader = Loader()
+        self.loader = RandomLoader() if self.kind == "random loader" else Loader()
         self.data = {
             "arrays": (ROWS,),
-            "list": list(self.loader),
+            "list": list(Loader()),
             "loader": self.loader,
+            "random loader": self.loader,
             "generator": self.loader.batches(itertools.count(self.read)),
         }[self.kind]
 
@@ -243,23 +267,22 @@ class Runs(stateful.RuleBasedStateMachine):
 
     def plain_call(self, call):
         """Gives the history, and in "states" the state after each step and before its callbacks."""
-        shuffled, keys = one_long_call()
+        _, keys = one_long_call()
         state = self.plain
-        if self.kind == "loader" and call.unit == "epochs":  # Its epoch is a whole pass.
+        if "loader" in self.kind and call.unit == "epochs":  # Its epoch is a whole pass.
             state.position += -state.position % EPOCH
-        steps = call.length * (EPOCH if call.unit == "epochs" else 1)
+        steps = call.length * (self.epoch if call.unit == "epochs" else 1)
         record = {"loss": [], "val_loss": [], "states": [state.copy()], "pauses": []}
         best, waited = None, 0
         for done in range(1, steps + 1):
-            x = in_order(self.read if self.kind == "generator" else state.position)
-            if self.kind == "arrays":
-                x = shuffled[state.position]
-            record["loss"].append(state.step(x, keys[state.steps]))
+            record["loss"].append(state.step(self.plain_batch(state.position), keys[state.steps]))
             record["states"].append(state.copy())
             self.read += 1
             if done < steps and not self.is_pause(call, done):
                 continue
             score = state.score(HELD_OUT, keys[-1])
+            if isinstance(self.validation, HeldOut):
+                self.plain_loader.random.random()
             waited += 1
             if score < min(record["val_loss"], default=np.inf):
                 best, waited = state.copy(), 0
@@ -274,12 +297,26 @@ class Runs(stateful.RuleBasedStateMachine):
             self.plain = best
         return record
 
+    def plain_batch(self, position):
+        epoch, index = divmod(position, self.epoch)
+        if self.kind == "arrays":
+            rows = one_long_call()[0][epoch]
+            if self.last_batch == "fill":
+                rows = np.concatenate([rows, rows])
+            return rows[index * BATCH_SIZE :][:BATCH_SIZE]
+        if self.kind != "random loader":
+            return in_order(self.read if self.kind == "generator" else position)
+        if not index or position != self.plain_pass_at:  # Early stopping may have taken the count back.
+            self.plain_pass = itertools.islice(self.plain_loader, index, None)
+        self.plain_pass_at = position + 1
+        return next(self.plain_pass)[0]
+
     def is_pause(self, call, done):
         if call.every:
             return done % call.every == 0
         if call.unit == "epochs":
-            return done % EPOCH == 0
-        return self.kind != "generator" and self.plain.position % EPOCH == 0
+            return done % self.epoch == 0
+        return self.kind != "generator" and self.plain.position % self.epoch == 0
 
     def our_call(self, call, path, length, failing_at=None):
         def edit(count, model, history):
@@ -292,9 +329,9 @@ class Runs(stateful.RuleBasedStateMachine):
         callbacks = [edit]
         if call.patience:
             callbacks.insert(0 if call.stopper_first else 1, ls.EarlyStopping(patience=call.patience))
-        options = {call.unit: length, "every": call.every, "validation": [(HELD_OUT,)], "checkpoint": path}
+        options = {call.unit: length, "every": call.every, "validation": self.validation, "checkpoint": path}
         if self.kind == "arrays":
-            options["batch_size"] = BATCH_SIZE
+            options.update(batch_size=BATCH_SIZE, last_batch=self.last_batch)
         return ls.fit(self.model, loss_fn, self.data, self.optimizer, callbacks=callbacks, **options)
 
     def interrupted_call(self, call, path, expected):
@@ -305,7 +342,7 @@ class Runs(stateful.RuleBasedStateMachine):
         if where == "total":
             length = pauses[when % len(pauses)]
             if call.unit == "epochs":
-                length, rest = divmod(length, EPOCH)
+                length, rest = divmod(length, self.epoch)
             else:
                 rest = 0
             if rest or len(expected["loss"]) == pauses[when % len(pauses)] or length < self.plain.accumulate:
@@ -314,7 +351,7 @@ class Runs(stateful.RuleBasedStateMachine):
         elif where == "callback":
             with pytest.raises(KeyboardInterrupt) as raised:
                 self.our_call(call, path, call.length, failing_at=when % len(pauses))
-        elif self.kind == "generator" and when + 1 < len(expected["loss"]):
+        elif self.can_fail(expected["states"][0]) and when + 1 < len(expected["loss"]):
             self.loader.failing_after = when + 1
             with pytest.raises(KeyboardInterrupt) as raised:
                 self.our_call(call, path, call.length)
@@ -322,9 +359,16 @@ class Runs(stateful.RuleBasedStateMachine):
             return
         if where != "total" and not was_edited:
             assert_equal(self.model, self.optimizer, expected["states"][len(raised.value.history["loss"])])
-        if call.restarts or was_edited or where == "data":
+        self.loader.failing_after = None
+        if call.restarts:
             self.model, self.optimizer = self.loaded(path)
+            np.random.seed(when)
+        if call.restarts or (where, self.kind) == ("data", "generator"):
             self.new_data()
+
+    def can_fail(self, first):
+        """Whether the data can raise, and counts no batches that it passes over on the way to the first."""
+        return self.kind == "generator" or ("loader" in self.kind and not first.position % EPOCH)
 
     def loaded(self, path):
         saved = ls.load(path, allow=[Layer], tx=plain.TX)
@@ -346,7 +390,7 @@ def assert_equal(model, optimizer, state):
 @pytest.mark.parametrize("part", range(2 if COUNT else 1))
 def test_the_three_laws_hold(part):
     settings = hypothesis.settings(
-        max_examples=COUNT or 10,
+        max_examples=COUNT or 14,
         stateful_step_count=4,
         derandomize=not COUNT,
         database=None,

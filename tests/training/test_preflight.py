@@ -94,3 +94,52 @@ def test_a_short_call_in_a_longer_training_waits_for_the_next():
     for steps, weight in [(4, 1), (1, 1), (3, 2)]:
         ls.fit(model, adding, data, optimizer, steps=steps, batch_size=1)
         assert model.weight[...] == weight
+
+
+def test_dropout_after_frozen_layers_may_be_off_and_after_trained_ones_not():
+    model = ls.mlp([4, 4, 4, 4], dropout=0.5, rngs=nnx.Rngs(0))
+    model.eval()
+    ls.freeze(model[0])
+    with pytest.raises(ls.UsageError, match="eval mode, so '5'"):
+        ls.fit(model, square, DATA, SGD)
+    ls.freeze(model[:-1])
+    assert len(ls.fit(model, square, DATA, SGD)["loss"]) == 1
+
+
+def test_a_loss_that_turns_dropout_on_by_a_keyword_trains_with_it():
+    def trained(is_evaluating, **keywords):
+        model = blocks(1, dropout=0.5)[0]
+        if is_evaluating:
+            model.eval()
+        loss_fn = lambda model, x: (model.dropout(model.linear(x), **keywords) ** 2).mean()  # noqa: E731
+        return dict(ls.fit(model, loss_fn, DATA, optax.sgd(0.1), epochs=2))
+
+    assert_same_bits(trained(True, deterministic=False), trained(False))
+
+
+@pytest.mark.parametrize("extend", [lambda m, head: m + [head], lambda m, head: ls.Sequential(*m, head)])  # noqa: RUF005
+def test_a_head_that_the_optimizer_has_never_seen_is_refused_until_sync(extend):
+    old, head = blocks(2), linear(5)
+    optimizer = ls.Optimizer(old, optax.sgd(0.1))
+    model = extend(old, head)
+    with pytest.raises(ls.StructureError, match=r"'2/bias' would never train.*optimizer\.sync\(model\)"):
+        ls.fit(model, square, DATA, optimizer)
+    with pytest.raises(ls.StructureError, match="would never train"):
+        optimizer.update(model, ls.grad(square)(model, *DATA))
+    optimizer.sync(model)
+    ls.fit(model, square, DATA, optimizer)
+    assert (head.kernel[...] != linear(5).kernel[...]).any()
+
+
+@pytest.mark.parametrize("part", ["submodule", "slice", "own optimizer", "frozen"])
+def test_an_optimizer_for_a_part_leaves_the_rest_alone(part):
+    body, head = blocks(2), linear(5)
+    model = ls.Sequential(body, head) if part == "submodule" else ls.Sequential(*body, head)
+    optimizers = [ls.Optimizer(model[:2] if part == "slice" else body, optax.sgd(0.1))]
+    if part == "own optimizer":
+        optimizers.append(ls.Optimizer(head, SGD))
+    if part == "frozen":
+        ls.freeze(head)
+    history = ls.fit(model, square, DATA, optimizers[0], epochs=2)
+    assert history["loss"][1] < history["loss"][0]
+    assert_same_bits(arrays(head), arrays(linear(5)))

@@ -29,7 +29,7 @@ def test_a_killed_run_resumes_with_the_bits_of_an_unbroken_one(tmp_path, capsys)
 
 def test_a_checkpoint_of_another_run_is_refused(tmp_path):
     worker.train(tmp_path)
-    with pytest.raises(ls.CheckpointError, match=r"'seed': 0.*'seed': 1"):
+    with pytest.raises(ls.CheckpointError, match="its seed was 0, and this call's is 1"):
         worker.train(tmp_path, seed=1)
     ls.save(tmp_path / "run.safetensors", linear())
     with pytest.raises(ls.CheckpointError, match="fit did not write it"):

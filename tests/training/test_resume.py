@@ -1,13 +1,16 @@
 """A resumed run equals an unbroken one, or is refused."""
 
+import errno
 import itertools
 import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import layerseq as ls
@@ -57,9 +60,15 @@ OTHERS = {
     "one number": (lambda: {"data": (X, np.where(Y.max() == Y, 0, Y))}, "trained on other data"),
     "order": (lambda: {"data": (X[::-1], Y[::-1])}, "trained on other data"),
     "validation": (lambda: {"validation": (X, -Y)}, "validated on other data"),
-    "batch size": (lambda: {"batch_size": 2}, "'batch_size': 2"),
-    "loss": (lambda: {"loss_fn": lambda *arguments: 1.01 * error(*arguments)}, "loss has another value"),
-    "rate": (lambda: {"tx": adamw(0.011)}, "other settings"),
+    "batch size": (lambda: {"batch_size": 2}, "its batch_size was 4, and this call's is 2"),
+    "last batch": (lambda: {"last_batch": "drop"}, "its last_batch was fill"),
+    "no validation": (lambda: {"validation": None}, "validated on other data"),
+    "stopper": (lambda: {"callbacks": [ls.EarlyStopping()]}, "its early stopping was None"),
+    "loss": (
+        lambda: {"loss_fn": lambda *arguments: 1.01 * error(*arguments)},
+        r"the loss.*\(mul\) and 1\.01 where",
+    ),
+    "rate": (lambda: {"tx": adamw(0.011)}, "other settings.*0.011 where it had 0.01"),
     "schedule": (lambda: {"tx": adamw(length=2000)}, "other settings"),
     "clipping": (lambda: {"tx": adamw(clip=2.0)}, "other settings"),
     "less clipping": (lambda: {"tx": adamw(clip=0.5)}, "other settings"),
@@ -86,7 +95,7 @@ def test_another_runs_file_is_refused_and_nothing_changes(other, epochs, path, h
 def test_the_same_run_resumes_from_new_functions_rounded_data_and_the_files_own_model(path):
     whole = fit(None)
     nudged = np.nextafter(X, np.float32(9)).astype(np.float64)
-    history = fit(path, loss_fn=lambda m, x, y: optax.l2_loss(m(x), y).mean() * 2, data=(nudged, Y), epochs=3)
+    history = fit(path, loss_fn=lambda m, x, y: ((m(x) - y) ** 2).mean(), data=(nudged, Y), epochs=3)
     np.testing.assert_allclose(history["loss"], whole["loss"][:6], rtol=1e-5)
     loaded = ls.load(path, tx=adamw())
     np.testing.assert_allclose(
@@ -104,11 +113,11 @@ def test_anyway_takes_the_files_state_and_never_starts_afresh(path):
     assert_same_bits(dict(fit(path, network(2), resume="never")), dict(fit(None, network(2))))
 
 
-def test_a_live_optimizer_that_is_ahead_or_has_a_new_rate_is_refused(tmp_path):
-    model, path = network(), tmp_path / "run"
-    optimizer = ls.Optimizer(model, optax.inject_hyperparams(optax.sgd)(0.1))
-    fit(path, model, tx=optimizer, epochs=1)
-    fit(path, model, tx=optimizer, epochs=2)
+def test_a_loaded_optimizer_that_is_ahead_or_has_a_new_rate_is_refused(tmp_path):
+    path, tx = tmp_path / "run", optax.inject_hyperparams(optax.sgd)(0.1)
+    fit(path, tx=tx, epochs=2)
+    loaded = ls.load(path, tx=tx)
+    model, optimizer = loaded["model"], loaded["optimizer"]
     optimizer.hyperparams["learning_rate"] = 0.01
     with pytest.raises(ls.CheckpointError, match="other hyperparameters"):
         fit(path, model, tx=optimizer)
@@ -117,6 +126,79 @@ def test_a_live_optimizer_that_is_ahead_or_has_a_new_rate_is_refused(tmp_path):
     with pytest.raises(ls.CheckpointError, match="made 6 steps, and the file's only 4"):
         fit(path, model, tx=optimizer)
     assert_same_bits((arrays(model), arrays(optimizer)), before)
+
+
+def test_the_optimizer_that_wrote_a_file_goes_on_whatever_has_changed(tmp_path):
+    def run(path, second):
+        model = network()
+        optimizer = ls.Optimizer(model, adamw())
+        fit(path, model, tx=optimizer, epochs=2)
+        del model[1:3]
+        history = fit(path, model, lambda *a: 2 * error(*a), (X, -Y), optimizer, epochs=second)
+        return history["loss"], ls.parameters(model)
+
+    (whole, weights), (last, expected) = run(tmp_path / "run", 5), run(None, 3)
+    assert_same_bits((whole[4:], weights), (last, expected))
+    assert_same_bits(ls.parameters(ls.load(tmp_path / "run")["model"]), expected)
+
+
+def test_an_optimizer_does_not_go_on_with_a_file_that_another_run_has_replaced(tmp_path):
+    model, path = network(), tmp_path / "run"
+    optimizer = ls.Optimizer(model, adamw())
+    fit(path, model, tx=optimizer, epochs=1)
+    fit(path, network(1), resume="never")
+    with pytest.raises(ls.CheckpointError, match="other weights"):
+        fit(path, model, tx=optimizer)
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_loop_must_raise_its_total_and_may_then_start_again(is_bare, tmp_path):
+    def script(*totals):
+        model = network()
+        tx = adamw() if is_bare else ls.Optimizer(model, adamw())
+        return [len(fit(tmp_path / "run", model, tx=tx, epochs=epochs)["loss"]) for epochs in totals]
+
+    for _ in range(2):
+        with pytest.raises(ls.BadValueError, match="epochs=1 is the total"):
+            script(1, 1)
+    assert script(1, 2) == [2, 4]
+    assert script(1, 2, 3) == [4, 4, 6]
+
+
+@pytest.mark.parametrize("saves", [0, 2])
+def test_a_run_goes_on_after_a_full_disk(saves, tmp_path, monkeypatch):
+    model, left, write = network(), iter(range(saves)), safetensors.numpy.save_file
+    optimizer = ls.Optimizer(model, adamw())
+
+    def filling_up(*arguments):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(safetensors.numpy, "save_file", filling_up)
+        with pytest.raises(ls.StorageError):
+            fit(tmp_path / "run", model, tx=optimizer)
+    assert_same_bits(dict(fit(tmp_path / "run", model, tx=optimizer)), dict(fit(None)))
+
+
+def test_a_refusal_says_that_the_files_run_has_diverged(tmp_path):
+    path = tmp_path / "run"
+    with pytest.raises(ls.DivergenceError) as raised:
+        fit(path, tx=optax.sgd(50.0), epochs=50)
+    with pytest.raises(ls.CheckpointError, match=f"other settings.*diverged at step {raised.value.step}"):
+        fit(path, tx=optax.sgd(0.1))
+    assert np.isfinite(ls.load(path)["model"][0].kernel[...]).all()
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+@pytest.mark.filterwarnings("ignore:.*flock")
+def test_a_mount_without_locks_or_modes_takes_a_run(code, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(code, "no locks")))
+    for name in ("chmod", "fchmod"):
+        monkeypatch.setattr(os, name, mock.Mock(side_effect=PermissionError(errno.EPERM, "no modes")))
+    assert [len(fit(tmp_path / "run", epochs=epochs)["loss"]) for epochs in (1, 2)] == [2, 4]
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_anyway_keeps_a_rate_and_a_frozen_set_that_are_new_to_the_run(tmp_path):
@@ -136,7 +218,9 @@ def test_anyway_keeps_a_rate_and_a_frozen_set_that_are_new_to_the_run(tmp_path):
 
 
 def test_another_architecture_is_refused_with_the_ways_on(path):
-    with pytest.raises(ls.StructureError, match=r"the target has 0\.2\. If a callback.*resume=\"never\""):
+    with pytest.raises(
+        ls.StructureError, match=r"the target has 0\.2\. If the model was edited.*resume=\"never\""
+    ):
         fit(path, ls.mlp([4, 4, 4], dropout=0.2, rngs=nnx.Rngs(0)), resume="anyway")
 
 
@@ -150,7 +234,9 @@ def test_a_mask_by_path_counts_among_the_settings(tmp_path):
 
 def test_a_path_that_another_run_is_using_is_refused(tmp_path):
     def meanwhile(*_):
-        with pytest.raises(ls.CheckpointError, match="another run is using"):
+        with pytest.raises(
+            ls.CheckpointError, match=r"another run is using.*delete its lock '.*\.run\.lock'"
+        ):
             fit(tmp_path / "run", resume="never")
         return True
 
@@ -184,25 +270,11 @@ def test_an_iterable_goes_on_where_it_was(kind, first, is_live, tmp_path):
 def test_a_stream_with_other_batches_is_refused_or_goes_on_anyway_from_where_it_is(tmp_path):
     path = tmp_path / "run"
     seen(iter(numbered(range(9))), path, 4)
-    for numbers, message in [(range(4, 9), "batch 0"), ([0, 1, 2, 9, 4], "batch 3"), ([0], "ran out")]:
-        with pytest.raises(ls.CheckpointError, match=message):
+    for numbers in [range(4, 9), [0, 1, 2, 9, 4], [0, 2, 1, 3, 4], [0]]:
+        with pytest.raises(ls.CheckpointError, match="does not give the batches that it gave"):
             seen(iter(numbered(numbers)), path)
     assert seen(iter(numbered(range(4, 9))), path, 6, resume="anyway")[0] == list(range(6))
-
-
-def test_a_seeded_data_loader_resumes_and_an_unseeded_one_is_refused(tmp_path):
-    torch = pytest.importorskip("torch")
-
-    def run(name, epochs, seed):
-        generator = torch.Generator().manual_seed(seed)
-        rows = torch.utils.data.TensorDataset(torch.arange(12.0) ** 2)
-        loader = torch.utils.data.DataLoader(rows, 3, shuffle=True, generator=generator)
-        return seen(loader, tmp_path / name, None, epochs=epochs)
-
-    run("a", 2, seed=0)
-    with pytest.raises(ls.CheckpointError, match="manual_seed"):
-        run("a", 4, seed=1)
-    assert run("a", 4, seed=0) == run("b", 4, seed=0)
+    assert seen(iter(numbered(range(4, 9))), path, 8)[0] == list(range(8))  # It is this script's run now.
 
 
 def failing_after(count):
@@ -287,7 +359,7 @@ def test_a_second_stage_with_its_own_file_resumes_in_mid_epoch(tmp_path):
 
 def test_a_run_moves_to_a_mesh_and_another_run_is_refused_there(path):
     options = {"mesh": jax.make_mesh((2,), ("data",)), "shard": "fsdp"}
-    with pytest.raises(ls.CheckpointError, match="loss has another value"):
+    with pytest.raises(ls.CheckpointError, match=r"the loss.*2 where it had nothing"):
         fit(path, loss_fn=lambda *arguments: 2 * error(*arguments), **options)
     with jax.set_mesh(options["mesh"]):
         fit(path, epochs=3, **options)

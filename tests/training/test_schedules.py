@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from unittest.mock import ANY
 
 import jax
 import numpy as np
@@ -75,7 +76,13 @@ def test_keys_follow_the_seed_the_optimizers_count_and_the_member():
         6,
         1,
     )
-    assert ls.evaluate(model, noisy, (inputs(),))["noise"] == whole["val_noise"][0]
+    assert ls.evaluate(model, noisy, (inputs(),), step=6) == {
+        "loss": ANY,
+        "noise": whole["val_noise"][0],
+        "step": 6,
+    }
+    with pytest.raises(ls.BadValueError, match="Pass step="):
+        ls.evaluate(model, noisy, (inputs(),))
     assert fit(linear(), optax.sgd(0.01), 1, seed=1)["noise"][0] != whole["noise"][0]
     one, other = ls.fit_ensemble([linear(), linear()], noisy, (inputs(),), optax.sgd(0.01), steps=6)
     assert_close(one["noise"], whole["noise"])

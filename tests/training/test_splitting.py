@@ -89,3 +89,29 @@ def test_split_equals_whole_bit_for_bit(way):
         return [arrays(item) for item in (*models, *optimizers)]
 
     assert_same_bits(run([2, 1, 4, 1]), run([8]))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "list", "stream"])
+def test_calls_with_a_bare_transformation_go_on_in_the_data_and_the_keys(kind):
+    def noisy(model, x, *, key):
+        return adding(model, x)[0], {"x": x.sum() + jax.random.uniform(key)}
+
+    def seen(*lengths):
+        (data, options), model = (Stream(4), {}) if kind == "stream" else KINDS[kind](), Total()
+        return [x for steps in lengths for x in ls.fit(model, noisy, data, SGD, steps=steps, **options)["x"]]
+
+    assert seen(3, 2, 4) == seen(9)
+
+
+def test_looking_at_a_validation_loader_moves_no_generator():
+    torch = pytest.importorskip("torch")
+    rows = list(zip(np.arange(6.0)))
+
+    def seen(calls):
+        torch.manual_seed(0)
+        train, held_out = (torch.utils.data.DataLoader(rows, 2, shuffle=flag) for flag in (True, False))
+        if calls:
+            return seen_in(calls, train, {"validation": held_out})
+        return [x.sum().item() for _ in range(3) for (x,) in list(train) + list(held_out)[:0]]
+
+    assert seen([{"epochs": 1}] * 3) == seen([{"epochs": 3}]) == seen(None)

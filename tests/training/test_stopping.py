@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
-from tests.helpers import arrays, assert_same_bits, inputs
+from tests.helpers import arrays, assert_same_bits, inputs, moments, square
 from tests.training.totals import ONES, SGD, Total, distance, interrupting
 
 
@@ -153,7 +153,7 @@ def test_a_stopped_run_stays_stopped_with_the_same_total_and_goes_on_with_a_larg
         history = stopping(model := Total(), epochs=epochs, checkpoint=tmp_path / "run")
         assert (len(history["loss"]), model.weight[...]) == (done, 3)
         assert ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...] == 3
-    stopping(model := Total(), epochs=31, callbacks=[], checkpoint=tmp_path / "run")
+    stopping(model := Total(), epochs=31, callbacks=[], checkpoint=tmp_path / "run", resume="anyway")
     assert model.weight[...] == 31
 
 
@@ -163,21 +163,55 @@ def test_the_file_has_the_best_also_when_a_streams_end_shows_after_the_last_paus
     assert ls.load(tmp_path / "run", allow=[Total], tx=SGD)["model"].weight[...] == 3
 
 
-def test_another_monitor_starts_afresh_after_a_resume(tmp_path):
+def test_another_monitor_is_refused_or_starts_afresh(tmp_path):
     stopping(Total(), epochs=4, checkpoint=tmp_path / "run")
     stop = ls.EarlyStopping(patience=2, mode="max")
-    history = stopping(model := Total(), epochs=9, callbacks=[stop], checkpoint=tmp_path / "run")
+    options = {"epochs": 9, "callbacks": [stop], "checkpoint": tmp_path / "run"}
+    with pytest.raises(ls.CheckpointError, match=r"early stopping was .*'min'.*this call's is .*'max'"):
+        stopping(Total(), **options)
+    history = stopping(model := Total(), resume="anyway", **options)
     assert (len(history["loss"]), model.weight[...]) == (9, 9)
 
 
 @pytest.mark.parametrize("method", ["vectorized", "sequential"])
 def test_each_member_stops_by_itself_and_catches_up_with_a_larger_total(method, tmp_path):
-    def run(epochs, callbacks):
+    def run(epochs, callbacks, **more):
         models = [Total(), Total(-2)]
         options = {"validation": (ONES[:1],), "callbacks": callbacks, "checkpoint": tmp_path / "run"}
-        histories = ls.fit_ensemble(models, distance, (ONES,), SGD, epochs=epochs, method=method, **options)
+        histories = ls.fit_ensemble(
+            models, distance, (ONES,), SGD, epochs=epochs, method=method, **options, **more
+        )
         return [(len(h["val_loss"]), m.weight[...]) for h, m in zip(histories, models, strict=True)]
 
     for _ in range(2):
         assert run(20, [ls.EarlyStopping(patience=2)]) == [(5, 3), (7, 3)]
-    assert run(21, []) == [(21, 21), (21, 19)]
+    assert run(21, [], resume="anyway") == [(21, 21), (21, 19)]
+
+
+@pytest.mark.parametrize("prunes_first", [True, False])
+def test_a_logged_score_belongs_to_the_model_as_it_was_when_it_was_logged(prunes_first):
+    def shift(epoch, model, history):
+        model.weight[...] += 0.25
+
+    def score(epoch, model, history):
+        history.log("val_error", abs(model.weight[...] - 3.2))
+
+    callbacks = [shift, score] if prunes_first else [score, shift]
+    model, stop = Total(), ls.EarlyStopping("val_error", patience=1)
+    history = ls.fit(model, distance, (ONES,), SGD, epochs=9, callbacks=[*callbacks, stop])
+    assert model.weight[...] == (3.75 if prunes_first else 3.5)
+    assert abs(model.weight[...] - 3.2) == history["val_error"].min()
+
+
+def test_a_second_optimizer_goes_back_with_the_edit_that_it_followed():
+    model, x = ls.mlp([4, 6, 4], rngs=nnx.Rngs(0)), inputs()
+    other = ls.Optimizer(model, optax.adam(0.1))
+    other.update(model, ls.grad(square)(model, x))
+    before = arrays(moments(other, model))
+    prune = lambda epoch, model, history: ls.units(model, "0", x).keep(range(5 - epoch))  # noqa: E731
+    options = {"epochs": 2, "validation": (x,), "callbacks": [prune, ls.EarlyStopping(mode="max")]}
+    ls.fit(model, square, (x,), optax.sgd(0.1), **options)
+    assert model[0].kernel.shape == (4, 6)
+    assert_same_bits(arrays(moments(other, model)), before)
+    other.update(model, ls.grad(square)(model, x))
+    assert other.state_of("0/kernel")["0/count"] == 2

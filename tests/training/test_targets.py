@@ -99,3 +99,11 @@ def test_only_a_suspect_is_traced_again_and_only_once(combine, count, monkeypatc
     monkeypatch.setattr(all_pairs, "_traced", lambda *given: calls.append(1) or traced(*given))
     ls.fit(linear(fan_out=1), loss_of(combine), [(X, Y)] * 3, optax.sgd(0.1), epochs=2)
     assert len(calls) == count
+
+
+def test_a_stopped_gradient_does_not_hide_all_pairs():
+    x, model = inputs(6, 4), linear(0, 4, 1)
+    stopped = lambda model, x, y: ((model(x) - jax.lax.stop_gradient(y)) ** 2).mean()  # noqa: E731
+    with pytest.raises(ls.BadValueError, match=r"shape \(n, 1\) with a target of shape \(n,\)"):
+        ls.fit(model, stopped, (x, x[:, 0]), optax.sgd(0.1))
+    assert len(ls.fit(model, stopped, (x, x[:, :1]), optax.sgd(0.1))["loss"]) == 1

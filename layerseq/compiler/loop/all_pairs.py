@@ -141,7 +141,7 @@ class _Search:
     def _apply(self, equation: Equation, operands: list[_Value]) -> list[_Value]:
         name = equation.primitive.name
         if name == "stop_gradient":  # So that `reward + stop_gradient(value)` counts as a target.
-            return [_Value()]
+            return [operands[0]._replace(from_model=False)]
         if equation.params.get("name") not in _BROADCASTING_CALLS:
             inside = control_flow.propagate(equation, operands, self.through, _either)
             if inside is not None:

@@ -50,9 +50,12 @@ class Chunk(NamedTuple):
 
     def abstract_batch(self) -> PyTree:
         """One batch, with shapes and dtypes in place of its arrays."""
+        return self.batch_with(self.types())
+
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        """The shape and dtype of each array in a batch."""
         examples = () if self.rows is None else self.rows.shape[1:]
-        types = [jax.ShapeDtypeStruct((*examples, *leaf.shape[1:]), leaf.dtype) for leaf in self.leaves]
-        return self.batch_with(types)
+        return [jax.ShapeDtypeStruct((*examples, *leaf.shape[1:]), leaf.dtype) for leaf in self.leaves]
 
     def arrays_of(self, number: int) -> list[Array]:
         """The arrays of one batch."""

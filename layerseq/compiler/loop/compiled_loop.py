@@ -20,6 +20,7 @@ from layerseq.compiler.loop.model_arrays import Ready
 from layerseq.compiler.runtime.passes import attempt
 from layerseq.compiler.runtime.program import Program
 from layerseq.upstream import jaxprs
+from layerseq.upstream.traces import with_present_settings
 
 # Is told every so often for how many seconds a compilation has been waited for, and then None.
 OnWait = Callable[[float | None], None]
@@ -35,7 +36,8 @@ class Compilation:
 
     def __init__(self, lowered: jax.stages.Lowered):
         self._done = threading.Event()
-        threading.Thread(target=self._compile, args=(lowered,), name="layerseq compile").start()
+        work = with_present_settings(functools.partial(self._compile, lowered))
+        threading.Thread(target=work, name="layerseq compile").start()
 
     def _compile(self, lowered: jax.stages.Lowered) -> None:
         try:

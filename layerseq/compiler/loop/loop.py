@@ -1,5 +1,6 @@
 """`Loop`: all that `fit`, `evaluate` and `predict` ask of the compiler."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -16,7 +17,7 @@ from layerseq.compiler.loop.evaluator import Evaluator
 from layerseq.compiler.loop.model_arrays import Member, ModelArrays, StepFunction
 from layerseq.compiler.loop.placement import Placement, require_same_everywhere
 from layerseq.compiler.loop.trainer import Trainer
-from layerseq.upstream.jaxprs import Jaxpr
+from layerseq.errors import StructureError
 from layerseq.upstream.traces import is_on
 
 AnyMember = TypeVar("AnyMember", bound=Member)
@@ -30,7 +31,8 @@ class Loop(Generic[AnyMember]):
     """
 
     def __init__(self, members: list[AnyMember], placement: Placement, trains: bool, stacks: bool = False):
-        self.members = members
+        self.members = members  # those that it computes
+        self._all_members = members
         self._arrays: MemberArrays
         if stacks:
             self._arrays = EnsembleArrays(members, placement)
@@ -45,15 +47,24 @@ class Loop(Generic[AnyMember]):
 
     def outputs_of(self, step: StepFunction, chunk: Chunk) -> PyTree:
         """What a step with a loss would give, with 0 for each array. It raises for a loss that cannot run."""
+        self._regroup(step, chunk)
         ready = self._arrays.ready(step, chunk.abstract_batch())
         with ready.traced:
             require_matching_targets(self._arrays, step, chunk, ready)
             return decode(ready.trace.effects.changes.result, itertools.repeat(0), ())
 
-    def jaxpr_of(self, step: StepFunction, chunk: Chunk) -> Jaxpr:
-        """What a step computes."""
-        with self._arrays.ready(step, chunk.abstract_batch()).traced as traced:
-            return traced.trace.program.jaxpr
+    def _regroup(self, step: StepFunction, chunk: Chunk) -> None:
+        """Stopped members stay in a stack, which spares a compilation, until an edit makes them unlike."""
+        running = [member for member in self._all_members if not member.stopped]
+        if not running or running == self.members or not isinstance(self._arrays, EnsembleArrays):
+            return
+        if all(member in self.members for member in running):
+            with contextlib.suppress(StructureError):
+                self._arrays.ready(step, chunk.abstract_batch())
+                return
+        self.give_back()
+        self.members = running
+        self._arrays = EnsembleArrays(running, self._arrays.placement)
 
     def compile_ahead(
         self, training: Iterable[tuple[StepFunction, Chunk]], others: Iterable[tuple[StepFunction, Chunk]]
@@ -84,6 +95,7 @@ class Loop(Generic[AnyMember]):
         The step gives a dict of arrays with the "loss" first. `record` gets a member's, with a row for each
         step of a call, and whether the last was kept. `meanwhile` is called while the device works.
         """
+        self._regroup(step, chunk)
         if self._arrays.placement.is_shared:
             require_same_everywhere(chunk)
         return Trainer(self._arrays, step, record, meanwhile, on_wait).train(chunk)

@@ -41,10 +41,12 @@ class Member(Protocol):
     """One model in a loop, as the compiler needs to know it."""
 
     model: nnx.Module
-    seed: np.ndarray
     pack: Pack
     stopped: bool  # whether it sits out the present batches
     diverged_on: tuple[Chunk, int] | None  # the last batch whose step was not finite
+
+    @property
+    def seed(self) -> np.ndarray: ...
 
     @property
     def optimizer(self) -> Follower | None: ...

@@ -4,14 +4,9 @@ Python runs only while a function is traced, so every later call would get the s
 """
 
 import functools
-import pickle
-import random
-import sys
 import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
-
-import numpy as np
 
 from layerseq import paths
 from layerseq.compiler.graph import kinds
@@ -21,6 +16,7 @@ from layerseq.compiler.runtime.rehearsal import Rehearsal, undo_own_writes
 from layerseq.compiler.runtime.state import State
 from layerseq.compiler.runtime.tracing import Trace, is_same_trace
 from layerseq.errors import UsageError
+from layerseq.generators import global_generators, state_of
 
 _MOST_ROUNDS = 8
 _MOST_SECONDS = 2.0  # It ends only the rounds that can prove nothing for certain.
@@ -42,16 +38,10 @@ class Place(NamedTuple):
 Positions = dict[Place, Hashable]
 
 
-def global_generators() -> Positions:
+def global_positions() -> Positions:
     """Where the global generators of NumPy, Python and PyTorch stand."""
-    positions: dict[str, Hashable] = {
-        "np.random": pickle.dumps(np.random.get_state(legacy=False)),
-        "Python's random": random.getstate(),
-    }
-    torch_state = getattr(sys.modules.get("torch"), "get_rng_state", None)
-    if torch_state is not None:
-        positions["PyTorch's generator"] = torch_state().numpy().tobytes()
-    return {Place(True, name): position for name, position in positions.items()}
+    found = global_generators()
+    return {Place(True, name): state_of(generator) for name, generator in found.items()}
 
 
 class FirstTrace:
@@ -66,7 +56,7 @@ class FirstTrace:
         self._call = call
         self._name = name
         self._changed = [id(before.graph.nodes[number]) for number in before.graph.changed_outside()]
-        self._moved = _moved(generators, global_generators())
+        self._moved = _moved(generators, global_positions())
         if after is not before:
             self._moved |= _moved(_positions(before), _positions(after))
 
@@ -157,7 +147,7 @@ class FirstTrace:
 
 def _moved_during(work: Callable[[], object], state: State, call: Call) -> set[Place]:
     def read() -> Positions:
-        return global_generators() | _positions(State(call.roots, state.pack, state.held_twice))
+        return global_positions() | _positions(State(call.roots, state.pack, state.held_twice))
 
     before = read()
     work()

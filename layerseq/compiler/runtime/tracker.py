@@ -105,7 +105,7 @@ class Tracker(Private):
 
     @lifetimes.collector_paused()
     def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
-        generators = freezing.global_generators()
+        generators = freezing.global_positions()
         trace = tracing.trace(state, call, form.types, form.order)
         after = state if state.has_same_objects() else self._new_state(call.roots)
         first = freezing.FirstTrace(state, after, generators, call, self.slowness.name)

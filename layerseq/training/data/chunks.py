@@ -4,40 +4,82 @@ Batches come in chunks, each for one compiled call, so that Python need not run 
 """
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from layerseq.arrays import Array, is_key
-from layerseq.compiler import Chunk
-from layerseq.training.data.sketch import Sketch
+from layerseq.arrays import Array, PyTree, describe
+from layerseq.compiler import Chunk, Graph
+from layerseq.errors import BadValueError
+from layerseq.training.data import conversion
+from layerseq.training.data.state import Generators
 
-# How much of each array of the data is read to tell it from other data.
-SAMPLED_BYTES = 16 << 20
-SAMPLED_NUMBERS = 4 << 20
+# How much of each array is read to tell it from others.
+NUMBERS_OF_AN_ARRAY = 4 << 20
+NUMBERS_OF_A_BATCH = 1 << 14
 
 # A tuple or dict of arrays, or an iterable of batches.
 Data = tuple[Any, ...] | Mapping[Any, Any] | Iterable[Any]
 
 
+class Place(NamedTuple):
+    """A position in the data: after `index` batches of an epoch, and `done` in all."""
+
+    epoch: int
+    index: int  # type: ignore[assignment]
+    done: int
+
+
 class Source:
-    """Batches without end, epoch after epoch.
+    """Batches without end, epoch after epoch, from the user's `given` object.
 
     It has given `index` batches of epoch `epoch`, and `done` in all.
     """
 
     size: int | None = None  # examples
     steps: int | None = None  # batches in an epoch
+    last_batch = "short"
     is_indexed = False  # whether any batch can be had without reading those before it
+    may_draw = True  # whether reading runs the user's code
+    is_exposed = False  # whether a callback may write to the data
+    has_read = False  # from a stream
+    prefetch = 0
     device: jax.Device | None = None  # where to keep the data, if not on the default device
     epoch = index = done = 0
+
+    def __init__(self, name: str, given: object):
+        self.name = name
+        self.given = given
+        self._generators: Generators | None = None
+
+    @property
+    def generators(self) -> Generators:
+        """Those that reading may draw from."""
+        if self._generators is None:
+            self._generators = Generators({self.name: self.given})
+        return self._generators
+
+    @generators.setter
+    def generators(self, generators: Generators) -> None:
+        self._generators = generators
+
+    @property
+    def place(self) -> Place:
+        """Where it stands."""
+        return Place(self.epoch, self.index, self.done)
+
+    def next_unread(self) -> Place:
+        """Where the user's object stands, which is further on if it was read ahead."""
+        return self.place
 
     def seek(self, epoch: int, index: int, done: int) -> None:
         """Goes to a position."""
         self.epoch, self.index, self.done = epoch, index, done
+
+    def leave_pass(self) -> None:
+        """Drops any open iterator, so that the next batch comes from a new one."""
 
     def go_back(self, done: int) -> None:
         """Goes back to where it had given so many batches."""
@@ -57,27 +99,25 @@ class Source:
         return self.read(until=self.epoch + 1)
 
     def peek(self) -> Chunk:
-        """The first batch of the next epoch, without using it up."""
+        """A batch, without using it up or moving a generator."""
         raise NotImplementedError
 
     def distinct_chunks(self, steps: float) -> list[Chunk]:
         """A chunk for each batch shape in the next `steps` batches, as far as is known without reading."""
         return []
 
-    def example(self) -> Chunk | None:
-        """One batch that is the same for every start of a run, if there is one by now."""
+    def example(self) -> Chunk:
+        """One batch of indexed data, which is the same wherever a run begins."""
         raise NotImplementedError
 
-    def sketches(self) -> list[Sketch] | None:
-        """What tells this data from other data, where that can be read without harm."""
-        raise NotImplementedError
-
-    def checksum(self) -> int | None:
-        """What checkpoints of format 2 have in place of the sketches."""
+    def samples(self, batches: int) -> Iterator[Array]:
+        """Arrays that tell this data from other data: all, or those of so many evenly spaced batches."""
         raise NotImplementedError
 
     def expose_to(self, code: Sequence[object]) -> None:
-        """Announces callbacks, which may write to the data and so outdate a copy on the device."""
+        """Announces callbacks. If they can write to the data, it `is_exposed`."""
+        if code and self.is_indexed:
+            self.is_exposed = id(self.given) in Graph(code, skip_data=True).numbers
 
     def expect(self, steps: int) -> None:
         """Announces that no read will be longer than this, so that chunks need no more room."""
@@ -89,13 +129,27 @@ class Source:
         """Ends any reading ahead."""
 
 
-def checksum(arrays: Iterable[Array], most_bytes: int) -> int:
-    """A checksum of evenly spaced rows, up to so many bytes of each array."""
-    total = 0
-    for array in arrays:
-        if is_key(array):
-            array = jax.random.key_data(array)
-        if array.ndim:
-            array = array[:: array.nbytes // most_bytes + 1]
-        total = zlib.crc32(np.asarray(array).tobytes(), total)
-    return total
+def spaced_numbers(count: int, most: int) -> range:
+    """At most so many of the numbers below `count`, evenly spaced."""
+    return range(0, count, math.ceil(count / most))
+
+
+def chunk_of(arguments: PyTree, name: str) -> Chunk:
+    """One ready batch, as a chunk that has its own copy of the arrays."""
+    arguments = conversion.batch_of(arguments, name)
+    spec, objects, leaves = Chunk.encode(arguments)
+    lengths = tuple(conversion.lengths_in(arguments))
+    if lengths and not any(lengths):
+        raise BadValueError(f"{name} gave an empty batch: {describe(arguments)}.")
+    arrays = [_own_array(leaf, name)[None] for leaf in leaves]
+    return Chunk(spec, objects, arrays, rows=None, steps=1, room=1, first=0, lengths=lengths)
+
+
+def _own_array(leaf: Array | float, name: str) -> Array:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = conversion.narrowed(np.asarray(leaf), name)
+    # The source may refill the same array while this batch waits, or the device reads it.
+    if np.may_share_memory(array, leaf):
+        return array.copy()
+    return array

@@ -1,22 +1,26 @@
 """Matches the columns of data frames by name, since a model knows them only by position.
 
-What a live model was trained on is kept here, outside the model: its traces, its state and its file do not
-show it, and it is forgotten when the model dies.
+The names that a model was trained on are an attribute of it, as in scikit-learn. So they go wherever the
+model
+goes: into its copies and its files.
 """
 
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+from flax import nnx
+
+from layerseq import paths
 from layerseq.arrays import PyTree
 from layerseq.errors import BadValueError
+from layerseq.paths import COLUMNS
 from layerseq.training.data.conversion import labels_of
 
-Labels = tuple[Hashable, ...]
-FramePath = tuple[Hashable, ...]  # the positions and keys that lead to a frame in a batch
-
-# By the model's id, since a module may define `==`.
-_TRAINED_ON: dict[int, dict[FramePath, Labels]] = {}
+Labels = tuple[str | int, ...]
+FramePath = tuple[str | int, ...]  # the positions and keys that lead to an array or a frame in a batch
 
 _BY_POSITION = "To go by position instead, pass frame.to_numpy()."
 
@@ -24,8 +28,8 @@ _BY_POSITION = "To go by position instead, pass frame.to_numpy()."
 class Columns:
     """The order of the columns for one call on some models."""
 
-    def __init__(self, models: Iterable[object] = ()):
-        self._earlier = [_TRAINED_ON[id(model)] for model in models if id(model) in _TRAINED_ON]
+    def __init__(self, models: Iterable[object]):
+        self._earlier = [dict(known) for known in map(names_of, models) if known]
         self._learnt: dict[FramePath, Labels] = {}  # from this call's training data
         self._seen: dict[FramePath, Labels] = {}  # from its other data, where nothing else decides
         # Reads a training batch, if none has been read: validation data may be opened before the first.
@@ -36,28 +40,37 @@ class Columns:
         if trains:
             self.look_at_training = None
 
-        def match(frame: Any, labels: Labels, place: FramePath) -> Any:
+        items = list(_items_in(batch, ()))
+        _require_same_index([item for _, item in items], name)
+        reordered = {}
+        for number, (place, item) in enumerate(items):
+            given = labels_of(item)
+            # One column has no order. Unless it is the first array, it is a target, under whatever name.
+            if given is None or (len(given) == 1 and number > 0):
+                continue
+            labels = tuple(map(_plain, given))
             wanted = self._order(labels, place, name, trains)
-            if wanted == labels:
-                return frame
-            if hasattr(frame, "iloc"):
-                return frame.iloc[:, [labels.index(label) for label in wanted]]
-            return frame.select(list(wanted))
-
-        return _map_frames(match, batch, (0,) if isinstance(batch, Mapping) else ())
+            if wanted != labels:
+                positions = list(map(labels.index, wanted))
+                reordered[place] = (
+                    item.iloc[:, positions] if hasattr(item, "iloc") else item.select(list(wanted))
+                )
+        return _with_items(batch, reordered, ()) if reordered else batch
 
     @property
     def has_frames(self) -> bool:
         """Whether it has met any."""
         return bool(self._learnt or self._seen)
 
-    def remember(self, model: object) -> None:
-        """Notes that a model has taken a step on the training data."""
-        if not self._learnt:
-            return
-        if id(model) not in _TRAINED_ON:
-            weakref.finalize(model, _TRAINED_ON.pop, id(model), None)
-        _TRAINED_ON[id(model)] = dict(self._learnt)
+    def is_new_to(self, model: object) -> bool:
+        """Whether the training data has frames, with other names than the model knows."""
+        return bool(self._learnt) and tuple(self._learnt.items()) != names_of(model)
+
+    def teach(self, model: object) -> Callable[[], None]:
+        """Gives a model the names in the training data. The function returned takes that back."""
+        undo = functools.partial(set_names, model, names_of(model))
+        set_names(model, tuple(self._learnt.items()))
+        return undo
 
     def _order(self, labels: Labels, place: FramePath, name: str, trains: bool) -> Labels:
         if trains:
@@ -81,6 +94,38 @@ class Columns:
                 f"and now get the same batches. Fit each by itself. {_BY_POSITION}"
             )
         return next(iter(orders), labels)
+
+
+Names = tuple[tuple[FramePath, Labels], ...]
+
+
+def _keeper_of(model: object) -> nnx.Pytree | None:
+    """The module that has the attribute. An `nnx.Dict` would take it for one of its items."""
+    nodes = (node for _, node in paths.walk(model))
+    return next(
+        (node for node in nodes if isinstance(node, nnx.Pytree) and not isinstance(node, Mapping)), None
+    )
+
+
+def names_of(model: object) -> Names:
+    """The columns of each frame that a model was last trained on."""
+    return getattr(_keeper_of(model), "__dict__", {}).get(COLUMNS, ())
+
+
+def set_names(model: object, names: Names) -> None:
+    """Gives a model these, or none."""
+    keeper = _keeper_of(model)
+    if keeper is None or names == names_of(model):
+        return
+    if names:
+        vars(keeper)[COLUMNS] = names
+    else:
+        del vars(keeper)[COLUMNS]
+
+
+def _plain(label: Hashable) -> str | int:
+    """A label or a key in a form that a file can hold."""
+    return int(label) if isinstance(label, int | np.integer) else str(label)
 
 
 def _order_in(
@@ -131,21 +176,48 @@ def _moves_a_column(old: Labels, new: Labels) -> bool:
     return any(after != before and after in old for before, after in zip(old, new, strict=True))
 
 
-def _map_frames(function: Callable[[Any, Labels, FramePath], Any], node: Any, place: FramePath) -> Any:
-    """`node` with each frame replaced. A container in which nothing changes stays the same object."""
-    children: dict[Any, Any]
+def _require_same_index(items: list[Any], name: str) -> None:
+    """Rows are paired by position. pandas would pair these by their labels, and so otherwise."""
+    indexes = [item.index for item in items if hasattr(type(item), "iloc")]
+    for one, other in itertools.pairwise(indexes):
+        if (
+            len(one) == len(other)
+            and not one.equals(other)
+            and one.isin(other).all()
+            and other.isin(one).all()
+        ):
+            raise BadValueError(
+                f"two frames in {name} have the same index labels in another order, and their rows would be "
+                "paired by position. Align them, as in y.loc[x.index]. If the positions are right, pass "
+                ".to_numpy(), or use reset_index(drop=True)."
+            )
+
+
+def _children(node: Any, place: FramePath) -> dict[Any, Any] | None:
     if isinstance(node, Mapping):
-        children = dict(node)
-    elif isinstance(node, tuple | list):
-        if place and isinstance(node, list) and node and isinstance(node[0], int | float | str):
-            return node  # A column of values, which may be long.
-        children = dict(enumerate(node))
-    else:
-        labels = labels_of(node)
-        return node if labels is None else function(node, labels, place)
-    mapped = {key: _map_frames(function, child, (*place, key)) for key, child in children.items()}
-    if all(mapped[key] is child for key, child in children.items()):
-        return node
+        return dict(node)
+    is_column = place and isinstance(node, list) and node and isinstance(node[0], int | float | str)
+    if isinstance(node, tuple | list) and not is_column:
+        return dict(enumerate(node))
+    return None
+
+
+def _items_in(node: Any, place: FramePath) -> Iterator[tuple[FramePath, Any]]:
+    """Each array, frame or other value in a batch."""
+    children = _children(node, place)
+    if children is None:
+        yield place, node
+        return
+    for key, child in children.items():
+        yield from _items_in(child, (*place, _plain(key)))
+
+
+def _with_items(node: Any, new: Mapping[FramePath, object], place: FramePath) -> Any:
+    """`node` with other items at these places. A container in which nothing changes stays the same object."""
+    children = _children(node, place)
+    if children is None or not any(other[: len(place)] == place for other in new):
+        return new.get(place, node)
+    mapped = {key: _with_items(child, new, (*place, _plain(key))) for key, child in children.items()}
     if isinstance(node, Mapping):
         return mapped
     if hasattr(node, "_make"):  # A named tuple.

@@ -1,6 +1,8 @@
 """Turns the arrays that people have into the arrays that JAX takes, or says why it cannot."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -10,29 +12,29 @@ import numpy as np
 from layerseq.arrays import Array, PyTree, describe, is_key, is_on_host
 from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.upstream.packages import package_of
+from layerseq.training.data import rounding
+from layerseq.upstream.packages import is_a
 
 _ALIGNMENT = 64
 
 
-def _is_from(value: Any, package: str) -> bool:
-    return any(package_of(base.__module__) == package for base in type(value).__mro__)
+def is_sparse(value: object) -> bool:
+    """Whether `value` is a sparse matrix or array of SciPy."""
+    return is_a(value, "scipy") and hasattr(value, "toarray")
 
 
 def as_array(value: Any, name: str) -> Any:
     """`value` in NumPy if it is an array of NumPy, PyTorch or pandas, or a column; else as it is."""
     if isinstance(value, jax.Array | str | bytes):
         return value
-    if _is_from(value, "scipy") and hasattr(value, "toarray"):
-        raise BadTypeError(
-            f"{name} has a SciPy sparse matrix. Pass matrix.toarray(), or yield dense batches."
-        )
+    if is_sparse(value):
+        value = value.toarray()
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise BadTypeError(
             f"{name} has a masked array, and JAX has no masks. "
             "Pass array.filled(...), and the mask beside it."
         )
-    if _is_from(value, "torch") and hasattr(value, "detach"):
+    if is_a(value, "torch") and hasattr(value, "detach"):
         value = value.detach().cpu()
         dtype = str(value.dtype).removeprefix("torch.")
         if dtype.startswith(("bfloat16", "float8")):  # PyTorch does not know that NumPy has these.
@@ -41,9 +43,16 @@ def as_array(value: Any, name: str) -> Any:
         value = np.asarray(value[:])
     if not hasattr(value, "__array__"):
         return value
+    labels = labels_of(value)
+    if labels is not None and not is_a(value, "pandas"):
+        _require_numbers(value, labels, name)
     array = value if isinstance(value, np.memmap) else np.asarray(value)
-    if array.dtype.kind == "O" and _is_from(value, "pandas"):
-        array = _from_table(value, name)
+    if array.dtype.kind in "OMm" and hasattr(
+        value, "iloc"
+    ):  # pandas shows in the dtype that there is a need.
+        frame = value.to_frame() if labels is None else value
+        _require_numbers(frame, tuple(frame.columns), name)
+        array = value.to_numpy(dtype=float)
     if array.dtype.names:
         raise BadTypeError(
             f"{name} has a structured array. "
@@ -53,19 +62,19 @@ def as_array(value: Any, name: str) -> Any:
         raise BadTypeError(
             f"{name} has an array of dtype {array.dtype}. JAX takes numbers and Booleans only."
         )
-    labels = labels_of(value)
-    frame = value if labels is not None and hasattr(value, "iloc") else None
-    if array.ndim == 1 and hasattr(value, "iloc") and value.name is not None:
+    if labels is not None:
+        rounding.require_distinct_integers(array, name, labels, functools.partial(_column, value, labels))
+    elif array.ndim == 1 and hasattr(value, "iloc") and value.name is not None:
         labels = (value.name,)
-    _require_spread(array, name, labels, frame)
+    rounding.require_variation(array, name, labels)
     return array
 
 
 def labels_of(value: Any) -> tuple[Hashable, ...] | None:
     """The names of the columns, if `value` is a frame of pandas or Polars, or a table of Arrow."""
-    if hasattr(type(value), "column_names") and _is_from(value, "pyarrow"):
+    if hasattr(type(value), "column_names") and is_a(value, "pyarrow"):
         return tuple(value.column_names)
-    if hasattr(type(value), "columns") and (_is_from(value, "pandas") or _is_from(value, "polars")):
+    if hasattr(type(value), "columns") and (is_a(value, "pandas") or is_a(value, "polars")):
         return tuple(value.columns)
     return None
 
@@ -119,18 +128,36 @@ def column_of(value: object, name: str, stream: bool) -> Array:
     return np.asarray(array)
 
 
-def _from_table(table: Any, name: str) -> np.ndarray:
-    """A table whose columns have several dtypes, or a column of one of pandas's own."""
-    columns = table.items() if table.ndim == 2 else [(table.name, table)]
-    for label, column in columns:
-        if column.dtype.kind not in "biuf":
-            fault = f"has the dtype {column.dtype}"
-        elif column.isna().any():
+def common_length(lengths: Sequence[int], name: str) -> int:
+    """The number of examples in arrays of these lengths."""
+    if len(set(lengths)) > 1:
+        raise BadValueError(
+            f"the arrays in {name} have unequal lengths {lengths}; each needs one row per example."
+        )
+    return max(lengths, default=0)
+
+
+def _column(frame: Any, labels: Sequence[Hashable], number: int) -> Any:
+    """One column, as the frame's own library has it."""
+    return frame.iloc[:, number] if hasattr(frame, "iloc") else frame[labels[number]]
+
+
+def _require_numbers(frame: Any, labels: Sequence[Hashable], name: str) -> None:
+    """Looks at each column by itself. Polars and Arrow would turn a date beside floats into a number."""
+    for number, label in enumerate(labels):
+        column = _column(frame, labels, number)
+        if hasattr(column, "iloc"):
+            is_numeric = column.dtype.kind in "biuf"
+        else:
+            first = np.asarray(column[:1])
+            is_numeric = first.dtype.kind in "biuf" or all(isinstance(x, Decimal | None) for x in first.flat)
+        if not is_numeric:
+            fault = f"has the dtype {column.dtype if hasattr(column, 'dtype') else column.type}"
+        elif hasattr(column, "iloc") and column.isna().any():
             fault = "has missing values"
         else:
             continue
         raise BadTypeError(f"the column {label!r} of {name} {fault}. JAX takes numbers and Booleans only.")
-    return table.to_numpy(dtype=float)
 
 
 def narrow_dtype(array: Array) -> np.dtype:
@@ -201,91 +228,3 @@ def _is_column(node: object) -> bool:
     if not isinstance(node, list):
         return False
     return all(isinstance(item, int | float | str | np.generic) or _is_column(item) for item in node)
-
-
-# Refusing float64 data whose variation would not survive the cast to float32, such as timestamps.
-
-# A column is lost if rounding moves a value by more than this share of the column's range.
-_MOST_ERROR = 0.01
-# From here on, float32 cannot hold every whole number.
-_LARGE = 2.0**24
-# Integers are lost if more than this share of the distinct ones merge with another.
-_MOST_MERGED = 0.1
-# Fewer values than this may lie close together by chance.
-_FEWEST_LARGE_ROWS = 4
-_FEWEST_SMALL_VALUES = 8
-# Up to this relative range, a column is a constant with the rounding errors of float64.
-_LARGE_NOISE = 1e-15
-_SMALL_NOISE = 1e-11
-# A few rows clear ordinary data. Only a column that they do not clear is read, and a file only in part.
-_SAMPLED_ROWS = 64
-_MOST_ROWS_OF_A_FILE = 1 << 14
-
-
-def _require_spread(array: np.ndarray, name: str, labels: tuple[Hashable, ...] | None, frame: Any) -> None:
-    """Raises if float32 loses a column of `array`, which is an entry of its last axis.
-
-    `frame` is the pandas DataFrame that the array was made from, or None.
-    """
-    is_double = array.dtype.kind == "f" and array.dtype.itemsize > 4
-    if not is_double or not array.ndim or not array.size:
-        return
-    if jax.dtypes.canonicalize_dtype(np.float64) == np.float64:
-        return
-    table = array[:, None] if array.ndim == 1 else array
-    for number in _doubtful_columns(table):
-        column = table[..., number]
-        if isinstance(array, np.memmap):
-            column = _spaced(column, _MOST_ROWS_OF_A_FILE)
-        is_lost = _loses_range(column)
-        if frame is not None and frame.dtypes.iloc[number].kind in "iu":
-            column = frame.iloc[:, number].to_numpy()  # Above 2**53, float64 has merged them already.
-            is_lost = is_lost or _merges(column)
-        if not is_lost:
-            continue
-        place = f"an array of shape {array.shape} in {name}"
-        if labels is not None:
-            place = f"the column {labels[number]!r} of {name}"
-        elif array.ndim > 1:
-            place = f"column {number} of {place}"
-        raise BadValueError(
-            f"{place} runs from {np.nanmin(column)} to {np.nanmax(column)}, and float32, which JAX will "
-            "give it, cannot tell such values apart. Subtract an offset first, as in t - t0, or pass ids as "
-            "an integer array of their own, or set jax_enable_x64. If the differences do not matter, cast "
-            'it yourself with .astype("float32").'
-        )
-
-
-def _spaced(array: np.ndarray, rows: int) -> np.ndarray:
-    return array[:: max(1, len(array) // rows)]
-
-
-def _doubtful_columns(table: np.ndarray) -> np.ndarray:
-    """The columns that are large, or vary little for their size, in a sample of the rows."""
-    sample = _spaced(table, _SAMPLED_ROWS)
-    axes = tuple(range(table.ndim - 1))
-    low, high = np.fmin.reduce(sample, axes), np.fmax.reduce(sample, axes)
-    size = np.maximum(-low, high)
-    with np.errstate(all="ignore"):  # Infinities are for the check of each step to report.
-        is_narrow = (high > low) & ((high - low) * _MOST_ERROR < size * np.finfo(np.float32).eps)
-    return np.flatnonzero(is_narrow | (size >= _LARGE))
-
-
-def _loses_range(column: np.ndarray) -> bool:
-    values = column[np.abs(column) <= np.finfo(np.float32).max]
-    if values.size < _FEWEST_LARGE_ROWS:
-        return False
-    low, high = values.min(), values.max()
-    size, spread = max(-low, high), high - low
-    if np.abs(values - values.astype(np.float32)).max() <= _MOST_ERROR * spread:
-        return False
-    if size >= _LARGE:
-        return bool(spread > _LARGE_NOISE * size)
-    return bool(spread > _SMALL_NOISE * size) and len(np.unique(values)) >= _FEWEST_SMALL_VALUES
-
-
-def _merges(integers: np.ndarray) -> bool:
-    if len(integers) < _FEWEST_LARGE_ROWS:
-        return False
-    distinct = np.unique(integers)
-    return len(np.unique(distinct.astype(np.float32))) < (1 - _MOST_MERGED) * len(distinct)

@@ -1,5 +1,6 @@
 """The datasets of Hugging Face and PyTorch, whose items are examples and not batches."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,33 +8,39 @@ import numpy as np
 
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.training.data import conversion
-from layerseq.upstream.packages import package_of
+from layerseq.upstream.packages import is_a, package_of
 
 
-def _is_a(value: object, package: str, *names: str) -> bool:
-    """Like `isinstance`, without importing the package."""
-    bases = type(value).__mro__
-    return any(base.__name__ in names and package_of(base.__module__) == package for base in bases)
+@dataclasses.dataclass(frozen=True)
+class Transformed:
+    """A Hugging Face Dataset with a transform, which is to run for each batch."""
+
+    dataset: Any
+
+    def batch(self, rows: np.ndarray, name: str) -> tuple[dict[str, Any]]:
+        """The arguments of the loss for these examples."""
+        columns = self.dataset[rows.tolist()]
+        return ({label: _numbers(column, label, name) for label, column in columns.items()},)
 
 
 def arrays_of(data: Any, name: str) -> Any:
-    """The arrays of a dataset, as a tuple or a dict. Any other data stays as it is."""
-    if _is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+    """The arrays of a dataset, as a tuple, a dict or a `Transformed`. Any other data stays as it is."""
+    if is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise BadTypeError(
             f"{name} is a {type(data).__name__} with the splits {list(data)}. "
             f"Pass one of them, as in {name}[{next(iter(data), 'train')!r}]."
         )
-    if _is_a(data, "datasets", "IterableDataset"):
+    if is_a(data, "datasets", "IterableDataset"):
         raise BadTypeError(
             f"{name} is a Hugging Face IterableDataset, whose items are single examples. Pass "
             f"{name}.iter(batch_size=32), or iter({name}) if its items are batches already. "
             "Either serves for one pass; a DataLoader or a list of the batches serves for several."
         )
-    if _is_a(data, "datasets", "Dataset"):
+    if is_a(data, "datasets", "Dataset"):
         return _columns_of(data, name)
-    if _is_a(data, "torch", "Dataset") and not _is_a(data, "torch", "IterableDataset"):
+    if is_a(data, "torch", "Dataset") and not is_a(data, "torch", "IterableDataset"):
         # A subclass may transform each example as it is read.
-        if _is_a(data, "torch", "TensorDataset") and package_of(data.__getitem__.__module__) == "torch":
+        if is_a(data, "torch", "TensorDataset") and package_of(data.__getitem__.__module__) == "torch":
             return tuple(data.tensors)
         raise BadTypeError(
             f"{name} is a PyTorch {type(data).__name__}, whose items are single examples. Pass its arrays, "
@@ -42,32 +49,23 @@ def arrays_of(data: Any, name: str) -> Any:
     return data
 
 
-def _columns_of(dataset: Any, name: str) -> dict[str, Any]:
+def _columns_of(dataset: Any, name: str) -> dict[str, Any] | Transformed:
     if not len(dataset):
         raise BadValueError(f"{name} is empty: it has no examples.")
     form = dataset.format
-    columns: Mapping[str, Any]
-    if form["type"] == "custom":  # The user's transform decides what the columns are.
-        columns = dataset[:]
-    else:
-        labels = form["columns"]
-        if labels is None or form["output_all_columns"]:
-            labels = dataset.column_names
-        columns = {label: _read(dataset, label) for label in labels}
-    return {label: _numbers(column, label, name) for label, column in columns.items()}
+    if form["type"] == "custom":
+        return Transformed(dataset)
+    labels = form["columns"]
+    if labels is None or form["output_all_columns"]:
+        labels = dataset.column_names
+    return {label: _numbers(_read(dataset, label), label, name) for label in labels}
 
 
 def _read(dataset: Any, label: str) -> Any:
-    feature = dataset.features[label]
-    while hasattr(feature, "feature"):  # A list of lists of values.
-        feature = feature.feature
-    options = {}
     form = dataset.format
-    if form["type"] in ("numpy", "jax") and "dtype" in form["format_kwargs"]:
-        options["dtype"] = form["format_kwargs"]["dtype"]
-    elif getattr(feature, "dtype", None) == "float64":
-        options["dtype"] = np.float64  # The NumPy format would round to float32 before we could check it.
-    return dataset.with_format("numpy", columns=[label], **options)[:][label]
+    # Without a dtype, the NumPy format would make all floats 32 bits wide, and all integers 64.
+    dtype = form["format_kwargs"].get("dtype") if form["type"] in ("numpy", "jax") else None
+    return dataset.with_format("numpy", columns=[label], dtype=dtype)[:][label]
 
 
 def _numbers(column: Any, label: str, name: str) -> Any:

@@ -5,37 +5,36 @@ same object then goes on without losing a batch.
 """
 
 import collections
+import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import jax
-import numpy as np
-
-from layerseq.arrays import Array, PyTree, describe
+from layerseq.arrays import Array, PyTree
 from layerseq.compiler import Chunk
-from layerseq.errors import BadTypeError, BadValueError
-from layerseq.training.data import conversion
-from layerseq.training.data.chunks import SAMPLED_BYTES, SAMPLED_NUMBERS, Source, checksum
-from layerseq.training.data.sketch import Sketch, sketch_of
+from layerseq.errors import BadValueError, UsageError
+from layerseq.training.data.chunks import Place, Source, chunk_of, spaced_numbers
+from layerseq.training.data.state import has_state
+from layerseq.upstream.loaders import batches_given_by
 from layerseq.upstream.signals import interruptible
-
-_SAMPLED_BATCHES = 64
+from layerseq.upstream.traces import with_present_settings
 
 
 class Batches(Source):
     """An iterable of batches. It is read ahead by `prefetch` batches, or by one within a `read`."""
 
-    def __init__(self, name: str, data: Iterable[Any], prefetch: int):
-        self.given = data
+    def __init__(self, name: str, data: Iterable[Any], prefetch: int, arguments_of: Callable[[Any], PyTree]):
+        super().__init__(name, data)
         self.is_indexed = isinstance(data, Sequence)
         self.is_iterator = isinstance(data, Iterator)
+        self.prefetch = prefetch
+        self.on_pass: Callable[[], None] | None = None  # is called before each new iterator is made
         self.on_batch: Callable[[Chunk], None] | None = None  # sees each batch before it is given out
-        self._name = name
         self._data = data
-        self._prefetch = prefetch
+        self._arguments_of = arguments_of
+        self._peeked: Chunk | None = None
         self._open: _ReadAhead[Chunk] | None = None  # the rest of the present epoch
         self._stop: float = 0  # where the present `read` ends
         self._last: Chunk | None = None  # the batch that `_open` gave last
@@ -66,11 +65,23 @@ class Batches(Source):
         if self._open is not None and self.done < self._stop:
             self._open.read_one_ahead()
 
-    def _next(self) -> Chunk | None:
+    def next_unread(self) -> Place:
         if self._open is None:
-            self._open = _ReadAhead(map(self._chunk, self._rest_of_epoch()), self._prefetch)
+            return self.place
+        waiting = self._open.waiting
+        if self._open.has_ended:
+            return Place(self.epoch + 1, 0, self.done + waiting)
+        return Place(self.epoch, self.index + waiting, self.done + waiting)
+
+    def _next(self) -> Chunk | None:
         self._last = None
+        self.has_read = True
         try:
+            if self._open is None:
+                if self.on_pass:
+                    self.on_pass()
+                self._open = _ReadAhead(map(self._chunk, self._rest_of_epoch()))
+            self._open.count = self.prefetch
             self._last = next(self._open, None)
         except BaseException:  # The user's iterable may raise anything. This cleans up and raises it again.
             self.close()
@@ -84,15 +95,19 @@ class Batches(Source):
             return iter(self._data)
         if isinstance(self._data, Sequence) and self.index:
             return map(self._data.__getitem__, range(self.index, len(self._data)))
-        return itertools.islice(self._data, self.index, None)
+        skipped = 0 if has_state(self._data) else self.index  # Such a loader knows where it stands.
+        return itertools.islice(_undisturbed(iter(self._data), self.name), skipped, None)
+
+    def leave_pass(self) -> None:
+        self.close()
+        self._open = None
 
     def go_back(self, done: int) -> None:
         if self._open is not None and done < self.done:
             if self._last is not None and done == self.done - 1:
                 self._open.put_back(self._last)
             else:
-                self.close()
-                self._open = None
+                self.leave_pass()
         self._last = None
         super().go_back(done)
 
@@ -106,18 +121,23 @@ class Batches(Source):
     def take_over(self, earlier: "Batches") -> None:
         """Goes on with the open iterator of an earlier source of the same object."""
         self._open = earlier._open
-        if self._open is not None:
-            self._open.count = self._prefetch
 
     def _empty(self) -> BadValueError:
         if self.is_iterator and self.done:
-            return BadValueError(f"{self._name} is an iterator that ran out after {self.done} batches.")
-        message = f"{self._name} is empty: it gave no batches in epoch {self.epoch + 1}."
+            return BadValueError(f"{self.name} is an iterator that ran out after {self.done} batches.")
+        message = f"{self.name} is empty: it gave no batches in epoch {self.epoch + 1}."
         if self.epoch:
             message += " It may hand out a generator that is spent; make a new one in __iter__."
         return BadValueError(message)
 
     def peek(self) -> Chunk:
+        if self._peeked is None:
+            # What an iterator draws for its batch counts, since that batch is kept.
+            with contextlib.nullcontext() if self.is_iterator else self.generators.unmoved():
+                self._peeked = self._first_batch()
+        return self._peeked
+
+    def _first_batch(self) -> Chunk:
         iterator = iter(self._data)
         for batch in iterator:
             if iterator is self._data:
@@ -125,54 +145,44 @@ class Batches(Source):
             return self._chunk(batch)
         raise self._empty()
 
-    def example(self) -> Chunk | None:
-        if isinstance(self._data, Sequence):
-            return self._chunk(self._data[0])
-        return None
-
-    def sketches(self) -> list[Sketch] | None:
-        if not self.is_indexed:
-            return None
-        return [sketch_of(array, SAMPLED_NUMBERS // _SAMPLED_BATCHES) for array in self._sampled_arrays()]
-
-    def checksum(self) -> int | None:
-        if not self.is_indexed:
-            return None
-        return checksum(self._sampled_arrays(), SAMPLED_BYTES // _SAMPLED_BATCHES)
-
-    def _sampled_arrays(self) -> Iterator[Array]:
+    def example(self) -> Chunk:
         assert isinstance(self._data, Sequence)
-        stride = math.ceil(len(self._data) / _SAMPLED_BATCHES)
-        for number in range(0, len(self._data), stride):
-            yield from self._chunk(self._data[number]).arrays_of(0)
+        return self._chunk(self._data[0])
+
+    def batches(self) -> Iterator[Chunk]:
+        """The batches of a pass of its own, beside any that is open."""
+        return map(self._chunk, self._data)
+
+    def samples(self, batches: int) -> Iterator[Array]:
+        """A loader has no batches to pick, so it is read for a whole pass. An iterator would be spent."""
+        chunks: Iterable[Chunk] = ()
+        if isinstance(self._data, Sequence):
+            chunks = (self._chunk(self._data[number]) for number in spaced_numbers(len(self._data), batches))
+        elif not self.is_iterator:
+            chunks = self.batches()
+        for chunk in chunks:
+            self._peeked = self._peeked or chunk
+            yield from chunk.arrays_of(0)
 
     def close(self) -> None:
         if self._open is not None:
             self._open.pause()
 
     def _chunk(self, batch: PyTree) -> Chunk:
-        if not isinstance(batch, tuple | list | Mapping):
-            raise BadTypeError(
-                f"{self._name} gave {describe(batch)} as a batch, not a tuple. "
-                "Pass arrays in a tuple, data=(x, y), or yield tuples such as (x,)."
-            )
-        arguments = (batch,) if isinstance(batch, Mapping) else tuple(batch)
-        arguments = conversion.batch_of(arguments, self._name)
-        spec, objects, leaves = Chunk.encode(arguments)
-        lengths = tuple(conversion.lengths_in(arguments))
-        if lengths and not any(lengths):
-            raise BadValueError(f"{self._name} gave an empty batch: {describe(arguments)}.")
-        arrays = [self._array(leaf)[None] for leaf in leaves]
-        return Chunk(spec, objects, arrays, rows=None, steps=1, room=1, first=0, lengths=lengths)
+        return chunk_of(self._arguments_of(batch), self.name)
 
-    def _array(self, leaf: Array | float) -> Array:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        array = conversion.narrowed(np.asarray(leaf), self._name)
-        # The source may refill the same array while this batch waits, or the device reads it.
-        if np.may_share_memory(array, leaf):
-            return array.copy()
-        return array
+
+def _undisturbed(iterator: Iterator[Any], name: str) -> Iterator[Any]:
+    """The same items, unless somebody else uses the iterator between two of them."""
+    for item in iterator:
+        given = batches_given_by(iterator)
+        yield item
+        if batches_given_by(iterator) != given:
+            raise UsageError(
+                f"{name} is a DataLoader with persistent_workers=True, and was iterated elsewhere in the "
+                "middle of an epoch. It has one iterator for all, so that epoch has lost its place. Give the "
+                "other use, such as evaluate, a DataLoader of its own."
+            )
 
 
 Batch = TypeVar("Batch")
@@ -185,12 +195,12 @@ class _ReadAhead(Iterator[Batch]):
     ahead are kept for the next reader.
     """
 
-    def __init__(self, items: Iterator[Batch], count: int):
-        self.count = count
+    def __init__(self, items: Iterator[Batch]):
+        self.count = 0
         self._items = items
         self._ready: collections.deque[Batch] = collections.deque()
         self._error: BaseException | None = None  # what comes after those
-        self._has_ended = False
+        self.has_ended = False
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._is_paused = False
@@ -199,7 +209,8 @@ class _ReadAhead(Iterator[Batch]):
         with self._changed:
             self._is_paused = False
             if self.count and self._thread is None and not self._is_spent():
-                self._thread = threading.Thread(target=self._work, name="layerseq prefetch", daemon=True)
+                work = with_present_settings(self._work)
+                self._thread = threading.Thread(target=work, name="layerseq prefetch", daemon=True)
                 self._thread.start()
             self._changed.wait_for(lambda: self._ready or self._thread is None)
             self._changed.notify_all()
@@ -208,7 +219,7 @@ class _ReadAhead(Iterator[Batch]):
             if self._error is not None:
                 error, self._error = self._error, None
                 raise error
-            if self._has_ended:
+            if self.has_ended:
                 raise StopIteration
         return next(self._items)
 
@@ -226,6 +237,11 @@ class _ReadAhead(Iterator[Batch]):
         """Makes this the next item."""
         with self._changed:
             self._ready.appendleft(item)
+
+    @property
+    def waiting(self) -> int:
+        """How many items it has read ahead."""
+        return len(self._ready)
 
     @property
     def has_items(self) -> bool:
@@ -255,7 +271,7 @@ class _ReadAhead(Iterator[Batch]):
         return self._is_paused or not self.count or self._is_spent()
 
     def _is_spent(self) -> bool:
-        return self._has_ended or self._error is not None
+        return self.has_ended or self._error is not None
 
     def _read_one(self) -> None:
         try:
@@ -271,6 +287,6 @@ class _ReadAhead(Iterator[Batch]):
         """Keeps what ended the reading, for when the items before it have been taken."""
         if isinstance(error, StopIteration):
             # It is not kept itself: its traceback would keep the whole run alive, in a cycle.
-            self._has_ended = True
+            self.has_ended = True
         else:
             self._error = error

@@ -5,20 +5,23 @@ A hash would not do: two machines may differ in the last bits of the same comput
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq.arrays import Array, is_key
+from layerseq.devices import put
 
 _ROW = 1021  # A prime, so that the columns of the data do not line up with it.
 _SUMS = 3
-# As parts of an array's norm.
+# What rounding may do, as a part of a column's size.
 _TOLERANCE = 1e-5
-_NARROW_TOLERANCE = 1e-3  # of 16-bit numbers
+_NARROW_TOLERANCE = 1e-3  # to 16-bit numbers
 
 
 class Sketch(NamedTuple):
@@ -31,31 +34,75 @@ class Sketch(NamedTuple):
     def matches(self, other: "Sketch") -> bool:
         """Whether the two arrays are the same but for rounding."""
         slack = max(self.slack, other.slack)
-        return self.shape == other.shape and bool(np.allclose(self.sums, other.sums, rtol=0, atol=slack))
+        return self.shape == other.shape and bool(
+            np.allclose(self.sums, other.sums, 0, slack, equal_nan=True)
+        )
+
+    def followed_by(self, others: Iterable["Sketch"]) -> "Sketch":
+        """The sketch of a sequence of arrays, which begins as `NOTHING`. Its `shape` is a hash of theirs."""
+        (shapes,), sums, slack = self
+        for other in others:
+            shapes = zlib.crc32(str(other.shape).encode(), shapes)
+            weight = 2 + math.sin(shapes)  # It differs from one to the next, so that their order counts.
+            sums = [total + weight * part for total, part in zip(sums, other.sums, strict=True)]
+            slack = math.hypot(slack, weight * other.slack)
+        return Sketch([shapes], sums, slack)
 
 
-def sketch_of(array: Array, most_numbers: int, tolerance: float = _TOLERANCE) -> Sketch:
-    """The sketch of about so many of an array's numbers, from evenly spaced rows."""
-    if is_key(array):
+NOTHING = Sketch([0], [0.0] * _SUMS, 0.0)
+# Makes the sketch of about so many of an array's numbers, from evenly spaced rows.
+Sketcher = Callable[[Array, int], Sketch]
+
+
+def sketch_of(array: Array, most_numbers: int) -> Sketch:
+    """Integers count exactly. Floats count by their own column's size, so a large column hides no other."""
+    array = _on_host(array)
+    rows = np.atleast_1d(array)[:: array.size // most_numbers + 1]
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        checksum = zlib.crc32(rows.astype("<i8").tobytes())
+        return Sketch([*array.shape, checksum], NOTHING.sums, 0.0)
+    table = _real(rows.reshape(-1, rows.shape[-1] if rows.ndim > 1 and rows.size else 1))
+    sizes = np.sqrt(np.einsum("ij,ij->j", table, table) / max(1, len(table)))
+    sizes[sizes == 0] = 1
+    sums = _sums(table / sizes + np.log(sizes))
+    return Sketch(list(array.shape), sums, _tolerance(array) * math.sqrt(table.size))
+
+
+def format_3_sketch(array: Array, most_numbers: int) -> Sketch:
+    """The sketch that files of format 3 have, in which numbers count by the size of the whole array."""
+    array = _on_host(array)
+    numbers = np.atleast_1d(array)[:: array.size // most_numbers + 1].reshape(-1)
+    numbers = _real(numbers[:: numbers.size // (2 * most_numbers) + 1])
+    return Sketch(list(array.shape), _sums(numbers), _tolerance(array) * float(np.linalg.norm(numbers)))
+
+
+def _on_host(array: Array) -> np.ndarray:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:  # It is split over processes.
+        assert isinstance(array.sharding, NamedSharding)
+        array = put(array, NamedSharding(array.sharding.mesh, PartitionSpec())).addressable_data(0)
+    if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)
-    shape = list(np.shape(array))
-    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
-        tolerance = max(tolerance, _NARROW_TOLERANCE)
-    numbers = _sampled(np.atleast_1d(np.asarray(array)), most_numbers)
-    matrix = np.zeros((math.ceil(numbers.size / _ROW), _ROW))
-    matrix.reshape(-1)[: numbers.size] = numbers
-    # Larger numbers would hide all others, or overflow in the norm.
-    matrix[~(np.abs(matrix) < 1e30)] = 0.5
-    sums = ((matrix @ _column_weights()) * _weights(len(matrix))).sum(0)
-    return Sketch(shape, sums.tolist(), tolerance * float(np.linalg.norm(matrix)))
+    return np.asarray(array)
 
 
-def _sampled(array: np.ndarray, most_numbers: int) -> np.ndarray:
-    numbers = array[:: array.size // most_numbers + 1].reshape(-1)
-    numbers = numbers[:: numbers.size // (2 * most_numbers) + 1]  # A single row may be too long.
+def _tolerance(array: np.ndarray) -> float:
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return _NARROW_TOLERANCE if is_narrow else _TOLERANCE
+
+
+def _real(numbers: np.ndarray) -> np.ndarray:
+    """Finite numbers in float64, with the imaginary parts after the real ones."""
     if np.iscomplexobj(numbers):
-        return np.concatenate([numbers.real, numbers.imag])
+        numbers = np.concatenate([numbers.real, numbers.imag])
+    numbers = numbers.astype(float)
+    numbers[~(np.abs(numbers) < 1e30)] = 0.5  # Larger ones would hide all others, or overflow.
     return numbers
+
+
+def _sums(numbers: np.ndarray) -> list[float]:
+    matrix = np.zeros((math.ceil(numbers.size / _ROW), _ROW))
+    matrix.reshape(-1)[: numbers.size] = numbers.reshape(-1)
+    return ((matrix @ _column_weights()) * _weights(len(matrix))).sum(0).tolist()
 
 
 def _weights(count: int) -> np.ndarray:

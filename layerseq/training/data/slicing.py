@@ -13,10 +13,8 @@ import numpy as np
 
 from layerseq.arrays import Array, is_writable
 from layerseq.compiler import Chunk, Graph
-from layerseq.errors import BadValueError
 from layerseq.training.data import conversion
-from layerseq.training.data.chunks import SAMPLED_BYTES, SAMPLED_NUMBERS, Source, checksum
-from layerseq.training.data.sketch import Sketch, sketch_of
+from layerseq.training.data.examples import Examples
 
 # Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
 MOST_BYTES_ON_DEVICE = 512 << 20
@@ -28,29 +26,24 @@ _FEWEST_STREAMED_BYTES = 1 << 20
 _MOST_STREAMED_BYTES = 16 << 20
 
 
-class Arrays(Source):
+class Arrays(Examples):
     """Arrays, cut along the first axis. `seed` shuffles them; `stream` keeps them off the device."""
 
-    size: int
-    steps: int
-    is_indexed = True
+    may_draw = False
 
     def __init__(
         self, name: str, data: tuple[Any, ...], batch_size: int | None, seed: int | None, stream: bool
     ):
-        self._name = name
-        self._seed = seed
-        self._given: list[object] = []  # the user's own objects
+        self._columns: list[object] = []  # the user's own objects
 
         def convert(value: object) -> Array:
-            self._given.append(value)
+            self._columns.append(value)
             return conversion.column_of(value, name, stream)
 
         converted = conversion.map_leaves(convert, data, lambda node: isinstance(node, list))
         self._spec, self._objects, self._leaves = Chunk.encode(converted)
-        self.size = _common_length(self._leaves, name)
-        self._batch_size = min(batch_size or self.size, self.size)
-        self.steps = math.ceil(self.size / self._batch_size)
+        size = conversion.common_length([len(leaf) for leaf in self._leaves], name)
+        super().__init__(name, None, size, batch_size, seed)
 
         on_host = [leaf for leaf in self._leaves if isinstance(leaf, np.ndarray)]
         total_bytes = sum(leaf.size * conversion.narrow_dtype(leaf).itemsize for leaf in on_host)
@@ -58,15 +51,12 @@ class Arrays(Source):
         self._is_streamed = stream or has_file or total_bytes > MOST_BYTES_ON_DEVICE
         self._room = self._most_steps(total_bytes)
         self._on_device: list[Array] | None = None
-        self._is_exposed = False  # whether a callback may write to the arrays
         self._left = 0  # batches that the present `read` has yet to give
         self._next: Chunk | None = None  # its next chunk, if that was prepared ahead
-        self._sketches: list[Sketch] | None = None
-        self._orders: dict[int, np.ndarray] = {}  # by epoch
 
     def _most_steps(self, total_bytes: int) -> int:
         """How many batches a chunk has room for. All chunks have the same, so that one program serves."""
-        if self.steps == 1:
+        if self._is_one_batch:
             return _MOST_STEPS
         if not self._is_streamed:
             return max(1, min(_MOST_STEPS, _MOST_INDICES // self._batch_size))
@@ -83,24 +73,21 @@ class Arrays(Source):
             return
         reached = Graph(code).nodes
         arrays = [node for node in reached if isinstance(node, np.ndarray)]
-        reaches_given = not set(map(id, reached)).isdisjoint(map(id, self._given))
+        reaches_given = not set(map(id, reached)).isdisjoint(map(id, self._columns))
         shares_memory = any(np.may_share_memory(array, leaf) for array in arrays for leaf in writable)
-        self._is_exposed = reaches_given or shares_memory
+        self.is_exposed = reaches_given or shares_memory
 
     def read(self, most: float = math.inf, until: float = math.inf) -> Iterator[Chunk]:
-        if self._is_exposed:  # The copy on the device may be out of date.
+        if self.is_exposed:  # The copy on the device may be out of date.
             self._on_device = None
         self._next = None
-        left = int(min(most, (until - self.epoch) * self.steps - self.index))
+        left = self._steps_to(most, until)
         while left > 0:
             chunk = self._next or self._chunk(left)
             self._next = None
             left -= chunk.steps
             self._left = left
-            epochs, index = divmod(self.index + chunk.steps, self.steps)
-            self.seek(self.epoch + epochs, index, self.done + chunk.steps)
-            if self._seed is not None:
-                self._orders = {epoch: order for epoch, order in self._orders.items() if epoch >= self.epoch}
+            self._advance(chunk.steps)
             yield chunk
 
     def peek(self) -> Chunk:
@@ -108,19 +95,14 @@ class Arrays(Source):
 
     def example(self) -> Chunk:
         size = self._batch_size
-        leaves = [conversion.narrowed(leaf[None, :size], self._name) for leaf in self._leaves]
+        leaves = [conversion.narrowed(leaf[None, :size], self.name) for leaf in self._leaves]
         return Chunk(self._spec, self._objects, leaves, rows=None, steps=1, room=1, first=0, lengths=(size,))
 
-    def sketches(self) -> list[Sketch]:
-        if self._sketches is None or self._is_exposed:
-            self._sketches = [sketch_of(leaf, SAMPLED_NUMBERS) for leaf in self._leaves]
-        return self._sketches
-
-    def checksum(self) -> int:
-        return checksum(self._leaves, SAMPLED_BYTES)
+    def samples(self, batches: int) -> Iterator[Array]:
+        return iter(self._leaves)
 
     def look_ahead(self, steps: int) -> None:
-        if self.steps > 1:
+        if not self._is_one_batch:
             for epoch in range(self.epoch, self.epoch + math.ceil(steps / self.steps)):
                 self._order_of(epoch)
         if self._is_streamed and self._left and self._next is None:
@@ -133,7 +115,7 @@ class Arrays(Source):
         if steps < 1:
             return []
         index = self.index
-        short_index = self.size // self._batch_size
+        short_index = self._epoch_size // self._batch_size
         try:
             chunks = [self._chunk(1)]
             if index < short_index < min(self.steps, index + steps):
@@ -146,10 +128,10 @@ class Arrays(Source):
     def _chunk(self, most: int) -> Chunk:
         """The next batches of one shape. A short last batch keeps its size, and so is a chunk of its own."""
         steps = min(most, self._room)
-        if self.steps == 1:
+        if self._is_one_batch:
             leaves = self._whole_arrays()
             return Chunk(self._spec, self._objects, leaves, None, steps, self._room, self.done, (self.size,))
-        full_batches, short_size = divmod(self.size, self._batch_size)
+        full_batches, short_size = divmod(self._epoch_size, self._batch_size)
         if self.index == full_batches:
             steps = 1
             rows = self._order_of(self.epoch)[None, -short_size:]
@@ -165,7 +147,7 @@ class Arrays(Source):
 
     def _full_rows(self, steps: int) -> np.ndarray:
         """The examples of each of the next full batches, through as many epochs as it takes."""
-        per_epoch = self.size // self._batch_size
+        per_epoch = self._epoch_size // self._batch_size
         rows = np.zeros((self._room, self._batch_size), np.int32 if self.size < 2**31 else np.int64)
         epoch, start, filled = self.epoch, self.index, 0
         while filled < steps:
@@ -175,24 +157,14 @@ class Arrays(Source):
             epoch, start, filled = epoch + 1, 0, filled + len(taken)
         return rows
 
-    def _order_of(self, epoch: int) -> np.ndarray:
-        """The examples in the order in which an epoch takes them."""
-        if self._seed is None:
-            if not self._orders:
-                self._orders[0] = np.arange(self.size)
-            return self._orders[0]
-        if epoch not in self._orders:
-            self._orders[epoch] = np.random.default_rng([self._seed, epoch]).permutation(self.size)
-        return self._orders[epoch]
-
     def _whole_arrays(self) -> list[Array]:
         """All the data: on the device unless it is streamed, and as a list of one batch if it is one."""
         if self._on_device is not None:
             return self._on_device
         arrays = self._leaves
-        if self.steps == 1:
+        if self._is_one_batch:
             arrays = [array[None] for array in arrays]
-        arrays = [conversion.narrowed(array, self._name) for array in arrays]
+        arrays = [conversion.narrowed(array, self.name) for array in arrays]
         if not self._is_streamed:
             arrays = [conversion.to_device(array, self.device) for array in arrays]
             self._on_device = arrays
@@ -208,23 +180,12 @@ class Arrays(Source):
             taken = leaf[first : last + 1].reshape(*used.shape, *leaf.shape[1:])
         else:
             taken = leaf[used]
-        narrowed = conversion.narrowed(taken, self._name)
+        narrowed = conversion.narrowed(taken, self.name)
         if steps == len(rows):
             return narrowed
         padded = np.empty((len(rows), *narrowed.shape[1:]), narrowed.dtype)
         padded[:steps] = narrowed
         return padded
-
-
-def _common_length(leaves: list[Array], name: str) -> int:
-    lengths = [len(leaf) for leaf in leaves]
-    if len(set(lengths)) > 1:
-        raise BadValueError(
-            f"the arrays in {name} have unequal lengths {lengths}; each needs one row per example."
-        )
-    if not any(lengths):
-        raise BadValueError(f"{name} is empty: it has no examples.")
-    return lengths[0]
 
 
 def _power_of_two_from(count: int) -> int:

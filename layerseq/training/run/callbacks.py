@@ -1,5 +1,6 @@
 """Calls a run's callbacks. The stoppers come last, so that they can monitor what the others log."""
 
+import functools
 from collections.abc import Sequence
 from typing import cast
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 from layerseq.compiler import Graph
+from layerseq.training.data.state import has_state
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Callback
@@ -20,6 +22,7 @@ class Callbacks:
     def __init__(self, callbacks: Sequence[Callback]):
         self.listed_stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStopping)]
         self.others: list[Callback] = [call for call in callbacks if not isinstance(call, EarlyStopping)]
+        self.with_state = list(filter(has_state, self.others))
         self.stoppers = list(self.listed_stoppers)
         for node in Graph(tuple(self.others), skip_data=True).nodes:
             # `isinstance` would run the code of a proxy.
@@ -42,17 +45,27 @@ class Callbacks:
             results = []
             for callback in in_order:
                 history = log.history(is_writable=False)
+                history._on_log = functools.partial(self._note_score, log.member)
                 try:
                     # Once for each callback: the next must find the statistics under the paths that it sees.
                     with log.following_edits():
                         results.append(callback(count, model, history))
                         log.take_logged(history)
                 finally:
-                    history._is_closed = True
+                    history._is_closed, history._on_log = True, None
         finally:
             for stopper in self.stoppers:
                 stopper._memory.contexts.clear()
         return any(map(_is_true, results))
+
+    def _note_score(self, member: Member, name: str) -> None:
+        """A score that a callback logs is that of the model as it is then, after any edits."""
+        for stopper in self.stoppers:
+            if stopper.monitor == name:
+                contexts = stopper._memory.contexts
+                contexts[id(member.model)] = contexts[id(member.model)]._replace(
+                    scored=Snapshot(*member.pair)
+                )
 
     def restore_best(self, members: Sequence[Member]) -> None:
         """Gives each member its best state. Of several stoppers, the last decides."""

@@ -1,5 +1,7 @@
 """Takes a step that was not finite again, without compiling, to say where it went wrong."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,13 +11,15 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree, spread_of
 from layerseq.autodiff.structure import Parameters
-from layerseq.compiler import Graph, Loan
+from layerseq.compiler import Chunk, Graph, Loan
 from layerseq.devices import through_host
+from layerseq.errors import BadValueError
 from layerseq.inspection import nonfinite
 from layerseq.inspection.nonfinite import Location, is_finite
 from layerseq.optim.optimizer import Optimizer, state_in
+from layerseq.training.step.indices import bad_index
 from layerseq.training.step.member import Member
-from layerseq.training.step.steps import loss_of_step, train_step
+from layerseq.training.step.steps import loss_of_step, train_step, validation_step
 
 _SMALLER_STEPS = "Try a lower learning rate or gradient clipping."
 _UNKNOWN = "Try a lower learning rate or gradient clipping, and check the data for NaN."
@@ -25,17 +29,36 @@ def diagnosis(member: Member) -> str:
     """Some sentences on the member's last step that was not finite. The member must be as it was before."""
     if member.diverged_on is None or jax.process_count() > 1:  # The other processes would not join in.
         return _UNKNOWN
-    chunk, number = member.diverged_on
     try:
-        arrays = [through_host(array, jnp.asarray) for array in chunk.arrays_of(number)]
-        graph = Graph((*member.pair, member.loss_fn), skip_data=True)
-        # Outside its mesh, JAX cannot differentiate by an array with Explicit axes.
-        leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
-        with Loan(graph, leaves):
-            batch = chunk.batch_with(arrays)
+        with _on_one_device(member, *member.diverged_on) as batch:
             return " ".join(_sentences(member, batch)) or _UNKNOWN
     except Exception as error:  # The user's code may fail uncompiled. That must not hide the divergence.
         return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"
+
+
+def require_indices_in_range(name: str, member: Member, chunk: Chunk, number: int) -> None:
+    """Raises if an index is why a batch has the loss NaN in eval mode. The member must be current."""
+
+    def loss() -> jax.Array:
+        step = validation_step(member.model, None, member.loss_fn, jnp.asarray(member.seed), position, batch)
+        return step["loss"]
+
+    position, index = jnp.int32(chunk.first + number), None
+    # The user's code may fail uncompiled. The NaN is the result then.
+    with contextlib.suppress(Exception), _on_one_device(member, chunk, number) as batch:
+        index = bad_index(member.model, loss)
+    if index:
+        raise BadValueError(f"the loss is NaN on batch {chunk.first + number} of {name}. {index}")
+
+
+@contextlib.contextmanager
+def _on_one_device(member: Member, chunk: Chunk, number: int) -> Iterator[PyTree]:
+    """Gives a batch. Outside its mesh, JAX cannot differentiate by an array with Explicit axes."""
+    arrays = [through_host(array, jnp.asarray) for array in chunk.arrays_of(number)]
+    graph = Graph((member.model, member.optimizer, member.loss_fn), skip_data=True)
+    leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
+    with Loan(graph, leaves):
+        yield chunk.batch_with(arrays)
 
 
 def _sentences(member: Member, batch: PyTree) -> list[str]:
@@ -47,6 +70,9 @@ def _sentences(member: Member, batch: PyTree) -> list[str]:
 
     with Loan(Graph((model, batch, use), skip_data=True)):
         has_finite_loss = is_finite(use(model, batch))
+    index = None if has_finite_loss else bad_index(model, lambda: use(model, batch))
+    if index:
+        return [index]
     update = _first_bad_update(member, batch)
     # With a finite loss, an infinite output does no harm, as that of a layer which masks.
     forward = None if has_finite_loss else nonfinite.in_forward_pass(use, model, batch, forgives=True)

@@ -1,7 +1,7 @@
 """What `fit` returns."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class History(RefusesWrites[np.ndarray]):
     error: DivergenceError | None = None
     _refusal = "the history is read-only. Call history.log(name, value) to add a value, or make a dict of it."
     _is_closed = False  # whether it is a callback's, which has returned
+    _on_log: Callable[[str], None] | None = None  # is told each name that a callback logs
 
     def __init__(
         self,
@@ -87,6 +88,8 @@ class History(RefusesWrites[np.ndarray]):
         dict.__setitem__(self, name, values)
         self.logged[name] = [*steps, step]
         self._just_logged.add(name)
+        if self._on_log:
+            self._on_log(name)
 
     def records(self) -> list[dict[str, Any]]:
         """One dict for each step, as `pandas.DataFrame` takes them.

@@ -1,225 +1,250 @@
-"""Fingerprints of a run's weights, loss, optimizer settings and stream of batches, for resume="same".
+"""What makes a run the same run: its settings, its data, its first arrays, its loss and its update.
 
-Functions cannot be compared across processes, so a checkpoint keeps what they give for fixed inputs. All of
-it is compared within a tolerance, so that a run may move to another machine or version of JAX.
+Functions cannot be compared across processes, but their traces can. Tracing compiles nothing and calls no
+callback. Arrays are compared within rounding, so that a run may move to another machine.
 """
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
 
 from layerseq import paths
-from layerseq.arrays import Array
+from layerseq.arrays import Array, is_array_type
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler import Chunk, Loop, Placement
-from layerseq.devices import put
+from layerseq.compiler import Chunk, Graph, Placement
 from layerseq.optim import editing, trials
 from layerseq.optim.optimizer import Optimizer, state_in
-from layerseq.optim.settings import Signature
-from layerseq.training.data.sketch import Sketch, all_match, from_json, sketch_of
+from layerseq.training.data.chunks import NUMBERS_OF_A_BATCH, NUMBERS_OF_AN_ARRAY, Source
+from layerseq.training.data.journal import Journal
+from layerseq.training.data.sketch import NOTHING, Sketch, Sketcher, all_match, from_json, sketch_of
+from layerseq.training.data.slicing import Arrays
+from layerseq.training.run.schedule import Schedule
+from layerseq.training.run.stopping import EarlyStopping
+from layerseq.training.step.computation import Computation
+from layerseq.training.step.looking import own_leaves, trace_of
 from layerseq.training.step.member import Member
-from layerseq.training.step.steps import probe_step
-from layerseq.upstream import jaxprs
-from layerseq.upstream.jaxprs import Equation
+from layerseq.training.step.steps import trained_part, wanted_keywords
+from layerseq.upstream.optax import is_uniform
 
 _SAMPLED_WEIGHTS = 1 << 14  # of each array
+_SAMPLED_BATCHES = 256
 
 
-class StateFingerprint(NamedTuple):
-    """What a user may have set in a model and its optimizer, and loading a file would overwrite."""
+class Start(NamedTuple):
+    """What a script gives `fit` in a model and its optimizer, and loading a file would overwrite."""
 
-    weights: list[Sketch]
+    arrays: dict[str, Sketch]
     frozen: list[str]
     hyperparams: list[Sketch]
     scales: list[Sketch]
+    loss: Computation | None = None  # A callback may change it later, as when it anneals a weight.
 
     @classmethod
-    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "StateFingerprint":
-        found = Parameters(model, (nnx.Param, optimizer.wrt))
+    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "Start":
+        return cls.with_arrays(model, optimizer, _arrays_in(model), sketch_of)
+
+    @classmethod
+    def with_arrays(
+        cls, model: nnx.Module, optimizer: Optimizer, arrays: dict[str, Array], sketch: Sketcher
+    ) -> "Start":
+        found = Parameters(model, nnx.Param)
+        named = zip(found.structure.paths, found.variables, strict=True)
         return cls(
-            weights=[sketch_of(_readable(value), _SAMPLED_WEIGHTS) for value in found.values()],
-            frozen=frozen_paths(model),
-            hyperparams=[sketch_of(_readable(value), 1) for value in optimizer.hyperparams.values()],
+            arrays={path: sketch(array, _SAMPLED_WEIGHTS) for path, array in arrays.items()},
+            frozen=[path for path, variable in named if is_frozen(variable)],
+            hyperparams=[sketch(value, 1) for value in optimizer.hyperparams.values()],
             scales=[
-                sketch_of(vector, _SAMPLED_WEIGHTS) for vector in editing.scale_settings(state_in(optimizer))
+                sketch(vector, _SAMPLED_WEIGHTS) for vector in editing.scale_settings(state_in(optimizer))
             ],
         )
 
     @classmethod
-    def from_json(cls, items: Sequence[list[Any]]) -> "StateFingerprint":
-        weights, frozen, hyperparams, scales = items
-        return cls(from_json(weights), frozen, from_json(hyperparams), from_json(scales))
+    def from_json(cls, items: Sequence[Any]) -> "Start":
+        arrays, frozen, hyperparams, scales, loss = items
+        named = dict(zip(arrays, from_json(arrays.values()), strict=True))
+        return cls(named, frozen, from_json(hyperparams), from_json(scales), Computation.from_json(loss))
 
-    def difference(self, known: Sequence["StateFingerprint"]) -> str | None:
-        """In words, how this differs from the known states; None if it matches one of them."""
-        alike = [other for other in known if all_match(self.weights, other.weights)]
+    def other_array(self, other: "Start") -> str | None:
+        """The path of an array that is not as in `other`, or None."""
+        for path in {**self.arrays, **other.arrays}:
+            if path not in self.arrays or path not in other.arrays:
+                return path
+            if not self.arrays[path].matches(other.arrays[path]):
+                return path
+        return None
+
+    def difference(self, known: Sequence["Start"]) -> str | None:
+        """In words, how this differs from the known states, of which the run's first comes first; or None."""
+        alike = [other for other in known if self.other_array(other) is None]
         if not alike:
             return (
-                "this model starts from other weights than the run in the file. To resume that run, build "
-                "the model with the same seed"
+                f"this model starts from other weights than the run in the file, as in "
+                f"'{self.other_array(known[0])}'. To resume that run, build the model as it did, with the "
+                "same seed"
             )
-        frozen_alike = [other for other in alike if other.frozen == self.frozen]
-        if not frozen_alike:
-            return frozen_difference(self.frozen, alike[0].frozen)
-        if not any(all_match(self.hyperparams, other.hyperparams) for other in frozen_alike):
+        if not any(other.frozen == self.frozen for other in alike):
+            return self.frozen_difference(alike[0])
+        if not any(all_match(self.hyperparams, other.hyperparams) for other in known):
             return "the optimizer has other hyperparameters, such as its learning rate"
-        if not any(all_match(self.scales, other.scales) for other in frozen_alike):
+        if not any(all_match(self.scales, other.scales) for other in alike):
             return "optimizer.scale has set other factors"
         return None
 
-
-def frozen_paths(model: nnx.Module) -> list[str]:
-    """The paths of a model's frozen parameters."""
-    parameters = [(parts, node) for parts, node in paths.walk(model) if isinstance(node, nnx.Param)]
-    return [paths.join(parts) for parts, node in parameters if is_frozen(node)]
-
-
-def frozen_difference(ours: list[str], theirs: list[str]) -> str:
-    """In words, how the frozen set of this call differs from that of the saved run."""
-    path = min(set(ours) ^ set(theirs))
-    if path in ours:
-        return f"'{path}' is frozen now, and was not in that run"
-    return f"'{path}' was frozen in that run, and is not now"
+    def frozen_difference(self, saved: "Start") -> str:
+        """In words, how the frozen set of this call differs from that of the saved run."""
+        path = min(set(self.frozen) ^ set(saved.frozen))
+        if path in self.frozen:
+            return f"'{path}' is frozen now, and was not in that run"
+        return f"'{path}' was frozen in that run, and is not now"
 
 
-def _readable(array: jax.Array) -> Array:
-    """An array that may be split over processes, whole."""
-    if array.is_fully_addressable:
-        return array
-    assert isinstance(array.sharding, NamedSharding)
-    return put(array, NamedSharding(array.sharding.mesh, PartitionSpec())).addressable_data(0)
+def _arrays_in(model: nnx.Module) -> dict[str, Array]:
+    """Weights, statistics, random streams and fixed arrays, in Variables or not."""
+    arrays = {}
+
+    def note(parts: paths.Parts, value: Any) -> None:
+        if isinstance(value, jax.Array | np.ndarray):
+            arrays[paths.join(parts)] = value
+
+    for parts, node in paths.walk(model, note):
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Intermediate):
+            value = node.get_raw_value()
+            if is_array_type(type(value)):
+                note(parts, value if isinstance(value, jax.Array) else np.asarray(value))
+    return arrays
 
 
-# The loss.
+def versions() -> list[str]:
+    """Those of the libraries that a trace depends on."""
+    from layerseq import __version__
 
-_LOSS_TOLERANCE = 1e-4
-_NARROW_LOSS_TOLERANCE = 2e-2  # where it is computed in 16 bits
-_LOSS_FLOOR = 1e-6  # of the first loss: one that has all but vanished consists of rounding errors
-
-
-def sketch_of_loss(member: Member, placement: Placement, example: Chunk, first_loss: float) -> Sketch:
-    """The member's training loss on one batch. Nothing changes."""
-    assert member.optimizer is not None
-    example = example._replace(first=state_in(member.optimizer).updates_made)
-    loop = Loop([dataclasses.replace(member, optimizer=None, stopped=False)], placement, trains=False)
-    is_narrow = jaxprs.contains(loop.jaxpr_of(probe_step, example), _is_narrow)
-    (metrics,) = next(loop.evaluator(probe_step, has_loss=False)(example))
-    sketch = sketch_of(metrics["loss"], 1)
-    tolerance = _NARROW_LOSS_TOLERANCE if is_narrow else _LOSS_TOLERANCE
-    slack = tolerance * max(map(abs, sketch.sums)) + _LOSS_FLOOR * abs(first_loss)
-    return sketch._replace(slack=slack)
+    return [jax.__version__, flax.__version__, optax.__version__, __version__]
 
 
-def _is_narrow(equation: Equation) -> bool:
-    dtypes = [getattr(atom.aval, "dtype", np.dtype(bool)) for atom in equation.outvars]
-    return any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
+class Identity:
+    """Describes a run as it is now. A trace serves until something in its reach changes."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        first: Member,
+        stoppers: Sequence[EarlyStopping],
+        placement: Placement,
+        journal: Journal,
+    ):
+        self._schedule = schedule
+        self._first = first  # The members share their loss.
+        self._stoppers = stoppers
+        self._placement = placement
+        self._journal = journal
+        self._sketches: dict[str, Sketch] = {}  # by the name of the source
+        self._example: Chunk | None = None
+        self._traced: dict[Hashable, tuple[Hashable, list[object], Computation]] = {}
+
+    def settings(self) -> dict[str, object]:
+        """The arguments that decide the result, besides those in the schedule's `order`."""
+        schedule = self._schedule
+        stoppers = [
+            f"EarlyStopping({each.monitor!r}, {each.patience}, {each.mode!r}, {each.restore_best})"
+            for each in self._stoppers
+        ]
+        return {
+            "batches in an epoch": schedule.train.steps,
+            "early stopping": ", ".join(stoppers) or None,
+            "every": schedule.every if stoppers else None,  # Patience counts pauses.
+            "seed": schedule.seed if "key" in wanted_keywords(self._first.loss_fn) else None,
+        }
+
+    def sketch_of(self, source: Source | None) -> Sketch | None:
+        """That of some data, read with the run's first random numbers. The journal has a stream's."""
+        if source is None or (source is self._schedule.train and not source.is_indexed):
+            return None
+        if source.name not in self._sketches or source.is_exposed:
+            most = NUMBERS_OF_AN_ARRAY if isinstance(source, Arrays) else NUMBERS_OF_A_BATCH
+            with source.generators.unmoved(self._journal.first_positions):
+                sketches = (sketch_of(array, most) for array in source.samples(_SAMPLED_BATCHES))
+                self._sketches[source.name] = NOTHING.followed_by(sketches)
+        return self._sketches[source.name]
+
+    def loss(self) -> Computation | None:
+        """The loss as it is now; None if no batch has been read."""
+        member, batch = self._first, self._batch()
+        if batch is None:
+            return None
+        with Graph.LOCK:
+            graph = Graph((member.model, member.loss_fn))
+        own = set(own_leaves(graph))
+        others = [leaf for index, leaf in enumerate(graph.leaves) if index not in own]
+        return self._remembered(
+            "loss", graph, others, lambda: loss_trace(member, graph, batch, self._placement)
+        )
+
+    def loss_to_save(self) -> Computation | None:
+        """The same, or None if the loss raises. That must not cost the checkpoint."""
+        with contextlib.suppress(Exception):
+            return self.loss()
+        return None
+
+    def _batch(self) -> Chunk | None:
+        source = self._schedule.train
+        if source.is_indexed and self._example is None:
+            with source.generators.unmoved(self._journal.first_positions):
+                self._example = source.example()
+        return self._example or self._journal.first_batch
+
+    def update(self, optimizer: Optimizer) -> Computation:
+        """The optimizer's Optax transformation."""
+        state = state_in(optimizer)
+        shapes = {path: shape for path, (shape, _) in zip(state.paths, state.signature.shapes, strict=True)}
+        if is_uniform(state.tx):
+            shapes = {"weight": (2, 2)}
+        with Graph.LOCK:
+            graph = Graph(state.tx)
+        name = id(state.tx), *shapes.items()
+        return self._remembered(name, graph, graph.leaves, lambda: _update_trace(state.tx, shapes))
+
+    def _remembered(
+        self, name: Hashable, graph: Graph, constants: Sequence[object], trace: Callable[[], Computation]
+    ) -> Computation:
+        key = graph.key(), graph.fingerprints()
+        if name in self._traced:
+            known_key, known_constants, computation = self._traced[name]
+            if known_key == key and all(map(operator.is_, known_constants, constants)):
+                return computation
+        computation = trace()
+        self._traced[name] = key, list(constants), computation
+        return computation
 
 
-# The optimizer's settings.
+def loss_trace(
+    member: Member,
+    graph: Graph,
+    chunk: Chunk,
+    placement: Placement,
+    prepare: Callable[[], None] = lambda: None,
+) -> Computation:
+    """What training gets from the loss of a member, after `prepare`. `graph` has its model and its loss."""
 
-# Each trial's step count, and the size of its gradient and of its weights. The counts find a schedule; tiny
-# gradients show an epsilon, growing ones clipping, and large weights a decay.
-_TRIALS = (
-    (0, 1e-7, 1e-7),
-    (5, 1e-7, 1e-7),
-    (7, 1e-3, 1e-3),
-    (9, 3e-2, 3e-2),
-    (11, 1.0, 1.0),
-    (37, 1e3, 1.0),
-    (113, 1.0, 1e4),
-    (547, 1.0, 1.0),
-    (2_713, 1.0, 1.0),
-    (13_577, 1.0, 1.0),
-    (67_891, 1.0, 1.0),
-    (339_461, 1.0, 1.0),
-)
-_UPDATE_TOLERANCE = 1e-3  # Adam's first bias corrections magnify the last bit of a power a thousand times.
+    def run(seed: jax.Array, count: jax.Array, arrays: list[jax.Array]) -> object:
+        prepare()
+        return trained_part(member.model, member.loss_fn, seed, count, chunk.batch_with(arrays))
+
+    arguments = member.seed, np.int32(0), chunk.types()
+    return Computation.of(placement.traced(lambda: trace_of(graph, run, arguments)))
 
 
-def sketches_of_updates(tx: optax.GradientTransformation, signature: Signature) -> list[Sketch]:
-    """What a transformation makes of some fixed gradients, for small parameters with these paths."""
-    updates = trials.on_small_parameters(functools.partial(_trial_updates, tx), tx, signature)
-    sketches = [sketch_of(update, _SAMPLED_WEIGHTS, _UPDATE_TOLERANCE) for update in updates]
-    floor = 1e-4 * max(sketch.slack for sketch in sketches)  # for a schedule that has all but ended
-    return [sketch._replace(slack=sketch.slack + floor) for sketch in sketches]
+def _update_trace(tx: optax.GradientTransformation, shapes: trials.Shapes) -> Computation:
+    def update(gradients: trials.ArraysByPath, weights: trials.ArraysByPath) -> object:
+        # A trace does not work out constants, so the state's first values stand for those of any step.
+        return tx.update(gradients, tx.init(weights), weights, **trials.extras(tx, gradients))
 
-
-def _trial_updates(tx: optax.GradientTransformation, shapes: trials.Shapes) -> list[np.ndarray]:
-    state = tx.init(trials.waves(shapes, 1.0, 0))
-    updates = []
-    for number, (count, gradient_size, weight_size) in enumerate(_TRIALS):
-        gradients = trials.waves(shapes, gradient_size, number + 1)
-        weights = trials.waves(shapes, weight_size, 0)
-        update, state = tx.update(gradients, _at_count(state, count), weights, **trials.extras(tx, gradients))
-        updates.append(np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(update))]))
-    return updates
-
-
-def _at_count(state: optax.OptState, count: int) -> optax.OptState:
-    def replaced(where: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        if where and paths.key_part(where[-1]) == "count":
-            return jax.device_put(np.full(np.shape(leaf), count, jnp.result_type(leaf)))
-        return leaf
-
-    return jax.tree.map_with_path(replaced, state)
-
-
-# A stream of batches, which can be read only in order.
-
-_SAMPLED_NUMBERS = 1 << 12  # of each array
-
-
-class StreamFingerprint:
-    """Sketches of a run's first batch and of its latest ones, by their numbers.
-
-    After a resume some of them come again. If one differs now, `on_mismatch` is called with its number.
-    """
-
-    def __init__(self) -> None:
-        self.first: Chunk | None = None
-        self.on_mismatch: Callable[[int], None] | None = None
-        self._sketches: dict[int, list[Sketch]] = {}
-
-    def note(self, chunk: Chunk) -> None:
-        """Checks a batch against its saved sketch, if it has one, and keeps its sketch."""
-        number = chunk.first
-        if self.on_mismatch and not self.fits(chunk):
-            self.on_mismatch(number)
-        if number == 0:  # The source may refill its arrays.
-            leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in chunk.leaves]
-            self.first = chunk._replace(leaves=leaves)
-        self._sketches[number] = _sketches_of(chunk)
-        # The latest batch may be left untrained, so the one before it stays too.
-        if number > 2:
-            self._sketches.pop(number - 2, None)
-
-    def fits(self, chunk: Chunk) -> bool:
-        """Whether a batch is the one that is known under its number, if any is."""
-        known = self._sketches.get(chunk.first)
-        return known is None or all_match(known, _sketches_of(chunk))
-
-    def to_json(self) -> list[Any]:
-        """What a checkpoint keeps."""
-        return sorted(self._sketches.items())
-
-    def expect(self, saved: list[Any]) -> None:
-        """Takes up what a checkpoint kept."""
-        self._sketches = {number: from_json(sketches) for number, sketches in saved}
-
-    def agrees_with(self, other: "StreamFingerprint") -> bool:
-        """Whether both have seen the same batches."""
-        if self._sketches.keys() != other._sketches.keys():
-            return False
-        return all(all_match(own, other._sketches[number]) for number, own in self._sketches.items())
-
-
-def _sketches_of(chunk: Chunk) -> list[Sketch]:
-    return [sketch_of(leaf[0], _SAMPLED_NUMBERS) for leaf in chunk.leaves]
+    types = {path: jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for path, shape in shapes.items()}
+    return Computation.of(jax.make_jaxpr(update)(types, types))

@@ -45,14 +45,6 @@ class Log:
         """How many of the run's batches the member has had."""
         return self.steps + len(self.skipped)
 
-    @property
-    def first_loss(self) -> float:
-        """The loss of the run's first step, or zero."""
-        for piece in self._pieces.get("loss", ()):
-            if len(piece):
-                return float(piece[0])
-        return 0.0
-
     def restore(
         self,
         values: Mapping[str, np.ndarray],

@@ -4,13 +4,15 @@ It covers their structure as well as their arrays, since a callback may add or r
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
+from typing import Any, cast
 
 from flax import nnx
 
 from layerseq.arrays import require_not_held
 from layerseq.compiler import Graph
-from layerseq.optim.optimizer import Optimizer, state_in
+from layerseq.optim.optimizer import Optimizer, adopt, serving, state_in
 from layerseq.upstream.signals import uninterrupted
 
 
@@ -25,6 +27,13 @@ class Snapshot:
         require_not_held(graph.leaves)
         self._objects = graph.snapshot()
         self._offset = 0 if optimizer is None else state_in(optimizer).bookmark.offset
+        variables = [node for node in graph.nodes if issubclass(type(node), nnx.Param)]
+        others = [other for other in serving(cast(Any, variables)) if other is not optimizer]
+        self._others = [(weakref.ref(other), state_in(other)) for other in others]
+
+    def retaken(self) -> "Snapshot":
+        """That of the same objects, as they are now."""
+        return Snapshot(self._model, self._optimizer)
 
     def is_current(self) -> bool:
         """Whether the objects still hold just this."""
@@ -36,6 +45,11 @@ class Snapshot:
             self._objects.restore()
             if self._optimizer is not None:
                 state_in(self._optimizer).bookmark.offset = self._offset
+            for reference, state in self._others:
+                other = reference()
+                # It has followed an edit that is undone now. An edit leaves the state before it as it was.
+                if other is not None and state_in(other).store is not state.store:
+                    adopt(other, state)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -43,7 +57,7 @@ class Snapshot:
         if self.is_current():
             yield
             return
-        present = Snapshot(self._model, self._optimizer)
+        present = self.retaken()
         with uninterrupted():  # Ctrl-C must not leave the model in the past.
             try:
                 self.restore()

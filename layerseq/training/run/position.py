@@ -1,15 +1,19 @@
 """Where in its data a run begins, so that several short calls of `fit` equal one long one.
 
-The optimizer is what such calls have in common, so each run leaves a bookmark in it for the next.
+The optimizer is what such calls have in common, so each run leaves a bookmark in it for the next. Calls that
+are given a bare Optax transformation have only their model in common, so that gets a note too.
 """
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
-from layerseq.training.run.identity import StreamFingerprint
+from layerseq.training.step.member import Member
 
 
 class RunOrigin(NamedTuple):
@@ -20,12 +24,44 @@ class RunOrigin(NamedTuple):
     place: int = 0  # in that epoch
 
 
-class IterableReader(NamedTuple):
-    """An iterable as a run has left it."""
+class Reader(NamedTuple):
+    """A stream as a run has left it."""
 
-    source: Batches
-    batches: int  # how many its optimizer has had
-    fingerprint: StreamFingerprint | None
+    data: Callable[[], object]  # gives the user's object, or None once that is gone
+    stands_at: RunOrigin
+    source: Batches | None  # with the open iterator
+
+
+@dataclasses.dataclass
+class LastFit:
+    """How far a model has come. It keeps nothing alive, since the data may refer to the model."""
+
+    batches: int = 0
+    steps: int = 0
+    epoch_length: int = 0
+    reader: Reader | None = None
+    # If it returned with a checkpoint: that file's checksum, and the call's `epochs` and `steps`.
+    finished: tuple[str | None, tuple[int | None, int | None]] | None = None
+
+
+# By the model's id, since a module may define `==`.
+_LAST_FITS: dict[int, LastFit] = {}
+
+
+def last_fit_of(model: object) -> LastFit:
+    """The note on a model, which dies with it."""
+    if id(model) not in _LAST_FITS:
+        weakref.finalize(model, _LAST_FITS.pop, id(model), None)
+        _LAST_FITS[id(model)] = LastFit()
+    return _LAST_FITS[id(model)]
+
+
+def go_on_from_last_fit(member: Member) -> None:
+    """Lets a fresh optimizer take the batches and the keys that come after those of its model's last run."""
+    last = last_fit_of(member.model)
+    bookmark = state_in(member.pair[1]).bookmark
+    bookmark.offset, bookmark.epoch_length, bookmark.reader = last.batches, last.epoch_length, last.reader
+    member.earlier_steps = last.steps
 
 
 def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> RunOrigin:
@@ -36,8 +72,8 @@ def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool)
     reader = reader_of(source, optimizers)
     if isinstance(source, Batches) and source.is_iterator:
         return RunOrigin(count)
-    if reader is not None and reader.batches == count and not by_epochs:
-        return RunOrigin(count, reader.source.epoch, reader.source.index)
+    if reader is not None and reader.stands_at.batches == count and not by_epochs:
+        return reader.stands_at
     if not source.steps:
         return RunOrigin(count)
     epoch, index = divmod(count, source.steps)
@@ -48,14 +84,10 @@ def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool)
     return RunOrigin(count, epoch, index)
 
 
-def reader_of(source: Source, optimizers: Sequence[Optimizer]) -> IterableReader | None:
-    """How the optimizers' last run left this very iterable, if it did."""
+def reader_of(source: Source, optimizers: Sequence[Optimizer]) -> Reader | None:
+    """How the optimizers' last run left this very stream, if it did."""
     reader = state_in(optimizers[0]).bookmark.reader
-    if (
-        isinstance(reader, IterableReader)
-        and isinstance(source, Batches)
-        and reader.source.given is source.given
-    ):
+    if isinstance(reader, Reader) and isinstance(source, Batches) and reader.data() is source.given:
         return reader
     return None
 
@@ -64,26 +96,31 @@ def go_to(origin: RunOrigin, source: Source, optimizers: Sequence[Optimizer]) ->
     """Puts the source at the run's first batch."""
     source.seek(origin.epoch, origin.place, 0)
     reader = reader_of(source, optimizers)
-    if reader is None or not isinstance(source, Batches):
+    if reader is None or reader.source is None or not isinstance(source, Batches):
         return
-    stands_there = (reader.batches, reader.source.epoch, reader.source.index) == origin
-    if stands_there or source.is_iterator:
+    if reader.stands_at == origin or source.is_iterator:
         source.take_over(reader.source)
 
 
-def leave_bookmark(optimizer: Optimizer, source: Source, count: int) -> None:
-    """Notes that the optimizer's next batch is the one after so many."""
-    bookmark = state_in(optimizer).bookmark
-    bookmark.offset = count - state_in(optimizer).updates_made
-    bookmark.epoch_length = source.steps or 0
+def leave_bookmark(member: Member, source: Source, count: int) -> None:
+    """Notes that the member's next batch is the one after so many."""
+    state = state_in(member.pair[1])
+    updates = state.updates_made
+    state.bookmark.offset = count - updates
+    state.bookmark.epoch_length = source.steps or 0
+    last = last_fit_of(member.model)
+    last.batches, last.steps, last.epoch_length = count, member.earlier_steps + updates, source.steps or 0
 
 
-def leave_reader(
-    optimizer: Optimizer, source: Source, origin: RunOrigin, fingerprint: StreamFingerprint | None
-) -> None:
-    """Lets the optimizer keep an iterable that cannot be put back where it is now."""
-    bookmark = state_in(optimizer).bookmark
-    bookmark.reader = None
-    if isinstance(source, Batches) and (source.is_left_open or fingerprint is not None):
-        source.on_batch = None
-        bookmark.reader = IterableReader(source, origin.batches + source.done, fingerprint)
+def leave_reader(member: Member, source: Source, origin: RunOrigin) -> None:
+    """Lets the optimizer keep a stream, which cannot be put back where it is now."""
+    bookmark, last = state_in(member.pair[1]).bookmark, last_fit_of(member.model)
+    bookmark.reader = last.reader = None
+    if not isinstance(source, Batches) or source.is_indexed:
+        return
+    source.on_batch = source.on_pass = None
+    stands_at = RunOrigin(origin.batches + source.done, source.epoch, source.index)
+    with contextlib.suppress(TypeError):  # Builtin iterators have no weak references, and need no note.
+        bookmark.reader = last.reader = Reader(weakref.ref(source.given), stands_at, None)
+    if source.is_left_open:
+        bookmark.reader = Reader(lambda: source.given, stands_at, source)

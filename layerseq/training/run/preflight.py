@@ -6,12 +6,14 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler import Chunk, Loop
-from layerseq.containers.modes import is_evaluating
+from layerseq.compiler import Chunk, Graph, Loop, Placement
+from layerseq.containers.modes import is_evaluating, set_mode
+from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadValueError, UsageError
 from layerseq.optim.optimizer import state_in
 from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
+from layerseq.training.run.identity import loss_trace
 from layerseq.training.step.member import Member
 from layerseq.training.step.metrics import is_marked_idle
 from layerseq.training.step.steps import train_step
@@ -45,17 +47,18 @@ def require_parameters(member: Member) -> None:
 
 
 class ModeCheck:
-    """Refuses a model that is wholly in eval mode.
+    """Refuses a model that is wholly in eval mode, if `train()` would change what its loss computes.
 
     A callback may leave it so, hence the check after each pause. Remembering one layer spares those a walk.
     """
 
-    def __init__(self, member: Member):
+    def __init__(self, member: Member, placement: Placement):
         self._member = member
+        self._placement = placement
         self._training_layer: nnx.Pytree | None = None  # a layer that was last seen in train mode
         self._is_modeless = False
 
-    def require_training(self) -> None:
+    def require_training(self, chunk: Chunk) -> None:
         """Raises if some layer that belongs to what trains is in eval mode, and none is in train mode."""
         if self._is_modeless or is_evaluating(self._training_layer) is False:
             return
@@ -71,20 +74,42 @@ class ModeCheck:
         for parts in in_eval_mode:
             # A part that does not train is often put in eval mode on purpose.
             if not trained.isdisjoint(map(id, _nearest_parameters(nodes, parts))):
+                self._is_modeless = self._is_same_in_train_mode(chunk)
+                if self._is_modeless:
+                    return
                 raise UsageError(
                     f"the model is in eval mode, so '{paths.join(parts)}' ({paths.name_of(nodes[parts])}) "
                     "would not act as in training. Call model.train(), also after model.eval() in a "
                     "callback, or pass allow_eval=True to train it as it is."
                 )
 
+    def _is_same_in_train_mode(self, chunk: Chunk) -> bool:
+        """So it is if the loss sets the mode itself, with a keyword such as `train=True`."""
+        member = self._member
+        with Graph.LOCK:
+            graph = Graph((member.model, member.loss_fn), skip_data=True)
+        as_it_is = loss_trace(member, graph, chunk, self._placement)
+        try:
+            in_training = loss_trace(
+                member, graph, chunk, self._placement, lambda: set_mode(member.model, False)
+            )
+        except Exception:  # The model may fail in any way there, as for lack of a key. Then the modes differ.
+            return False
+        return as_it_is.difference(in_training) is None
+
 
 def _nearest_parameters(nodes: dict[paths.Parts, nnx.Pytree], parts: paths.Parts) -> list[nnx.Variable]:
-    """The floating Variables of a layer, or of the innermost module around it that has any."""
+    """The floating Variables of a layer; else of the last before it in its list; else of what is around."""
     for length in range(len(parts), -1, -1):
-        if parts[:length] in nodes:
-            variables = Parameters(nodes[parts[:length]], nnx.Not(nnx.Intermediate)).variables
-            if variables:
-                return variables
+        nearest = [nodes.get(parts[:length])]
+        around = nodes.get(parts[: length - 1]) if length else None
+        if isinstance(around, Sequential) and parts[length - 1] in paths.labels_of(around):
+            nearest += reversed(list(around)[: paths.labels_of(around).index(parts[length - 1])])
+        for layer in nearest:
+            if isinstance(layer, nnx.Pytree):
+                variables = Parameters(layer, nnx.Not(nnx.Intermediate)).variables
+                if variables:
+                    return variables
     return []
 
 
@@ -112,7 +137,7 @@ def require_use(loop: Loop[Member], source: Source, first: Chunk) -> None:
 def _all_batches(source: Source, first: Chunk) -> Iterator[Chunk]:
     yield first
     if isinstance(source, Batches):
-        yield from Batches("data", source.given, prefetch=0).whole()
+        yield from source.batches()
 
 
 def idle_error() -> BadValueError:

@@ -2,25 +2,24 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
 
+from layerseq.checkpoint import file
 from layerseq.compiler import Chunk, Loop
-from layerseq.errors import DivergenceError
+from layerseq.errors import DivergenceError, LayerseqError
 from layerseq.optim.optimizer import state_in
-from layerseq.training.data.iterables import Batches
 from layerseq.training.data.slicing import Arrays
 from layerseq.training.run import position, preflight
 from layerseq.training.run.callbacks import Callbacks
-from layerseq.training.run.diagnosis import diagnosis
-from layerseq.training.run.identity import StateFingerprint
+from layerseq.training.run.diagnosis import diagnosis, require_indices_in_range
 from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
-from layerseq.training.run.saving import MemberRecord, RunFile, locked
+from layerseq.training.run.saving import Record, RunFile, locked
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
@@ -41,7 +40,9 @@ class TrainingRun:
         self._members = [member for loop in loops for member in loop.members]
         self.logs = {member: Log(member, skips) for member in self._members}
         self._callbacks = Callbacks(schedule.callbacks)
-        self._mode_checks = {member: preflight.ModeCheck(member) for member in self._members}
+        self._mode_checks = {
+            member: preflight.ModeCheck(member, self._own_placement) for member in self._members
+        }
         self._progress = Progress(wanted=False, total=None, done=0)  # until there are steps to count
         self._validation_names: set[str] = set()
         self._has_begun = False
@@ -50,12 +51,13 @@ class TrainingRun:
         self._file: RunFile | None = None
         if schedule.checkpoint is not None:
             logs = list(self.logs.values())
-            self._file = RunFile(schedule, logs, self._callbacks.stoppers, self._own_placement, is_ensemble)
+            self._file = RunFile(schedule, logs, self._callbacks, self._own_placement, is_ensemble)
         self._was_resumed = False  # from a file that has more to do
         self._is_unsaved = False
         # A pause that an exception cuts short is saved as not begun, and so comes again after a resume.
-        self._before_pause: list[MemberRecord] | None = None
+        self._before_pause: Record | None = None
         self._before_callbacks: list[Snapshot] = []
+        self._forget_columns: dict[Member, Callable[[], None]] = {}  # for those that have taken no step
 
     def train(self) -> None:
         """Trains. However it ends, the models hold their last step, and an exception has the `history`."""
@@ -100,28 +102,26 @@ class TrainingRun:
         for each in schedule.sources:
             each.expose_to(self._callbacks.others)
             each.device = self._own_placement.device
-        if self._file and self._file.stream_fingerprint and isinstance(source, Batches):
-            source.on_batch = self._file.stream_fingerprint.note
-        if self._file and schedule.resume != "never" and self._file.path.exists():
-            return self._resume(self._file)
+        if self._file and schedule.resume != "never":
+            memory = self._file.memory()
+            if memory or self._file.path.exists():
+                return self._resume(Resumption(self._file, memory))
         optimizers = [member.pair[1] for member in self._members]
         schedule.origin = position.origin_for(source, optimizers, by_epochs=schedule.epochs is not None)
         position.go_to(schedule.origin, source, optimizers)
         if self._file:
-            self._file.starts = [[StateFingerprint.of(*member.pair)] for member in self._members]
+            self._file.begin()
         self._check()
         return False
 
-    def _resume(self, file: RunFile) -> bool:
-        given = [Snapshot(*member.pair) for member in self._members]
-        try:
-            is_finished = Resumption(file).run()
-            self._check()
-        except BaseException:  # Whatever stops a resume, the user's models must be left as they came.
-            self._release()
-            for snapshot in given:
-                snapshot.restore()
-            raise
+    def _resume(self, resumption: Resumption) -> bool:
+        with resumption.undone_on_failure():
+            try:
+                is_finished = resumption.run()
+                self._check()
+            except BaseException:  # The models must have their arrays before they can be put back.
+                self._release()
+                raise
         self._was_resumed = self._is_unsaved = not is_finished
         return is_finished
 
@@ -134,12 +134,27 @@ class TrainingRun:
             preflight.require_parameters(log.member)
             if schedule.total:
                 preflight.require_update(log.member, schedule.total, schedule.total - log.position)
-        self._require_training_mode()
         if schedule.validation and not is_on("disable_jit"):  # Bad validation data must fail before a step.
             chunk = schedule.validation.peek()
+            self._teach_columns()
             for loop in self._loops:
                 names = loop.outputs_of(validation_step, chunk)
                 self._validation_names.update(f"val_{name}" for name in names_in(names))
+
+    def _teach_columns(self) -> None:
+        """Gives the models the names of the data's columns. As an attribute, they must precede the trace."""
+        for log in self._running():
+            if log.member not in self._forget_columns and self._schedule.columns.is_new_to(log.member.model):
+                self._give_back_briefly()
+                self._forget_columns[log.member] = self._schedule.columns.teach(log.member.model)
+
+    def _before_first_step(self, chunk: Chunk) -> None:
+        self._teach_columns()
+        self._check_first(chunk)
+        self._compile_ahead(chunk)
+        if self._file and not self._was_resumed:  # XLA compiles meanwhile.
+            self._give_back_briefly()
+            self._file.note_first_loss()
 
     def _check_first(self, chunk: Chunk) -> None:
         """Refuses what the first batch shows to be wrong, before its step."""
@@ -166,10 +181,10 @@ class TrainingRun:
             [(validation_step, chunk) for chunk in validation],
         )
 
-    def _require_training_mode(self) -> None:
+    def _require_training_mode(self, chunk: Chunk) -> None:
         if not self._schedule.allow_eval:
             for log in self._running():
-                self._mode_checks[log.member].require_training()
+                self._mode_checks[log.member].require_training(chunk)
 
     # The steps.
 
@@ -190,11 +205,11 @@ class TrainingRun:
                 self._pause()
             if self._is_over():
                 return
-            self._require_training_mode()
-            for chunk in schedule.until_pause(self._hold_back_members_ahead()):
+            for number, chunk in enumerate(schedule.until_pause(self._hold_back_members_ahead())):
+                if not number:
+                    self._require_training_mode(chunk)
                 if not self._has_trained:
-                    self._check_first(chunk)
-                    self._compile_ahead(chunk)
+                    self._before_first_step(chunk)
                 self._train_on(chunk)
                 if not self._running():
                     return
@@ -212,7 +227,7 @@ class TrainingRun:
     def _train_on(self, chunk: Chunk) -> None:
         look_ahead = self._schedule.train.look_ahead
         for loop in self._loops:
-            running = [self.logs[member] for member in loop.members if not member.stopped]
+            running = [self.logs[member] for member in loop.members if not member.stopped] or self._running()
             for steps in loop.train(
                 train_step, chunk, self._record, look_ahead, self._progress.show_compiling
             ):
@@ -220,13 +235,14 @@ class TrainingRun:
                 self._progress.advance(steps, loss=mean_loss)
                 if self._file and self._running() and self._file.is_due():
                     self._give_back_briefly()
+                    self._file.journal.pause()
                     self._save()
 
     def _record(self, member: Member, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
         self._has_trained = True
         self._is_unsaved = True
         if is_finite or len(metrics["loss"]) > 1:  # A step was applied.
-            self._schedule.columns.remember(member.model)
+            self._forget_columns.pop(member, None)
         self.logs[member].add_steps(metrics, is_finite)
 
     # The pauses.
@@ -239,7 +255,9 @@ class TrainingRun:
             return
         self._require_progress(due)
         if self._file:
-            self._before_pause = self._file.records()
+            self._give_back_briefly()
+            self._file.journal.pause()
+            self._before_pause = self._file.record()
         if schedule.validation:
             self._validate(schedule.validation.whole(), [log.member for log in due])
         if schedule.callbacks or self._file:
@@ -247,6 +265,8 @@ class TrainingRun:
         if schedule.callbacks:
             self._call_back(due)
         with uninterrupted():
+            if self._file:
+                self._file.journal.go_on()
             for log in due:
                 log.paused_at = log.position
             self._before_pause = None
@@ -301,8 +321,11 @@ class TrainingRun:
                 for results in run(chunk):
                     for member, metrics in zip(loop.members, results, strict=True):
                         if member in means:  # Stacked members are all computed, also those that have stopped.
-                            means[member].add(metrics, weight)
+                            means[member].add(metrics, chunk, weight)
         for member, mean in means.items():
+            if mean.first_nan and jax.process_count() == 1:
+                self._give_back_briefly()
+                require_indices_in_range("validation", member, *mean.first_nan)
             result = mean.result()
             self.logs[member].add_validation(result)
             self._progress.advance(0, val_loss=float(result["loss"]))
@@ -310,7 +333,7 @@ class TrainingRun:
     def _save(self) -> None:
         if self._file:
             self._leave_bookmarks()
-            self._file.save(self._file.records())
+            self._file.save(self._file.record())
             self._is_unsaved = False
 
     # The end.
@@ -320,6 +343,8 @@ class TrainingRun:
         with uninterrupted():
             for loop in self._loops:
                 loop.give_back(check=False)
+            while self._forget_columns:
+                self._forget_columns.popitem()[1]()
             if self._has_trained or self._was_resumed:
                 self._leave_bookmarks()
             self._leave_reader()
@@ -330,49 +355,64 @@ class TrainingRun:
     def _leave_bookmarks(self) -> None:
         for member, log in self.logs.items():
             count = self._schedule.origin.batches + log.position
-            position.leave_bookmark(member.pair[1], self._schedule.train, count)
+            position.leave_bookmark(member, self._schedule.train, count)
 
     def _leave_reader(self) -> None:
         """Lets a later `fit` go on in the same iterable, at the first batch that was not trained on."""
         source = self._schedule.train
-        optimizer = self._members[0].pair[1]
         if not self._has_begun:
-            if source.done:  # A resume that failed has read from the iterable.
-                state_in(optimizer).bookmark.reader = None
+            if source.has_read:  # A resume that failed has read from the iterable.
+                state_in(self._members[0].pair[1]).bookmark.reader = None
             return
         reached = max(log.position for log in self.logs.values())
         if source.done > reached:  # It has given a batch that no step was taken on.
             source.go_back(reached)
-        fingerprint = self._file.stream_fingerprint if self._file else None
-        position.leave_reader(optimizer, source, self._schedule.origin, fingerprint)
+        position.leave_reader(self._members[0], source, self._schedule.origin)
 
     def _finish(self) -> None:
         """Gives the models their best states, and saves the finished run."""
-        if not self._file or not (self._has_trained or self._was_resumed):
+        if self._file and (self._has_trained or self._was_resumed):
+            self._save_finished(self._file)
+        else:
             self._callbacks.restore_best(self._members)
-            return
+        if self._file:
+            total = self._schedule.epochs, self._schedule.steps
+            position.last_fit_of(self._members[0].model).finished = file.checksum_of(self._file.path), total
+
+    def _save_finished(self, run_file: RunFile) -> None:
         last = [Snapshot(*member.pair) for member in self._members]
         try:
             self._callbacks.restore_best(self._members)
-            self._file.save(self._file.records(), last)
+            record = run_file.record()
+            run_file.save(record, last)
         except BaseException:  # After any exception, `fit` promises the last completed step.
             for snapshot in last:
                 snapshot.restore()
             raise
         self._is_unsaved = False
+        run_file.leave_memory(record, last, is_finished=True, is_cut_short=False)
 
     def _save_on_the_way_out(self, error: BaseException) -> None:
         """Saves the last completed step. A failure to do so must not hide `error`."""
-        if not self._file or not self._is_unsaved or not self._has_trained:
+        if not self._file or not self._has_trained:
             return
-        # The last pause is a better place to go back to than the step before a divergence. And other
-        # processes may never join in this save.
-        if isinstance(error, DivergenceError) or jax.process_count() > 1:
-            return
+        record = self._before_pause
         try:
-            with contextlib.ExitStack() as stack:
-                for snapshot in self._before_callbacks:
-                    stack.enter_context(snapshot.restored())
-                self._file.save(self._before_pause or self._file.records())
+            record = record or self._file.record()
+            # The last pause is a better place to go back to than the step before a divergence. And other
+            # processes may never join in a save.
+            if isinstance(error, DivergenceError):
+                self._file.note_divergence(error.step)
+            elif self._is_unsaved and jax.process_count() == 1:
+                with contextlib.ExitStack() as stack:
+                    for snapshot in self._before_callbacks:
+                        stack.enter_context(snapshot.restored())
+                    self._file.save(record)
         except Exception as failure:  # Saving runs the code of the user's classes too.
             error.add_note(f"The last steps could not be saved: {failure}")
+        if record is not None:
+            with contextlib.suppress(
+                LayerseqError
+            ):  # The file cannot be read, and the next call will say so.
+                is_cut_short = record is self._before_pause
+                self._file.leave_memory(record, self._before_callbacks, False, is_cut_short)

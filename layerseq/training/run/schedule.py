@@ -13,7 +13,7 @@ from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice, require_count
 from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
-from layerseq.training.data.slicing import Arrays
+from layerseq.training.data.examples import Examples, LastBatch
 from layerseq.training.data.sources import source_of
 from layerseq.training.run.history import History
 from layerseq.training.run.position import RunOrigin
@@ -37,6 +37,7 @@ class Schedule:
         every: int | None,
         batch_size: int | None,
         shuffle: bool,
+        last_batch: LastBatch | None,
         seed: int,
         validation: Data | None,
         callbacks: Iterable[Callback],
@@ -71,22 +72,23 @@ class Schedule:
         order_seed = self.seed if shuffle else None
         columns = Columns(models)
         self.columns = columns
-        self.train = source_of("data", data, batch_size, order_seed, has_mesh, prefetch, columns, trains=True)
+        self.train = source_of("data", data, batch_size, columns, order_seed, has_mesh, prefetch, trains=True)
+        self._last_batch = last_batch
+        self._choose_last_batch(shuffle)
         self.sources = [self.train]
         self.validation: Source | None = None
         if validation is not None:
             self.validation = source_of(
-                "validation", validation, batch_size, None, has_mesh, prefetch, columns
+                "validation", validation, batch_size, columns, None, has_mesh, prefetch
             )
             self.sources.append(self.validation)
-        if batch_size and not any(isinstance(source, Arrays) for source in self.sources):
+        if batch_size and not any(isinstance(source, Examples) for source in self.sources):
             raise BadValueError(
                 f"batch_size cuts a tuple of arrays, but data is a {type(data).__name__} of ready "
                 "batches. Pass data=(x, y), or drop batch_size."
             )
         self._require_repeatable(data, validation)
-        # All that decides the order of the batches.
-        self.order = {"examples": self.train.size, "batch_size": batch_size, "seed": order_seed}
+        self._order = {"examples": self.train.size, "batch_size": batch_size, "seed": order_seed}
 
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not all(map(callable, self.callbacks)):
@@ -97,6 +99,27 @@ class Schedule:
             self.train.expect(self.every or self.train.steps or 1)
         if self.validation:
             self.validation.expect(self.validation.steps or 1)
+
+    def _choose_last_batch(self, shuffle: bool) -> None:
+        if self._last_batch is not None:
+            require_choice("last_batch", self._last_batch, "fill", "short", "drop")
+        if isinstance(self.train, Examples):
+            self.train.end_epochs_with(self._last_batch or ("fill" if shuffle else "short"))
+        elif self._last_batch not in (None, "short"):
+            raise BadValueError(
+                f'last_batch="{self._last_batch}" is for arrays that fit cuts, but data has ready batches. '
+                "Drop it; a DataLoader has drop_last=True."
+            )
+
+    def keep_last_batch(self, last_batch: LastBatch) -> None:
+        """Takes the rule of a run that is resumed, unless the call has named one."""
+        if self._last_batch is None and isinstance(self.train, Examples):
+            self.train.end_epochs_with(last_batch)
+
+    @property
+    def order(self) -> dict[str, object]:
+        """All that decides which examples each batch has."""
+        return {**self._order, "last_batch": self.train.last_batch}
 
     def _require_repeatable(self, data: Data, validation: Data | None) -> None:
         """Raises if an iterator would have to be read twice."""

@@ -44,7 +44,7 @@ class StopperState(NamedTuple):
 class CallContext(NamedTuple):
     """What `fit` tells a stopper while it calls back, which a callback's arguments have no place for."""
 
-    validated: Snapshot  # the model as it was validated: another callback may have changed it since
+    scored: Snapshot  # the model that earned the score: another callback may have changed it since
     may_lack_metric: bool  # whether the metric may be one that no batch has given yet
 
 
@@ -69,8 +69,8 @@ class EarlyStopping:
     >>> len(history["val_loss"])
     3
 
-    It runs after the other callbacks, and keeps the model as it was before them. It serves each member of an
-    ensemble apart, and goes on from `fit`'s checkpoint.
+    It runs after the other callbacks, and keeps the model as it was when it earned its score. It serves each
+    member of an ensemble apart, and goes on from `fit`'s checkpoint.
 
     Args:
         monitor: A name in the history. For a training metric, it takes the mean since the last call. Steps
@@ -112,7 +112,7 @@ class EarlyStopping:
         score = self._score(values, state.seen)
         state = state._replace(seen=len(values))
         if score is not None and score < state.best:
-            snapshot = context.validated if context else Snapshot(model, None)
+            snapshot = context.scored if context else Snapshot(model, None)
             state = state._replace(best=score, waited=0, snapshot=snapshot)
         elif score is not None:
             state = state._replace(waited=state.waited + 1)

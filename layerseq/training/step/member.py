@@ -27,11 +27,18 @@ class Member:
     model: nnx.Module
     optimizer: Optimizer | None
     loss_fn: Loss
-    seed: np.ndarray
+    key_data: np.ndarray  # from `seed_of`
     pack: Pack = "auto"
     watch: WatchFunction | None = None
+    # The steps before its optimizer's own. They count for the loss's `key`; without one, they are its `step`.
+    earlier_steps: int = 0
     stopped: bool = False  # whether it sits out the present batches
     diverged_on: tuple[Chunk, int] | None = None  # the last batch whose step was not finite
+
+    @property
+    def seed(self) -> np.ndarray:
+        """What decides the loss's `key` and `step`, as an argument of each step."""
+        return np.array([*self.key_data, self.earlier_steps], np.uint32)
 
     @property
     def pair(self) -> tuple[nnx.Module, Optimizer]:

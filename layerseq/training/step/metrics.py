@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import describe, is_array_type
+from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.training.step.weighted_mean import Mean
 
@@ -193,9 +194,15 @@ class Means:
 
     def __init__(self) -> None:
         self._sums: dict[str, tuple[Any, float]] = {}
+        self._batches = 0
+        self.first_nan: tuple[Chunk, int] | None = None  # a chunk, and its batch whose loss is NaN
 
-    def add(self, metrics: Mapping[str, np.ndarray], examples: int) -> None:
-        """Adds batches that each have so many examples. Each metric has a row for each."""
+    def add(self, metrics: Mapping[str, np.ndarray], chunk: Chunk, examples: int) -> None:
+        """Adds a chunk's next batches, which each have so many examples. Each metric has a row for each."""
+        is_nan = np.isnan(metrics["loss"])
+        if self.first_nan is None and is_nan.any():
+            self.first_nan = chunk, self._batches - chunk.first + int(is_nan.argmax())
+        self._batches += len(is_nan)
         for name, values in by_name(metrics).items():
             total, count = self._sums.get(name, (0, 0))
             wide = values.astype(np.result_type(values.dtype, np.float64))

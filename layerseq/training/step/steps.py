@@ -4,20 +4,20 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import PyTree, describe
+from layerseq.arrays import PyTree, Shape, describe
 from layerseq.autodiff.pure import call_with
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
 from layerseq.compiler import Placement
-from layerseq.containers.modes import set_eval
+from layerseq.containers.modes import set_mode
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim.averages import averages
 from layerseq.optim.following import for_step
@@ -28,6 +28,7 @@ from layerseq.training.step.metrics import Metrics, entries_for, flattened, logg
 from layerseq.training.step.stats import ValuesBeforeStep, WatchFunction
 from layerseq.training.step.weighted_mean import Mean
 from layerseq.upstream.optax import keywords
+from layerseq.upstream.statistics import on_single_values
 
 Loss = Callable[..., Any]
 # A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
@@ -100,13 +101,12 @@ def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
     return all(flag is False for flag in flags)
 
 
-def probe_step(
-    model: nnx.Module, optimizer: None, loss_fn: Loss, seed: jax.Array, count: jax.Array, batch: PyTree
-) -> Metrics:
-    """The training loss after `count` steps, which tells one loss from another."""
-    with jax.default_matmul_precision("highest"):  # So that a GPU agrees with a CPU.
-        loss, _ = _loss_and_metrics(loss_fn, _supplied(loss_fn, count, seed, None), model, *batch)
-    return loggable({"loss": loss})
+def trained_part(
+    model: nnx.Module, loss_fn: Loss, seed: jax.Array, count: jax.Array, batch: PyTree
+) -> list[jax.Array | None]:
+    """All that a step after `count` others takes from the loss: its value, and the weight of a Mean."""
+    loss, metrics = _loss_and_metrics(loss_fn, _supplied(loss_fn, count, seed, None), model, *batch)
+    return [loss, weight_of("loss", metrics)]
 
 
 def validation_step(
@@ -119,7 +119,7 @@ def validation_step(
 ) -> Metrics:
     """The loss and the metrics in eval mode, with the averaged weights if there are any."""
     with averaged(model, optimizer), evaluating(model):
-        supplied = _supplied(loss_fn, _count_of(optimizer), seed, position)
+        supplied = _supplied(loss_fn, _count_of(optimizer, seed), seed, position)
         _, metrics = _loss_and_metrics(loss_fn, supplied, model, *batch)
     return loggable(metrics)
 
@@ -132,7 +132,7 @@ def prediction_step(
         return jax.tree.map(jnp.copy, Placement.call(call, model, batch, {}))
 
 
-def _wanted_keywords(loss_fn: Loss) -> list[str]:
+def wanted_keywords(loss_fn: Loss) -> list[str]:
     """Which of `key` and `step` a loss asks for."""
     try:
         parameters = inspect.signature(loss_fn).parameters.values()
@@ -142,21 +142,25 @@ def _wanted_keywords(loss_fn: Loss) -> list[str]:
     return [name for name in required if name in ("key", "step")]
 
 
-def _count_of(optimizer: Optimizer | None) -> jax.Array:
+def _count_of(optimizer: Optimizer | None, seed: jax.Array) -> jax.Array:
     if optimizer is None:
-        return jnp.int32(0)
+        return _earlier_steps(seed)
     return state_in(optimizer).count
+
+
+def _earlier_steps(seed: jax.Array) -> jax.Array:
+    return seed[2].astype(jnp.int32)
 
 
 def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
     """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
-    wanted = _wanted_keywords(loss_fn)
+    wanted = wanted_keywords(loss_fn)
     if not wanted:
         return {}
-    root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    root = jax.random.wrap_key_data(seed[:2], impl="threefry2x32")
     # Training and validation each have a stream of their own, so that their keys never coincide.
     if position is None:
-        key = jax.random.fold_in(jax.random.fold_in(root, 0), count)
+        key = jax.random.fold_in(jax.random.fold_in(root, 0), _earlier_steps(seed) + count)
     else:
         key = jax.random.fold_in(jax.random.fold_in(root, 1), position)
     values = {"key": key, "step": count}
@@ -183,7 +187,25 @@ def _loss_and_metrics(
 
 def loss_of_step(loss_fn: Loss, optimizer: Optimizer, seed: jax.Array) -> Loss:
     """The function of `(model, *batch)` that gives the loss and the metrics of the optimizer's next step."""
-    return functools.partial(_loss_and_metrics, loss_fn, _supplied(loss_fn, _count_of(optimizer), seed, None))
+    supplied = _supplied(loss_fn, _count_of(optimizer, seed), seed, None)
+    return functools.partial(_training_loss, loss_fn, supplied)
+
+
+def _training_loss(
+    loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
+) -> tuple[jax.Array, Metrics]:
+    with on_single_values(functools.partial(_refuse_single_values, model)):
+        return _loss_and_metrics(loss_fn, keywords, model, *batch)
+
+
+def _refuse_single_values(model: nnx.Module, layer: nnx.Module, shape: Shape) -> NoReturn:
+    parts = paths.locate(model, layer)
+    name = f"'{paths.join(parts)}' ({paths.name_of(layer)})" if parts else f"a {paths.name_of(layer)}"
+    raise BadValueError(
+        f"{name} got an input of shape {shape} in train mode. That is one value for each feature, whose "
+        'variance is zero, so its running statistics would be spoilt. Pass last_batch="fill" or "drop", or '
+        "drop_last=True to a DataLoader. For batches of one example, use another norm."
+    )
 
 
 @contextlib.contextmanager
@@ -207,7 +229,7 @@ def evaluating(model: nnx.Module) -> Iterator[None]:
     before = [dict(vars(module)) for module in modules]
     values = [variable.get_raw_value() for variable in variables]
 
-    set_eval(model)
+    set_mode(model, evaluating=True)
 
     # A layer may keep its mode in any attribute, or in a Variable.
     modes = [_replaced(old, vars(module)) for module, old in zip(modules, before, strict=True)]

@@ -66,7 +66,7 @@ OTHERS = {
     "stopper": (lambda: {"callbacks": [ls.EarlyStopping()]}, "its early stopping was None"),
     "loss": (
         lambda: {"loss_fn": lambda *arguments: 1.01 * error(*arguments)},
-        r"the loss.*\(mul\) and 1\.01 where",
+        r"the loss.*\(mul\), and has gained the number 1\.01",
     ),
     "rate": (lambda: {"tx": adamw(0.011)}, "other settings.*0.011 where it had 0.01"),
     "schedule": (lambda: {"tx": adamw(length=2000)}, "other settings"),
@@ -359,7 +359,7 @@ def test_a_second_stage_with_its_own_file_resumes_in_mid_epoch(tmp_path):
 
 def test_a_run_moves_to_a_mesh_and_another_run_is_refused_there(path):
     options = {"mesh": jax.make_mesh((2,), ("data",)), "shard": "fsdp"}
-    with pytest.raises(ls.CheckpointError, match=r"the loss.*2 where it had nothing"):
+    with pytest.raises(ls.CheckpointError, match=r"the loss.*gained the number 2"):
         fit(path, loss_fn=lambda *arguments: 2 * error(*arguments), **options)
     with jax.set_mesh(options["mesh"]):
         fit(path, epochs=3, **options)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from layerseq.upstream import loaders
+
 torch = pytest.importorskip("torch")
 
 from layerseq.upstream.torch import (  # noqa: E402 (It imports PyTorch.)
@@ -54,3 +56,14 @@ def test_each_kind_of_write_is_announced_before_it_happens_and_no_read_is():
         tensor[0] = 4
         torch._foreach_mul_([tensor], 2)
     assert (seen, tensor.item()) == ([1, 2, 3, 4], 8)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_persistent_workers_have_one_iterator_which_counts_its_batches():
+    loader = torch.utils.data.DataLoader(range(4), 1, num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    next(iterator)
+    assert loaders.batches_given_by(iterator) == 1
+    assert (iter(loader) is iterator, loaders.batches_given_by(iterator)) == (True, 0)
+    assert not loaders.starts_each_pass_afresh(loader)
+    assert loaders.starts_each_pass_afresh(torch.utils.data.DataLoader(range(4)))

@@ -157,7 +157,7 @@ class Identity:
             for each in self._stoppers
         ]
         return {
-            "batches in an epoch": schedule.train.steps,
+            "number of batches in an epoch": schedule.train.steps,
             "early stopping": ", ".join(stoppers) or None,
             "every": schedule.every if stoppers else None,  # Patience counts pauses.
             "seed": schedule.seed if "key" in wanted_keywords(self._first.loss_fn) else None,

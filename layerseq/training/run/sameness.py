@@ -125,9 +125,9 @@ class Sameness:
             self.refuse(f"the loss, with the model that it calls, {difference}")
         if difference:
             self.refuse(
-                f"the loss began as this one, and had changed by the last save. This one {difference}. A "
-                f"callback that changes what the loss reads {_GIVE_IT_STATE}. An nnx.Rngs or a moving "
-                "teacher is saved only if it is in the model"
+                "the loss began as this one, and had changed by the last save. Against that, this one "
+                f"{difference}. A callback that changes what the loss reads {_GIVE_IT_STATE}. An nnx.Rngs or "
+                "a moving teacher is saved only if it is in the model"
             )
 
     def _update_difference(self, member: SavedMember, number: int) -> str | None:

@@ -8,6 +8,7 @@ import collections
 import enum
 import functools
 import hashlib
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -61,17 +62,28 @@ class Computation(NamedTuple):
             if names:
                 changes.append(f"{word} operations ({', '.join(sorted(names)[:_MOST_SHOWN])})")
         new, old = _only_in(self.constants, saved.constants), _only_in(saved.constants, self.constants)
-        if new or old:
-            changes.append(f"{new or 'nothing'} where it had {old or 'nothing'}")
-        return f"has {' and '.join(changes)}" if changes else "computes something else"
+        if any(not _is_number(sketch) for sketch in new):
+            changes.append("other values in a fixed array")
+        now, before = _numbers_in(new), _numbers_in(old)
+        if now and before:
+            changes.append(f"{now} where it had {before}")
+        elif now or before:
+            changes.append(f"{'gained' if now else 'lost'} the number {now or before}")
+        return f"has {', and has '.join(changes)}" if changes else "computes something else"
 
 
-def _only_in(ours: list[Sketch], theirs: list[Sketch]) -> str:
-    shown: list[str] = []
-    for sketch in ours:
-        if len(shown) < _MOST_SHOWN and not any(map(sketch.matches, theirs)):
-            shown.append(f"{sketch.sums[0]:.7g}" if len(sketch.sums) == 1 else "some fixed array")
-    return ", ".join(dict.fromkeys(shown))
+def _only_in(ours: list[Sketch], theirs: list[Sketch]) -> list[Sketch]:
+    """The first few constants that the others lack."""
+    lacking = (sketch for sketch in ours if not any(map(sketch.matches, theirs)))
+    return list(itertools.islice(lacking, _MOST_SHOWN))
+
+
+def _is_number(sketch: Sketch) -> bool:
+    return len(sketch.sums) == 1
+
+
+def _numbers_in(sketches: list[Sketch]) -> str:
+    return ", ".join(f"{sketch.sums[0]:.7g}" for sketch in sketches if _is_number(sketch))
 
 
 class _Terms:

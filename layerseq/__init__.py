@@ -42,6 +42,7 @@ from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
 from layerseq.training.step.stats import layer_stats
 from layerseq.training.step.weighted_mean import Mean
+from layerseq.version import VERSION as _VERSION
 
 # These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.
 _LAZY = ("flows", "testing")
@@ -59,7 +60,7 @@ else:  # A type checker that saw `__getattr__` would accept any misspelt name.
         return sorted({*globals(), *_LAZY})
 
 
-__version__ = "0.3.0"
+__version__ = _VERSION
 
 __all__ = [  # noqa: RUF022 (The API reference has this order.)
     # Containers and layers

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
 # A generator, or a module that has the methods of its global one.
 Generator = Any
@@ -60,3 +61,13 @@ def set_state(generator: Generator, state: bytes) -> None:
 
 def _as_json(state: object) -> bytes:
     return json.dumps(state, default=np.ndarray.tolist).encode()
+
+
+def mark_unseeded(key: nnx.Variable) -> None:
+    """Notes a stream's key that layerseq has seeded from a global generator. It differs in each process."""
+    key.set_metadata(unseeded=True)
+
+
+def is_unseeded(variable: nnx.Variable) -> bool:
+    """Whether `mark_unseeded` has noted it. Then its first value does not tell one run from another."""
+    return variable.get_metadata().get("unseeded", False)

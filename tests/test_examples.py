@@ -82,6 +82,7 @@ def test_ensemble_spreads_away_from_the_data(run):
     assert far > 3 * near
 
 
+@pytest.mark.devices(2)
 def test_bayesian_mlp_fits_to_the_noise_under_each_chain_method(run):
     errors = run("bayesian_mlp", r"draws, error (\S+)")
     assert len(errors) == 3

@@ -15,7 +15,18 @@ from tests.helpers import ROOT, linear, run_python
 
 # From the bottom up. A part imports only itself and the parts before it.
 ORDER = [
-    *("errors", "upstream", "arrays", "devices", "readonly", "generators", "paths", "packing", "compiler"),
+    *(
+        "version",
+        "errors",
+        "upstream",
+        "arrays",
+        "devices",
+        "readonly",
+        "generators",
+        "paths",
+        "packing",
+        "compiler",
+    ),
     *("containers", "ported", "autodiff", "inspection", "optim", "checkpoint", "training", "addressing"),
     "porting",
 ]

@@ -117,7 +117,9 @@ class OptimizerState:
     @property
     def updates_made(self) -> int:
         """The same as a number. It can be read while the arrays are held."""
-        return 0 if self.clock is None else int(current_value(self.clock).addressable_data(0))
+        if self.clock is None:
+            return 0
+        return int(jax.device_get(current_value(self.clock).addressable_data(0)))
 
     def set_count(self, count: jax.Array) -> None:
         """Sets the clock, if it has one."""
@@ -133,6 +135,6 @@ class OptimizerState:
                 continue
             counts = current_value(variable)
             if jnp.issubdtype(counts.dtype, jnp.integer):
-                most = int(np.asarray(counts.addressable_data(0)).max(initial=most))
+                most = int(jax.device_get(counts.addressable_data(0)).max(initial=most))
         if most > self.updates_made:
             self.set_count(jnp.int32(most))

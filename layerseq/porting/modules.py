@@ -16,6 +16,7 @@ from layerseq.arrays import Array
 from layerseq.autodiff.parameters import freeze
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError, LayerseqError
+from layerseq.generators import mark_unseeded
 from layerseq.paths import Layer
 from layerseq.porting import builders
 from layerseq.porting.reference import children_of
@@ -40,12 +41,16 @@ def converted(module: nn.Module) -> tuple[Sequential, nn.Module]:
 
 def add_dropout_streams(model: Sequential, rngs: nnx.Rngs | None) -> None:
     """Gives each dropout a random stream. With a fixed seed, two ports would drop the same units."""
+    has_seed = rngs is not None
     for _, layer in paths.walk(model):
         if not isinstance(layer, nnx.Dropout):
             continue
         if rngs is None:
             rngs = nnx.Rngs(int(torch.randint(2**31 - 1, (), device="cpu")))
-        layer.rngs = nnx.data(rngs[layer.rng_collection].fork())
+        stream = rngs[layer.rng_collection].fork()
+        layer.rngs = nnx.data(stream)
+        if not has_seed:
+            mark_unseeded(stream.key)
 
 
 def _unknown(module: nn.Module) -> str:

@@ -203,7 +203,14 @@ def _takes_seed(layer: Any) -> bool:
 
 
 def _call(kwargs: Keywords, model: Any, *inputs: Any) -> Any:
-    return model(*inputs, **kwargs)
+    try:
+        return model(*inputs, **kwargs)
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"predict has called the model with the arguments {describe(inputs)}. A batch holds just those, "
+            "without any targets, as in (x for x, y in loader)."
+        )
+        raise
 
 
 def _source(model: nnx.Module, data: Data, batch_size: int | None, predicts: bool = False) -> Source:

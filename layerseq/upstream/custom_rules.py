@@ -47,7 +47,8 @@ def _upgraded_rule(call: Any) -> CustomRule | None:
     settings: dict[str, Any] = {key: value for key, value in call.params.items() if type(value) is bool}
     settings.update(kind=name, primal=primal)
     if name == "CustomJVPTraced":
-        return CustomRule(True, primal, len(jax.tree.leaves(call.in_avals[0])), settings, call.jvp_rule, None)
+        rule = call.jvp_rule if hasattr(call, "jvp_rule") else call.jvp_fun  # That is its name in JAX 0.11.
+        return CustomRule(True, primal, len(jax.tree.leaves(call.in_avals[0])), settings, rule, None)
     return CustomRule(False, primal, len(jax.tree.leaves(call.in_avals[:2])), settings, call.fwd, call.bwd)
 
 

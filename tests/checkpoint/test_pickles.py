@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import pytest
 
 import layerseq as ls
@@ -13,8 +14,8 @@ from tests.helpers import assert_close
 @pytest.fixture(scope="module")
 def loaded():
     path = pickles.fixture_of("0.3.0")
-    if not path.exists():
-        pytest.skip("Flax's own pickles do not pass between its versions")
+    if not path.exists() or jax.__version__.startswith("0.11."):  # The fixtures are of JAX 0.10 and 0.12.
+        pytest.skip("the pickles of Flax and JAX do not pass between their versions")
     return pickle.loads(path.read_bytes())
 
 

@@ -154,7 +154,7 @@ def test_every_layer_round_trips(path):
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
-@pytest.mark.parametrize("number", [2, 3])
+@pytest.mark.parametrize("number", [2, 3, 4])
 def test_a_checkpoint_of_fit_resumes_under_either_version_and_only_for_its_own_run(number, version, path):
     path.write_bytes((zoo.FIXTURES / f"format-{number}-flax-{version}-fit.safetensors").read_bytes())
     others = [({"x": zoo.X + 1}, "other data")]
@@ -167,7 +167,7 @@ def test_a_checkpoint_of_fit_resumes_under_either_version_and_only_for_its_own_r
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_files_of_each_format_and_flax_version_open(number, version):
     stem = zoo.FIXTURES / f"format-{number}-flax-{version}"
     for into in (None, {"layers": zoo.layers(1), "outputs": None}):

@@ -68,6 +68,7 @@ def test_weights_are_those_of_flax_inside_transforms():
     assert nnx.eval_shape(lambda: ls.mlp(SIZES, rngs=nnx.Rngs(0)))[0].kernel.shape == (7, 33)
 
 
+@pytest.mark.cpu("elsewhere Flax draws each kernel itself")
 def test_a_new_process_compiles_one_draw_for_all_shapes():
     script = """
 from flax import nnx

@@ -128,3 +128,17 @@ def test_the_names_keep_no_model_alive():
     gc.collect()
     gc.collect()  # The first drops the caches that refer to it.
     assert reference() is None
+
+
+def test_a_model_that_begins_with_the_trained_one_knows_the_names():
+    model = trained((FRAME,), model=ls.mlp([4, 4, 4], rngs=nnx.Rngs(0)))
+    for other in [model[:-1], model + [jnp.tanh], ls.Sequential(*model, jnp.tanh), ls.Sequential(model)]:  # noqa: RUF005
+        assert_close(ls.predict(other, MIXED), other(X))
+    model[0] = linear(1)
+    assert_close(ls.predict(model, MIXED), model(X))
+
+
+def test_a_run_does_not_go_on_with_its_columns_in_another_order(tmp_path):
+    trained((FRAME,), checkpoint=tmp_path / "run")
+    with pytest.raises(ls.BadValueError, match=r"in the order \['a', 'b', 'c', 'd'\]"):
+        trained((MIXED,), checkpoint=tmp_path / "run", epochs=2, resume="anyway")

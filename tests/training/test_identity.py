@@ -93,6 +93,12 @@ CHANGES = {
     "a late milestone": (stepped, 10**6, 10**6 + 1, "1000001 where it had 1000000"),
     "a Variable": (lambda v: {"model": with_fixed(v, nnx.Variable)}, 1.0, 2.0, "other weights.*'table'"),
     "a bare array": (lambda v: {"model": with_fixed(v, nnx.data)}, 1.0, 2.0, "other weights.*'table'"),
+    "dropout's seed": (
+        lambda v: {"model": ls.Sequential(linear(), nnx.Dropout(0.1, rngs=nnx.Rngs(v)))},
+        0,
+        1,
+        "1/rngs/key",
+    ),
     "data beside ids": (with_ids, 0, 1, "trained on other data"),
     "the key": (lambda v: {"loss_fn": noisy, "shuffle": False, "seed": v}, 0, 1, "its seed was 0"),
     "patience": (lambda v: {"callbacks": [ls.EarlyStopping("loss", v)]}, 5, 6, "early stopping was"),

@@ -62,7 +62,7 @@ OTHERS = {
     "validation": (lambda: {"validation": (X, -Y)}, "validated on other data"),
     "batch size": (lambda: {"batch_size": 2}, "its batch_size was 4, and this call's is 2"),
     "last batch": (lambda: {"last_batch": "drop"}, "its last_batch was fill"),
-    "no validation": (lambda: {"validation": None}, "validated on other data"),
+    "no validation": (lambda: {"validation": None}, "it had validation, and this call has none"),
     "stopper": (lambda: {"callbacks": [ls.EarlyStopping()]}, "its early stopping was None"),
     "loss": (
         lambda: {"loss_fn": lambda *arguments: 1.01 * error(*arguments)},
@@ -364,3 +364,21 @@ def test_a_run_moves_to_a_mesh_and_another_run_is_refused_there(path):
     with jax.set_mesh(options["mesh"]):
         fit(path, epochs=3, **options)
     np.testing.assert_allclose(fit(path, **options)["loss"], fit(None)["loss"], rtol=1e-5)
+
+
+def test_early_stopping_undoes_no_edit_that_was_made_between_two_calls(tmp_path):
+    model = network()
+    optimizer = ls.Optimizer(model, adamw())
+    for epochs, width in [(2, 4), (4, 2)]:
+        ls.units(model, "0", X).keep(range(width))
+        fit(tmp_path / "run", model, tx=optimizer, epochs=epochs, callbacks=[ls.EarlyStopping()])
+        assert model[0].kernel.shape == (4, width)
+
+
+def test_a_bare_stage_goes_on_from_an_earlier_one_that_was_found_finished(tmp_path):
+    def script(folder, stages):
+        model = network()
+        return [fit(folder / stage, model, epochs=2)["loss"] for stage in stages]
+
+    script(tmp_path / "broken", "a")
+    assert_same_bits(script(tmp_path / "broken", "ab"), script(tmp_path / "whole", "ab"))

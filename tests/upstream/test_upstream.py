@@ -50,6 +50,7 @@ def test_a_trace_can_be_resumed_while_jvp_flattens_its_result():
     assert_close(jax.jvp(Doubled, [X], [X + 1]), (2 * X, 2 * X + 2))
 
 
+@pytest.mark.cpu("the options are for the CPU")
 def test_xla_takes_the_options_and_none_are_given_inside_a_transform():
     assert xla.compiler_options()
     assert_close(jax.jit(jnp.negative, compiler_options=xla.compiler_options())(X), -X)
@@ -74,7 +75,7 @@ def test_fresh_caches_make_jax_trace_again():
 
 def test_the_configuration_is_one_object_for_each_setting():
     plain = traces.configuration()
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("bfloat16"):
         assert traces.configuration() is not plain
     assert traces.configuration() is plain
 

@@ -15,6 +15,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree
+from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadValueError
 from layerseq.paths import COLUMNS
 from layerseq.training.data.conversion import labels_of
@@ -68,9 +69,15 @@ class Columns:
 
     def teach(self, model: object) -> Callable[[], None]:
         """Gives a model the names in the training data. The function returned takes that back."""
-        undo = functools.partial(set_names, model, names_of(model))
-        set_names(model, tuple(self._learnt.items()))
-        return undo
+        for place, labels in names_of(model):
+            # Any other order was matched. These names came later, with the file of a run that is resumed.
+            if labels != self._learnt.get(place) and _is_permutation(labels, self._learnt.get(place, ())):
+                raise BadValueError(
+                    f"the run in the file takes the columns in the order {list(labels)}. Pass them so."
+                )
+        before = [(keeper, vars(keeper).get(COLUMNS, ())) for keeper in _keepers_of(model)]
+        _set_names((keeper, tuple(self._learnt.items())) for keeper, _ in before)
+        return functools.partial(_set_names, before)
 
     def _order(self, labels: Labels, place: FramePath, name: str, trains: bool) -> Labels:
         if trains:
@@ -99,28 +106,29 @@ class Columns:
 Names = tuple[tuple[FramePath, Labels], ...]
 
 
-def _keeper_of(model: object) -> nnx.Pytree | None:
-    """The module that has the attribute. An `nnx.Dict` would take it for one of its items."""
-    nodes = (node for _, node in paths.walk(model))
-    return next(
-        (node for node in nodes if isinstance(node, nnx.Pytree) and not isinstance(node, Mapping)), None
-    )
+def _keepers_of(model: object) -> Iterator[nnx.Pytree]:
+    """The modules that have the attribute: the model, and then the layers that its input reaches first.
+
+    So `model[:-1]` and `model + [head]` know the names too. An `nnx.Dict` would take them for an item.
+    """
+    modules = (node for _, node in paths.walk(model) if isinstance(node, nnx.Pytree))
+    keeper = next((module for module in modules if not isinstance(module, Mapping)), None)
+    while keeper is not None:
+        yield keeper
+        layers = keeper if isinstance(keeper, Sequential) else ()
+        keeper = next((layer for layer in layers if isinstance(layer, nnx.Pytree)), None)
 
 
 def names_of(model: object) -> Names:
     """The columns of each frame that a model was last trained on."""
-    return getattr(_keeper_of(model), "__dict__", {}).get(COLUMNS, ())
+    return next((vars(keeper)[COLUMNS] for keeper in _keepers_of(model) if COLUMNS in vars(keeper)), ())
 
 
-def set_names(model: object, names: Names) -> None:
-    """Gives a model these, or none."""
-    keeper = _keeper_of(model)
-    if keeper is None or names == names_of(model):
-        return
-    if names:
-        vars(keeper)[COLUMNS] = names
-    else:
-        del vars(keeper)[COLUMNS]
+def _set_names(keepers: Iterable[tuple[nnx.Pytree, Names]]) -> None:
+    for keeper, names in keepers:
+        vars(keeper).pop(COLUMNS, None)
+        if names:
+            vars(keeper)[COLUMNS] = names
 
 
 def _plain(label: Hashable) -> str | int:

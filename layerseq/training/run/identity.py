@@ -20,6 +20,7 @@ from layerseq import paths
 from layerseq.arrays import Array, is_array_type
 from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.compiler import Chunk, Graph, Placement
+from layerseq.generators import is_unseeded
 from layerseq.optim import editing, trials
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.training.data.chunks import NUMBERS_OF_A_BATCH, NUMBERS_OF_AN_ARRAY, Source
@@ -33,6 +34,7 @@ from layerseq.training.step.looking import own_leaves, trace_of
 from layerseq.training.step.member import Member
 from layerseq.training.step.steps import trained_part, wanted_keywords
 from layerseq.upstream.optax import is_uniform
+from layerseq.version import VERSION
 
 _SAMPLED_WEIGHTS = 1 << 14  # of each array
 _SAMPLED_BATCHES = 256
@@ -115,7 +117,7 @@ def _arrays_in(model: nnx.Module) -> dict[str, Array]:
             arrays[paths.join(parts)] = value
 
     for parts, node in paths.walk(model, note):
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Intermediate):
+        if isinstance(node, nnx.Variable) and not (isinstance(node, nnx.Intermediate) or is_unseeded(node)):
             value = node.get_raw_value()
             if is_array_type(type(value)):
                 note(parts, value if isinstance(value, jax.Array) else np.asarray(value))
@@ -124,9 +126,7 @@ def _arrays_in(model: nnx.Module) -> dict[str, Array]:
 
 def versions() -> list[str]:
     """Those of the libraries that a trace depends on."""
-    from layerseq import __version__
-
-    return [jax.__version__, flax.__version__, optax.__version__, __version__]
+    return [jax.__version__, flax.__version__, optax.__version__, VERSION]
 
 
 class Identity:

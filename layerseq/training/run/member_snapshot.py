@@ -20,7 +20,7 @@ class Snapshot:
     """What each module and Variable holds. Arrays never change, so it copies none."""
 
     def __init__(self, model: nnx.Module, optimizer: Optimizer | None):
-        self._model = model
+        self.model = model
         self._optimizer = optimizer
         with Graph.LOCK:
             graph = Graph((model, optimizer), skip_data=True)
@@ -30,10 +30,6 @@ class Snapshot:
         variables = [node for node in graph.nodes if issubclass(type(node), nnx.Param)]
         others = [other for other in serving(cast(Any, variables)) if other is not optimizer]
         self._others = [(weakref.ref(other), state_in(other)) for other in others]
-
-    def retaken(self) -> "Snapshot":
-        """That of the same objects, as they are now."""
-        return Snapshot(self._model, self._optimizer)
 
     def is_current(self) -> bool:
         """Whether the objects still hold just this."""
@@ -57,7 +53,7 @@ class Snapshot:
         if self.is_current():
             yield
             return
-        present = self.retaken()
+        present = Snapshot(self.model, self._optimizer)
         with uninterrupted():  # Ctrl-C must not leave the model in the past.
             try:
                 self.restore()

@@ -37,7 +37,6 @@ class LastFit:
     """How far a model has come. It keeps nothing alive, since the data may refer to the model."""
 
     batches: int = 0
-    steps: int = 0
     epoch_length: int = 0
     reader: Reader | None = None
     # If it returned with a checkpoint: that file's checksum, and the call's `epochs` and `steps`.
@@ -61,7 +60,7 @@ def go_on_from_last_fit(member: Member) -> None:
     last = last_fit_of(member.model)
     bookmark = state_in(member.pair[1]).bookmark
     bookmark.offset, bookmark.epoch_length, bookmark.reader = last.batches, last.epoch_length, last.reader
-    member.earlier_steps = last.steps
+    member.earlier_steps = last.batches
 
 
 def origin_for(source: Source, optimizers: Sequence[Optimizer], by_epochs: bool) -> RunOrigin:
@@ -105,11 +104,14 @@ def go_to(origin: RunOrigin, source: Source, optimizers: Sequence[Optimizer]) ->
 def leave_bookmark(member: Member, source: Source, count: int) -> None:
     """Notes that the member's next batch is the one after so many."""
     state = state_in(member.pair[1])
-    updates = state.updates_made
-    state.bookmark.offset = count - updates
+    state.bookmark.offset = count - state.updates_made
     state.bookmark.epoch_length = source.steps or 0
+
+
+def leave_note(member: Member, source: Source, count: int) -> None:
+    """The same, for a fresh optimizer of its model."""
     last = last_fit_of(member.model)
-    last.batches, last.steps, last.epoch_length = count, member.earlier_steps + updates, source.steps or 0
+    last.batches, last.epoch_length = count, source.steps or 0
 
 
 def leave_reader(member: Member, source: Source, origin: RunOrigin) -> None:

@@ -174,9 +174,16 @@ class Resumption:
             for member in self._members:
                 member.go_to_last_state(self._is_strict)
             return
-        for left, last in self._memory.snapshots:
-            if left.is_current():  # Otherwise the user has changed it since, and means to go on from there.
-                last.restore()
+        untouched = [member.pair[0] for member in self._members if not self._was_changed(member)]
+        for snapshot in self._memory.go_on_from:
+            if any(snapshot.model is model for model in untouched):
+                snapshot.restore()
+
+    def _was_changed(self, member: SavedMember) -> bool:
+        """Whether the user has changed it since the last call. No earlier state may then undo that."""
+        if self._memory is None:
+            return False
+        return not any(left.model is member.pair[0] and left.is_current() for left in self._memory.left)
 
     def _restore_stoppers(self) -> None:
         stoppers = self._file.callbacks.stoppers
@@ -185,10 +192,10 @@ class Resumption:
         is_same_data = self._is_strict or not self._sameness.has_other(
             "validation", self._schedule.validation
         )
-        for position_, member in enumerate(self._members):
-            is_same_model = self._memory is None or self._memory.models[position_] is member.pair[0]
+        for member in self._members:
+            do_scores_count = is_same_data and not self._was_changed(member)
             for number, stopper in enumerate(stoppers):
-                member.restore_stopper(stopper, number, is_same_data and is_same_model)
+                member.restore_stopper(stopper, number, do_scores_count)
 
     # The position in the data.
 

@@ -364,6 +364,8 @@ class TrainingRun:
             if source.has_read:  # A resume that failed has read from the iterable.
                 state_in(self._members[0].pair[1]).bookmark.reader = None
             return
+        for member, log in self.logs.items():
+            position.leave_note(member, source, self._schedule.origin.batches + log.position)
         reached = max(log.position for log in self.logs.values())
         if source.done > reached:  # It has given a batch that no step was taken on.
             source.go_back(reached)

@@ -105,7 +105,10 @@ class Sameness:
         hint = "A random split, and any noise that was added, needs a seed"
         if self.has_other("data", self._file.schedule.train):
             self.refuse(f"it was trained on other data. {hint}")
-        if self.has_other("validation", self._file.schedule.validation):
+        validation, first = self._file.schedule.validation, self._members[0]
+        if first.identity and (validation is None) != (first.identity["validation"] is None):
+            self.refuse("it had no validation" if validation else "it had validation, and this call has none")
+        if self.has_other("validation", validation):
             self.refuse(f"it was validated on other data. {hint}")
 
     def require_traces(self, first_loss: Computation | None) -> None:

@@ -45,14 +45,14 @@ class Memory(NamedTuple):
 
     path: Path
     checksum: str | None  # of the file as the run left it
-    models: list[object]
     record: Record
     is_finished: bool
     is_cut_short: bool  # whether the record is from the start of a pause, which must come again
     first_batch: Chunk | None
     generators: Positions  # as the run left them
-    # The members as the run left them, and as it would go on: early stopping and errors make those differ.
-    snapshots: list[tuple[Snapshot, Snapshot]]
+    # The members as the run left them, and as it would go on. Early stopping and errors make those differ.
+    left: list[Snapshot]
+    go_on_from: list[Snapshot]
 
 
 class RunFile:
@@ -189,17 +189,18 @@ class RunFile:
     ) -> None:
         """Lets the optimizers go on from `record`, and from any snapshots that belong to it."""
         members = [log.member for log in self.logs]
-        snapshots = [(snapshot.retaken(), snapshot) for snapshot in go_on_from if not snapshot.is_current()]
+        go_on_from = [snapshot for snapshot in go_on_from if not snapshot.is_current()]
+        is_needed = go_on_from or self.callbacks.stoppers  # Otherwise they would only keep old weights alive.
         memory = Memory(
             path=self.path,
             checksum=file.checksum_of(self.path),
-            models=[member.model for member in members],
             record=record,
             is_finished=is_finished,
             is_cut_short=is_cut_short,
             first_batch=self.journal.first_batch,
             generators=self.generators.positions(),
-            snapshots=snapshots,
+            left=[Snapshot(*member.pair) for member in members if is_needed],
+            go_on_from=go_on_from,
         )
         for number, member in enumerate(members):
             state_in(member.pair[1]).bookmark.run = memory, number
@@ -208,7 +209,7 @@ class RunFile:
         """That of the run which left the file as it is, if these are its optimizers."""
         runs = [state_in(log.member.pair[1]).bookmark.run or (None, 0) for log in self.logs]
         memory, _ = runs[0]
-        if not isinstance(memory, Memory) or len(memory.models) != len(runs):
+        if not isinstance(memory, Memory) or len(memory.record.progress) != len(runs):
             return None
         if any(own is not memory or its_number != number for number, (own, its_number) in enumerate(runs)):
             return None

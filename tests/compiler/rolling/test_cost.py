@@ -135,6 +135,7 @@ def test_remat_works_under_eager_jax_grad_of_a_closed_over_model():
     )
 
 
+@pytest.mark.cpu("elsewhere the temporary memory has the workspace of a library for matrix products")
 def test_sqrt_remat_saves_memory():
     def temporary(remat):
         lowered = ls.jit(ls.grad(square)).lower(blocks(101, remat=remat), inputs(4096, 4))

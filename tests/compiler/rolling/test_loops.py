@@ -171,6 +171,7 @@ def test_layers_that_the_loss_does_not_reach_give_it_no_nan():
     assert_close(dict(ls.jit(gradient)(model, inputs())[0]), dict(gradient(model, inputs())[0]))
 
 
+@pytest.mark.cpu("elsewhere the temporary memory has the workspace of a library for matrix products")
 def test_a_scan_recomputes_elementwise_operations():
     """A block keeps its input, its product and little else. Without that it keeps five arrays or more."""
     lowered = ls.jit(ls.grad(square)).lower(blocks(32, activation=nnx.gelu), inputs(4096, 4))

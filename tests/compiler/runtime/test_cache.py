@@ -169,6 +169,7 @@ def test_hold_equals_plain_calls_however_the_block_ends(limit, monkeypatch):
     assert_same_bits(taken, copies)
 
 
+@pytest.mark.cpu("elsewhere the temporary memory has the workspace of a library for matrix products")
 def test_a_large_state_is_updated_in_place_and_a_bad_step_refused(monkeypatch):
     """Checking the new state needs no copy of it, so the temporary memory is about that of the gradient."""
     monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)

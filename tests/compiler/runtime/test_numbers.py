@@ -90,6 +90,7 @@ for rate in map(float, sys.argv[1:]):
 """
 
 
+@pytest.mark.cpu("elsewhere Flax draws each kernel itself")
 def test_a_first_run_compiles_little_and_a_second_process_nothing_with_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

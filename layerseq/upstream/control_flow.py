@@ -9,7 +9,16 @@ from typing import Generic, NamedTuple, TypeVar
 
 import jax
 
-from layerseq.upstream.jaxprs import ArrayType, Atom, Body, Equation, Jaxpr, called_by, types_of
+from layerseq.upstream.jaxprs import (
+    ArrayType,
+    Atom,
+    Body,
+    Equation,
+    Jaxpr,
+    called_by,
+    types_of,
+    with_weak_type,
+)
 
 Fact = TypeVar("Fact")
 
@@ -135,6 +144,28 @@ def with_bodies(
     return last + emitted
 
 
+def final_bodies_of(equation: Equation) -> Sequence[Jaxpr]:
+    """`bodies_of` after the last derivative, where checkpoints and custom rules are mere calls."""
+    called = called_by(equation)
+    return bodies_of(equation) if called is None or equation.primitive.name == "jit" else (called,)
+
+
+def with_final_bodies(
+    equation: Equation, evaluate: Callable[[Jaxpr, list[jax.Array]], list[jax.Array]], inputs: list[jax.Array]
+) -> list[jax.Array]:
+    """The outputs of an equation, if `evaluate` runs each of its `final_bodies_of`."""
+    called = called_by(equation)
+    if called is None:
+        outputs = with_bodies(
+            equation, [functools.partial(evaluate, body) for body in bodies_of(equation)], inputs
+        )
+    else:
+        outputs = evaluate(
+            called, _kept_apart(equation, inputs) if equation.primitive.name == "remat2" else inputs
+        )
+    return list(map(with_weak_type, outputs, types_of(equation.outvars)))
+
+
 def over_shards(
     equation: Equation,
     function: Callable[..., tuple[list[jax.Array], list[jax.Array]]],
@@ -157,7 +188,7 @@ def over_shards(
     return mapped(numbers, inputs)
 
 
-def kept_apart(equation: Equation, operands: list[jax.Array]) -> list[jax.Array]:
+def _kept_apart(equation: Equation, operands: list[jax.Array]) -> list[jax.Array]:
     """A checkpoint's operands, as it lowers them: behind a barrier, if XLA must not undo its recomputing."""
     flags = equation.params["prevent_cse"]
     if not isinstance(flags, tuple):

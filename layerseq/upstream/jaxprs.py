@@ -96,6 +96,12 @@ def types_of(atoms: Sequence[Atom]) -> list[ArrayType]:
     return [cast(ArrayType, atom.aval) for atom in atoms]
 
 
+def is_plain(kind: ArrayType) -> bool:
+    """Whether a type is that of an array with a known size above zero, and says nothing of a mesh."""
+    has_size = all(type(length) is int and length for length in kind.shape)
+    return has_size and not any(kind.sharding.spec) and not kind.sharding.mesh.manual_axes
+
+
 def is_jaxpr(value: object) -> bool:
     """Whether a parameter of an equation is a jaxpr."""
     return isinstance(value, OpenJaxpr | ClosedJaxpr)

@@ -6,7 +6,6 @@ places do not, or a rate that happened to equal the decay would get a program of
 """
 
 import collections
-import functools
 from collections.abc import Hashable, Sequence
 
 import jax
@@ -96,11 +95,10 @@ def _varies(atom: jaxprs.Atom) -> bool:
 
 def _bodies(equation: Equation) -> Sequence[Jaxpr]:
     """The jaxprs in an equation that may have the user's numbers. Those in JAX's own functions are fixed."""
-    if equation.primitive.name == "remat2":
-        return (equation.params["jaxpr"],)
-    if equation.primitive.name == "jit" and jaxprs.is_jaxs_own(equation.params["jaxpr"]):
+    name = equation.primitive.name
+    if name in jaxprs.CUSTOM_RULES or (name == "jit" and jaxprs.is_jaxs_own(equation.params["jaxpr"])):
         return ()
-    return control_flow.bodies_of(equation)
+    return control_flow.final_bodies_of(equation)
 
 
 def _with_arguments(jaxpr: Jaxpr, numbers: _Finder, vectors: tuple[np.ndarray, ...]) -> Jaxpr:
@@ -118,12 +116,7 @@ def _with_arguments(jaxpr: Jaxpr, numbers: _Finder, vectors: tuple[np.ndarray, .
                     operands[position] = jaxprs.with_weak_type(scalars[entry], kind)
             if id(equation) not in numbers.holders:
                 return jaxprs.bind(equation, operands)
-            bodies = [functools.partial(evaluate, body) for body in _bodies(equation)]
-            if equation.primitive.name == "remat2":
-                outputs = bodies[0](control_flow.kept_apart(equation, operands))
-            else:
-                outputs = control_flow.with_bodies(equation, bodies, operands)
-            return list(map(jaxprs.with_weak_type, outputs, jaxprs.types_of(equation.outvars)))
+            return control_flow.with_final_bodies(equation, evaluate, operands)
 
         def evaluate(body: Jaxpr, inputs: list[jax.Array]) -> list[jax.Array]:
             return Body.of(body).pruned().interpret(inputs, apply)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from layerseq.arrays import ArrayType, Shape
+from layerseq.compiler.rewrites.table import rewritten
 from layerseq.compiler.rolling import replay, scope
 from layerseq.compiler.rolling.planner import Planner
 from layerseq.compiler.rolling.scope import Scope
@@ -50,11 +51,18 @@ def _with_floats_as_arguments(staged: Staged) -> Staged:
     return staged._replace(jaxpr=jaxpr, numbers=vectors)
 
 
+def _for_the_cpu(staged: Staged) -> Staged:
+    if staged.settings.order or jax.default_backend() != "cpu":
+        return staged
+    return staged._replace(jaxpr=rewritten(staged.jaxpr))
+
+
 ROLLING = "pack its layers"
 # In the order in which they run, each with words that complete "layerseq could not ...".
 PASSES: tuple[tuple[str, Callable[[Staged], Staged]], ...] = (
     (ROLLING, _rolled),
     ("make its floats an argument", _with_floats_as_arguments),
+    ("use its quicker forms for a CPU", _for_the_cpu),
 )
 
 

@@ -3,11 +3,25 @@
 import argparse
 import concurrent.futures
 import importlib
+import math
 import multiprocessing
 import statistics
 from pathlib import Path
 
-PARTS = ["whole", "training", "watch", "first", "reach", "batched", "memory", "depth", "files", "units"]
+PARTS = [
+    "whole",
+    "wide",
+    "training",
+    "calls",
+    "watch",
+    "first",
+    "reach",
+    "batched",
+    "memory",
+    "depth",
+    "files",
+    "units",
+]
 
 
 def in_new_process(function, *arguments):
@@ -23,9 +37,15 @@ def results_of(module):
     for _, case in sorted(turns):
         runs[case].append(in_new_process(module.measure, case))
     return {
-        case: {name: statistics.median(run[name] for run in figures) for name in figures[0]}
+        case: {name: median([run[name] for run in figures]) for name in figures[0]}
         for case, figures in runs.items()
     }
+
+
+def median(values):
+    """None counts as more than any number: it stands for "never"."""
+    middle = statistics.median(math.inf if value is None else value for value in values)
+    return None if middle == math.inf else middle
 
 
 def cell(value):

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 
 from benchmarks import peers, ways
@@ -10,6 +11,12 @@ from benchmarks.workloads import WORKLOADS
 
 CASES = list(WORKLOADS)
 PROCESSES = {"MLP 8-32-32-1": 3}
+
+
+def more_seconds(case):
+    if jax.default_backend() != "cpu":  # The times vary less there.
+        return 2
+    return 8 if case in PROCESSES else 40
 
 
 def measure(case):
@@ -27,7 +34,7 @@ def measure(case):
     calls = {name: functools.partial(run, epochs[name]) for name, run in runs.items()}
     # The ways that are close to the baseline need many rounds to be told from it; the other libraries do not.
     times = in_turns(calls, seconds=0)
-    more = in_turns({name: calls[name] for name in ours}, seconds=8 if case in PROCESSES else 40)
+    more = in_turns({name: calls[name] for name in ours}, seconds=more_seconds(case))
     steps = {
         name: np.array(seconds + more.get(name, [])) / (epochs[name] * workload.steps)
         for name, seconds in times.items()

@@ -12,9 +12,11 @@ CASES = {
     "one small run": "one",
     "a sweep of ten": "sweep",
     "again, with JAX's cache": "again",
+    "a search of ten shapes": "search",
+    "five folds of six settings": "folds",
     "a deep model, ten edits": "edits",
 }
-PROCESSES = {"one small run": 3}
+PROCESSES = dict.fromkeys(CASES, 3)
 
 
 def seconds(library, job, cache):
@@ -42,9 +44,8 @@ def measure(case):
     job = CASES[case]
     if job == "again":
         times = {library: seconds_again(library) for library in scripts.RUNS}
-    elif job == "edits":
-        times = {library: seconds(library, job, None) for library in scripts.EDITED}
-    else:
-        times = {library: seconds(library, job, None) for library in scripts.RUNS}
+    else:  # Keras compiles for each run, so that many runs take it minutes.
+        libraries = scripts.RUNS if job == "one" else ["layerseq", "PyTorch"]
+        times = {library: seconds(library, job, None) for library in libraries}
     ratios = {f"over {peer}": times["layerseq"] / times[peer] for peer in times if peer != "layerseq"}
     return ratios | {f"{library} (s)": value for library, value in times.items()}

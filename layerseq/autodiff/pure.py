@@ -79,8 +79,9 @@ class PureCall:
         inputs = jax.tree.leaves(cotangent)
         row_counts = [None if len(group) == 1 else len(group) for group in self._layout.groups]
         with self._call.backward_pass():
-            # It is traced first, because its jaxpr tells what is unused.
-            jaxpr, shape = jax.make_jaxpr(pullback, return_shape=True)(cotangent)
+            # It is traced first, because its jaxpr tells what is unused. For a name, JAX would take the
+            # pullback's repr, which prints all of its arrays.
+            jaxpr, shape = jax.make_jaxpr(lambda given: pullback(given), return_shape=True)(cotangent)
             outputs = jaxprs.evaluate(jaxpr, inputs)
             used = used_outputs(jaxpr, inputs, row_counts)
         packs, *rest = jax.tree.unflatten(jax.tree.structure(shape), outputs)

@@ -17,8 +17,8 @@ from layerseq.errors import BadTypeError, BadValueError, require_count
 from layerseq.upstream import draws
 
 # Flax's initializer compiles anew for each shape of kernel. To save that time, kernels are cut from random
-# draws of a shared length. One with more entries than this is left to Flax, which makes no copies of it.
-_LONGEST_DRAW = 1 << 22
+# draws of these few lengths. One with more entries is left to Flax, which makes no copies of it.
+_DRAW_LENGTHS = (1 << 12, 1 << 16, 1 << 18, 1 << 20, 1 << 22)
 # Drawing this many numbers in vain takes less than the 0.4 s in which a draw of another length compiles.
 _MOST_WASTED = 1 << 23
 
@@ -78,14 +78,18 @@ def mlp(
 def _draw_lengths(widths: list[int]) -> dict[int, int]:
     """For each size of kernel, the length of the draw that it is cut from. Most models need one length."""
     counts = collections.Counter(map(math.prod, itertools.pairwise(widths)))
-    sizes = sorted((size for size in counts if size <= _LONGEST_DRAW), reverse=True)
+    sizes = sorted((size for size in counts if size <= _DRAW_LENGTHS[-1]), reverse=True)
     lengths = {}
-    length = max(sizes, default=0)
+    length = max(_DRAW_LENGTHS[1], _draw_for(max(sizes, default=0)))  # A search over widths shares one.
     for size in sizes:
         if (length - size) * counts[size] > _MOST_WASTED:
-            length = size
+            length = _draw_for(size)
         lengths[size] = length
     return lengths
+
+
+def _draw_for(size: int) -> int:
+    return min(length for length in _DRAW_LENGTHS if length >= size)
 
 
 def _kernel(lengths: dict[int, int], key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:

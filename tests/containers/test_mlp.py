@@ -78,7 +78,8 @@ rngs = nnx.Rngs(0)
 rngs()
 with compilations() as seen:
     ls.mlp([64, 128, 96, *[8] * 100, 10], dropout=0.1, rngs=rngs)
-    ls.mlp([64, 128, 96, 10], rngs=rngs)
+    for width in (7, 40, 97, 180):
+        ls.mlp([64, width, 2 * width, 10], rngs=rngs)
 print(len(seen))
 """
     assert run_python("-c", script).split()[-1] == "1"

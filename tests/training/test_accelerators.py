@@ -122,3 +122,27 @@ def test_a_runs_programs_compile_side_by_side_and_the_bar_says_so(monkeypatch, c
     ls.fit(linear(), square, data, optax.lion(0.1), batch_size=11, validation=data, progress=True)
     assert not together.broken
     assert "compiling" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("call", ["evaluate", "fit"])
+def test_off_the_cpu_a_streamed_chunk_goes_to_the_device_once(call, monkeypatch):
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr("layerseq.training.data.slicing.MOST_BYTES_ON_DEVICE", 0)
+    x, sent, make_loop = np.ones((4096, 4), np.float32), [], compiled_loop.make_loop
+
+    def counting(*settings):
+        function = make_loop(*settings)
+
+        def launch(*arguments):
+            leaves = jax.tree.leaves(arguments)
+            sent.append(sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray)))
+            return function(*arguments)
+
+        launch.lower = function.lower
+        return launch
+
+    monkeypatch.setattr(compiled_loop, "make_loop", counting)
+    optimizer = [optax.sgd(0.1)] * (call == "fit")
+    getattr(ls, call)(linear(fan_out=11), square, (x,), *optimizer, batch_size=16)
+    assert len(sent) >= 16
+    assert sum(sent) < x.nbytes

@@ -345,3 +345,20 @@ def test_the_bar_shows_on_a_terminal_only(terminal, wanted, shown, monkeypatch):
     monkeypatch.setattr("sys.stderr", stream)
     ls.fit(linear(), square, (X,), optax.sgd(0.1), epochs=2, batch_size=4, progress=wanted)
     assert ("6/6" in stream.getvalue()) if shown else not stream.getvalue()
+
+
+@pytest.mark.cpu("elsewhere short calls have a loop of their own")
+def test_calls_that_differ_in_a_few_examples_or_in_their_schedule_share_one_training_program():
+    def fit(rows, **options):
+        model = ls.mlp([4, 13, 4], dropout=0.1, rngs=nnx.Rngs(0))
+        ls.fit(model, square, (np.asarray(inputs(rows, 4)),), optax.adam(0.01), batch_size=8, **options)
+
+    held_out = (np.asarray(inputs(8, 4)),)
+    fit(101, validation=held_out)
+    with compilations() as compiled:
+        fit(102)
+        fit(113, epochs=7)
+        fit(96, steps=300)
+        fit(99, epochs=3, validation=held_out)
+        fit(100, steps=20, every=3, callbacks=[lambda step, model, history: None])
+    assert "jit(run)" not in compiled

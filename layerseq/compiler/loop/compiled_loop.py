@@ -155,6 +155,8 @@ class CompiledLoop:
                 changing, progress, *rest = self._arguments(start, steps)
                 stride = self._options.stride
                 launches = math.ceil(steps / stride) if stride else 1
+                if launches > 1:  # The indices would go to the device with each.
+                    rest = jax.tree.map(_on_device, rest)
                 for _ in range(launches):  # None waits for the one before it.
                     state = self._function(changing, progress, *rest)
                     changing, progress = state.arrays, state.progress
@@ -177,6 +179,10 @@ class CompiledLoop:
         if self._arrays.width is None:
             return [decode(spec, iter(logs), ())]
         return [decode(spec, (log[:, number] for log in logs), ()) for number in range(len(call.finite))]
+
+
+def _on_device(leaf: object) -> object:
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def check_for(ready: Ready) -> Check:

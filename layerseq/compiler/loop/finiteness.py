@@ -8,16 +8,18 @@ second copy.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from layerseq.arrays import Leaf, on_device
 from layerseq.upstream import control_flow, jaxprs
 from layerseq.upstream.jaxprs import ELEMENTWISE, ArrayType, Body, Equation, Jaxpr, bind
 
 _ARRAYS_PER_CHECK = 6
+_MOST_JOINED = 1 << 15  # numbers in one array
 # Operations whose result is not finite if an element of any operand is not.
 _PASS_ON = frozenset(
     "add add_any broadcast_in_dim concatenate convert_element_type copy layerseq_gate mul neg reshape "  # noqa: SIM905
@@ -25,14 +27,22 @@ _PASS_ON = frozenset(
 )
 
 
-def is_finite(new: Sequence[jax.Array], old: Sequence[Leaf], loss: jax.Array) -> jax.Array:
-    """Whether the loss and the new state are finite. An infinity that was there before may stay."""
+def is_finite(
+    new: Sequence[jax.Array], old: Sequence[Leaf], loss: jax.Array, joins: bool = False
+) -> jax.Array:
+    """Whether the loss and the new state are finite. An infinity that was there before may stay.
+
+    If it `joins`, small arrays are tested as one. That copies them, and has fewer kernels to compile.
+    """
+    pairs = [
+        (on_device(after), on_device(before))
+        for after, before in zip(new, old, strict=True)
+        if jnp.issubdtype(after.dtype, jnp.inexact)
+    ]
     alike: dict[ArrayType, list[jax.Array]] = {}
-    for after, before in zip(new, old, strict=True):
-        if jnp.issubdtype(after.dtype, jnp.inexact):
-            after = on_device(after)
-            flags = jnp.isfinite(after) | (after == on_device(before))
-            alike.setdefault(jax.typeof(flags), []).append(flags)
+    for after, before in _joined(pairs) if joins else pairs:
+        flags = jnp.isfinite(after) | (after == before)
+        alike.setdefault(jax.typeof(flags), []).append(flags)
     # XLA stores the flags that it reduces, so a parameter and its moments share theirs.
     checks = [
         functools.reduce(jnp.logical_and, group[start : start + _ARRAYS_PER_CHECK]).all()
@@ -40,6 +50,18 @@ def is_finite(new: Sequence[jax.Array], old: Sequence[Leaf], loss: jax.Array) ->
         for start in range(0, len(group), _ARRAYS_PER_CHECK)
     ]
     return functools.reduce(jnp.logical_and, checks, jnp.isfinite(loss).all())
+
+
+def _joined(pairs: list[tuple[jax.Array, Any]]) -> list[tuple[jax.Array, Any]]:
+    small: dict[np.dtype, list[tuple[jax.Array, Any]]] = {}
+    others: list[tuple[jax.Array, Any]] = []
+    for pair in pairs:
+        is_small = pair[0].size <= _MOST_JOINED and jaxprs.is_plain(jax.typeof(pair[0]))
+        (small.setdefault(pair[0].dtype, []) if is_small else others).append(pair)
+    for group in small.values():
+        new, old = (jnp.concatenate(list(map(jnp.ravel, side))) for side in zip(*group, strict=True))
+        others.append((new, old))
+    return others
 
 
 def overwritten(jaxpr: Jaxpr, changed: Sequence[int]) -> list[int]:

@@ -159,15 +159,15 @@ def _step(
 
 def _checked(last: LoopState, first: list[jax.Array], options: LoopOptions) -> LoopState:
     """The end of a loop, with whether all of its steps were finite."""
-    losses = last.logs[0]
+    losses, joins = last.logs[0], options.replicated is None
     if not options.has_members:
-        return last._replace(finite=last.finite & is_finite(last.arrays, first, losses))
+        return last._replace(finite=last.finite & is_finite(last.arrays, first, losses, joins))
 
     def check(
         new: list[jax.Array], old: list[jax.Array], losses: jax.Array, alive: jax.Array
     ) -> tuple[list[jax.Array], jax.Array]:
         # One member's failure must not cost the others their steps.
-        is_kept = alive & is_finite(new, old, losses)
+        is_kept = alive & is_finite(new, old, losses, joins)
         return [jax.lax.select(is_kept, *pair) for pair in zip(new, old, strict=True)], is_kept
 
     arrays, finite = jax.vmap(check, (0, 0, 1, 0))(last.arrays, first, losses, last.finite)

@@ -117,6 +117,8 @@ class Placement:
 
     def _beside_model(self, leaf: Array) -> Array:
         """Data in a form that JAX can use with the model, without a transfer for each call."""
+        if isinstance(leaf, np.ndarray) and jax.default_backend() != "cpu":  # A call has many launches there.
+            return jax.device_put(leaf, self.device)
         if not isinstance(leaf, jax.Array) or leaf.sharding.num_devices > 1:
             return leaf
         if leaf.sharding.device_set == self._devices:

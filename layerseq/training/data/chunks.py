@@ -119,9 +119,6 @@ class Source:
         if code and self.is_indexed:
             self.is_exposed = id(self.given) in Graph(code, skip_data=True).numbers
 
-    def expect(self, steps: int) -> None:
-        """Announces that no read will be longer than this, so that chunks need no more room."""
-
     def look_ahead(self, steps: int) -> None:
         """Prepares the next batches of this `read`, while the device is busy with `steps` steps."""
 

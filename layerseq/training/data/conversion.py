@@ -187,15 +187,19 @@ def narrowed(array: Array, name: str) -> Array:
         return np.asarray(array).astype(narrow_dtype(array), copy=False)
 
 
-def to_device(array: Array, device: jax.Device | None) -> jax.Array:
-    """An array on `device`, or else on its own or the default one. Later writes to it do not show there."""
-    if not isinstance(array, np.ndarray) or jax.default_backend() != "cpu":
+def to_device(array: Array, device: jax.Device | None, length: int) -> jax.Array:
+    """An array on `device`, or else on its own or the default one. Later writes to it do not show there.
+
+    A NumPy array gets further rows, which are never to be read, up to `length`.
+    """
+    if not isinstance(array, np.ndarray):
         return jax.device_put(array, device)
     # On a CPU, JAX takes aligned memory as it is. NumPy copies several times faster, into huge pages.
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    size = length * array[0].nbytes
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    aligned = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    aligned[...] = array
+    aligned = memory[start : start + size].view(array.dtype).reshape(length, *array.shape[1:])
+    aligned[: len(array)] = array
     return jax.device_put(aligned, device, may_alias=True)
 
 

@@ -9,15 +9,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from layerseq.arrays import Array, is_writable
+from layerseq.arrays import Array, is_key, is_writable
 from layerseq.compiler import Chunk, Graph
 from layerseq.training.data import conversion
 from layerseq.training.data.examples import Examples
 
 # Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
 MOST_BYTES_ON_DEVICE = 512 << 20
+_FEWEST_BYTES_ON_DEVICE = 1 << 20  # for each array
 # The limits of one chunk.
 _MOST_STEPS = 4096
 _MOST_INDICES = 1 << 17
@@ -60,12 +62,9 @@ class Arrays(Examples):
             return _MOST_STEPS
         if not self._is_streamed:
             return max(1, min(_MOST_STEPS, _MOST_INDICES // self._batch_size))
-        batch_bytes = max(1, total_bytes // self.steps)
+        batch_bytes = max(1, total_bytes // self.size * self._batch_size)
         wanted = max(_FEWEST_STREAMED_BYTES // batch_bytes, _power_of_two_from(self.steps))
         return max(1, min(wanted, _MOST_STREAMED_STEPS, _MOST_STREAMED_BYTES // batch_bytes))
-
-    def expect(self, steps: int) -> None:
-        self._room = min(self._room, max(_MOST_STREAMED_STEPS, _power_of_two_from(steps)))
 
     def expose_to(self, code: Sequence[object]) -> None:
         writable = [leaf for leaf in self._leaves if is_writable(leaf)]
@@ -166,9 +165,20 @@ class Arrays(Examples):
             arrays = [array[None] for array in arrays]
         arrays = [conversion.narrowed(array, self.name) for array in arrays]
         if not self._is_streamed:
-            arrays = [conversion.to_device(array, self.device) for array in arrays]
+            arrays = [self._placed(array) for array in arrays]
             self._on_device = arrays
         return arrays
+
+    def _placed(self, array: Array) -> jax.Array:
+        """An array on the device. Its length is rounded up, so that one program serves for like data sets."""
+        if self._is_one_batch or is_key(array) or not array.size:
+            return conversion.to_device(array, self.device, len(array))
+        if array.nbytes > _FEWEST_BYTES_ON_DEVICE and isinstance(array, jax.Array):  # A copy would cost more.
+            return conversion.to_device(array, self.device, len(array))
+        unit = max(
+            1, _FEWEST_BYTES_ON_DEVICE * self.size // array.nbytes, _power_of_two_from(self.size) // 16
+        )
+        return conversion.to_device(np.asarray(array), self.device, math.ceil(self.size / unit) * unit)
 
     def _gathered(self, leaf: Array, rows: np.ndarray, steps: int) -> Array:
         """The first `steps` batches of one array, with room for the rest."""

@@ -95,10 +95,6 @@ class Schedule:
             raise BadTypeError("each callback must be a function of (epoch, model, history).")
         # With nothing to do in between, one call may run the steps of several epochs.
         self._pauses = bool(self.callbacks or self.validation or checkpoint is not None)
-        if self._pauses:
-            self.train.expect(self.every or self.train.steps or 1)
-        if self.validation:
-            self.validation.expect(self.validation.steps or 1)
 
     def _choose_last_batch(self, shuffle: bool) -> None:
         if self._last_batch is not None:

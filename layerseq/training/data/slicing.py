@@ -19,7 +19,8 @@ from layerseq.training.data.examples import Examples
 
 # Arrays up to this size are put on the device once. Larger ones, and files, are sent batch by batch.
 MOST_BYTES_ON_DEVICE = 512 << 20
-_FEWEST_BYTES_ON_DEVICE = 1 << 20  # for each array
+# For each array. From twice this, XLA splits the gather of a batch among threads, which slows a tiny step.
+_FEWEST_BYTES_ON_DEVICE = 256 << 10
 # The limits of one chunk.
 _MOST_STEPS = 4096
 _MOST_INDICES = 1 << 17

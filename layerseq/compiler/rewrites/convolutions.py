@@ -15,9 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from layerseq.compiler.rewrites.windows import MOST_ENTRIES, Padding, Window, padded
+from layerseq.compiler.rewrites.windows import Padding, Window, padded
 from layerseq.upstream import jaxprs
 from layerseq.upstream.jaxprs import Equation
+
+# Each entry of a depthwise kernel adds to the compilation. At 11x11, a call takes 0.5 ms in place of 30.
+_MOST_SHIFTS = 256
 
 
 class _Geometry(NamedTuple):
@@ -46,9 +49,9 @@ def convolution(equation: Equation, operands: Sequence[jax.Array]) -> jax.Array:
 
     groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
     wide = jnp.promote_types(result.dtype, np.float32)  # A convolution adds in at least 32 bits.
-    if groups > 1 and kernel.shape[-2] == 1 and math.prod(window.shape) <= MOST_ENTRIES:
+    if groups > 1 and kernel.shape[-2] == 1 and math.prod(window.shape) <= _MOST_SHIFTS:
         output = _depthwise(image.astype(wide), kernel.astype(wide), geometry)
-    elif batch_groups > 1 and len(image) == batch_groups and math.prod(positions) <= MOST_ENTRIES:
+    elif batch_groups > 1 and len(image) == batch_groups and math.prod(positions) <= _MOST_SHIFTS:
         output = _depthwise_gradient(image.astype(wide), kernel.astype(wide), geometry)
     elif batch_groups > 1:
         output = _group_by_group(_split(image, 0, batch_groups), kernel, geometry)

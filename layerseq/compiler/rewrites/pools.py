@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from layerseq.compiler.rewrites.windows import MOST_ENTRIES, Window, padded
+from layerseq.compiler.rewrites.windows import Window, padded
 from layerseq.upstream.jaxprs import Equation
+
+# Each entry of a window becomes a few operations, and XLA must compile them all.
+_MOST_ENTRIES = 64
 
 
 def has_small_window(equation: Equation) -> bool:
     """Whether the window has few enough entries to write them all out."""
-    return math.prod(equation.params["window_dimensions"]) <= MOST_ENTRIES
+    return math.prod(equation.params["window_dimensions"]) <= _MOST_ENTRIES
 
 
 def pool_gradient(equation: Equation, operands: Sequence[jax.Array]) -> jax.Array:

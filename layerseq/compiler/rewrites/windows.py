@@ -12,9 +12,6 @@ from layerseq.arrays import Shape
 
 Padding = Sequence[tuple[int, int]]
 
-# Each entry of a window becomes a few operations, and XLA must compile them all.
-MOST_ENTRIES = 64
-
 
 class Window(NamedTuple):
     """Its entries lie `dilations` apart. It has `positions` places along each axis, `strides` apart."""

@@ -101,6 +101,7 @@ def test_an_optimizer_shows_only_what_the_manual_has():
         "accumulate",
         "averaged",
         "hyperparams",
+        "mask",
         "reset",
         "scale",
         "set_state",

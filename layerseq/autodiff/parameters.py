@@ -9,15 +9,14 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import describe, on_device
-from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen, path_mismatch, shape_mismatch
-from layerseq.autodiff.tangent import STALE, KnownUse, Tangent, TangentOrigin, Used
+from layerseq.autodiff.arithmetic import KnownUse
+from layerseq.autodiff.matching import STALE, Direction, arrays_for, params_and
+from layerseq.autodiff.structure import FROZEN, Filter, Parameters, is_frozen
+from layerseq.autodiff.tangent import Tangent, TangentOrigin, Used
 from layerseq.compiler import Layout
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.paths import Node
 from layerseq.upstream.statistics import keep_if_frozen
-
-# A Tangent, a mapping by path, or what `nnx.grad` or `jax.grad` gives.
-Direction = Mapping[str, Any] | nnx.State | nnx.Pytree
 
 
 def parameters(model: nnx.Module, wrt: Filter = nnx.Param) -> dict[str, jax.Array]:
@@ -127,7 +126,7 @@ def covered_by(tangent: Direction, model: nnx.Module) -> Parameters:
     own = Parameters(model, lambda parts, _: paths.join(parts) in keys)
     if isinstance(tangent, Tangent) and own.structure.paths == tangent._structure.paths:
         return own
-    return Parameters(model, lambda parts, node: isinstance(node, nnx.Param) or paths.join(parts) in keys)
+    return params_and(keys, model)
 
 
 def share_of(
@@ -176,45 +175,8 @@ def align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[lis
 
 def _align(tangent: Direction, model: nnx.Module, found: Parameters) -> tuple[list[jax.Array], list[Used]]:
     """Like `align`, but where JAX has rebuilt the tangent, a flag stays None and is not computed."""
-    names, values = found.structure.paths, found.values()
     if isinstance(tangent, Tangent):
-        tangent._require_match(found.structure, values, TangentOrigin.of(model, found), "the model")
+        tangent._require_match(found.structure, found.values(), TangentOrigin.of(model, found), "the model")
         return tangent._arrays, tangent._flags
-    by_path = _by_path(tangent, model, found)
-    mismatch = path_mismatch(list(by_path), names, "the tangent", "the model")
-    if mismatch:
-        raise StructureError(mismatch + STALE)
-    arrays = [jnp.asarray(by_path[path]) for path in names]
-    mismatch = shape_mismatch(names, arrays, values, "the tangent", "the model")
-    if mismatch:
-        raise StructureError(mismatch + STALE)
-    for path, array, value in zip(names, arrays, values, strict=True):
-        if jnp.iscomplexobj(array) and not jnp.iscomplexobj(value):
-            raise BadTypeError(f"the tangent of '{path}' is complex, but the parameter is real.")
+    arrays = arrays_for(tangent, model, found)
     return arrays, [True] * len(arrays)
-
-
-def _by_path(tangent: Direction, model: nnx.Module, found: Parameters) -> Mapping[str, Any]:
-    if isinstance(tangent, nnx.State):
-        return _from_state(tangent, model, found)
-    if type(tangent) is type(model):  # What jax.grad gives.
-        return parameters(tangent, lambda parts, _: paths.join(parts) in found.structure.index)
-    if isinstance(tangent, Mapping):
-        return tangent
-    raise BadTypeError(f"expected a Tangent or a mapping from path to array, got {describe(tangent)}.")
-
-
-def _from_state(state: nnx.State, model: nnx.Module, found: Parameters) -> dict[str, Any]:
-    """`nnx.grad`'s result under layerseq's paths."""
-    ours = dict(zip(map(id, found.variables), found.structure.paths, strict=True))
-    renamed = {parts: ours.get(id(node)) for parts, node in nnx.iter_graph(model, graph=True)}
-    arrays = {}
-    for parts, leaf in nnx.to_flat_state(state):
-        path = renamed.get(parts, paths.join(parts))
-        if not path:  # The model has it, but not among these parameters.
-            continue
-        if isinstance(leaf, nnx.Variable):
-            arrays[path] = leaf.get_raw_value()
-        else:
-            arrays[path] = leaf
-    return arrays

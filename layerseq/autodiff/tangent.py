@@ -19,19 +19,20 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from layerseq import paths
-from layerseq.arrays import Array, describe
-from layerseq.autodiff import marks
+from layerseq.arrays import describe
+from layerseq.autodiff import arithmetic, marks
+from layerseq.autodiff.arithmetic import Entries, KnownUse, Operand, Scalar, stacked, widened
+from layerseq.autodiff.matching import STALE, arrays_for, in_order, params_and
 from layerseq.autodiff.structure import Parameters, Structure, shape_mismatch
-from layerseq.compiler import Layout, stack
+from layerseq.compiler import Layout
 from layerseq.errors import BadKeyError, BadTypeError, StructureError, UsageError
 from layerseq.upstream.traces import active_trace, is_tracer, is_tracing, resumed
 
-# Whether the loss used a parameter: a bool, or a Boolean array where a Switch decides at run time.
-KnownUse = bool | Array
-# The same, or None where JAX has rebuilt the tangent, and only the values can tell.
+# Whether the loss used a parameter; None where JAX has rebuilt the tangent, and only the values can tell.
 Used = KnownUse | None
+# What a tangent combines with: a number, another tangent, or a mapping such as `ls.parameters(model)`.
+Other = ArrayLike | Mapping[str, ArrayLike]
 
-STALE = " It was taken from another model, or before the model was edited: take a new gradient."
 _SHOWN = 3
 
 
@@ -69,8 +70,11 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
     [2.0]
 
     All tangents of one model have one treedef, whose leaves are exactly the arrays. They come from `ls.grad`,
-    `ls.vjp` and `ls.zero_tangent`. They have `+`, `-`, `*` and `/` by a scalar, builtin `sum`, `dot` and
-    `norm`. `==` is identity.
+    `ls.vjp`, `ls.zero_tangent` and `Tangent.like`.
+
+    `+`, `-`, `*`, `/`, `**` and `abs` work entry by entry, with a number, another tangent, or a mapping such
+    as `ls.parameters(model)`. A sum is unused where all its terms are, a product where either factor is, and
+    a quotient where its numerator is. Numbers and mappings count as used. `==` is identity.
     """
 
     __array_ufunc__ = None  # Makes `np.float32(2) * tangent` reach __rmul__.
@@ -95,6 +99,26 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             self._trace = active_trace()
         # If the loss used no parameter at all, the ids of the Variables that it closed over.
         self._closed_over: frozenset[int] = frozenset()
+
+    @classmethod
+    def like(cls, model: nnx.Module, arrays: Mapping[str, ArrayLike]) -> "Tangent":
+        """A tangent of the model with these arrays, which all count as used.
+
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> ls.Tangent.like(model, {"bias": [3.0], "kernel": [[0.0], [4.0]]}).norm().item()
+        5.0
+
+        Args:
+            model: Any NNX module.
+            arrays: A mapping with the keys and shapes of `ls.parameters(model)`, or `nnx.grad`'s result.
+
+        Raises:
+            StructureError: If the paths or shapes are not the model's.
+        """
+        found = params_and(set(arrays) if isinstance(arrays, Mapping) else (), model)
+        given = arrays_for(arrays, model, found)
+        typed = [array.astype(kind.dtype) for array, kind in zip(given, found.types(), strict=True)]
+        return cls(found.structure, typed, [True] * len(typed), TangentOrigin.of(model, found))
 
     @property
     def _used(self) -> list[KnownUse]:
@@ -149,7 +173,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         self._require_like(other)
         layout = Layout.of(self._arrays)
         pairs = zip(layout.pack(self._arrays), layout.pack(other._arrays), strict=True)
-        terms = [jnp.sum(jnp.real(jnp.conj(_widen(a)) * _widen(b))) for a, b in pairs]
+        terms = [jnp.sum(jnp.real(jnp.conj(widened(a)) * widened(b))) for a, b in pairs]
         if not terms:
             return jnp.zeros(())
         return functools.reduce(operator.add, terms)
@@ -158,27 +182,62 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         """The Euclidean norm over all parameters."""
         return jnp.sqrt(self.dot(self))
 
-    def __add__(self, other: Any) -> "Tangent":
+    def map(self, function: Callable[..., ArrayLike], *others: Mapping[str, ArrayLike]) -> "Tangent":
+        """The tangent with `function` of each parameter's array, and of that parameter's in any `others`.
+
+        >>> model = nnx.Linear(1, 2, use_bias=False, rngs=nnx.Rngs(0))
+        >>> tangent = ls.Tangent.like(model, {"kernel": [[4, 9]]})
+        >>> tangent.map(jnp.sqrt)["kernel"].tolist()
+        [[2.0, 3.0]]
+
+        What is unused in all the tangents stays unused, if the function gives zeros there.
+
+        Args:
+            function: It must keep the shape. Its result gets the parameter's dtype.
+            *others: Tangents of the same model, or mappings such as `ls.parameters(model)`.
+        """
+        if not callable(function):
+            raise BadTypeError(f"map takes a function of arrays, such as jnp.sqrt; got {describe(function)}.")
+        operands = [self._entries, *map(self._entries_of, others)]
+        pairs = zip((self, *others), operands, strict=True)
+        tangents = [entries for other, entries in pairs if isinstance(other, Tangent)]
+        return self._with(arithmetic.mapped(function, self._structure.paths, operands, tangents), *others)
+
+    def __add__(self, other: Other) -> "Tangent":
         if type(other) is int and other == 0:  # The start value of builtin sum.
             return self
-        return self._combine(operator.add, other)
+        return self._with(arithmetic.summed(operator.add, self._entries, self._operand(other)), other)
 
-    def __radd__(self, other: Any) -> "Tangent":
-        return self + other
+    __radd__ = __add__
 
-    def __sub__(self, other: "Tangent") -> "Tangent":
-        return self._combine(operator.sub, other)
+    def __sub__(self, other: Other) -> "Tangent":
+        return self._with(arithmetic.summed(operator.sub, self._entries, self._operand(other)), other)
+
+    def __rsub__(self, other: Other) -> "Tangent":
+        return -self + other
+
+    def __mul__(self, other: Other) -> "Tangent":
+        return self._with(arithmetic.product(self._entries, self._operand(other)), other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Other) -> "Tangent":
+        return self._with(arithmetic.quotient(self._entries, self._operand(other)), other)
+
+    def __rtruediv__(self, other: Other) -> "Tangent":
+        return self._with(arithmetic.quotient(self._operand(other), self._entries))
+
+    def __pow__(self, exponent: ArrayLike) -> "Tangent":
+        operand = self._operand(exponent)
+        if isinstance(operand, Entries):
+            raise BadTypeError("the exponent of a Tangent is one number. Write t.map(jnp.power, u).")
+        return self._with(arithmetic.power(self._entries, operand))
 
     def __neg__(self) -> "Tangent":
         return Tangent(self._structure, Layout.map(operator.neg, self._arrays), self._flags, self._origin)
 
-    def __mul__(self, scalar: ArrayLike) -> "Tangent":
-        return self._scale(operator.mul, scalar)
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, scalar: ArrayLike) -> "Tangent":
-        return self._scale(operator.truediv, scalar)
+    def __abs__(self) -> "Tangent":
+        return self._with(arithmetic.keeping_zeros(jnp.abs, self._entries))
 
     def __repr__(self) -> str:
         counts = f"{len(self)} parameters"
@@ -191,7 +250,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
 
     def _require_like(self, other: Any) -> None:
         if not isinstance(other, Tangent):
-            raise BadTypeError(f"a Tangent combines only with a Tangent, got {describe(other)}.")
+            raise BadTypeError(f"dot takes a Tangent, got {describe(other)}.")
         self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
 
     def _require_match(
@@ -205,27 +264,31 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         if found:
             raise StructureError(found + STALE)
 
-    def _combine(self, operation: Callable[[jax.Array, jax.Array], jax.Array], other: "Tangent") -> "Tangent":
-        self._require_like(other)
-        used = [_either(a, b) for a, b in zip(self._used, other._used, strict=True)]
-        arrays = Layout.map(operation, self._arrays, other._arrays)
-        return Tangent(self._structure, arrays, used, self._origin or other._origin)
+    @property
+    def _entries(self) -> Entries:
+        return Entries(self._arrays, self._used)
 
-    def _scale(self, operation: Callable[[jax.Array, ArrayLike], jax.Array], scalar: ArrayLike) -> "Tangent":
-        is_numeric = isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array)
-        if not is_numeric or np.ndim(scalar):
-            raise BadTypeError(f"a Tangent is scaled by a scalar, got {describe(scalar)}. See also dot().")
-        if jnp.iscomplexobj(scalar) and not all(map(jnp.iscomplexobj, self._arrays)):
-            raise BadTypeError("a complex scalar cannot scale the tangent of real parameters.")
-        scaled = Layout.map(lambda array: operation(_widen(array), scalar).astype(array.dtype), self._arrays)
-        # The zeros of an unused parameter stay zeros, also when divided by a norm of zero.
-        arrays = []
-        for used, old, new in zip(self._used, self._arrays, scaled, strict=True):
-            if used is True:
-                arrays.append(new)
-            else:
-                arrays.append(jnp.where(used | (old != 0), new, old))
-        return Tangent(self._structure, arrays, self._used, self._origin)
+    def _entries_of(self, other: object) -> Entries:
+        if isinstance(other, Tangent):
+            self._require_like(other)
+            return other._entries
+        if not isinstance(other, Mapping) or isinstance(other, nnx.State):
+            raise BadTypeError(
+                "a Tangent combines with a number, a Tangent, or a mapping such as ls.parameters(model); got "
+                f"{describe(other)}. ls.Tangent.like converts the result of nnx.grad."
+            )
+        arrays = in_order(other, self._structure.paths, self._arrays, "the mapping", "the tangent")
+        return Entries(arrays, [True] * len(arrays))
+
+    def _operand(self, other: object) -> Operand:
+        if isinstance(other, Scalar) and not np.ndim(other):
+            return other
+        return self._entries_of(other)
+
+    def _with(self, entries: Entries, *others: object) -> "Tangent":
+        """The result of an operation on this and the others."""
+        origins = [each._origin for each in (self, *others) if isinstance(each, Tangent)]
+        return Tangent(self._structure, *entries, next(filter(None, origins), None))
 
     def under(self, path: str) -> "Tangent":
         """The tangent of one submodule, with paths that start there.
@@ -269,7 +332,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             return self._arrays
         layout = Layout.of(self._arrays)
         with resumed(self._trace), _where_they_are([*self._arrays, *self._flags]):
-            flags = layout.pack(self._flags, _stacked)
+            flags = layout.pack(self._flags, stacked)
             packs = layout.pack(self._arrays)
             marked = []
             for group, pack, used in zip(layout.groups, packs, flags, strict=True):
@@ -308,25 +371,3 @@ def _where_they_are(values: Sequence[object]) -> contextlib.AbstractContextManag
     if any(map(is_tracer, values)):
         return contextlib.nullcontext()
     return jax.ensure_compile_time_eval()
-
-
-def _stacked(flags: list[Any]) -> Array:
-    if all(isinstance(flag, bool) for flag in flags):
-        return np.array(flags)
-    return stack(flags)
-
-
-def _either(a: KnownUse, b: KnownUse) -> KnownUse:
-    """`a or b`, which stays a bool wherever it is known while tracing."""
-    if isinstance(a, bool):
-        return a or b
-    if isinstance(b, bool):
-        return b or a
-    return jnp.logical_or(a, b)
-
-
-def _widen(array: jax.Array) -> jax.Array:
-    """Sums and products overflow too soon in half precision."""
-    if array.dtype.itemsize < 4:
-        return array.astype(jnp.float32)
-    return array

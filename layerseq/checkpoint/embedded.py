@@ -21,7 +21,7 @@ from layerseq.compiler import Graph
 from layerseq.errors import StructureError
 from layerseq.optim.optimizer import Optimizer
 
-ModelAndOptimizer = tuple[nnx.Module, Optimizer]
+ModelAndOptimizer = tuple[nnx.Module, Optimizer | tuple[Optimizer, ...]]
 Embedded = dict[str, Any]
 
 
@@ -67,8 +67,9 @@ def load_into(pair: ModelAndOptimizer, embedded: Embedded, path: Path) -> None:
 def _rebuild_into(pair: ModelAndOptimizer, reader: _Reader) -> None:
     """Rebuilds the state. Each object that both states have stays the very same, for the user may hold it."""
     _, optimizer = pair
+    tx = optimizer.tx if isinstance(optimizer, Optimizer) else [each.tx for each in optimizer]
     live = Description(pair)
-    rebuilt = rebuild(reader, live.named.values(), False, None, optimizer.tx)
+    rebuilt = rebuild(reader, live.named.values(), False, None, tx)
     outer = {paths.join(parts): node for parts, node in paths.walk(pair)}
     counterparts = {}
     for parts, node in paths.walk(rebuilt):

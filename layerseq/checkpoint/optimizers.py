@@ -17,7 +17,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from layerseq import paths
+from layerseq import devices, paths
 from layerseq.arrays import Array, Shape, Spread, is_array_type, is_key, require_not_held, spread_of
 from layerseq.autodiff.structure import Structure
 from layerseq.checkpoint.tensors import Json, JsonObject, parse_dtype
@@ -28,7 +28,7 @@ from layerseq.errors import CheckpointError, LayerseqError, StructureError
 from layerseq.optim import following, initial, own_slots
 from layerseq.optim.optimizer import Optimizer, adopt, state_in
 from layerseq.optim.optimizer_state import MISSING, Link
-from layerseq.optim.own_slots import Accumulator
+from layerseq.optim.own_slots import Accumulator, Average
 from layerseq.optim.settings import Edited, Options, Signature
 from layerseq.optim.slots import PieceKey, Skeleton
 from layerseq.optim.store import Store
@@ -149,6 +149,7 @@ def describe(optimizer: Optimizer, encode: Callable[..., Json], saved: Container
         "reordered": state.edited.reordered,
         "updates": state.updates_made,
         "bookmark": [state.bookmark.offset, state.bookmark.epoch_length],
+        "own_steps": state.bookmark.has_own_steps,
         "model": model,
         "variables": variables,
         "parameters": parameters,
@@ -221,7 +222,7 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         _require_same_shapes(entries, shapes)
         _require_same_steps(record, optimizer.tx)
     pieces = _decoded(entries, decode)
-    _add_missing_weight(pieces)
+    _add_missing_counts(pieces)
     updates = jnp.int32(operator.index(record["updates"]))
     offset, epoch_length = map(operator.index, record["bookmark"])
     edited = Edited(grown=bool(record["grown"]), reordered=record["reordered"] is True)
@@ -246,6 +247,7 @@ def restore(optimizer: Optimizer, record: JsonObject, decode: Callable[[Json], A
         state.set_count(updates)
         state.bookmark.offset = offset
         state.bookmark.epoch_length = epoch_length
+        state.bookmark.has_own_steps = record["own_steps"] is True
 
     return put_in
 
@@ -261,8 +263,11 @@ def _decoded(entries: dict[PieceKey, Json], decode: Callable[[Json], jax.Array])
     return pieces
 
 
-def _add_missing_weight(pieces: dict[PieceKey, jax.Array]) -> None:
-    """An older file lacks the total weight of the accumulated gradients. Each of them then weighed 1."""
+def _add_missing_counts(pieces: dict[PieceKey, jax.Array]) -> None:
+    """In an older file, an average goes on at its last rate, and each accumulated gradient weighs 1."""
+    for slot, owner in list(pieces):
+        if slot == Average.NAME and (Average.UPDATES, owner) not in pieces:
+            pieces[Average.UPDATES, owner] = devices.full((), Average.SETTLED, np.float32)
     calls = pieces.get((Accumulator.CALLS, None))
     # With abstract=True the count is only a shape.
     if _WEIGHT not in pieces and isinstance(calls, jax.Array):
@@ -319,8 +324,9 @@ def _allow_optional_slots(
     for (slot, owner), shape in later.items():
         if (own_slots.kind_of(slot), owner) in had:  # One kind's pieces come together.
             expected[slot, owner] = shape
-    if _WEIGHT not in saved:
-        expected.pop(_WEIGHT, None)
+    for key in list(expected):
+        if key[0] in (Accumulator.WEIGHT, Average.UPDATES) and key not in saved:
+            del expected[key]
 
 
 def _require_same_shapes(entries: dict[PieceKey, Json], expected: dict[PieceKey, Shape]) -> None:

@@ -12,7 +12,7 @@ What an old file does not tell is marked as unknown, and the code that reads it 
 - an opaque entry ends in `INCOMPLETE` if its fingerprint may lack words.
 
 What needs a tensor or a live object is left to its reader. `optimizers.py` makes a missing
-`accumulate/weight` from the count of tangents, in any format. `training/run/` reads format 2's `given` and
+`accumulate/weight` or `ema/updates`, in any format. `training/run/` reads format 2's `given` and
 a stopper's `values`, and format 3's `sketches`. `OptimizerState.catch_up` finds format 1's `updates` in
 Optax's step counts.
 
@@ -51,6 +51,9 @@ def _from_2_to_3(architecture: JsonObject) -> None:
 
 def _from_3_to_4(architecture: JsonObject) -> None:
     architecture["slots"] = False
+    for record in architecture["nodes"]:
+        if "optimizer" in record:
+            record["optimizer"]["own_steps"] = False
     root = architecture["root"]
     members = _progress_entries(root, _FORMAT_3_KEYS)
     if members:

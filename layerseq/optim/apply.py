@@ -17,7 +17,7 @@ from layerseq.compiler import Layout
 from layerseq.devices import as_sharded
 from layerseq.errors import BadValueError, UsageError
 from layerseq.optim import placing
-from layerseq.optim.masks import Mask, as_vector, summarise
+from layerseq.optim.flags import Flags, as_vector, summarise
 from layerseq.optim.optimizer_state import OptimizerState
 from layerseq.optim.step import Inputs, Settings, compiled_step, step
 from layerseq.optim.store import Groups
@@ -100,7 +100,7 @@ def _packed_inputs(
     return inputs
 
 
-def _used_rows(used: list[Used], gradient: jax.Array) -> Mask:
+def _used_rows(used: list[Used], gradient: jax.Array) -> Flags:
     """The flags of one group, read from its values where the tangent was rebuilt."""
     known = [flag for flag in used if flag is not None]
     if len(known) == len(used):
@@ -115,9 +115,9 @@ def _read_from_values(
 ) -> list[Used]:
     """`used`, with True or False where only the values could tell. Outside a trace they can be read."""
     known = list(used)
-    masks = jax.device_get([given.used for given in inputs])
-    for group, mask in zip(layout.groups, masks, strict=True):
-        flags = np.broadcast_to(mask, len(group)).tolist()
+    read = jax.device_get([given.used for given in inputs])
+    for group, own in zip(layout.groups, read, strict=True):
+        flags = np.broadcast_to(own, len(group)).tolist()
         for number, is_used in zip(group, flags, strict=True):
             # A lone zero may well be used, so it stays in doubt.
             if used[number] is None and (is_used or marks.can_mark(values[number])):

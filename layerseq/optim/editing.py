@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from layerseq import paths
 from layerseq.arrays import describe, require_not_held
-from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.compiler import current_value, set_current_value
 from layerseq.containers import locations
 from layerseq.containers.selection import all_layers, select
@@ -29,8 +29,8 @@ from layerseq.errors import (
 from layerseq.optim import following, initial, migration, own_slots, trials
 from layerseq.optim.following import Followed
 from layerseq.optim.hyperparams import is_injected
-from layerseq.optim.optimizer_state import OptimizerState
-from layerseq.optim.own_slots import Scales
+from layerseq.optim.optimizer_state import Link, OptimizerState
+from layerseq.optim.own_slots import Masks, Scales
 from layerseq.optim.settings import Edited, Signature
 from layerseq.optim.slots import Pieces, working
 from layerseq.optim.store import Bucket
@@ -43,20 +43,23 @@ from layerseq.upstream.traces import is_tracing
 WhereParameters = nnx.Module | nnx.Variable[Any] | type | str | Iterable[Any]
 
 
-def _followed(state: OptimizerState, action: str) -> Followed:
-    """The state and the parameters, once the optimizer has followed what edits it can."""
+def _link_for(state: OptimizerState, action: str) -> Link:
     if is_tracing():
         raise UsageError(f"{action} cannot run inside jit or another transform. Call it between steps.")
-    link = state.link
-    if link is None:
+    if state.link is None:
         raise UsageError(
             f"this optimizer is a copy, and {action} must know its model. Call optimizer.sync(model) first."
         )
-    return following.follow_leniently(state, link)
+    return state.link
 
 
-def _positions(state: OptimizerState, found: Parameters, where: WhereParameters) -> list[int]:
-    """The positions of the optimizer's parameters that `where` means."""
+def followed(state: OptimizerState, action: str) -> Followed:
+    """The state and the parameters, once the optimizer has followed what edits it can."""
+    return following.follow_leniently(state, _link_for(state, action))
+
+
+def _variables_in(state: OptimizerState, link: Link, where: WhereParameters) -> list[nnx.Variable[Any]]:
+    """All the Variables that `where` means."""
     entries: list[object] = [where]
     if isinstance(where, dict):  # As from `ls.layers`.
         entries = list(where.values())
@@ -64,20 +67,24 @@ def _positions(state: OptimizerState, found: Parameters, where: WhereParameters)
         entries = list(where)
     if not entries:
         raise BadKeyError("where is an empty list, which matches no layer.")
-    position = {id(variable): number for number, variable in enumerate(found.variables)}
-    picked: set[int] = set()
-    for entry in entries:
-        ids = paths.ids_under(_nodes(state, found, entry))
-        picked.update(position[identity] for identity in ids if identity in position)
+    nodes = [node for entry in entries for _, node in paths.walk(_nodes(state, link, entry))]
+    return [node for node in nodes if isinstance(node, nnx.Variable)]
+
+
+def _positions(state: OptimizerState, variables: Sequence[nnx.Variable[Any]], where: object) -> list[int]:
+    """The positions of those that are the optimizer's parameters."""
+    assert state.link is not None
+    wanted = set(map(id, variables))
+    picked = [number for number, variable in enumerate(state.link.variables) if id(variable) in wanted]
     if not picked:
         what = repr(where) if isinstance(where, str | type) else f"this {type(where).__name__}"
         raise BadKeyError(
             f"the optimizer has no parameter in {what}. Put the layer in its model first, and check wrt."
         )
-    return sorted(picked)
+    return picked
 
 
-def _nodes(state: OptimizerState, found: Parameters, entry: object) -> object:
+def _nodes(state: OptimizerState, link: Link, entry: object) -> object:
     """The layer, the Variable or the list of them that one entry of `where` means."""
     if paths.is_node(entry) or (callable(entry) and not isinstance(entry, type)):
         return entry
@@ -86,11 +93,11 @@ def _nodes(state: OptimizerState, found: Parameters, entry: object) -> object:
             "where takes a module, a Variable, a class, a path, a glob or a list of these; "
             f"got {describe(entry)}."
         )
-    if isinstance(entry, str) and entry in found.structure.index:
-        return found.variables[found.structure.index[entry]]
-    model = state.link and state.link.model
+    model = link.model
     if model is None:
-        raise BadKeyError(f"the optimizer has no parameter {entry!r}. Pass the layer itself.")
+        if entry not in state.paths:
+            raise BadKeyError(f"the optimizer has no parameter {entry!r}. Pass the layer itself.")
+        return link.variables[state.signature.structure.index[str(entry)]]
     if isinstance(entry, type):
         if isinstance(model, entry):
             return [model]
@@ -98,6 +105,9 @@ def _nodes(state: OptimizerState, found: Parameters, entry: object) -> object:
     location = locations.find(model, entry)
     if location is not None:  # Also the other path of a tied parameter.
         return location.value
+    found = following.linked_parameters(state, link)
+    if entry in found.structure.index:
+        return found.variables[found.structure.index[entry]]
     named = {**all_layers(model), **dict(zip(found.structure.paths, found.variables, strict=True))}
     return list(select(model, named, entry).values())
 
@@ -115,14 +125,23 @@ def scale(state: OptimizerState, where: WhereParameters, factor: float, warmup: 
             "a schedule-free optimizer keeps a second sequence of weights, which scaled updates would leave "
             "behind. Give its parts their own rates with optax.multi_transform."
         )
-    state, found = _followed(state, "scale")
-    positions = _positions(state, found, where)
+    link = _link_for(state, "scale")
+    variables = _variables_in(state, link, where)
+    known = set(map(id, link.variables))
+    # Following walks the whole model, which one call for each layer cannot afford. It can wait for a step.
+    if any(id(each) not in known and _may_train(each, state.wrt) for each in variables):
+        state, _ = followed(state, "scale")
+    positions = _positions(state, variables, where)
     if not math.isfinite(factor):
         raise BadValueError(f"factor must be finite, got {factor}.")
     vectors = _scale_vectors(state)
     for slot, value in zip(Scales.names, (factor, warmup, 0), strict=True):
         vectors[slot][positions] = value
     return _with_scale_vectors(state, vectors)
+
+
+def _may_train(variable: nnx.Variable[Any], wrt: Filter) -> bool:
+    return isinstance(variable, wrt) if isinstance(wrt, type) else True
 
 
 def _has_scales(state: OptimizerState) -> bool:
@@ -181,21 +200,26 @@ def state_of(state: OptimizerState, path: str) -> dict[str, jax.Array]:
     weights = state.link.variables[index[path]].get_raw_value() if state.link else None
     if weights is not None and jnp.shape(weights) != shape:  # It was resized by hand.
         weights = None
-    shown = {slot: own_slots.kind_of(slot).shown(piece, weights) for slot, piece in pieces.items()}
+    shown = {slot: own_slots.kind_of(slot).shown(slot, piece, weights) for slot, piece in pieces.items()}
     return {slot: piece for slot, piece in shown.items() if piece is not None}
 
 
 def reset(state: OptimizerState, where: WhereParameters) -> OptimizerState:
     """The state in which some parameters start afresh."""
     require_not_held(state.store.arrays())
-    state, found = _followed(state, "reset")
-    positions = _positions(state, found, where)
+    state, found = followed(state, "reset")
+    positions = _positions(state, _variables_in(state, _link_for(state, "reset"), where), where)
     _, fresh = migration.fresh_state(state, found)
     new = migration.by_owner(fresh)
+    kept = migration.by_owner(dict(state.store.pieces()))
+    later = own_slots.added_later(Signature.of(found))
     owned: dict[str | None, migration.Own] = {}
     for number in positions:
         path = found.structure.paths[number]
-        owned[path] = new[path]
+        fitting = {
+            slot: piece for slot, piece in kept[path].items() if later.get((slot, path)) == piece.shape
+        }
+        owned[path] = new[path] | {slot: piece for slot, piece in fitting.items() if _is_setting(slot)}
     edited = state.edited
     if _ties_parameters(state, found):
         if len(positions) < len(found.variables):
@@ -203,8 +227,7 @@ def reset(state: OptimizerState, where: WhereParameters) -> OptimizerState:
                 "this transformation ties all parameters together, so some cannot start afresh. Reset all of "
                 "them, with optimizer.reset(model)."
             )
-        kept = migration.by_owner(dict(state.store.pieces()))[None]
-        settings = {slot: piece for slot, piece in kept.items() if _is_setting(slot)}
+        settings = {slot: piece for slot, piece in kept[None].items() if _is_setting(slot)}
         owned[None] = new[None] | settings
         edited = Edited()
     return _with_owned(state, found, owned, edited)
@@ -244,7 +267,7 @@ def set_state(state: OptimizerState, path: str, given: Mapping[str, ArrayLike]) 
     if not isinstance(given, Mapping):
         raise BadTypeError(f'set_state takes a dict such as {{"0/mu": array}}, got {describe(given)}.')
     require_not_held(state.store.arrays())
-    state, found = _followed(state, "set_state")
+    state, found = followed(state, "set_state")
     if path not in found.structure.index:
         hint = paths.suggestion(str(path), found.structure.paths)
         raise BadKeyError(f"the optimizer has no parameter {path!r}.{hint}")
@@ -252,6 +275,8 @@ def set_state(state: OptimizerState, path: str, given: Mapping[str, ArrayLike]) 
     fresh = migration.as_pieces({path: migration.fresh_state_of(state, path)})
     own = migration.by_owner(initial.placed(fresh, {path: variable}))[path]
     kept = state.store.pieces_of(path)
+    if Masks.NAME in given:
+        own[Masks.NAME] = placed_like(np.ones(variable.shape, bool), variable.get_raw_value())
     for slot, piece in own.items():
         if slot in given:
             own[slot] = _like(given[slot], piece, f"'{slot}' of '{path}'")
@@ -266,8 +291,8 @@ def set_state(state: OptimizerState, path: str, given: Mapping[str, ArrayLike]) 
         if slot not in own:
             raise BadKeyError(f"'{path}' has no state {slot!r}. It has {sorted(own)}.")
     later = own_slots.added_later(Signature.of(found))
-    own.update({slot: piece for slot, piece in kept.items() if later.get((slot, path)) == piece.shape})
-    return _with_owned(state, found, {path: own}, state.edited)
+    fitting = {slot: piece for slot, piece in kept.items() if later.get((slot, path)) == piece.shape}
+    return _with_owned(state, found, {path: fitting | own}, state.edited)
 
 
 def _like(value: ArrayLike, fresh: Any, name: str) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from layerseq.optim.masks import Mask
+from layerseq.optim.flags import Flags
 from layerseq.optim.merging import MergedUpdate, Output, Select, Vertex
 from layerseq.upstream.jaxprs import Equation, bind, draws_from_one_key, matches
 
@@ -37,7 +37,7 @@ class Evaluation:
     """The arrays of the vertices. One with several owners has a leading axis, in owner order."""
 
     def __init__(
-        self, merged: MergedUpdate, wanted: Sequence[Output], active: Callable[[Sequence[int]], Mask]
+        self, merged: MergedUpdate, wanted: Sequence[Output], active: Callable[[Sequence[int]], Flags]
     ):
         self._active = active
         self._arrays: dict[Vertex, list[jax.Array]] = {}

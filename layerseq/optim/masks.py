@@ -1,56 +1,130 @@
-"""Flags for the rows of a group of parameters: which are used, frozen or active."""
+"""`Optimizer.mask`: sets entries to zero in the weights and in each copy of them. `Masks` keeps them there.
 
-from collections.abc import Sequence
+The work is done in NumPy, so that it compiles nothing.
+"""
+
+from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
 
-from layerseq.arrays import Array
-from layerseq.compiler import stack
-
-# True or False for all rows, which costs nothing at run time, or a Boolean array with an entry for each.
-Mask = bool | Array
-
-
-def summarise(flags: Sequence[Mask]) -> Mask:
-    """One mask from the flag of each row."""
-    if not all(isinstance(flag, bool) for flag in flags):
-        return stack([_as_scalar(flag) for flag in flags]).astype(bool)
-    if len(set(flags)) == 1:
-        return flags[0]
-    return np.array(flags)
-
-
-def _as_scalar(flag: Mask) -> jax.Array:
-    if np.ndim(flag):
-        return jnp.any(flag)
-    if isinstance(flag, jax.Array):
-        return flag
-    return jnp.asarray(flag)
+from layerseq import paths
+from layerseq.arrays import describe, on_device, placed_as, require_not_held
+from layerseq.compiler import Layout
+from layerseq.containers import locations
+from layerseq.devices import placed_like
+from layerseq.errors import BadKeyError, BadTypeError, BadValueError, StructureError
+from layerseq.optim.editing import followed
+from layerseq.optim.following import Followed
+from layerseq.optim.optimizer_state import OptimizerState
+from layerseq.optim.own_slots import Masks
+from layerseq.optim.roles import copies_of_weights
+from layerseq.optim.slots import PieceKey, Pieces
 
 
-def unless(used: Mask, frozen: Mask) -> Mask:
-    """The rows that are used and not frozen."""
-    if frozen is False or used is False:
-        return used
-    if frozen is True:
-        return False
-    return used & ~frozen
+def prepare_masks(
+    state: OptimizerState, masks: Mapping[str, ArrayLike | None] | None
+) -> tuple[OptimizerState, Callable[[], None]]:
+    """The state that has room for these masks, and the function that writes them and their zeros."""
+    if not isinstance(masks, Mapping | None):
+        raise BadTypeError(f'mask takes a dict such as {{"0/kernel": keep}}, got {describe(masks)}.')
+    require_not_held(state.store.arrays())
+    state, found = followed(state, "mask")
+    if state.edited.stranded:
+        raise StructureError(
+            "a parameter was resized by hand. Call optimizer.reset or set_state for it first."
+        )
+    require_not_held([variable.get_raw_value() for variable in found.variables])
+    variables = dict(zip(state.paths, found.variables, strict=True))
+    keeps = {}
+    for name, keep in (dict.fromkeys(state.paths) if masks is None else masks).items():
+        path = _own_path(Followed(state, found), name)
+        keeps[path] = _checked(keep, path, variables[path].shape)
+    if not all(keep.all() for keep in keeps.values()) or has_masks(state):
+        state = _with_room(state, variables)
+
+    rows: dict[PieceKey, np.ndarray] = {(Masks.NAME, path): keep for path, keep in keeps.items()}
+    copies = copies_of_weights(state)
+    for (slot, owner), piece in state.store.on_host(keeps).items():
+        if slot in copies and piece.shape == keeps[str(owner)].shape:  # A frozen parameter has none yet.
+            rows[slot, owner] = _zeroed(piece, keeps[str(owner)])
+    arrays = state.store.arrays_with(rows)
+    weights = {path: variables[path].get_raw_value() for path, keep in keeps.items() if not keep.all()}
+    weights = {path: placed_like(_zeroed(old, keeps[path]), old) for path, old in weights.items()}
+
+    def write() -> None:
+        state.store.assign(arrays)
+        for path, value in weights.items():
+            variables[path].set_raw_value(value)
+
+    return state, write
 
 
-def as_vector(mask: Mask, count: int) -> Array:
-    """The mask with an entry for each of `count` rows."""
-    if isinstance(mask, bool):
-        return np.broadcast_to(mask, count)
-    return mask
+def _zeroed(array: ArrayLike, keep: np.ndarray) -> np.ndarray:
+    array = np.asarray(array)
+    return np.where(keep, array, np.zeros_like(array))
 
 
-def where_active(active: Mask, new: jax.Array, old: jax.Array, stacked: bool) -> jax.Array:
-    """`new` in the active rows, and `old` with its bits in the others."""
-    if isinstance(active, bool):
-        return new if active else old
-    shape: tuple[int, ...] = ()
-    if stacked:
-        shape = (-1,) + (1,) * (new.ndim - 1)
-    return jnp.where(active.reshape(shape), new, old)
+def _own_path(present: Followed, name: str) -> str:
+    """The optimizer's path for a parameter. A tied one has others too."""
+    state, found = present
+    if name in found.structure.index:
+        return name
+    model = state.link and state.link.model
+    location = locations.find(model, name) if model is not None and isinstance(name, str) else None
+    for path, variable in zip(state.paths, found.variables, strict=True):
+        if location is not None and location.value is variable:
+            return path
+    raise BadKeyError(f"the optimizer has no parameter {name!r}.{paths.suggestion(str(name), state.paths)}")
+
+
+def _checked(keep: ArrayLike | None, path: str, shape: tuple[int, ...]) -> np.ndarray:
+    if keep is None:
+        return np.ones(shape, bool)
+    array = np.asarray(keep)
+    if array.shape != shape:
+        raise BadValueError(f"'{path}' has the shape {shape}, but its mask has {array.shape}.")
+    if not ((array == 0) | (array == 1)).all():
+        raise BadValueError(
+            f"the mask of '{path}' has other values than True and False. Compare first: scores > threshold."
+        )
+    return array.astype(bool)
+
+
+def has_masks(state: OptimizerState) -> bool:
+    """Whether the optimizer has ever had a mask."""
+    return any(bucket.slot == Masks.NAME for bucket in state.store.index.buckets)
+
+
+def _with_room(state: OptimizerState, variables: Mapping[str, nnx.Variable[jax.Array]]) -> OptimizerState:
+    """The state with a mask for every parameter, so that a later one for any of them compiles nothing."""
+    keys = state.store.keys()
+    added: Pieces = {
+        (Masks.NAME, path): placed_like(np.ones(variable.shape, bool), variable.get_raw_value())
+        for path, variable in variables.items()
+        if (Masks.NAME, path) not in keys
+    }
+    return state.with_pieces({**dict(state.store.pieces()), **added}) if added else state
+
+
+def masks_of(state: OptimizerState) -> dict[str, jax.Array]:
+    """The masks that leave something out."""
+    pieces = state.store.pieces(Masks.NAME)
+    return {str(path): keep for (_, path), keep in pieces if not np.all(jax.device_get(keep))}
+
+
+def restore_zeros(state: OptimizerState) -> None:
+    """In a step, zeroes what was written outside the masks since the last, as by rewinding the weights."""
+    if state.link is None or not has_masks(state):
+        return
+    variables = dict(zip(state.paths, state.link.variables, strict=True))
+    masks = {str(path): keep for (_, path), keep in state.store.pieces(Masks.NAME)}
+    values = [variables[path].get_raw_value() for path in masks]
+
+    def zeroed(value: jax.Array, keep: jax.Array) -> jax.Array:
+        return placed_as(Masks.applied(on_device(keep), on_device(value)), value)
+
+    for path, value in zip(masks, Layout.map(zeroed, values, list(masks.values())), strict=True):
+        variables[path].set_raw_value(value)

@@ -151,9 +151,11 @@ def _take_over(
     added = {slot: piece for slot, piece in kept.items() if slot in later}
     kept = {slot: piece for slot, piece in kept.items() if slot not in later}
     new_slots = _new_slots(kept, fresh)
+    if old_shape == shape:
+        fresh.update(added)
     if new_slots is None:
         had_state = bool(_without_copies(kept))
-        if had_state and _is_blank(kept):
+        if had_state and _is_blank(kept if old_shape == shape else kept | added):
             return None
         return (
             f"after the edit, the transformation treats '{path}' otherwise: it had the state {sorted(kept)}, "
@@ -161,7 +163,7 @@ def _take_over(
             f"it afresh with optimizer.reset({path!r}). For rates per layer, use optimizer.scale."
         )
     if old_shape != shape:
-        if _is_blank(kept):
+        if _is_blank(kept | added):
             return None
         return (
             f"'{path}' was resized from {old_shape} to {shape}, and the optimizer cannot know where its "
@@ -171,7 +173,6 @@ def _take_over(
     for slot, piece in kept.items():
         if slot in new_slots and np.shape(piece) != initial.DEFERRED:
             fresh[new_slots[slot]] = piece
-    fresh.update(added)
     return None
 
 
@@ -189,8 +190,7 @@ def _is_blank(own: Own) -> bool:
     """Whether a parameter's state is all zeros, as before its first step, so that nothing can be lost."""
     if any(map(is_tracer, own.values())):
         return False
-    kinds = [own_slots.kind_of(slot) for slot in own]
-    return all(kind.is_blank(np.asarray(piece)) for kind, piece in zip(kinds, own.values(), strict=True))
+    return all(own_slots.kind_of(slot).is_blank(slot, np.asarray(piece)) for slot, piece in own.items())
 
 
 def _without_copies(own: Own) -> set[str]:

@@ -24,6 +24,7 @@ from layerseq.optim.apply import prepare_update, require_something_trains
 from layerseq.optim.averages import averages, has_average
 from layerseq.optim.editing import WhereParameters
 from layerseq.optim.hyperparams import Hyperparams
+from layerseq.optim.masks import prepare_masks
 from layerseq.optim.optimizer_state import MISSING, Bookmark, Link, OptimizerState
 from layerseq.optim.settings import Counters, Edited, Options, Signature
 from layerseq.optim.slots import Skeleton
@@ -69,7 +70,7 @@ class Optimizer(_Unlisted, nnx.Pytree):
         unused: With "skip", a parameter that the loss did not use stays exactly as it is, and so do its
             moments and its step count. With "zero", it gets a zero gradient.
         accumulate: Applies the mean of every so many tangents.
-        ema: The decay of a moving average of the weights, which `averaged` gives.
+        ema: The decay of a moving average of the weights after each update, which `averaged` gives.
         master: Keeps float32 copies of 16-bit weights, without which small updates are rounded away.
         counters: For each step counter in the state of a transformation of your own, by name, whether it
             counts for each "parameter" or is "global".
@@ -213,7 +214,7 @@ class Optimizer(_Unlisted, nnx.Pytree):
     def reset(self, where: WhereParameters) -> None:
         """Gives some parameters fresh state and a count of zero.
 
-        Their average starts again too. Their scales, and any schedule, go on.
+        Their average starts again too. Their scales and masks, and any schedule, go on.
 
         Args:
             where: As for `scale`.
@@ -246,14 +247,41 @@ class Optimizer(_Unlisted, nnx.Pytree):
         """
         self._adopt(editing.scale(self._read_state(), where, factor, warmup))
 
+    def mask(self, masks: Mapping[str, ArrayLike | None] | None) -> None:
+        """Sets the entries outside some masks to zero, and keeps them there.
+
+        >>> model = nnx.Linear(2, 1, use_bias=False, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+        >>> optimizer = ls.Optimizer(model, optax.sgd(0.5))
+        >>> optimizer.mask({"kernel": [[True], [False]]})
+        >>> optimizer.update(model, {"kernel": jnp.ones((2, 1))})
+        >>> model.kernel[...].tolist()
+        [[0.5], [0.0]]
+
+        Their gradients count as zero, also for clipping. A mask replaces the parameter's earlier one, follows
+        it through edits, and is saved. Only an optimizer's first mask makes its step compile again.
+
+        Args:
+            masks: By a parameter's path, a Boolean array of its shape that is True for the entries to keep.
+                None lifts that mask, and None in place of the dict lifts all.
+
+        Raises:
+            BadKeyError: If the optimizer has no such parameter.
+            BadValueError: If a mask has another shape, or other values than True and False.
+        """
+        state, write = prepare_masks(self._read_state(), masks)
+        with uninterrupted():
+            write()
+            self._adopt(state)
+
     def averaged(self, model: Model) -> Model:
         """A copy of the model with the moving average of the weights, and its own present statistics.
 
         >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
-        >>> optimizer = ls.Optimizer(model, optax.sgd(1.0), ema=0.75)
-        >>> optimizer.update(model, {"bias": jnp.ones(1), "kernel": jnp.ones((1, 1))})
-        >>> model.bias[...].tolist(), optimizer.averaged(model).bias[...].tolist()
-        ([-1.0], [-0.25])
+        >>> optimizer = ls.Optimizer(model, optax.sgd(1.0), ema=0.25)
+        >>> for _ in range(2):
+        ...     optimizer.update(model, {"bias": jnp.ones(1), "kernel": jnp.ones((1, 1))})
+        >>> model.bias[0].item(), round(optimizer.averaged(model).bias[0].item(), 4)
+        (-2.0, -1.8)
 
         Without `ema`, a schedule-free optimizer gives the point at which Optax evaluates it.
 

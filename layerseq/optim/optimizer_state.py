@@ -46,14 +46,16 @@ class Link(NamedTuple):
 class Bookmark(Unseen):
     """Where the next `fit` goes on in its data: at the batch that is `offset` past the count of updates."""
 
-    def __init__(self, offset: int = 0, epoch_length: int = 0):
+    def __init__(self, offset: int = 0, epoch_length: int = 0, has_own_steps: bool = False):
         self.offset = offset  # Batches that were skipped as not finite are no updates.
         self.epoch_length = epoch_length  # of the last data, in batches; 0 if that is unknown
+        self.has_own_steps = has_own_steps  # If so, the count is of calls of a `train_step`, not of updates.
         self.reader: object = None  # an iterable that was left in mid-epoch
         self.run: tuple[object, int] | None = None  # its last run with a checkpoint, and its number in that
 
-    def __reduce__(self) -> tuple[type["Bookmark"], tuple[int, int]]:
-        return Bookmark, (self.offset, self.epoch_length)  # An open iterator cannot be copied.
+    def __reduce__(self) -> tuple[type["Bookmark"], tuple[int, int, bool]]:
+        # An open iterator cannot be copied.
+        return Bookmark, (self.offset, self.epoch_length, self.has_own_steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,6 +130,8 @@ class OptimizerState:
 
     def catch_up(self) -> None:
         """Sets the clock to Optax's own step counts if those are ahead, as after steps under `nnx.jit`."""
+        if self.bookmark.has_own_steps:
+            return
         slots = {leaf.slot for leaf in self.skeleton.leaves if leaf.slot.endswith("count")}
         most = 0
         for bucket, variable in zip(self.store.index.buckets, self.store.variables, strict=True):

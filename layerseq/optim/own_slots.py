@@ -5,6 +5,7 @@ To add a kind, write a subclass of `OwnSlots` and put it in `ALL`. The step, edi
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array, Shape
-from layerseq.optim.masks import Mask, where_active
+from layerseq.optim.flags import Flags, where_active
 from layerseq.optim.settings import Options, Signature
 from layerseq.optim.slots import ArrayOrStruct, PieceKey, working
 from layerseq.optim.store import Bucket, BucketArrays
@@ -27,7 +28,7 @@ class StepContext(NamedTuple):
     old: BucketArrays  # the optimizer's state
     order: tuple[str, ...]  # the paths, as `ls.parameters` lists them
     values: list[jax.Array]  # the weights, in the model's own dtypes
-    frozen: list[Mask]
+    frozen: list[Flags]
     weight: jax.Array | None  # of this tangent among those that are accumulated
 
 
@@ -80,11 +81,11 @@ class OwnSlots:
         """What fills the entries of units that are added or reset, and now have these weights."""
         return np.asarray(weights) if self.copies_weights else np.zeros(())
 
-    def shown(self, piece: jax.Array, weights: jax.Array | None) -> jax.Array | None:
+    def shown(self, slot: str, piece: jax.Array, weights: jax.Array | None) -> jax.Array | None:
         """What `Optimizer.state_of` shows of a piece; None to hide it."""
         return piece
 
-    def is_blank(self, piece: np.ndarray) -> bool:
+    def is_blank(self, slot: str, piece: np.ndarray) -> bool:
         """Whether nothing is lost with a piece."""
         return not piece.any()
 
@@ -118,7 +119,7 @@ class Master(OwnSlots):
             state.update(context.old.by_bucket(self.NAME, group.paths, value))
         return Stepped(values, state)
 
-    def is_blank(self, piece: np.ndarray) -> bool:
+    def is_blank(self, slot: str, piece: np.ndarray) -> bool:
         return True
 
 
@@ -163,7 +164,7 @@ class Accumulator(OwnSlots):
             if weight is not None:
                 gradient = gradient * weight.astype(total.dtype)
             total = where_active(group.active, total + gradient, total, group.stacked)
-            # A mask is a vector, but the stored flag of a lone parameter is a scalar.
+            # `active` is a vector, but the stored flag of a lone parameter is a scalar.
             used = (old[used_bucket].reshape(-1) | group.active).reshape(old[used_bucket].shape)
             own[sum_bucket] = jnp.where(is_due, 0, total)
             own[used_bucket] = used & ~is_due
@@ -178,14 +179,16 @@ class Accumulator(OwnSlots):
 
 
 class Average(OwnSlots):
-    """The moving average of the weights.
+    """The mean of the weights after each update, in which each counts `ema` times as much as the next.
 
-    It starts at the weights of its first step, which may be assigned long after it is made. Until then it is
-    -0.0. A real average is that only where its weight is zero too, so this mark needs no flag beside it.
+    It is -0.0 for a parameter that has stood still so far, whose weights may be assigned long after it is
+    made. A real average is that only where its weight is zero too, so this mark needs no flag beside it.
     """
 
     NAME = "ema"
-    names = (NAME,)
+    UPDATES = "ema/updates"  # how many the mean is over. As a float, it stops growing at `SETTLED`.
+    SETTLED = 2.0**24
+    names = (NAME, UPDATES)
     copies_weights = True
 
     def initial(
@@ -195,17 +198,31 @@ class Average(OwnSlots):
             return {}
         # An average in 16 bits would round its small steps away.
         widened = {path: working(value, wide=True) for path, value in weights.items()}
-        return {(self.NAME, path): jnp.full_like(value, -0.0, value.dtype) for path, value in widened.items()}
+        pieces: dict[PieceKey, jax.Array] = {}
+        for path, value in widened.items():
+            pieces[self.NAME, path] = jnp.full_like(value, -0.0, value.dtype)
+            pieces[self.UPDATES, path] = jnp.zeros((), jnp.float32)
+        return pieces
 
     def step(self, context: StepContext, groups: list[GroupArrays], rest: Rest) -> Stepped:
         values, state = rest(groups)
-        decay = context.options.ema or 0
+        old, decay = context.old, context.options.ema or 0
+        log_decay = math.log(decay) if decay else -math.inf
         for group, value in zip(groups, values, strict=True):
-            before = dict(context.old.by_bucket(self.NAME, group.paths, group.value))
-            for bucket, weights in context.old.by_bucket(self.NAME, group.paths, value):
-                average = self.started(context.old[bucket], before[bucket])
+            updates = old.of_group(self.UPDATES, group.paths)
+            assert updates is not None
+            state.update(old.by_bucket(self.UPDATES, group.paths, updates + 1))
+            wide = jnp.promote_types(jnp.finfo(value.dtype).dtype, jnp.float32)
+            share = (1 - decay) / -jnp.expm1((updates.astype(wide) + 1) * log_decay)
+            shares = dict(
+                old.by_bucket(self.NAME, group.paths, jnp.expand_dims(share, _axes_of_a_row(group)))
+            )
+            before = dict(old.by_bucket(self.NAME, group.paths, group.value))
+            for bucket, weights in old.by_bucket(self.NAME, group.paths, value):
+                average = self.started(old[bucket], before[bucket])
                 # In this form, the average of a weight that never moves keeps its bits.
-                state[bucket] = average + (1 - decay) * (weights.astype(average.dtype) - average)
+                change = shares[bucket] * (weights.astype(average.dtype) - average)
+                state[bucket] = average + change.astype(average.dtype)
         return Stepped(values, state)
 
     @staticmethod
@@ -215,8 +232,46 @@ class Average(OwnSlots):
         # As a sum, it is seen to pass an infinity on, and `fit` need not check it after each step.
         return average + jnp.where(is_waiting, weights.astype(average.dtype), 0)
 
-    def shown(self, piece: jax.Array, weights: jax.Array | None) -> jax.Array | None:
-        return piece if weights is None else self.started(piece, weights)
+    def shown(self, slot: str, piece: jax.Array, weights: jax.Array | None) -> jax.Array | None:
+        if weights is None or slot == self.UPDATES:
+            return piece
+        return self.started(piece, weights)
+
+    def is_blank(self, slot: str, piece: np.ndarray) -> bool:
+        return slot == self.UPDATES or not piece.any()
+
+
+class Masks(OwnSlots):
+    """Which entries of each parameter may be other than zero. `Optimizer.mask` sets them."""
+
+    NAME = "mask"
+    names = (NAME,)
+    outlasts_reset = True
+
+    def added_later(self, signature: Signature) -> dict[PieceKey, Shape]:
+        return _for_each_weight(self.NAME, signature)
+
+    def step(self, context: StepContext, groups: list[GroupArrays], rest: Rest) -> Stepped:
+        masks = [context.old.of_group(self.NAME, group.paths, missing=True) for group in groups]
+        masked = [
+            group._replace(value=self.applied(keep, group.value), gradient=self.applied(keep, group.gradient))
+            for keep, group in zip(masks, groups, strict=True)
+        ]
+        # Old momentum would move the other entries, and so would a transformation that mixes them.
+        values, state = rest(masked, lambda number, update: self.applied(masks[number], update))
+        state.update({bucket: keep for bucket, keep in context.old.items() if bucket.slot == self.NAME})
+        return Stepped(values, state)
+
+    @staticmethod
+    def applied(keep: jax.Array | None, array: jax.Array) -> jax.Array:
+        """The array with zeros outside the mask."""
+        return array if keep is None else jnp.where(keep, array, jnp.zeros_like(array))
+
+    def for_new_units(self, weights: Array) -> np.ndarray:
+        return np.ones(())
+
+    def is_blank(self, slot: str, piece: np.ndarray) -> bool:
+        return bool(piece.all())
 
 
 class Scales(OwnSlots):
@@ -279,7 +334,7 @@ class Scales(OwnSlots):
 
 
 class Young(OwnSlots):
-    """Keeps the steps of units that were added in mid-training as small as those of the old ones.
+    """Keeps the steps of units that were added or reset in mid-training as small as those of the old ones.
 
     Zero second moments beside an old count make steps 3 to 6 times too large. The old units' moments are no
     cure either: a new unit's gradients are far smaller, so its steps would be a tenth of theirs for a
@@ -292,8 +347,7 @@ class Young(OwnSlots):
     STEPS = np.int16(2000)
 
     def added_later(self, signature: Signature) -> dict[PieceKey, Shape]:
-        pairs = zip(signature.structure.paths, signature.shapes, strict=True)
-        return {(self.NAME, path): shape for path, (shape, _) in pairs}
+        return _for_each_weight(self.NAME, signature)
 
     def step(self, context: StepContext, groups: list[GroupArrays], rest: Rest) -> Stepped:
         steps_left = [context.old.of_group(self.NAME, group.paths) for group in groups]
@@ -312,8 +366,13 @@ class Young(OwnSlots):
     def for_new_units(self, weights: Array) -> np.ndarray:
         return np.asarray(self.STEPS)
 
-    def shown(self, piece: jax.Array, weights: jax.Array | None) -> None:
+    def shown(self, slot: str, piece: jax.Array, weights: jax.Array | None) -> None:
         return None
+
+
+def _for_each_weight(slot: str, signature: Signature) -> dict[PieceKey, Shape]:
+    pairs = zip(signature.structure.paths, signature.shapes, strict=True)
+    return {(slot, path): shape for path, (shape, _) in pairs}
 
 
 def _held(update: jax.Array, is_young: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -343,7 +402,7 @@ def _axes_of_a_row(group: GroupArrays) -> tuple[int, ...]:
 
 
 # Each wraps the step of those after it. So all that follow the accumulator act only when an update is due.
-ALL: tuple[OwnSlots, ...] = (Master(), Accumulator(), Average(), Scales(), Young())
+ALL: tuple[OwnSlots, ...] = (Master(), Accumulator(), Average(), Masks(), Scales(), Young())
 BY_NAME = {name: kind for kind in ALL for name in kind.names}
 
 

@@ -3,45 +3,30 @@
 import dataclasses
 import functools
 import gc
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
 from flax import nnx
 
 from layerseq.arrays import Shape, require_not_held
 from layerseq.devices import placed_like
 from layerseq.errors import StructureError
-from layerseq.optim import initial, own_slots, trials
+from layerseq.optim import initial, own_slots
 from layerseq.optim.moves import FRESH, Change, Move, moved
 from layerseq.optim.optimizer import Optimizer, adopt, serving, state_in
 from layerseq.optim.optimizer_state import OptimizerState
 from layerseq.optim.own_slots import Young
-from layerseq.optim.settings import Signature
-from layerseq.optim.slots import PieceKey, Pieces, Skeleton, dissect
+from layerseq.optim.roles import roles_of
+from layerseq.optim.slots import PieceKey, Pieces
 from layerseq.upstream.optax import is_uniform
 from layerseq.upstream.traces import is_tracer
-
-
-class _SlotRoles(NamedTuple):
-    """What a transformation has been seen to keep in its slots."""
-
-    starts: dict[str, float]  # those that start at one number everywhere
-    weights: frozenset[str]  # those that start at the weights
-    sizes: frozenset[str]  # those that measure how large gradients are, whatever their sign
-
-
-_ROLES: weakref.WeakKeyDictionary[Skeleton, tuple[optax.GradientTransformation, _SlotRoles]]
-_ROLES = weakref.WeakKeyDictionary()
 
 
 def study(variables: Sequence[nnx.Variable[jax.Array]]) -> None:
     """Observes the optimizers of these Variables now, so that `prepare` need not compile for that."""
     for _, state in _optimizers_of(variables):
-        _roles_of(state)
+        roles_of(state)
 
 
 def prepare(changes: Sequence[Change]) -> Callable[[], None]:
@@ -103,23 +88,16 @@ class _Reshaping:
         rows: dict[PieceKey, np.ndarray] = {}
         for path, own in self._following(stuck).items():
             rows.update({(slot, path): piece for slot, piece in self._moved(path, own).items()})
-        if self._new_shapes == self._shapes and not pieces:
-            return self._in_place(rows)
+        if self._new_shapes == self._shapes and not pieces and self._store.keys() >= rows.keys():
+            return functools.partial(self._store.assign, self._store.arrays_with(rows))
         return self._anew(rows, pieces)
 
     def _following(self, stuck: Sequence[PieceKey]) -> dict[str, dict[str, np.ndarray]]:
         """For each changed parameter, its pieces that have an entry for each weight."""
         found: dict[str, dict[str, np.ndarray]] = {path: {} for path in self._changes}
-        for bucket, array in zip(self._store.index.buckets, self._store.arrays(), strict=True):
-            for row, (slot, owner) in enumerate(bucket.pieces()):
-                if owner not in found or (slot, owner) in stuck:
-                    continue
-                if bucket.piece_shape(array.shape) != self._shapes[owner]:
-                    continue
-                if bucket.stacked:
-                    found[owner][slot] = np.asarray(array)[row]
-                else:
-                    found[owner][slot] = np.asarray(array)
+        for (slot, owner), piece in self._store.on_host(found).items():
+            if (slot, owner) not in stuck and piece.shape == self._shapes[str(owner)]:
+                found[str(owner)][slot] = piece
         return found
 
     def _moved(self, path: str, own: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -127,11 +105,10 @@ class _Reshaping:
         _, moves, value = self._changes[path]
         if not any((sources == FRESH).any() for _, sources in moves):
             return {slot: moved(piece, moves, np.zeros(())) for slot, piece in own.items()}
-        roles = _roles_of(self._state)
+        roles = roles_of(self._state)
         # A transformation with weights of its own would not see that a step was held back.
         can_hold = not roles.weights and any(own[slot].any() for slot in roles.sizes & own.keys())
-        # New state means a new program, which a new shape needs anyway. `reset` must do without.
-        if can_hold and Young.NAME not in own and value.shape != self._shapes[path]:
+        if can_hold and Young.NAME not in own:
             own = {**own, Young.NAME: np.zeros(self._shapes[path], Young.STEPS.dtype)}
         new = {}
         for slot, piece in own.items():
@@ -210,24 +187,8 @@ class _Reshaping:
         _, pieces = initial.fresh(state.tx, state.options, state.wide, self._names, values)
         return pieces
 
-    def _in_place(self, rows: Mapping[PieceKey, np.ndarray]) -> Callable[[], None]:
-        """Keeps the state stacked as it is, so that nothing is traced or compiled again."""
-        arrays = self._store.arrays()
-        for number, bucket in enumerate(self._store.index.buckets):
-            changed = [(row, rows[key]) for row, key in enumerate(bucket.pieces()) if key in rows]
-            if not changed:
-                continue
-            values = np.array(arrays[number])
-            for row, piece in changed:
-                if bucket.stacked:
-                    values[row] = piece
-                else:
-                    values[...] = piece
-            arrays[number] = placed_like(values, arrays[number])
-        return functools.partial(self._store.assign, arrays)
-
     def _anew(self, rows: Mapping[PieceKey, np.ndarray], remade: Pieces) -> Callable[[], None]:
-        """Builds another store, for state whose shapes change."""
+        """Builds another store, for new pieces or new shapes."""
         state = self._state
         present = dict(self._store.pieces())
         placed = {}
@@ -254,47 +215,3 @@ def _with_mean_of_old(piece: np.ndarray, moves: Sequence[Move]) -> np.ndarray:
     for move in moves:
         piece = moved(piece, [move], piece.mean(move.axis, keepdims=True))
     return piece
-
-
-def _roles_of(state: OptimizerState) -> _SlotRoles:
-    known = _ROLES.get(state.skeleton)
-    if known is None or known[0] is not state.tx:
-        known = state.tx, _observe(state.tx, state.signature)
-        _ROLES[state.skeleton] = known
-    return known[1]
-
-
-def _observe(tx: optax.GradientTransformation, signature: Signature) -> _SlotRoles:
-    """A size is what two steps change, and leave the same when all weights and gradients change sign."""
-
-    def pieces_of(state: optax.OptState, shapes: trials.Shapes) -> dict[PieceKey, np.ndarray]:
-        _, pieces = dissect(state, tuple(shapes), {})
-        own = {(slot, path): piece for (slot, path), piece in pieces.items() if path is not None}
-        return {key: np.asarray(piece) for key, piece in own.items() if np.shape(piece) == shapes[key[1]]}
-
-    def after_two_steps(shapes: trials.Shapes, sign: float) -> dict[PieceKey, np.ndarray]:
-        weights = trials.waves(shapes, sign, 0)
-        state = tx.init(weights)
-        for phase in (1, 2):
-            gradients = trials.waves(shapes, sign, phase)
-            _, state = tx.update(gradients, state, weights, **trials.extras(tx, gradients))
-        return pieces_of(state, shapes)
-
-    def trial(shapes: trials.Shapes) -> _SlotRoles:
-        weights = trials.waves(shapes, 1.0, 0)
-        first = pieces_of(tx.init(weights), shapes)
-        copied = {slot for (slot, path), piece in first.items() if np.array_equal(piece, weights[str(path)])}
-        starts = {slot: piece.flat[0].item() for (slot, _), piece in first.items() if piece.size}
-        try:
-            plus, minus = after_two_steps(shapes, 1.0), after_two_steps(shapes, -1.0)
-        except (TypeError, ValueError):  # It needs an argument that only the user has.
-            plus = minus = first
-        sizes = set()
-        for (slot, path), start in first.items():
-            piece = plus[slot, path]
-            ignores_sign = np.allclose(piece, minus[slot, path], rtol=1e-3, atol=0)
-            if ignores_sign and (piece != start).any():
-                sizes.add(slot)
-        return _SlotRoles(starts, frozenset(copied), frozenset(sizes))
-
-    return trials.on_small_parameters(trial, tx, signature)

@@ -14,7 +14,7 @@ from layerseq.compiler import jit
 from layerseq.containers.alarms import checked
 from layerseq.errors import BadValueError
 from layerseq.optim import initial, own_slots
-from layerseq.optim.masks import Mask, unless, where_active
+from layerseq.optim.flags import Flags, unless, where_active
 from layerseq.optim.own_slots import Accumulator, StepContext, Stepped
 from layerseq.optim.settings import Edited, Options
 from layerseq.optim.slots import Skeleton, working
@@ -42,8 +42,8 @@ class Inputs(NamedTuple):
 
     value: jax.Array
     gradient: jax.Array
-    used: Mask
-    frozen: Mask
+    used: Flags
+    frozen: Flags
 
 
 def step(

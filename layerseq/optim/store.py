@@ -1,6 +1,6 @@
 """Holds optimizer state in NNX Variables, stacked as the model's parameters are packed."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import devices
-from layerseq.arrays import is_key, is_on_host, kind_of
+from layerseq.arrays import is_key, is_on_host, kind_of, type_of
 from layerseq.compiler import stack, unstack
 from layerseq.optim.slots import ArrayOrStruct, PieceKey
 from layerseq.paths import Immutable, OwnPytree
@@ -57,21 +57,17 @@ class Bucket(NamedTuple):
 class BucketArrays(dict[Bucket, jax.Array]):
     """The state in a step. A group has several buckets in one slot if its rows could not be stacked there."""
 
-    def of_group(self, slot: str, paths: tuple[str, ...]) -> jax.Array | None:
-        """What a group has in one slot, with zeros for a row that has nothing there; None if no row has."""
+    def of_group(self, slot: str, paths: tuple[str, ...], missing: bool = False) -> jax.Array | None:
+        """What a group has in one slot, with `missing` in a row that has nothing; None if no row has."""
         buckets = self._buckets(slot, paths)
         if not buckets:
             return None
         if buckets[0].owners == paths:
             return self[buckets[0]]
-        by_path: dict[str, jax.Array] = {}
-        for bucket in buckets:
-            if bucket.stacked:
-                by_path.update(zip(bucket.paths, self[bucket], strict=True))
-            else:
-                by_path[bucket.paths[0]] = self[bucket]
-        zeros = jnp.zeros_like(next(iter(by_path.values())))
-        return jnp.stack([by_path.get(path, zeros) for path in paths])
+        pieces = [self[bucket] if bucket.stacked else self[bucket][None] for bucket in buckets]
+        row_of = {path: row for row, path in enumerate(path for bucket in buckets for path in bucket.paths)}
+        rows = jnp.concatenate([*pieces, jnp.full_like(pieces[0][:1], missing)])
+        return jnp.take(rows, np.array([row_of.get(path, len(row_of)) for path in paths]), axis=0)
 
     def by_bucket(
         self, slot: str, paths: tuple[str, ...], value: jax.Array
@@ -151,6 +147,40 @@ class Store(OwnPytree):
         """Replaces the array of each bucket."""
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.set_raw_value(array)
+
+    def arrays_with(self, pieces: Mapping[PieceKey, np.ndarray]) -> list[jax.Array]:
+        """The arrays with some pieces replaced. They are stacked as now, so nothing is traced again."""
+        arrays = self.arrays()
+        for number, bucket in enumerate(self.index.buckets):
+            changed = [(row, pieces[key]) for row, key in enumerate(bucket.pieces()) if key in pieces]
+            if not changed:
+                continue
+            values = np.array(arrays[number])
+            for row, piece in changed:
+                values[row if bucket.stacked else ...] = piece
+            arrays[number] = devices.placed_like(values, arrays[number])
+        return arrays
+
+    def on_host(self, owners: Container[str | None]) -> dict[PieceKey, np.ndarray]:
+        """The pieces of some parameters. Unlike `pieces`, it compiles nothing."""
+        found = {}
+        for bucket, array in zip(self.index.buckets, self.arrays(), strict=True):
+            for row, (slot, owner) in enumerate(bucket.pieces()):
+                if owner in owners and not is_key(array):
+                    found[slot, owner] = np.asarray(array)[row if bucket.stacked else ...]
+        return found
+
+    def types(self) -> dict[PieceKey, jax.ShapeDtypeStruct]:
+        """The type of every piece. It can be read while the arrays are held."""
+        return {
+            key: jax.ShapeDtypeStruct(bucket.piece_shape(kind.shape), kind.dtype, weak_type=kind.weak_type)
+            for bucket, kind in zip(self.index.buckets, map(type_of, self.arrays()), strict=True)
+            for key in bucket.pieces()
+        }
+
+    def keys(self) -> set[PieceKey]:
+        """Those of all pieces."""
+        return {key for bucket in self.index.buckets for key in bucket.pieces()}
 
     def stacked_variables(self) -> list[nnx.Variable[jax.Array]]:
         """The Variables whose first axis goes over parameters."""

@@ -11,7 +11,7 @@ import optax
 
 from layerseq.arrays import PyTree, on_device, type_of
 from layerseq.optim.evaluate import Evaluation
-from layerseq.optim.masks import Mask, where_active
+from layerseq.optim.flags import Flags, where_active
 from layerseq.optim.merging import Counted, MergedUpdate, Operand, Output, SharedCountError, StandInError
 from layerseq.optim.slots import PieceKey, Skeleton, StateLeaf, outline
 from layerseq.optim.store import Bucket
@@ -29,7 +29,7 @@ class GroupArrays(NamedTuple):
     paths: tuple[str, ...]
     value: jax.Array
     gradient: jax.Array
-    active: Mask
+    active: Flags
 
     @property
     def stacked(self) -> bool:
@@ -84,18 +84,18 @@ class Update:
         self.row_of = [row for group in groups for row in range(len(group.paths))]
         self.bucket_of = {key: bucket for bucket in state for key in bucket.pieces()}
 
-    def active(self, owners: Sequence[int]) -> Mask:
+    def active(self, owners: Sequence[int]) -> Flags:
         """The active flags of some owners."""
-        masks, counts = [], []
+        flags, counts = [], []
         for number, neighbours in itertools.groupby(owners, self.group_of.__getitem__):
             picked = [self.row_of[owner] for owner in neighbours]
-            masks.append(_active_rows(self.groups[number], picked))
+            flags.append(_active_rows(self.groups[number], picked))
             counts.append(len(picked))
-        first = masks[0]
-        is_constant = isinstance(first, bool) and all(mask is first for mask in masks)
-        if len(masks) == 1 or is_constant:
+        first = flags[0]
+        is_constant = isinstance(first, bool) and all(own is first for own in flags)
+        if len(flags) == 1 or is_constant:
             return first
-        return jnp.concatenate(list(map(jnp.broadcast_to, masks, counts)))
+        return jnp.concatenate(list(map(jnp.broadcast_to, flags, counts)))
 
     def run(
         self,
@@ -264,7 +264,7 @@ def _shared_result(merged: MergedUpdate, value: Operand, leaf: StateLeaf, old: O
     return result
 
 
-def _active_rows(group: GroupArrays, picked: list[int]) -> Mask:
+def _active_rows(group: GroupArrays, picked: list[int]) -> Flags:
     if isinstance(group.active, bool) or picked == list(range(len(group.paths))):
         return group.active
     return group.active[np.array(picked)]

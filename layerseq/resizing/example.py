@@ -54,9 +54,15 @@ class Example:
     """A call of a model. It keeps only the types of the arrays among its arguments."""
 
     def __init__(
-        self, model: nnx.Module, call: Callable[..., Any] | None, inputs: tuple[Any, ...], kwargs: Keywords
+        self,
+        model: nnx.Module,
+        call: Callable[..., Any] | None,
+        inputs: tuple[Any, ...],
+        kwargs: Keywords,
+        outputs_may_change: bool,
     ):
         self.model = model
+        self.outputs_may_change = outputs_may_change
         self._call = call
         items, self._tree = jax.tree.flatten((inputs, kwargs), is_leaf=paths.is_node)
         self._types = {

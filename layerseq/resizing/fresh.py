@@ -6,17 +6,18 @@ JAX key, so that a new shape compiles nothing.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
-from layerseq.arrays import Shape, is_inexact
+from layerseq.arrays import Leaf, Shape
 from layerseq.containers.layers import NORMS
+from layerseq.errors import BadValueError
 from layerseq.optim.moves import FRESH, Move
 from layerseq.ported import linear
 from layerseq.resizing.group import UnitGroup
+from layerseq.resizing.layouts import NO_UNIT, labels_of
 from layerseq.resizing.places import ArrayPlace
 
 _LINEAR = (nnx.Linear, nnx.LinearGeneral, nnx.Conv, nnx.ConvTranspose, nnx.Einsum)
@@ -46,11 +47,34 @@ def has_incoming(group: UnitGroup) -> bool:
     return not group.roles.outgoing.issuperset(axes)
 
 
-class Fresh:
-    """The new entries of one edit."""
+def with_donors(group: UnitGroup, leaves: Sequence[Leaf], count: int, sources: np.ndarray) -> np.ndarray:
+    """`sources` for the fixed arrays. A unit that is reset keeps its entries; a new one copies another's.
 
-    def __init__(self, group: UnitGroup, key: jax.Array):
+    The old ones take turns, but for any that such an array turns off altogether.
+    """
+    is_on = np.ones(count, bool)
+    for leaf in filter(group.is_fixed, group.members):
+        for axis, layout in group.members[leaf].items():
+            is_on &= squares_by_unit(leaves[leaf], axis, labels_of(layout, count)) > 0
+    positions = np.arange(len(sources))
+    donors = np.flatnonzero(is_on) if is_on.any() else np.arange(count)
+    own = np.where(positions < count, positions, donors[(positions - count) % len(donors)])
+    return np.where(sources == FRESH, own, sources)
+
+
+def squares_by_unit(array: Leaf, axis: int, labels: np.ndarray) -> np.ndarray:
+    """For each unit, the sum of the squares of its entries."""
+    sizes = np.moveaxis(abs(_wide(np.asarray(array))), axis, 0).reshape(len(labels), -1)
+    has_unit = labels != NO_UNIT
+    return np.bincount(labels[has_unit], (sizes**2).sum(1)[has_unit])
+
+
+class Fresh:
+    """The new entries of one edit's parameters and statistics."""
+
+    def __init__(self, group: UnitGroup, key: jax.Array, init: nnx.Initializer | None):
         self._group = group
+        self._init = init
         self._random = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel().tolist())
         self._outgoing = group.roles.outgoing
         if not has_incoming(group):  # With zeros on both sides, the units would never get a gradient.
@@ -71,33 +95,30 @@ class Fresh:
 
     def _initial_values(self, leaf: int, old: np.ndarray, moves: Sequence[Move], shape: Shape) -> np.ndarray:
         place, axes = self._group.places[leaf], tuple(move.axis for move in moves)
-        if not is_inexact(old):  # a mask or a count
-            return old.max(axes, keepdims=True)
-        own = self._from_initializer(place, shape, old.dtype)
         if is_drawn(self._group, leaf):
-            if own is not None and own.any():  # A kernel of zeros would leave the units dead.
-                return own
-            return self._draw(shape) * _deviation(place, old, shape, axes[-1])
-        if own is not None:
-            return own
+            if self._init is not None:
+                return self._from_init(self._init, place, shape, old.dtype)
+            return self._draw(shape) * _deviation(old, shape, axes[-1])
         if isinstance(place.module, _LINEAR + NORMS) and place.name in _INITIAL_VALUES:
             return np.asarray(_INITIAL_VALUES[str(place.name)])
-        if leaf in self._group.roles.added and isinstance(place.variable, nnx.Param):
+        if leaf in self._group.roles.added and self._group.is_parameter(leaf):
             return np.zeros(())
         # Nothing tells how a user's scale or statistic began. Its mean is at least a value that it can have.
         return _wide(old).mean(axes, keepdims=True)
 
-    def _from_initializer(self, place: ArrayPlace, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
-        """What the layer's `kernel_init` or the like gives, if it kept one."""
-        initializer = getattr(place.module, f"{place.name}_init", None)
-        if not callable(initializer):
-            return None
-        asked = shape
-        if isinstance(place.module, nnx.LinearGeneral) and place.name == "kernel":
-            fan_in = _fan_in(place.module, shape)  # Flax draws this kernel as a matrix, and reshapes it.
+    def _from_init(
+        self, init: nnx.Initializer, place: ArrayPlace, shape: Shape, dtype: np.dtype
+    ) -> np.ndarray:
+        asked, layer = shape, place.module
+        if isinstance(layer, nnx.LinearGeneral):  # Flax draws this kernel as a matrix, and reshapes it.
+            fan_in = math.prod(shape[: -len(layer.out_features)][-len(layer.in_features) :])
             asked = (fan_in, math.prod(shape) // fan_in)
-        key = jax.random.key(int(self._random.integers(2**31)))
-        return np.asarray(initializer(key, asked, dtype)).reshape(shape)
+        values = np.asarray(init(jax.random.key(int(self._random.integers(2**31))), asked, dtype))
+        if values.shape != asked:
+            raise BadValueError(
+                f"init gave the shape {values.shape} for '{place.path}', in place of {asked}."
+            )
+        return values.reshape(shape)
 
     def _draw(self, shape: Shape) -> np.ndarray:
         """A truncated normal with deviation 1."""
@@ -109,22 +130,12 @@ class Fresh:
         return values.reshape(shape) / _TRUNCATED_DEVIATION
 
 
-def _deviation(place: ArrayPlace, old: np.ndarray, shape: Shape, axis: int) -> float:
-    """The standard deviation of new entries: Flax's default in its layers, else that of the old entries."""
-    if isinstance(place.module, _LINEAR):
-        return _fan_in(place.module, shape) ** -0.5
-    if isinstance(place.module, nnx.Embed):
-        return shape[-1] ** -0.5
-    present = float(np.sqrt(np.mean(abs(_wide(old)) ** 2)))
-    return present or (math.prod(shape) / shape[axis]) ** -0.5
-
-
-def _fan_in(layer: Any, shape: Shape) -> int:
-    if isinstance(layer, nnx.LinearGeneral):
-        return math.prod(shape[: -len(layer.out_features)][-len(layer.in_features) :])
-    if isinstance(layer, nnx.Linear):
-        return shape[-2]
-    return math.prod(shape[-len(layer.kernel_shape) : -1])
+def _deviation(old: np.ndarray, shape: Shape, axis: int) -> float:
+    """The root mean square of the old entries, but for zeros, which a mask or an edit has put there."""
+    count = np.count_nonzero(old)
+    if not count:
+        return (math.prod(shape) / shape[axis]) ** -0.5
+    return float(np.sqrt(np.sum(abs(_wide(old)) ** 2) / count))
 
 
 def _wide(array: np.ndarray) -> np.ndarray:

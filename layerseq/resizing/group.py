@@ -7,21 +7,25 @@ it. Only the model's code tells which arrays those are, so they are found from t
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from flax import nnx
 
 from layerseq.arrays import Shape, is_inexact
 from layerseq.compiler import Graph
 from layerseq.containers.layers import NORMS
 from layerseq.errors import StructureError
+from layerseq.optim.optimizer import serving, state_in
 from layerseq.paths import Visit, join
 from layerseq.resizing.equations import Axis, FlatStep, Steps
 from layerseq.resizing.example import Example, TracedCall
-from layerseq.resizing.layouts import UnitLayout, length_of
+from layerseq.resizing.layouts import UnitLayout, labels_of, length_of
 from layerseq.resizing.places import places_in, visits
 from layerseq.resizing.rules import Relations
 from layerseq.resizing.sizes import is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread
 from layerseq.resizing.unreached import Region, bare_branches
+
+_MOST_FACTORS = 4  # of a reshape: a volume has three axes beside its channels
 
 
 def relations_of(traced: TracedCall) -> Relations:
@@ -46,20 +50,48 @@ class UnitGroup:
         self.start = self._start(kernel, axis)
         self.traced = example.trace(graph)
         relations = relations_of(self.traced)
-        try:
-            spread = UnitSpread(relations, self.start)
-        except ObstacleError as obstacle:
-            raise self.refusal(obstacle.problem.format(example.describe(graph, obstacle.step))) from None
-        self.count, self.layouts = spread.count, spread.layouts
+        self.factor, spread = self._first_spread(relations)
+        self.count, self.layouts, self.has_blocks = spread.count, spread.layouts, spread.has_blocks
         # For each leaf with units, the layout of each axis that has them.
         self.members: dict[int, dict[int, UnitLayout]] = {}
         for value, number in sorted(self.layouts):
             if value in self.places:
                 self.members.setdefault(value, {})[number] = self.layouts[value, number]
         self._require_only_model_arrays()
+        self._exact = {
+            leaf for leaf in self.members if not is_inexact(graph.leaves[leaf])
+        }  # integers and flags
+        trained = [state_in(each).link for each in serving(self.variables())]
+        self._trained = {id(variable) for link in trained if link for variable in link.variables}
         self._require_all_readers(everything)
         self.roles = Roles(self.traced.steps, relations, self.layouts, self._weights(), self.traced.inputs)
         self.depthwise = {id(place.module) for place in self.places.values() if is_depthwise(place.module)}
+
+    def _first_spread(self, relations: Relations) -> tuple[int, UnitSpread]:
+        """Tries each axis of a reshape: heads are the first of theirs, and an image's channels often last."""
+        obstacles = []
+        for factor in range(_MOST_FACTORS):
+            try:
+                return factor, UnitSpread(relations, self.start, factor)
+            except ObstacleError as obstacle:
+                obstacles.append(obstacle)
+        first = obstacles[0]
+        raise self.refusal(first.problem.format(self._example.describe(self._graph, first.step)))
+
+    def variables(self) -> list[nnx.Variable[Any]]:
+        """Those of its arrays that are in Variables."""
+        variables = [self.places[leaf].variable for leaf in self.members]
+        return [variable for variable in variables if variable is not None]
+
+    def is_parameter(self, leaf: int) -> bool:
+        """Whether an array is one that trains."""
+        variable = self.places[leaf].variable
+        return isinstance(variable, nnx.Param) or id(variable) in self._trained
+
+    def is_fixed(self, leaf: int) -> bool:
+        """Whether an array is neither a parameter nor a statistic, and so gets no new values, as a mask."""
+        is_statistic = isinstance(self.places[leaf].variable, nnx.BatchStat)
+        return not (is_statistic or self.is_parameter(leaf)) or leaf in self._exact
 
     def refusal(self, problem: str, advice: str = "") -> StructureError:
         """The error for an edit that is not possible."""
@@ -73,6 +105,19 @@ class UnitGroup:
                 shape[axis] = length_of(self.layouts[value, axis], count)
         return tuple(shape)
 
+    def blocks(self, count: int) -> np.ndarray:
+        """With so many of the group's units, a row for each with the user's numbers that belong to it.
+
+        Those are the same, unless a reshape has made each unit here a block of the layer's own.
+        """
+        if not self.has_blocks:
+            return np.arange(count)[:, None]
+        return np.argsort(labels_of(self.layouts[self.start], count), kind="stable").reshape(count, -1)
+
+    def units_in(self, count: int) -> int:
+        """How many units the user sees."""
+        return self.blocks(count).size
+
     def _start(self, kernel: nnx.Variable[Any], axis: int) -> Axis:
         leaves = [index for index, place in self.places.items() if place.variable is kernel]
         if not leaves:
@@ -84,16 +129,12 @@ class UnitGroup:
         return leaves[0], axis
 
     def _weights(self) -> Mapping[int, bool]:
-        """The arrays that may be given zeros, and for each whether it is a parameter.
+        """The arrays whose zeros would matter, and for each whether it is a parameter, which may get some.
 
         A norm's scale is left out: with that and the next kernel at zero, neither would get a gradient.
         """
-        places = {leaf: self.places[leaf] for leaf in self.members}
-        return {
-            leaf: isinstance(place.variable, nnx.Param)
-            for leaf, place in places.items()
-            if not isinstance(place.module, NORMS)
-        }
+        leaves = [leaf for leaf in self.members if not isinstance(self.places[leaf].module, NORMS)]
+        return {leaf: self.is_parameter(leaf) for leaf in leaves}
 
     def _require_only_model_arrays(self) -> None:
         """Raises if the units lie on something that an edit of the model cannot change."""
@@ -104,9 +145,10 @@ class UnitGroup:
         if not carriers.isdisjoint(traced.inputs):
             where = self._step_with(carriers.intersection(traced.inputs))
             raise self.refusal(f"they reach the model's input, at {where}")
-        if not carriers.isdisjoint(traced.outputs):
+        if not carriers.isdisjoint(traced.outputs) and not self._example.outputs_may_change:
             where = self._step_with(carriers.intersection(traced.outputs))
-            raise self.refusal(f"they reach the model's output, at {where}")
+            advice = "To change the output too, as for more classes, pass outputs=True."
+            raise self.refusal(f"they reach the model's output, at {where}", advice)
         if fixed:
             problem = f"at {self._step_with(fixed)}, they meet a constant that is no array of the model"
             raise self.refusal(problem, "Keep it in an nnx.Variable of the layer.")
@@ -153,11 +195,11 @@ _REARRANGING = frozenset(
 class _Origin(NamedTuple):
     """An array's axis whose zeros give zeros at the same positions of some value.
 
-    Of several, the smallest tuple is chosen: the fewest factors first, and a parameter before a buffer.
+    Of several, the smallest tuple is chosen: a parameter before a buffer, and then the fewest factors.
     """
 
-    factors: int  # how many others it was multiplied by
     is_buffer: bool
+    factors: int  # how many others it was multiplied by
     axis: Axis
 
 
@@ -179,11 +221,11 @@ class Roles:
         weights: Mapping[int, bool],
         inputs: Collection[int],
     ):
-        """`weights` has the arrays that may be given zeros, and tells of each whether it is a parameter."""
+        """`weights` tells of each array whether it is a parameter. No other may be given zeros."""
         self._relations, self._layouts = relations, layouts
         self._varying = set(inputs)
         self._origins = {
-            axis: _Origin(0, not weights[axis[0]], axis) for axis in layouts if axis[0] in weights
+            axis: _Origin(not weights[axis[0]], 0, axis) for axis in layouts if axis[0] in weights
         }
         self.outgoing: set[Axis] = set()
         self.mixing: list[int] = []
@@ -195,7 +237,7 @@ class Roles:
             if axes[0] not in layouts:
                 continue
             origins = [self._origins[axis] for axis in axes if axis in self._origins]
-            if is_sum and origins:
+            if is_sum and not all(origin.is_buffer for origin in origins):
                 self.outgoing.add(min(origins, key=lambda origin: origin[:2]).axis)
             else:
                 self.mixing.append(number)

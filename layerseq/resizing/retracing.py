@@ -44,14 +44,16 @@ def step_using_width(
     traced = _trace(example, graph, group, count, stand_ins)
     if count == 1:
         # JAX takes other steps for an axis of one, so the steps are compared at another width.
-        _require_like_outputs(group, traced)
+        _require_like_outputs(group, traced, count)
         other = group.count + 1
         return step_using_width(example, graph, group, other, stand_ins_at(example, graph, group, other))
     number = _first_difference(group, traced, count)
     if number is not None:
         where = example.describe(graph, number, stand_ins)
-        raise group.refusal(f"with {count} units, {where} meets a size that the code has fixed", _ADVICE)
-    _require_like_outputs(group, traced)
+        raise group.refusal(
+            f"with {group.units_in(count)} units, {where} meets a size that the code has fixed", _ADVICE
+        )
+    _require_like_outputs(group, traced, count)
     return _first_changed_constant(group, traced.steps)
 
 
@@ -61,12 +63,14 @@ def _trace(example: Example, graph: Graph, group: UnitGroup, count: int, stand_i
     except Exception as error:  # The user's code may raise anything at a width that it was not written for.
         layer = example.failing_layer(graph, stand_ins)
         cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
-        problem = f"with {count} units, {layer} meets a size that the code has fixed ({cause})"
+        problem = (
+            f"with {group.units_in(count)} units, {layer} meets a size that the code has fixed ({cause})"
+        )
         raise group.refusal(problem, _ADVICE) from error
 
 
-def _require_like_outputs(group: UnitGroup, traced: TracedCall) -> None:
-    old = [group.traced.steps.shapes[value] for value in group.traced.outputs]
+def _require_like_outputs(group: UnitGroup, traced: TracedCall, count: int) -> None:
+    old = [group.shape(value, count) for value in group.traced.outputs]
     new = [traced.steps.shapes[value] for value in traced.outputs]
     if old != new:
         raise group.refusal(f"the shapes of the model's output would change from {old} to {new}")
@@ -84,7 +88,7 @@ def _first_difference(group: UnitGroup, traced: TracedCall, count: int) -> int |
         return min(len(old.steps), len(new.steps))
     # Shapes do not show where a slice begins.
     try:
-        layouts = UnitSpread(relations_of(traced), group.start).layouts
+        layouts = UnitSpread(relations_of(traced), group.start, group.factor).layouts
     except ObstacleError as obstacle:
         return obstacle.step
     moved = {value for (value, _), _ in layouts.items() ^ group.layouts.items()}

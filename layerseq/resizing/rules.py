@@ -337,11 +337,14 @@ def _indexed(relations: Relations, step: FlatStep, taken: int, *numbers: tuple[i
 
 _NAMES: dict[Callable[[Relations, FlatStep], None], str] = {
     _elementwise: (
-        "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj "
-        "convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag "
-        "integer_pow is_finite join le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter "
-        "not or pow real reduce_precision rem reshard round rsqrt select_n sharding_constraint shift_left "
-        "shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
+        "abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e "
+        "bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq "
+        "eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac "
+        "imag integer_pow is_finite join le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul "
+        "mulhi name ne neg nextafter not one_minus_square or polygamma polynomial population_count pow real "
+        "reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n sharding_constraint "
+        "shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stage "
+        "stop_gradient sub tan tanh tanpi xor zeta"
     ),
     _pairwise: "device_put layerseq_alarm layerseq_gate optimization_barrier",
     _nothing: "debug_callback debug_print",

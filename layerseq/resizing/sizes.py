@@ -65,7 +65,10 @@ def _sizes(layer: Any, shape: ShapeOf, depthwise: bool) -> dict[str, Any]:
         arrays = _vectors_of(layer)
         if not arrays:
             return {}
-        return {"num_features": shape(arrays[0])[-1]}
+        features = shape(arrays[0])[-1]
+        if isinstance(layer, nnx.GroupNorm):  # Its groups are blocks, which keep their size.
+            return {"num_features": features, "num_groups": features // layer.group_size}
+        return {"num_features": features}
     if isinstance(layer, nnx.MultiHeadAttention):
         return _attention(layer, shape)
     return _cell(layer, shape)

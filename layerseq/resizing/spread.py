@@ -31,10 +31,11 @@ class _Bundle:
 class UnitSpread:
     """Finds `layouts`, for each axis that carries the units of `start`, and their `count`.
 
-    Positions of `start` that meet, as the halves of a gate do, are one unit.
+    Positions of `start` that meet, as the halves of a gate do, are one unit. A reshape may spread them over
+    several axes, such as heads and their depth. The units then lie on the `factor`th of those, as blocks.
     """
 
-    def __init__(self, relations: Relations, start: Axis):
+    def __init__(self, relations: Relations, start: Axis, factor: int):
         self._relations = relations
         self._bundles: dict[Axis, _Bundle] = {}
         self._units = np.arange(relations.size(start))  # for each position, the first of its unit
@@ -42,7 +43,8 @@ class UnitSpread:
         first = self._bundle(start, 0)
         first.labels = self._units.copy()
         self._pending = [first]
-        while self._pending:
+        self.has_blocks = False
+        while self._pending or self._split_into_blocks(factor):
             while self._pending:
                 self._follow(self._pending.pop())
             # Reshapes come last, since another step may tell which of their axes has the units.
@@ -89,18 +91,32 @@ class UnitSpread:
     def _factors_with_units(self, product: Product) -> list[int]:
         return [number for number, factor in enumerate(product.factors) if factor in self._bundles]
 
-    def _cross(self, product: Product) -> None:
+    def _varying_factors(self, product: Product) -> list[int]:
+        """Those along which the whole axis has different units."""
         sizes = [self._relations.size(factor) for factor in product.factors]
-        chosen = self._factors_with_units(product)
-        if not chosen:
-            labels = self._bundles[product.whole].labels
-            grid = np.where(labels == NO_UNIT, NO_UNIT, self._units[labels]).reshape(sizes)
-            chosen = [axis for axis in range(len(sizes)) if np.diff(grid, axis=axis).any()]
-        if len(chosen) != 1:
-            return
-        factor = product.factors[chosen[0]]
+        labels = self._bundles[product.whole].labels
+        grid = np.where(labels == NO_UNIT, NO_UNIT, self._units[labels]).reshape(sizes)
+        return [axis for axis in range(len(sizes)) if np.diff(grid, axis=axis).any()]
+
+    def _split_into_blocks(self, factor: int) -> bool:
+        """Decides the first reshape that no other step has decided. Tells whether there was one."""
+        for product in self._products.values():
+            if not self._factors_with_units(product) and factor < len(self._varying_factors(product)):
+                self._carry_across(product, self._varying_factors(product)[factor])
+                self.has_blocks = True
+                return True
+        return False
+
+    def _cross(self, product: Product) -> None:
+        chosen = self._factors_with_units(product) or self._varying_factors(product)
+        if len(chosen) == 1:
+            self._carry_across(product, chosen[0])
+
+    def _carry_across(self, product: Product, chosen: int) -> None:
+        sizes = [self._relations.size(factor) for factor in product.factors]
+        factor = product.factors[chosen]
         whole = np.arange(self._relations.size(product.whole))
-        part = np.unravel_index(whole, sizes)[chosen[0]]
+        part = np.unravel_index(whole, sizes)[chosen]
         if factor in self._bundles:
             self._carry(self._bundles[factor], AxisLink(part, product.whole, whole, product.step))
         self._carry(self._bundles[product.whole], AxisLink(whole, factor, part, product.step))

@@ -25,9 +25,9 @@ from layerseq.errors import (
 from layerseq.optim import reshaping
 from layerseq.optim.moves import FRESH, Change, Move, moved
 from layerseq.resizing.example import Attributes, Example
-from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn
+from layerseq.resizing.fresh import Fresh, has_incoming, is_drawn, squares_by_unit, with_donors
 from layerseq.resizing.group import UnitGroup
-from layerseq.resizing.layouts import NO_UNIT, labels_of, sources_of
+from layerseq.resizing.layouts import labels_of, sources_of
 from layerseq.resizing.places import kernel_at, output_axis
 from layerseq.resizing.retracing import stand_ins_at, step_using_width
 from layerseq.resizing.sizes import resized_bare_norms
@@ -46,6 +46,7 @@ def units(
     *inputs: Any,
     axis: int | None = None,
     call: Callable[..., Any] | None = None,
+    outputs: bool = False,
     **kwargs: Any,
 ) -> "Units":
     """A layer's output units, to prune, reorder, grow or reset in every array that carries them.
@@ -66,11 +67,12 @@ def units(
             layer of your own is the last or the first. An attention's heads are axis 1 of its `query`.
         call: `call(model, *inputs, **kwargs)` is traced in place of the model's own call. With it, one trace
             can reach layers that no single call does.
+        outputs: Whether the units may be the model's outputs, as the classes of a classifier are.
         **kwargs: Keywords for the call.
 
     Raises:
-        StructureError: If the units reach the model's input or output, a constant, or an operation without
-            a rule, or if a layer that the call does not reach may read them.
+        StructureError: If the units reach the model's input, its output without `outputs`, a constant, or an
+            operation without a rule, or if a layer that the call does not reach may read them.
         UsageError: Inside a transform or `ls.hold`.
     """
     if not isinstance(model, nnx.Module):
@@ -79,11 +81,15 @@ def units(
         raise BadTypeError(f"call must be a function of the model and the inputs, got {describe(call)}.")
     if call is None and not callable(model):
         raise BadTypeError(f"{type(model).__name__} cannot be called. Pass call=lambda model, x: ...")
+    if not isinstance(outputs, bool):
+        raise BadTypeError(
+            f"outputs must be True or False, got {describe(outputs)}. For a keyword of your model, use call=."
+        )
     _require_eager()
     kernel = kernel_at(model, path)
     require_not_held([flax.value_of(kernel)])
     rank = np.ndim(flax.value_of(kernel))
-    example = Example(model, call, inputs, kwargs)
+    example = Example(model, call, inputs, kwargs, outputs)
     if axis is None:
         axis = output_axis(model, path) if rank > 1 else -1
     if axis is None:
@@ -133,12 +139,11 @@ class Units:
         with Graph.LOCK:
             self._find()
             self._graph.forget_values()
-        variables = [self._group.places[leaf].variable for leaf in self._group.members]
-        reshaping.study([variable for variable in variables if variable is not None])
+        reshaping.study(self._group.variables())
 
     def __len__(self) -> int:
-        with self._current():
-            return self._count
+        with self._current() as group:
+            return group.units_in(self._count)
 
     def __repr__(self) -> str:
         return f"<units of '{self._path}'>"
@@ -148,6 +153,16 @@ class Units:
         """The path of each array that carries the units, in the model's order. A tied one has its first."""
         with self._current() as group:
             return tuple(place.path for leaf, place in group.places.items() if leaf in group.members)
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """The numbers of the units, with a row for those that an edit must take together.
+
+        Behind a reshape, a row is an attention head or an image's channel: `units.keep(units.blocks[:2])`.
+        Otherwise each unit has a row of its own.
+        """
+        with self._current() as group:
+            return group.blocks(self._count)
 
     def norms(self) -> np.ndarray:
         """For each unit, the L2 norm of its incoming weights times that of its outgoing ones.
@@ -159,7 +174,7 @@ class Units:
 
         It is zero for a unit that nothing reads, and stays the same if one side is scaled up and the other
         down. Incoming weights are kernels and tables, without biases, norm scales and statistics. Where the
-        units have only one of the sides, it is that side's norm.
+        units have only one of the sides, it is that side's norm. The units of a block share the block's.
         """
         with self._current() as group:
             sides: dict[bool, np.ndarray] = {}
@@ -167,9 +182,14 @@ class Units:
                 for axis, layout in layouts.items():
                     is_outgoing = (leaf, axis) in group.roles.outgoing
                     if is_outgoing or is_drawn(group, leaf) or (leaf, axis) == group.start:
-                        squares = _squares(self._graph.leaves[leaf], axis, labels_of(layout, self._count))
+                        squares = squares_by_unit(
+                            self._graph.leaves[leaf], axis, labels_of(layout, self._count)
+                        )
                         sides[is_outgoing] = sides.get(is_outgoing, 0) + squares
-            return np.sqrt(np.prod(list(sides.values()), axis=0))
+            blocks = group.blocks(self._count)
+            norms = np.empty(blocks.size)
+            norms[blocks] = np.sqrt(np.prod(list(sides.values()), axis=0))[:, None]
+            return norms
 
     def keep(self, index: UnitIndex, *, exact: bool = True) -> None:
         """Keeps these units, in this order, and removes the others.
@@ -187,12 +207,14 @@ class Units:
                 `1 / sqrt(width)`, which changes what the remaining units give.
         """
         with self._current():
-            kept = _chosen(index, self._count)
+            kept = self._whole_blocks(index)
             if not len(kept):
                 raise BadValueError("keep must leave at least one unit.")
-            self._edit(kept, None, exact)
+            self._edit(kept, exact)
 
-    def grow(self, n: int, *, rngs: nnx.Rngs, exact: bool = True) -> None:
+    def grow(
+        self, n: int, *, rngs: nnx.Rngs, init: nnx.Initializer | None = None, exact: bool = True
+    ) -> None:
         """Adds units at the end, with fresh incoming and zero outgoing weights, which keeps the function.
 
         >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
@@ -201,17 +223,27 @@ class Units:
         [[0.0], [0.0]]
 
         Args:
-            n: How many.
+            n: How many. Of blocks, it must make whole ones.
             rngs: Its `params` stream gives one key.
+            init: An initializer for the incoming kernels, such as `nnx.initializers.he_normal()`. Without
+                one, fresh weights have the size of the present ones.
             exact: With False, the function may change, as it must with a LayerNorm across the units.
         """
         n = require_count("n", n, least=0)
-        _require_rngs(rngs)
-        with self._current():
+        _require_draws(rngs, init)
+        with self._current() as group:
+            size = group.units_in(1)
+            if n % size:
+                raise BadValueError(
+                    f"a reshape puts the units of '{self._path}' in blocks of {size}, and {n} more would cut "
+                    f"one. Add a multiple of {size}."
+                )
             if n:
-                self._edit(np.append(np.arange(self._count), np.full(n, FRESH)), rngs, exact)
+                self._edit(np.append(np.arange(self._count), np.full(n // size, FRESH)), exact, rngs, init)
 
-    def reset(self, index: UnitIndex, *, rngs: nnx.Rngs, exact: bool = True) -> None:
+    def reset(
+        self, index: UnitIndex, *, rngs: nnx.Rngs, init: nnx.Initializer | None = None, exact: bool = True
+    ) -> None:
         """Makes these units new ones, as `grow` would. The model then computes what it would without them.
 
         >>> model = ls.Sequential(nnx.Linear(1, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 1, rngs=nnx.Rngs(1)))
@@ -219,20 +251,34 @@ class Units:
         >>> model[1].kernel[1].tolist()
         [0.0]
 
-        No shape changes, so nothing is traced or compiled again, and it can run every few steps.
+        Only the first reset of a layer makes a step compile again, so it can run every few steps.
 
         Args:
             index: Positions without repeats, a Boolean mask, or a slice. It may choose none.
             rngs: Its `params` stream gives one key.
+            init: As for `grow`.
             exact: With False, the fresh weights may affect the output, as they must with a LayerNorm across
                 the units.
         """
-        _require_rngs(rngs)
+        _require_draws(rngs, init)
         with self._current():
             sources = np.arange(self._count)
-            sources[_chosen(index, self._count)] = FRESH
+            sources[self._whole_blocks(index)] = FRESH
             if FRESH in sources:
-                self._edit(sources, rngs, exact)
+                self._edit(sources, exact, rngs, init)
+
+    def _whole_blocks(self, index: UnitIndex) -> np.ndarray:
+        """The blocks that have these units, in the order in which they are first named."""
+        blocks = self._group.blocks(self._count)
+        size = blocks.shape[1]
+        owners = blocks.ravel().argsort()[_chosen(index, blocks.size)] // size
+        chosen, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
+        if (counts < size).any():
+            raise BadValueError(
+                f"a reshape puts the units of '{self._path}' in blocks of {size}, and this edit would cut "
+                f"block {chosen[counts < size][0]}. Choose whole ones, as in units.blocks[[0, 2]]."
+            )
+        return chosen[firsts.argsort()]
 
     def _find(self) -> None:
         graph = self._example.graph()
@@ -263,19 +309,27 @@ class Units:
             finally:
                 self._graph.forget_values()
 
-    def _edit(self, sources: np.ndarray, rngs: nnx.Rngs | None, exact: bool) -> None:
-        """`sources` has, for each unit after the edit, its present position or `FRESH`."""
+    def _edit(
+        self,
+        sources: np.ndarray,
+        exact: bool,
+        rngs: nnx.Rngs | None = None,
+        init: nnx.Initializer | None = None,
+    ) -> None:
+        """`sources` has, for each block after the edit, its present position or `FRESH`."""
         group = self._group
-        fresh = None
+        fresh, fixed_sources = None, sources
         if rngs is not None:
             if exact:
                 self._require_output_unchanged()
-            fresh = Fresh(group, nnx.clone(rngs).params())  # The stream moves only if the edit is made.
+            fresh = Fresh(group, nnx.clone(rngs).params(), init)  # The stream moves only if the edit is made.
+            fixed_sources = with_donors(group, self._graph.leaves, self._count, sources)
         values = {}
         changes = []
         for leaf, layouts in group.members.items():
-            moves = tuple(Move(axis, sources_of(one, self._count, sources)) for axis, one in layouts.items())
-            values[leaf] = self._moved(leaf, moves, len(sources), fresh)
+            own, new = (fixed_sources, None) if group.is_fixed(leaf) else (sources, fresh)
+            moves = tuple(Move(axis, sources_of(one, self._count, own)) for axis, one in layouts.items())
+            values[leaf] = self._moved(leaf, moves, len(sources), new)
             variable = group.places[leaf].variable
             if variable is not None:
                 changes.append(Change(variable, moves, values[leaf]))
@@ -341,19 +395,14 @@ def _shapes_in(graph: Graph) -> list[Shape]:
     return [getattr(leaf, "shape", ()) for leaf in graph.leaves]
 
 
-def _squares(array: Leaf, axis: int, labels: np.ndarray) -> np.ndarray:
-    """For each unit, the sum of the squares of its entries."""
-    sizes = np.moveaxis(abs(np.asarray(array)).astype(np.float64), axis, 0).reshape(len(labels), -1)
-    has_unit = labels != NO_UNIT
-    return np.bincount(labels[has_unit], (sizes**2).sum(1)[has_unit])
-
-
 def _require_eager() -> None:
     if is_tracing():
         raise UsageError("units cannot be used inside jit or another transform. Edit them between calls.")
 
 
-def _require_rngs(rngs: object) -> None:
+def _require_draws(rngs: object, init: object) -> None:
+    if not (init is None or callable(init)):
+        raise BadTypeError(f"init must be a function of (key, shape, dtype), got {describe(init)}.")
     if not isinstance(rngs, nnx.Rngs):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
 
@@ -369,6 +418,8 @@ def _chosen(index: UnitIndex, count: int) -> np.ndarray:
         array = np.atleast_1d(np.asarray(index))
     except ValueError:
         raise BadTypeError(wrong) from None
+    if array.ndim == 2 and array.dtype.kind in "iu":  # Rows of `blocks`.
+        array = array.ravel()
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
         raise BadTypeError(wrong)
     if array.dtype == bool:

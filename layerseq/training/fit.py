@@ -1,8 +1,8 @@
 """`fit` and `fit_ensemble` check their arguments, and hand the work to one `TrainingRun`."""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -10,12 +10,10 @@ import optax
 from flax import nnx
 
 from layerseq import paths
-from layerseq.autodiff.structure import Parameters
 from layerseq.checkpoint.save_load import FilePath
 from layerseq.compiler import Loop, Placement
 from layerseq.errors import BadTypeError, BadValueError, require_choice
-from layerseq.optim.following import for_step
-from layerseq.optim.optimizer import Optimizer, adopt, state_in
+from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.packing import Pack, require_pack
 from layerseq.training.data.chunks import Data
 from layerseq.training.run.history import History
@@ -24,15 +22,19 @@ from layerseq.training.run.run import TrainingRun
 from layerseq.training.run.schedule import Callback, Schedule
 from layerseq.training.step.member import Member, seed_of
 from layerseq.training.step.stats import WatchFunction
-from layerseq.training.step.steps import Loss
+from layerseq.training.step.steps import Loss, OwnStep
+
+GivenOptimizer: TypeAlias = Optimizer | optax.GradientTransformation
+GivenOptimizers: TypeAlias = GivenOptimizer | Sequence[GivenOptimizer]
 
 
 def fit(
     model: nnx.Module,
-    loss_fn: Loss,
+    loss_fn: Loss | None,
     data: Data,
-    optimizer: Optimizer | optax.GradientTransformation,
+    optimizer: GivenOptimizers,
     *,
+    train_step: OwnStep | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     every: int | None = None,
@@ -70,10 +72,13 @@ def fit(
         model: Any NNX module.
         loss_fn: A function of `(model, *batch)` that returns a scalar or an `ls.Mean`, alone or with a dict
             of metrics. If it has keyword-only parameters `key` or `step` without defaults, it gets a new
-            random key, and the optimizer's count of steps.
+            random key, and the count of steps. With a `train_step` it only validates, and may be None.
         data: A tuple or a dict of arrays, or any other iterable of batches.
         optimizer: An `ls.Optimizer`, or an Optax transformation for a fresh one. That goes on in the data
-            from the model's last `fit`.
+            from the model's last `fit`. With a `train_step`, it may be a tuple of optimizers.
+        train_step: A function of `(model, optimizer, *batch)`, as you would write for `ls.jit`, in place of
+            one step down the gradient of `loss_fn`. It returns what a loss does, and may take `key` and
+            `step`, which counts its calls. All that it trains or changes belongs in the model.
         epochs: How many passes over the data; 1 by default.
         steps: How many batches in all, in place of `epochs`. The data repeats as needed, and may be endless.
         every: Validates, calls back and saves after each so many steps and at the end, in place of each
@@ -131,7 +136,8 @@ def fit(
     )
     placement = Placement.of(mesh, shard)
     require_choice("nonfinite", nonfinite, "raise", "skip")
-    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, watch)
+    _require_functions(loss_fn, train_step, watch, validates=validation is not None)
+    member = _member(model, loss_fn, optimizer, seed_of(schedule.seed, 0), pack, watch, train_step)
     run = TrainingRun(
         schedule, [Loop([member], placement, trains=True)], nonfinite == "skip", is_ensemble=False
     )
@@ -141,10 +147,11 @@ def fit(
 
 def fit_ensemble(
     models: Iterable[nnx.Module],
-    loss_fn: Loss,
+    loss_fn: Loss | None,
     data: Data,
-    optimizers: Iterable[Optimizer | optax.GradientTransformation] | optax.GradientTransformation,
+    optimizers: Iterable[GivenOptimizers] | optax.GradientTransformation,
     *,
+    train_step: OwnStep | None = None,
     method: Literal["vectorized", "parallel", "sequential"] = "vectorized",
     epochs: int | None = None,
     steps: int | None = None,
@@ -220,8 +227,9 @@ def fit_ensemble(
             'or method="parallel" with shard="data" to spread the members over it.'
         )
     require_choice("nonfinite", nonfinite, "raise", "skip")
+    _require_functions(loss_fn, train_step, watch, validates=validation is not None)
     members = [
-        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack, watch)
+        _member(model, loss_fn, optimizer, seed_of(schedule.seed, number), pack, watch, train_step)
         for number, (model, optimizer) in enumerate(pairs)
     ]
     if method == "parallel":
@@ -243,30 +251,54 @@ def fit_ensemble(
     return histories
 
 
+def _require_functions(loss_fn: object, train_step: object, watch: object, validates: bool) -> None:
+    wanted = [("loss_fn", loss_fn, "model, *batch")] if train_step is None or loss_fn is not None else []
+    if train_step is not None:
+        wanted.append(("train_step", train_step, "model, optimizer, *batch"))
+    if watch is not None:
+        wanted.append(("watch", watch, "model, tangent, update"))
+    for name, function, arguments in wanted:
+        if not callable(function):
+            raise BadTypeError(f"{name} must be a function of ({arguments}), got {type(function).__name__}.")
+    if validates and loss_fn is None:
+        raise BadValueError("validation needs a loss_fn, since train_step would train on it. Pass one.")
+    if train_step is not None and watch is not None:
+        raise BadValueError(
+            "watch needs the gradient, which only train_step has. Let that return the numbers as metrics."
+        )
+
+
 def _member(
     model: nnx.Module,
-    loss_fn: Loss,
-    optimizer: Optimizer | optax.GradientTransformation,
+    loss_fn: Any,
+    given: GivenOptimizers,
     seed: np.ndarray,
     pack: Pack,
     watch: WatchFunction | None,
+    train_step: OwnStep | None,
 ) -> Member:
     require_pack(pack)
-    if not callable(loss_fn):
-        raise BadTypeError(f"loss_fn must be a function of (model, *batch), got {type(loss_fn).__name__}.")
-    if not (watch is None or callable(watch)):
-        raise BadTypeError(
-            f"watch must be a function of (model, tangent, update), got {type(watch).__name__}."
+    are_several = type(given) in (tuple, list)  # An Optax transformation is a subclass of tuple.
+    listed: list[Any] = list(cast(Sequence[Any], given)) if are_several else [given]
+    if are_several and (train_step is None or not listed):
+        raise BadValueError(
+            f"fit got a {type(given).__name__} of {len(listed)} optimizers. Pass one, or several with a "
+            "train_step that updates them. For a transformation for each part, use optax.multi_transform."
         )
-    if isinstance(optimizer, nnx.Optimizer):
+    if any(isinstance(each, nnx.Optimizer) for each in listed):
         raise BadTypeError("fit takes an ls.Optimizer or an Optax transformation, not an nnx.Optimizer.")
-    if isinstance(optimizer, Optimizer):
-        state, _ = for_step(state_in(optimizer), model, Parameters(model, optimizer.wrt))
-        adopt(optimizer, state)
-        state.catch_up()
-        return Member(model, optimizer, loss_fn, seed, pack, watch)
-    member = Member(model, Optimizer(model, optimizer), loss_fn, seed, pack, watch)
-    go_on_from_last_fit(member)
+    optimizers = tuple(each if isinstance(each, Optimizer) else Optimizer(model, each) for each in listed)
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise BadValueError("fit got the same optimizer twice. Pass each once.")
+    member = Member(
+        model, optimizers if are_several else optimizers[0], loss_fn, seed, pack, watch, train_step
+    )
+    if any(isinstance(each, Optimizer) for each in listed):
+        member.follow_edits()
+        for optimizer in optimizers:
+            state_in(optimizer).catch_up()
+    if not isinstance(listed[0], Optimizer):
+        go_on_from_last_fit(member)
     return member
 
 

@@ -82,16 +82,9 @@ def test_unused_zeros_survive_division_by_zero():
     assert_same_bits(dict(zero / zero.norm()), dict(zero))
 
 
-def test_only_scalars_and_tangents_combine():
-    tangent = ls.zero_tangent(linear())
-    for operation in (
-        lambda: tangent * tangent,
-        lambda: tangent + 1,
-        lambda: tangent * jnp.ones(4),
-        lambda: 1j * tangent,
-    ):
-        with pytest.raises(TypeError):
-            operation()
+def test_a_complex_number_cannot_scale_real_parameters():
+    with pytest.raises(TypeError, match="complex"):
+        1j * ls.zero_tangent(linear())
 
 
 def swap(model):

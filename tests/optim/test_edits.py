@@ -126,9 +126,7 @@ class Editing(RuleBasedStateMachine):
                 updates, self.states[layer] = TX.update(widened(gradient), state, weights)
                 self.weights[layer] = optax.apply_updates(weights, updates)
             if layer in served:
-                self.averages[layer] = optax.incremental_update(
-                    self.weights[layer], self.averages.get(layer, weights), 0.1
-                )
+                self.averages.setdefault(layer, []).append(self.weights[layer])
         step(self.model, self.optimizer, inputs(), both=both)
         average = self.optimizer.averaged(self.model)
         copies = [
@@ -141,9 +139,10 @@ class Editing(RuleBasedStateMachine):
         tolerance = 1e-4 if self.dtype == jnp.float32 else 2**-7
         for layer, copy in zip(layers, copies, strict=True):
             actual = [widened((found.kernel[...], found.bias[...])) for found in (layer, copy)]
-            assert_close(
-                actual, [self.weights[layer], self.averages.get(layer, self.weights[layer])], tolerance
-            )
+            past = self.averages.get(layer, [self.weights[layer]])
+            shares = 0.9 ** jnp.arange(len(past))[::-1]
+            mean = tuple(jnp.average(jnp.stack(each), 0, shares) for each in zip(*past, strict=True))
+            assert_close(actual, [self.weights[layer], mean], tolerance)
 
 
 def widened(arrays):

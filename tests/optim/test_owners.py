@@ -171,9 +171,7 @@ def test_after_reset_a_layer_steps_as_under_a_new_optimizer_and_the_others_go_on
     before = model[1].kernel[...]
     train_step(model, optimizer, X), train_step(twin, twins, X)
     expected = before + ADAM.update(gradient, ADAM.init(gradient))[0]
-    assert_close(
-        [model[1].kernel[...], optimizer.state_of("1/kernel")["ema"]], [expected, (before + expected) / 2]
-    )
+    assert_close([model[1].kernel[...], optimizer.state_of("1/kernel")["ema"]], [expected, expected])
     assert_same_bits(model[0], twin[0])
 
 
@@ -207,15 +205,13 @@ def test_state_is_read_only_and_set_state_checks_what_it_gets():
 
 
 @pytest.mark.parametrize("way", [*WAYS, "nnx.jit"])
-def test_the_average_starts_at_the_weights_of_the_first_step(way):
+def test_the_average_is_the_weights_until_the_second_step(way):
     model = linear(0)
     optimizer = ls.Optimizer(model, ADAM, ema=0.75)
     ls.assign(model, linear(1))
     assert_same_bits(optimizer.averaged(model), linear(1))
     WAYS.get(way, lambda *both: nnx.jit(train_step)(*both, X))(model, optimizer)
-    assert_close(
-        optimizer.averaged(model).kernel[...], 0.75 * linear(1).kernel[...] + 0.25 * model.kernel[...]
-    )
+    assert_close(optimizer.averaged(model).kernel[...], model.kernel[...])
 
 
 @pytest.mark.parametrize(("options", "weight"), [({}, 0.9), ({"master": False}, 1.0)])

@@ -146,6 +146,8 @@ def test_a_model_that_sows_can_have_an_average_and_an_optimizer_for_a_part():
     first, last = model[0].bias[...], model[2].bias[...]
     optimizer = ls.Optimizer(model[0], optax.sgd(0.1), ema=0.5)
     ls.fit(model, square, (x,), optimizer, validation=(x,))
-    assert_close(optimizer.averaged(model)[0].bias[...], (first + model[0].bias[...]) / 2)
+    second = model[0].bias[...]
+    ls.fit(model, square, (x,), optimizer, validation=(x,))
+    assert_close(optimizer.averaged(model)[0].bias[...], (second + 2 * model[0].bias[...]) / 3)
     assert (model[0].bias[...] != first).all()
     assert (model[2].bias[...] == last).all()

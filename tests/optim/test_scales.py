@@ -196,3 +196,17 @@ def test_other_scales_are_another_run(tmp_path):
 def test_a_schedule_free_optimizer_refuses_scales():
     with pytest.raises(ls.BadValueError, match="multi_transform"):
         ls.Optimizer(linear(), optax.contrib.schedule_free_sgd(0.1)).scale("bias", 0.5)
+
+
+def test_scaling_a_layer_that_the_optimizer_knows_reads_no_other_layer():
+    """So that one call for each layer takes time in proportion to the depth."""
+    model = ls.Sequential(linear(0), linear(1))
+    optimizer = ls.Optimizer(model, SGD)
+    bias = model[1].bias[...]
+    model[1].bias.set_raw_value({"not": bias})  # Reading this layer raises.
+    optimizer.scale(model[0], 0.5)
+    optimizer.scale("0/kernel", 0.5)
+    model[1].bias.set_raw_value(bias)
+    before = biases(model)
+    push(model, optimizer)
+    np.testing.assert_allclose(np.subtract(biases(model), before), [0.5, 1], rtol=1e-6)

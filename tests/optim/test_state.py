@@ -30,7 +30,7 @@ WAYS = {"eager": train_step, "jit": STEP, "fit": lambda m, o, x: ls.fit(m, squar
 
 
 def size_of(optimizer):
-    return sum(leaf.size for leaf in jax.tree.leaves(optimizer))
+    return sum(leaf.size for leaf in jax.tree.leaves(optimizer) if leaf.ndim)
 
 
 @pytest.mark.parametrize("orbax", [False, True])
@@ -55,29 +55,21 @@ def test_flaxs_recipe_resumes_exactly_after_packed_steps(orbax, tmp_path):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_average_equals_pytorchs(way):
-    torch = pytest.importorskip("torch")
-    model = siblings(4)
-    optimizer = ls.Optimizer(model, optax.adam(0.1), ema=0.8)
-
-    def as_torch():
-        return torch.nn.ParameterList([torch.tensor(np.array(v)) for v in ls.parameters(model).values()])
-
-    swa = torch.optim.swa_utils
-    theirs = swa.AveragedModel(as_torch(), multi_avg_fn=swa.get_ema_multi_avg_fn(0.8))
-    theirs.update_parameters(as_torch())
+def test_the_average_equals_optaxs_debiased_one(way):
+    model, ema = siblings(4), optax.ema(0.8)
+    optimizer, state = ls.Optimizer(model, optax.adam(0.1), ema=0.8), ema.init(ls.parameters(model))
     for seed in range(4):
         WAYS[way](model, optimizer, inputs(seed=seed))
-        theirs.update_parameters(as_torch())
+        expected, state = ema.update(ls.parameters(model), state)
     average = optimizer.averaged(model)
-    assert_close(list(ls.parameters(average).values()), [p.detach().numpy() for p in theirs.module])
+    assert_close(ls.parameters(average), expected)
     assert_same_bits(average.net_b, model.net_b)
 
 
 def test_the_average_moves_only_when_an_update_is_applied():
     model, ones = linear(), {"bias": jnp.ones(4), "kernel": jnp.ones((4, 4))}
     start, optimizer = model.bias[...], ls.Optimizer(model, optax.sgd(1.0), accumulate=2, ema=0.5)
-    for moved in (0, 0.5, 0.5, 1.25):
+    for moved in (0, 1, 1, 5 / 3):
         optimizer.update(model, ones)
         assert_close(optimizer.averaged(model).bias[...], start - moved)
     with pytest.raises(ls.LayerseqError, match="ema="):

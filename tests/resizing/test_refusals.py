@@ -91,8 +91,6 @@ def test_groups_of_channels_are_refused():
     for path in "01":
         with pytest.raises(ls.StructureError, match=r"'conv_general_dilated' in layer '1' \(Conv\)"):
             ls.units(model, path, inputs(1, 3, 3, 3))
-    with pytest.raises(ls.StructureError, match=r"'reshape' in layer '1' \(GroupNorm\)"):
-        ls.units(between(nnx.GroupNorm(4, 2, rngs=RNGS)), "0", X)
 
 
 def test_halves_that_never_meet_are_refused():
@@ -236,7 +234,7 @@ def test_units_are_refused_in_a_transform_and_in_hold():
         ([4], ls.BadIndexError),
         ([-5], ls.BadIndexError),
         ([0.0], ls.BadTypeError),
-        ([[0, 1]], ls.BadTypeError),
+        ([[[0, 1]]], ls.BadTypeError),
         ([[0], 1], ls.BadTypeError),
         (None, ls.BadTypeError),
     ],

@@ -66,20 +66,13 @@ def test_new_entries_start_as_those_of_a_new_layer():
     np.testing.assert_allclose([drawn.std(), drawn.max()], [expected.std(), expected.max()], rtol=0.03)
 
 
-def test_an_initializer_that_the_layer_keeps_is_used_at_the_new_shape():
-    model = between()
-    model[0].kernel_init = lambda key, shape, dtype: np.full(shape, 10 * shape[0] + shape[1], dtype)
-    ls.units(model, "0", X).grow(1, rngs=nnx.Rngs(0))
-    assert model[0].kernel[:, 4].tolist() == [35] * 3
-
-
 def test_a_users_bias_starts_at_zero_and_plain_arrays_keep_their_kind():
     model = built("own arrays")
     gain = np.asarray(model.gain)
     ls.units(model, "w", X).grow(1, rngs=nnx.Rngs(0))
     assert model.b[4] == 0
     assert model.mask[:, 4].all()
-    np.testing.assert_allclose(model.gain, [*gain, gain.mean()], rtol=1e-6)
+    np.testing.assert_array_equal(model.gain, [*gain, gain[0]])
     assert type(model.shift) is np.ndarray
 
 

@@ -29,8 +29,19 @@ class Layer:
     frozen: bool = False
     state: object = None  # Optax's
     is_averaged: bool = False
-    average: np.ndarray | None = None  # It starts at the weight that the next update finds.
+    past: list = dataclasses.field(default_factory=list)  # the weight after each update
+    waited: int = 0  # updates for which it was frozen from its start, and so had no average
     gathered: np.ndarray | None = None
+    keep: np.ndarray | bool = True
+
+    def set_mask(self, keep):
+        self.keep = True if keep is None else keep
+        self.weight, self.past = self.weight * self.keep, [weight * self.keep for weight in self.past]
+
+    def average(self, decay):
+        if not (decay and self.past):
+            return self.weight
+        return np.average(self.past, 0, decay ** np.arange(len(self.past))[::-1])
 
 
 @jax.jit
@@ -68,47 +79,60 @@ class Plain:
     layers: list
     accumulate: int
     ema: float | None
+    updates_a_step: int = 1
     steps: int = 0
+    updates: int = 0
     position: int = 0  # in the data
 
     def copy(self):
         return copy.deepcopy(self)
 
     def step(self, x, key):
+        for layer in self.layers:
+            layer.weight = layer.weight * layer.keep
+        for _ in range(self.updates_a_step):
+            loss, moved = self._gather(x, key)
+        for layer, new in zip(self.layers, moved, strict=True):
+            layer.mean, layer.variance = map(np.asarray, new)
+        self.steps += 1
+        self.position += 1
+        return float(loss)
+
+    def _gather(self, x, key):
         weights = [layer.weight for layer in self.layers]
         statistics = [(layer.mean, layer.variance) for layer in self.layers]
         fixed = [layer.frozen for layer in self.layers]
         (loss, moved), gradients = _gradient(weights, statistics, fixed, x, key)
-        self.steps += 1
-        self.position += 1
-        for layer, gradient, new in zip(self.layers, gradients, moved, strict=True):
-            layer.mean, layer.variance = map(np.asarray, new)
+        self.updates += 1
+        for layer, gradient in zip(self.layers, gradients, strict=True):
             if not layer.frozen:
                 layer.gathered = np.asarray(gradient) + (0 if layer.gathered is None else layer.gathered)
-        if self.steps % self.accumulate == 0:
+        if self.updates % self.accumulate == 0:
             for layer in self.layers:
                 self._update(layer)
-        return float(loss)
+        return loss, moved
 
     def start_averages(self):
         for layer in self.layers:
             layer.is_averaged |= not layer.frozen
 
     def _update(self, layer):
-        if layer.is_averaged and layer.average is None:
-            layer.average = layer.weight
+        if layer.is_averaged and not layer.past:
+            layer.past = [layer.weight] * layer.waited
         if layer.gathered is not None and not layer.frozen:
             state = layer.state or TX.init(layer.weight)
-            updates_made = np.int32(self.steps // self.accumulate - 1)
-            weight, layer.state = _update(layer.gathered / self.accumulate, state, layer.weight, updates_made)
-            layer.weight = np.asarray(weight)
+            updates_made = np.int32(self.updates // self.accumulate - 1)
+            gradient = layer.keep * layer.gathered / self.accumulate
+            weight, layer.state = _update(gradient, state, layer.weight, updates_made)
+            layer.weight = np.asarray(weight) * layer.keep
         layer.gathered = None
-        if self.ema and layer.average is not None:
-            layer.average = self.ema * layer.average + (1 - self.ema) * layer.weight
+        if layer.is_averaged:
+            layer.past.append(layer.weight)
+        else:
+            layer.waited += 1
 
     def averaged(self):
-        has_average = lambda layer: self.ema and layer.average is not None  # noqa: E731
-        return [layer.average if has_average(layer) else layer.weight for layer in self.layers]
+        return [layer.average(self.ema) for layer in self.layers]
 
     def score(self, x, key):
         statistics = [(layer.mean, layer.variance) for layer in self.layers]

@@ -47,6 +47,14 @@ def loss_fn(model, x, *, key):
     return plain.noisy_error(model(x), x, key)
 
 
+def own_step(model, optimizer, x, *, key):
+    """Two updates on one batch. Only the second moves the running statistics."""
+    optimizer.update(model, ls.grad(loss_fn, update_state=False)(model, x, key=key))
+    loss, tangent = ls.value_and_grad(loss_fn)(model, x, key=key)
+    optimizer.update(model, tangent)
+    return loss
+
+
 @functools.cache
 def one_long_call():
     """Each epoch's shuffled rows, the keys of a call that is never split, and that of its validation."""
@@ -110,7 +118,7 @@ class Edit:
     place: int
     number: int  # of the new weights
 
-    def apply(self, layers, side):
+    def apply(self, layers, side, optimizer=None):
         """Leaves at least one layer that trains."""
         place = self.place % len(layers)
         others_train = any(not side.is_frozen(layer) for layer in [*layers[:place], *layers[place + 1 :]])
@@ -126,6 +134,9 @@ class Edit:
             side.set_frozen(layers[place], False)
         elif self.kind == "assign":
             side.assign(layers[place], plain.first_weight(self.number))
+        elif self.kind == "mask":  # A column of zeros would have no variance, and so only rounding errors.
+            keep = None if self.number == 9 else np.arange(4).reshape(2, 2) != self.number % 4
+            side.mask(layers, place, keep, optimizer)
 
 
 class Ours:
@@ -140,6 +151,9 @@ class Ours:
     def assign(layer, weight):
         ls.assign(layer, {"weight": weight}, strict=False)
 
+    def mask(layers, place, keep, optimizer):
+        optimizer.mask({f"{place}/weight": keep})
+
 
 class Theirs:
     def new(number):
@@ -153,6 +167,9 @@ class Theirs:
 
     def assign(layer, weight):
         layer.weight = weight
+
+    def mask(layers, place, keep, optimizer):
+        layers[place].set_mask(keep)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +187,7 @@ class Call:
 
 EDITS = st.builds(
     Edit,
-    st.sampled_from(["insert", "delete", "swap", "freeze", "unfreeze", "assign"]),
+    st.sampled_from(["insert", "delete", "swap", "freeze", "unfreeze", "assign", "mask", "mask"]),
     st.integers(0, 2),
     st.integers(3, 9),
 )
@@ -196,10 +213,12 @@ class Runs(stateful.RuleBasedStateMachine):
         validation=st.sampled_from([[(HELD_OUT,)], HeldOut()]),
         accumulate=st.sampled_from([1, 2]),
         ema=st.sampled_from([None, 0.5]),
+        train_step=st.sampled_from([None, own_step]),
         edits=st.lists(EDITS, max_size=2),
         call=CALLS,
     )
-    def begin(self, kind, last_batch, validation, accumulate, ema, edits, call):
+    def begin(self, kind, last_batch, validation, accumulate, ema, train_step, edits, call):
+        self.train_step = train_step
         self.kind, self.last_batch, self.validation = kind, last_batch, validation
         self.epoch = len(ROWS) // BATCH_SIZE if (kind, last_batch) == ("arrays", "drop") else EPOCH
         np.random.seed(0)
@@ -208,7 +227,7 @@ class Runs(stateful.RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory()
         self.model = ls.Sequential(Layer(0), Layer(1))
         self.optimizer = ls.Optimizer(self.model, plain.TX, accumulate=accumulate, ema=ema)
-        self.plain = plain.Plain([Theirs.new(0), Theirs.new(1)], accumulate, ema)
+        self.plain = plain.Plain([Theirs.new(0), Theirs.new(1)], accumulate, ema, 2 if train_step else 1)
         self.plain.start_averages()
         self.read = 0  # from the generator, which never goes back
         self.new_data()
@@ -233,7 +252,7 @@ class Runs(stateful.RuleBasedStateMachine):
 
     @stateful.rule(edit=EDITS)
     def edit(self, edit):
-        edit.apply(self.model, Ours)
+        edit.apply(self.model, Ours, self.optimizer)
         edit.apply(self.plain.layers, Theirs)
         self.optimizer.sync(self.model)
         self.plain.start_averages()
@@ -321,7 +340,7 @@ class Runs(stateful.RuleBasedStateMachine):
     def our_call(self, call, path, length, failing_at=None):
         def edit(count, model, history):
             if call.edit and len(history.validated) == 1:
-                call.edit.apply(model, Ours)
+                call.edit.apply(model, Ours, self.optimizer)
                 self.optimizer.sync(model)
             if len(history.validated) - 1 == failing_at:
                 raise KeyboardInterrupt
@@ -330,9 +349,10 @@ class Runs(stateful.RuleBasedStateMachine):
         if call.patience:
             callbacks.insert(0 if call.stopper_first else 1, ls.EarlyStopping(patience=call.patience))
         options = {call.unit: length, "every": call.every, "validation": self.validation, "checkpoint": path}
+        options.update(callbacks=callbacks, train_step=self.train_step)
         if self.kind == "arrays":
             options.update(batch_size=BATCH_SIZE, last_batch=self.last_batch)
-        return ls.fit(self.model, loss_fn, self.data, self.optimizer, callbacks=callbacks, **options)
+        return ls.fit(self.model, loss_fn, self.data, self.optimizer, **options)
 
     def interrupted_call(self, call, path, expected):
         """Breaks the run off, and leaves objects and data that it can be resumed with."""

@@ -49,7 +49,7 @@ class Member(Protocol):
     def seed(self) -> np.ndarray: ...
 
     @property
-    def optimizer(self) -> Follower | None: ...
+    def optimizers(self) -> Sequence[Follower]: ...
 
     def arguments(self, step: StepFunction, batch: PyTree) -> tuple[object, ...]:
         """Those of a step. Their arrays are the seed, the position of the batch, and then the batch's own."""
@@ -93,8 +93,8 @@ class ModelArrays:
         slowness = Slowness("the loss")
         self.tracker = Tracker(_TRACES, slowness, member.pack, held_twice=not holds, refuses_counters=holds)
         held: list[nnx.Pytree] = []
-        if holds and isinstance(member.optimizer, nnx.Pytree):
-            held = [member.model, member.optimizer]
+        if holds:
+            held = [member.model, *(each for each in member.optimizers if isinstance(each, nnx.Pytree))]
         self._holder = Holder(held, "fit")
         self._roots: list[object] = []
         self._guard: Watch | None = None  # on the model and the optimizer, for as long as they are held
@@ -126,9 +126,10 @@ class ModelArrays:
 
     def _stacked_groups(self) -> set[int]:
         """The groups whose first axis goes over layers: packs, and stacked optimizer state."""
-        optimizer, state = self.member.optimizer, self.state
-        variables = optimizer._stacked_variables() if optimizer else []
-        stacked_ids = set(map(id, variables))
+        state = self.state
+        stacked_ids = {
+            id(variable) for each in self.member.optimizers for variable in each._stacked_variables()
+        }
         return {
             number
             for number, group in enumerate(state.groups)

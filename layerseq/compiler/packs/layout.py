@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 
+from layerseq import packing
+from layerseq.arrays import bytes_of
 from layerseq.compiler.packs import rows
 from layerseq.compiler.rolling import scope
+from layerseq.upstream.jaxprs import ArrayType
 from layerseq.upstream.traces import is_tracer
 
 # The positions of the values that travel as one array: the rows of a pack, or one lone value.
@@ -36,6 +39,27 @@ class Layout(NamedTuple):
         """The layout that puts traced rows of the same pack together again."""
         packs = [siblings for siblings in rows.by_origin(values) if len(siblings) > 1]
         return cls.with_packs(len(values), packs)
+
+    @classmethod
+    def for_all(cls, lists: Sequence[Sequence[jax.Array]]) -> "Layout":
+        """The one for work on several like lists: that of the list with the largest packs.
+
+        The arguments of a compiled function are in no pack. If that is all there is, like ones make packs.
+        """
+        best = min(map(cls.of, lists), key=lambda layout: len(layout.groups))
+        active = scope.current()
+        if best.packs or active is None:
+            return best
+        alike: dict[ArrayType, list[int]] = {}
+        for index, value in enumerate(lists[0]):
+            if is_tracer(value):
+                alike.setdefault(jax.typeof(value), []).append(index)
+        packs = [
+            indices
+            for kind, indices in alike.items()
+            if len(indices) > 1 and not packing.obstacle(active.pack, len(indices), bytes_of(kind), 0, True)
+        ]
+        return cls.with_packs(best.size, packs)
 
     @classmethod
     def map(

@@ -16,10 +16,11 @@ from layerseq.devices import through_host
 from layerseq.errors import BadValueError
 from layerseq.inspection import nonfinite
 from layerseq.inspection.nonfinite import Location, is_finite
-from layerseq.optim.optimizer import Optimizer, state_in
+from layerseq.optim.optimizer import state_in
 from layerseq.training.step.indices import bad_index
 from layerseq.training.step.member import Member
-from layerseq.training.step.steps import loss_of_step, train_step, validation_step
+from layerseq.training.step.steps import loss_of_step, validation_step
+from layerseq.training.step.updates import train_step
 
 _SMALLER_STEPS = "Try a lower learning rate or gradient clipping."
 _UNKNOWN = "Try a lower learning rate or gradient clipping, and check the data for NaN."
@@ -55,14 +56,17 @@ def require_indices_in_range(name: str, member: Member, chunk: Chunk, number: in
 def _on_one_device(member: Member, chunk: Chunk, number: int) -> Iterator[PyTree]:
     """Gives a batch. Outside its mesh, JAX cannot differentiate by an array with Explicit axes."""
     arrays = [through_host(array, jnp.asarray) for array in chunk.arrays_of(number)]
-    graph = Graph((member.model, member.optimizer, member.loss_fn), skip_data=True)
+    graph = Graph((member.model, member.optimizer, member.loss_fn, member.own_step), skip_data=True)
     leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
     with Loan(graph, leaves):
         yield chunk.batch_with(arrays)
 
 
 def _sentences(member: Member, batch: PyTree) -> list[str]:
-    model, optimizer = member.pair
+    if member.own_step is not None:  # Which losses it has, only the user knows.
+        advice = _UNKNOWN if is_finite(batch) else "The batch itself has NaN or inf, so check the data."
+        return [*_first_bad_update(member, batch), advice]
+    model, optimizer = member.model, member.lead
     loss_of = loss_of_step(member.loss_fn, optimizer, jnp.asarray(member.seed))
 
     def use(model: Any, batch: PyTree) -> jax.Array:
@@ -106,21 +110,22 @@ def _named(found: Location) -> str:
 
 def _first_bad_update(member: Member, batch: PyTree) -> list[str]:
     """A sentence on the first value that the step makes not finite, if there is one."""
-    graph = Graph((*member.pair, member.loss_fn), skip_data=True)
-    with Loan(graph):  # The loss may reach state that is not copied.
-        model, optimizer, loss_fn = graph.copy()
-        was_finite = {name: is_finite(value) for name, value in _values(model, optimizer).items()}
-        train_step(model, optimizer, loss_fn, jnp.asarray(member.seed), jnp.int32(0), batch)
-        values = _values(model, optimizer)
+    with Loan(Graph((*member.pair, member.loss_fn, member.own_step), skip_data=True)):
+        was_finite = {name: is_finite(value) for name, value in _values(member).items()}
+        train_step(
+            *member.pair, member.loss_fn, jnp.asarray(member.seed), jnp.int32(0), batch, member.own_step
+        )
+        values = _values(member)
     for name, value in values.items():
         if was_finite.get(name, True) and not is_finite(value):
             return [f"The first update that is not finite is that of {name}."]
     return []
 
 
-def _values(model: nnx.Module, optimizer: Optimizer) -> dict[str, PyTree]:
+def _values(member: Member) -> dict[str, PyTree]:
     """The parameters, the model's other state and the optimizer's, each under its name in an error."""
-    found = Parameters(model, optimizer.wrt)
+    model = member.model
+    found = Parameters(model, tuple(optimizer.wrt for optimizer in member.optimizers))
     values = {
         f"the parameter '{path}'": value
         for path, value in zip(found.structure.paths, found.values(), strict=True)
@@ -128,6 +133,8 @@ def _values(model: nnx.Module, optimizer: Optimizer) -> dict[str, PyTree]:
     for parts, node in paths.walk(model):
         if isinstance(node, nnx.Variable) and paths.join(parts) not in found.structure.index:
             values[f"'{paths.join(parts)}'"] = node.get_raw_value()
-    for (slot, owner), piece in state_in(optimizer).store.pieces():
-        values[f"the optimizer's '{slot}'" + (f" for '{owner}'" if owner else "")] = piece
+    for number, optimizer in enumerate(member.optimizers):
+        whose = f"optimizer {number}" if len(member.optimizers) > 1 else "the optimizer"
+        for (slot, owner), piece in state_in(optimizer).store.pieces():
+            values[f"{whose}'s '{slot}'" + (f" for '{owner}'" if owner else "")] = piece
     return values

@@ -5,8 +5,9 @@ callback. Arrays are compared within rounding, so that a run may move to another
 """
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax
@@ -22,7 +23,8 @@ from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.compiler import Chunk, Graph, Placement
 from layerseq.generators import is_unseeded
 from layerseq.optim import editing, trials
-from layerseq.optim.optimizer import Optimizer, state_in
+from layerseq.optim.masks import masks_of
+from layerseq.optim.optimizer import Optimizer, adopt, state_in
 from layerseq.training.data.chunks import NUMBERS_OF_A_BATCH, NUMBERS_OF_AN_ARRAY, Source
 from layerseq.training.data.journal import Journal
 from layerseq.training.data.sketch import NOTHING, Sketch, Sketcher, all_match, from_json, sketch_of
@@ -32,8 +34,16 @@ from layerseq.training.run.stopping import EarlyStopping
 from layerseq.training.step.computation import Computation
 from layerseq.training.step.looking import own_leaves, trace_of
 from layerseq.training.step.member import Member
-from layerseq.training.step.steps import trained_part, wanted_keywords
+from layerseq.training.step.steps import (
+    Optimizers,
+    optimizers_in,
+    trained_part,
+    validation_step,
+    wanted_keywords,
+)
+from layerseq.training.step.updates import train_step
 from layerseq.upstream.optax import is_uniform
+from layerseq.upstream.signals import uninterrupted
 from layerseq.version import VERSION
 
 _SAMPLED_WEIGHTS = 1 << 14  # of each array
@@ -47,32 +57,36 @@ class Start(NamedTuple):
     frozen: list[str]
     hyperparams: list[Sketch]
     scales: list[Sketch]
+    masks: list[Sketch]
     loss: Computation | None = None  # A callback may change it later, as when it anneals a weight.
 
     @classmethod
-    def of(cls, model: nnx.Module, optimizer: Optimizer) -> "Start":
+    def of(cls, model: nnx.Module, optimizer: Optimizers) -> "Start":
         return cls.with_arrays(model, optimizer, _arrays_in(model), sketch_of)
 
     @classmethod
     def with_arrays(
-        cls, model: nnx.Module, optimizer: Optimizer, arrays: dict[str, Array], sketch: Sketcher
+        cls, model: nnx.Module, optimizer: Optimizers, arrays: dict[str, Array], sketch: Sketcher
     ) -> "Start":
         found = Parameters(model, nnx.Param)
         named = zip(found.structure.paths, found.variables, strict=True)
+        optimizers = optimizers_in(optimizer)
+        scales = [vector for each in optimizers for vector in editing.scale_settings(state_in(each))]
+        masks = [keep for each in optimizers for _, keep in sorted(masks_of(state_in(each)).items())]
         return cls(
             arrays={path: sketch(array, _SAMPLED_WEIGHTS) for path, array in arrays.items()},
             frozen=[path for path, variable in named if is_frozen(variable)],
-            hyperparams=[sketch(value, 1) for value in optimizer.hyperparams.values()],
-            scales=[
-                sketch(vector, _SAMPLED_WEIGHTS) for vector in editing.scale_settings(state_in(optimizer))
-            ],
+            hyperparams=[sketch(value, 1) for each in optimizers for value in each.hyperparams.values()],
+            scales=[sketch(vector, _SAMPLED_WEIGHTS) for vector in scales],
+            masks=[sketch(keep, _SAMPLED_WEIGHTS) for keep in masks],
         )
 
     @classmethod
     def from_json(cls, items: Sequence[Any]) -> "Start":
-        arrays, frozen, hyperparams, scales, loss = items
+        arrays, frozen, hyperparams, scales, masks, loss = items
         named = dict(zip(arrays, from_json(arrays.values()), strict=True))
-        return cls(named, frozen, from_json(hyperparams), from_json(scales), Computation.from_json(loss))
+        settings = from_json(hyperparams), from_json(scales), from_json(masks)
+        return cls(named, frozen, *settings, Computation.from_json(loss))
 
     def other_array(self, other: "Start") -> str | None:
         """The path of an array that is not as in `other`, or None."""
@@ -98,6 +112,8 @@ class Start(NamedTuple):
             return "the optimizer has other hyperparameters, such as its learning rate"
         if not any(all_match(self.scales, other.scales) for other in alike):
             return "optimizer.scale has set other factors"
+        if not any(all_match(self.masks, other.masks) for other in alike):
+            return "optimizer.mask has set other masks"
         return None
 
     def frozen_difference(self, saved: "Start") -> str:
@@ -147,6 +163,7 @@ class Identity:
         self._journal = journal
         self._sketches: dict[str, Sketch] = {}  # by the name of the source
         self._example: Chunk | None = None
+        self._held_out_example: Chunk | None = None
         self._traced: dict[Hashable, tuple[Hashable, list[object], Computation]] = {}
 
     def settings(self) -> dict[str, object]:
@@ -156,11 +173,12 @@ class Identity:
             f"EarlyStopping({each.monitor!r}, {each.patience}, {each.mode!r}, {each.restore_best})"
             for each in self._stoppers
         ]
+        functions = filter(None, [self._first.loss_fn, self._first.own_step])
         return {
             "number of batches in an epoch": schedule.train.steps,
             "early stopping": ", ".join(stoppers) or None,
             "every": schedule.every if stoppers else None,  # Patience counts pauses.
-            "seed": schedule.seed if "key" in wanted_keywords(self._first.loss_fn) else None,
+            "seed": schedule.seed if any("key" in wanted_keywords(each) for each in functions) else None,
         }
 
     def sketch_of(self, source: Source | None) -> Sketch | None:
@@ -175,17 +193,16 @@ class Identity:
         return self._sketches[source.name]
 
     def loss(self) -> Computation | None:
-        """The loss as it is now; None if no batch has been read."""
+        """The loss, or the user's own step, as it is now; None if no batch has been read."""
         member, batch = self._first, self._batch()
         if batch is None:
             return None
         with Graph.LOCK:
-            graph = Graph((member.model, member.loss_fn))
+            graph = _reach_of(member)
         own = set(own_leaves(graph))
         others = [leaf for index, leaf in enumerate(graph.leaves) if index not in own]
-        return self._remembered(
-            "loss", graph, others, lambda: loss_trace(member, graph, batch, self._placement)
-        )
+        trace = functools.partial(loss_trace, member, batch, self._placement, held_out=self._held_out())
+        return self._remembered("loss", graph, others, trace)
 
     def loss_to_save(self) -> Computation | None:
         """The same, or None if the loss raises. That must not cost the checkpoint."""
@@ -199,6 +216,14 @@ class Identity:
             with source.generators.unmoved(self._journal.first_positions):
                 self._example = source.example()
         return self._example or self._journal.first_batch
+
+    def _held_out(self) -> Chunk | None:
+        """A batch for a loss that only validates."""
+        source = self._schedule.validation
+        if source is not None and self._first.own_step is not None and self._held_out_example is None:
+            with source.generators.unmoved(self._journal.first_positions):
+                self._held_out_example = source.example() if source.is_indexed else source.peek()
+        return self._held_out_example
 
     def update(self, optimizer: Optimizer) -> Computation:
         """The optimizer's Optax transformation."""
@@ -224,21 +249,49 @@ class Identity:
         return computation
 
 
+def _reach_of(member: Member) -> Graph:
+    """First the state that a trace takes as inputs, and then the user's code."""
+    state = member.model if member.own_step is None else member.pair
+    return Graph((state, member.loss_fn, member.own_step))
+
+
 def loss_trace(
     member: Member,
-    graph: Graph,
     chunk: Chunk,
     placement: Placement,
     prepare: Callable[[], None] = lambda: None,
+    held_out: Chunk | None = None,
 ) -> Computation:
-    """What training gets from the loss of a member, after `prepare`. `graph` has its model and its loss."""
+    """What training gets from a member's loss, after `prepare`. Of an own step, all its changes count."""
 
-    def run(seed: jax.Array, count: jax.Array, arrays: list[jax.Array]) -> object:
+    def run(seed: jax.Array, count: jax.Array, arrays: list[jax.Array], others: list[jax.Array]) -> object:
         prepare()
-        return trained_part(member.model, member.loss_fn, seed, count, chunk.batch_with(arrays))
+        batch = chunk.batch_with(arrays)
+        if member.own_step is None:
+            return trained_part(member.model, member.loss_fn, seed, count, batch)
+        train_step(*member.pair, member.loss_fn, seed, count, batch, member.own_step)
+        if held_out is None:
+            return None
+        return validation_step(*member.pair, member.loss_fn, seed, count, held_out.batch_with(others))["loss"]
 
-    arguments = member.seed, np.int32(0), chunk.types()
-    return Computation.of(placement.traced(lambda: trace_of(graph, run, arguments)))
+    arguments = member.seed, np.int32(0), chunk.types(), held_out.types() if held_out else []
+    with Graph.LOCK, _unstacked(member.optimizers if member.own_step else ()):
+        graph = _reach_of(member)
+        return Computation.of(placement.traced(lambda: trace_of(graph, run, arguments)))
+
+
+@contextlib.contextmanager
+def _unstacked(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Gives the optimizers the types of their pieces for a while, so that no trace shows packing."""
+    states = list(map(state_in, optimizers))
+    with uninterrupted():
+        try:
+            for optimizer, state in zip(optimizers, states, strict=True):
+                adopt(optimizer, state.with_pieces(state.store.types()))
+            yield
+        finally:
+            for optimizer, state in zip(optimizers, states, strict=True):
+                adopt(optimizer, state)
 
 
 def _update_trace(tx: optax.GradientTransformation, shapes: trials.Shapes) -> Computation:

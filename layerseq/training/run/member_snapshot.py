@@ -12,23 +12,25 @@ from flax import nnx
 
 from layerseq.arrays import require_not_held
 from layerseq.compiler import Graph
-from layerseq.optim.optimizer import Optimizer, adopt, serving, state_in
+from layerseq.optim.optimizer import adopt, serving, state_in
+from layerseq.training.step.steps import Optimizers, optimizers_in
 from layerseq.upstream.signals import uninterrupted
 
 
 class Snapshot:
     """What each module and Variable holds. Arrays never change, so it copies none."""
 
-    def __init__(self, model: nnx.Module, optimizer: Optimizer | None):
+    def __init__(self, model: nnx.Module, optimizer: Optimizers | None):
         self.model = model
         self._optimizer = optimizer
         with Graph.LOCK:
             graph = Graph((model, optimizer), skip_data=True)
         require_not_held(graph.leaves)
         self._objects = graph.snapshot()
-        self._offset = 0 if optimizer is None else state_in(optimizer).bookmark.offset
+        own = optimizers_in(optimizer)
+        self._offsets = [state_in(each).bookmark.offset for each in own]
         variables = [node for node in graph.nodes if issubclass(type(node), nnx.Param)]
-        others = [other for other in serving(cast(Any, variables)) if other is not optimizer]
+        others = [other for other in serving(cast(Any, variables)) if all(other is not each for each in own)]
         self._others = [(weakref.ref(other), state_in(other)) for other in others]
 
     def is_current(self) -> bool:
@@ -39,8 +41,8 @@ class Snapshot:
         """Puts it all back into the very objects, so that the user's references to layers stay good."""
         with Graph.LOCK, uninterrupted():
             self._objects.restore()
-            if self._optimizer is not None:
-                state_in(self._optimizer).bookmark.offset = self._offset
+            for optimizer, offset in zip(optimizers_in(self._optimizer), self._offsets, strict=True):
+                state_in(optimizer).bookmark.offset = offset
             for reference, state in self._others:
                 other = reference()
                 # It has followed an edit that is undone now. An edit leaves the state before it as it was.

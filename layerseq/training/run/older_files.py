@@ -67,7 +67,7 @@ class OlderRecord:
         if self._sketches.get("starts") is None:
             return None
         starts = self._sketches["starts"]
-        return [Start.from_json([dict(enumerate(weights)), *rest, None]) for weights, *rest in starts]
+        return [Start.from_json([dict(enumerate(weights)), *rest, [], None]) for weights, *rest in starts]
 
 
 def start_of(model: nnx.Module, optimizer: Optimizer) -> Start:

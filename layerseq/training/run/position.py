@@ -58,7 +58,7 @@ def last_fit_of(model: object) -> LastFit:
 def go_on_from_last_fit(member: Member) -> None:
     """Lets a fresh optimizer take the batches and the keys that come after those of its model's last run."""
     last = last_fit_of(member.model)
-    bookmark = state_in(member.pair[1]).bookmark
+    bookmark = state_in(member.lead).bookmark
     bookmark.offset, bookmark.epoch_length, bookmark.reader = last.batches, last.epoch_length, last.reader
     member.earlier_steps = last.batches
 
@@ -103,9 +103,11 @@ def go_to(origin: RunOrigin, source: Source, optimizers: Sequence[Optimizer]) ->
 
 def leave_bookmark(member: Member, source: Source, count: int) -> None:
     """Notes that the member's next batch is the one after so many."""
-    state = state_in(member.pair[1])
+    state = state_in(member.lead)
     state.bookmark.offset = count - state.updates_made
     state.bookmark.epoch_length = source.steps or 0
+    for optimizer in member.optimizers:
+        state_in(optimizer).bookmark.has_own_steps |= member.own_step is not None
 
 
 def leave_note(member: Member, source: Source, count: int) -> None:
@@ -116,7 +118,7 @@ def leave_note(member: Member, source: Source, count: int) -> None:
 
 def leave_reader(member: Member, source: Source, origin: RunOrigin) -> None:
     """Lets the optimizer keep a stream, which cannot be put back where it is now."""
-    bookmark, last = state_in(member.pair[1]).bookmark, last_fit_of(member.model)
+    bookmark, last = state_in(member.lead).bookmark, last_fit_of(member.model)
     bookmark.reader = last.reader = None
     if not isinstance(source, Batches) or source.is_indexed:
         return

@@ -6,7 +6,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.autodiff.structure import Parameters, is_frozen
-from layerseq.compiler import Chunk, Graph, Loop, Placement
+from layerseq.compiler import Chunk, Loop, Placement
 from layerseq.containers.modes import is_evaluating, set_mode
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadValueError, UsageError
@@ -16,14 +16,13 @@ from layerseq.training.data.iterables import Batches
 from layerseq.training.run.identity import loss_trace
 from layerseq.training.step.member import Member
 from layerseq.training.step.metrics import is_marked_idle
-from layerseq.training.step.steps import train_step
+from layerseq.training.step.updates import train_step
 
 
 def _parameters_of(member: Member) -> Sequence[nnx.Variable]:
-    """The optimizer's parameters, frozen or not."""
-    _, optimizer = member.pair
-    link = state_in(optimizer).link
-    return () if link is None else link.variables
+    """The optimizers' parameters, frozen or not."""
+    links = [state_in(optimizer).link for optimizer in member.optimizers]
+    return [variable for link in links if link for variable in link.variables]
 
 
 def _trained_by(member: Member) -> set[int]:
@@ -86,13 +85,9 @@ class ModeCheck:
     def _is_same_in_train_mode(self, chunk: Chunk) -> bool:
         """So it is if the loss sets the mode itself, with a keyword such as `train=True`."""
         member = self._member
-        with Graph.LOCK:
-            graph = Graph((member.model, member.loss_fn), skip_data=True)
-        as_it_is = loss_trace(member, graph, chunk, self._placement)
+        as_it_is = loss_trace(member, chunk, self._placement)
         try:
-            in_training = loss_trace(
-                member, graph, chunk, self._placement, lambda: set_mode(member.model, False)
-            )
+            in_training = loss_trace(member, chunk, self._placement, lambda: set_mode(member.model, False))
         except Exception:  # The model may fail in any way there, as for lack of a key. Then the modes differ.
             return False
         return as_it_is.difference(in_training) is None
@@ -118,8 +113,10 @@ def require_update(member: Member, batches: int, to_come: int) -> None:
 
     Once it has made one, a short call is part of a longer training, and its gradients wait for the next.
     """
-    optimizer = member.optimizer
-    if optimizer and batches and state_in(optimizer).updates_made + to_come < optimizer.accumulate:
+    if member.own_step is not None:  # It may update any number of times.
+        return
+    optimizer = member.lead
+    if batches and state_in(optimizer).updates_made + to_come < optimizer.accumulate:
         raise BadValueError(
             f"the run has {batches} batches, but accumulate={optimizer.accumulate}, so no update is applied "
             "and nothing trains. Train for longer, or use a smaller accumulate or batch_size."
@@ -131,7 +128,7 @@ def require_use(loop: Loop[Member], source: Source, first: Chunk) -> None:
     if isinstance(source, Batches) and not source.is_indexed:
         return  # A later batch of a stream may. `TrainingRun` sees to that at its first pause.
     if all(is_marked_idle(loop.outputs_of(train_step, chunk)) for chunk in _all_batches(source, first)):
-        raise idle_error()
+        raise idle_error(loop.members[0])
 
 
 def _all_batches(source: Source, first: Chunk) -> Iterator[Chunk]:
@@ -140,8 +137,13 @@ def _all_batches(source: Source, first: Chunk) -> Iterator[Chunk]:
         yield from source.batches()
 
 
-def idle_error() -> BadValueError:
-    """The error for a loss that trains nothing."""
+def idle_error(member: Member) -> BadValueError:
+    """The error for a step that trains nothing."""
+    if member.own_step is not None:
+        return BadValueError(
+            "train_step changes no parameter of the model, so nothing would train. It must differentiate "
+            "the model that it is given, and call optimizer.update or ls.move."
+        )
     return BadValueError(
         "the loss uses none of the parameters that the optimizer trains, so nothing would. It must call the "
         "model that it is given as its first argument, and some layer on its way must not be frozen."

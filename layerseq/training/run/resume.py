@@ -36,7 +36,7 @@ class Resumption:
         self._is_strict = self._schedule.resume == "same" and memory is None
         self._members = [SavedMember(log, self._path) for log in run_file.logs]
         self._first = self._members[0]
-        self._optimizers = [member.pair[1] for member in self._members]
+        self._optimizers = [member.lead for member in self._members]
         self._sameness = Sameness(run_file, self._members)
 
     @contextlib.contextmanager
@@ -106,7 +106,7 @@ class Resumption:
         with file.as_corrupt(self._path):
             for member, entry in zip(self._members, entries, strict=True):
                 member.read(require_plain(entry["progress"]))
-                state_in(member.pair[1]).catch_up()  # Format 1 has no count of updates.
+                state_in(member.lead).catch_up()  # Format 1 has no count of updates.
             if self._first.saved["run"]:
                 self._file.journal.load(self._first.saved["run"]["journal"])
             return all(member.saved["finished"] for member in self._members)
@@ -252,8 +252,10 @@ class Resumption:
             if reader is None or reader.stands_at.batches != self._schedule.origin.batches + done:
                 return False
             assert isinstance(source, Batches)
-            if reader.source is None and reader.stands_at.place and not source.is_iterator:
-                return False  # An exception has ended its pass.
+            # An exception has ended its pass, which may have drawn even before its first batch.
+            is_broken = reader.stands_at.place or not memory.is_finished
+            if reader.source is None and is_broken and not source.is_iterator:
+                return False
             source.seek(reader.stands_at.epoch, reader.stands_at.place, done)
             if reader.source is not None:
                 source.take_over(reader.source)

@@ -24,7 +24,8 @@ from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
 from layerseq.training.step.metrics import BatchWeights, Means, names_in
-from layerseq.training.step.steps import train_step, validation_step
+from layerseq.training.step.steps import validation_step
+from layerseq.training.step.updates import train_step
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_on
 
@@ -106,7 +107,7 @@ class TrainingRun:
             memory = self._file.memory()
             if memory or self._file.path.exists():
                 return self._resume(Resumption(self._file, memory))
-        optimizers = [member.pair[1] for member in self._members]
+        optimizers = [member.lead for member in self._members]
         schedule.origin = position.origin_for(source, optimizers, by_epochs=schedule.epochs is not None)
         position.go_to(schedule.origin, source, optimizers)
         if self._file:
@@ -281,7 +282,7 @@ class TrainingRun:
             return
         for log in due:
             if log.is_idle and not schedule.origin.batches:
-                raise preflight.idle_error()
+                raise preflight.idle_error(log.member)
             if schedule.is_over and schedule.total is None:
                 preflight.require_update(log.member, log.position, to_come=0)
 
@@ -362,7 +363,7 @@ class TrainingRun:
         source = self._schedule.train
         if not self._has_begun:
             if source.has_read:  # A resume that failed has read from the iterable.
-                state_in(self._members[0].pair[1]).bookmark.reader = None
+                state_in(self._members[0].lead).bookmark.reader = None
             return
         for member, log in self.logs.items():
             position.leave_note(member, source, self._schedule.origin.batches + log.position)

@@ -74,7 +74,7 @@ class Sameness:
         """In words, what the user's model or optimizer would lose by loading the file; None if nothing."""
         states = member.own_states()
         with states[-1].restored():
-            updates = state_in(member.pair[1]).updates_made
+            updates = state_in(member.lead).updates_made
         if member.given_updates > updates:
             return f"the optimizer has made {member.given_updates} steps, and the file's only {updates}"
         given, starts = member.start_of(member.given), member.starts()
@@ -118,30 +118,37 @@ class Sameness:
         if not self._has_traces:
             return
         first = self._members[0]
+        name = "the loss" if first.log.member.own_step is None else "train_step or the validation loss"
         given = first.start_of(first.given)
         alike = [start.loss for start in first.starts() or () if given.other_array(start) is None]
         differences = [_difference(first_loss, loss) for loss in alike]
         if differences and all(differences):
-            self.refuse(f"the loss, with the model that it calls, {differences[0]}")
+            self.refuse(f"{name}, with the model that it calls, {differences[0]}")
         difference = _difference(self._file.identity.loss(), Computation.from_json(first.identity["loss"]))
         if difference and not alike:
-            self.refuse(f"the loss, with the model that it calls, {difference}")
+            self.refuse(f"{name}, with the model that it calls, {difference}")
         if difference:
             self.refuse(
-                "the loss began as this one, and had changed by the last save. Against that, this one "
+                f"{name} began as this one, and had changed by the last save. Against that, this one "
                 f"{difference}. A callback that changes what the loss reads {_GIVE_IT_STATE}. An nnx.Rngs or "
                 "a moving teacher is saved only if it is in the model"
             )
 
     def _update_difference(self, member: SavedMember, number: int) -> str | None:
         other = "the optimizer has other settings, such as its learning rate, schedule or decay"
-        if member.older.has_other_settings(member.pair[1], number):
+        if member.older.has_other_settings(member.lead, number):
             return other
         if not self._has_traces:
             return None
-        (saved,) = map(Computation.from_json, member.identity["updates"])
-        difference = _difference(self._file.identity.update(member.pair[1]), saved)
-        return difference and f"{other}. Its update {difference}"
+        optimizers = member.log.member.optimizers
+        for position, (optimizer, saved) in enumerate(
+            zip(optimizers, member.identity["updates"], strict=True)
+        ):
+            difference = _difference(self._file.identity.update(optimizer), Computation.from_json(saved))
+            if difference:
+                whose = f"The update of optimizer {position}" if len(optimizers) > 1 else "Its update"
+                return f"{other}. {whose} {difference}"
+        return None
 
 
 def _difference(given: Computation | None, saved: Computation | None) -> str | None:

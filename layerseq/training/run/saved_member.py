@@ -16,6 +16,7 @@ from layerseq.autodiff.structure import is_frozen
 from layerseq.checkpoint import embedded
 from layerseq.errors import BadValueError, CheckpointError
 from layerseq.optim import editing
+from layerseq.optim.masks import masks_of
 from layerseq.optim.optimizer import adopt, state_in
 from layerseq.training.data.sketch import all_match
 from layerseq.training.run import older_files
@@ -34,8 +35,9 @@ class SavedMember:
         self._path = path
         self.log = log
         self.pair = log.member.pair
+        self.lead = log.member.lead
         self.given = Snapshot(*self.pair)
-        self.given_updates = state_in(self.pair[1]).updates_made
+        self.given_updates = state_in(self.lead).updates_made
         self.saved: Saved = {}
         self.identity: dict[str, Any] = {}  # It stays empty for a file before format 4.
         self.older = OlderRecord({})
@@ -61,7 +63,7 @@ class SavedMember:
     def start_of(self, snapshot: Snapshot) -> Start:
         """A state, in the terms of the record."""
         with snapshot.restored():
-            return Start.of(*self.pair) if self.identity else older_files.start_of(*self.pair)
+            return Start.of(*self.pair) if self.identity else older_files.start_of(self.pair[0], self.lead)
 
     def starts(self) -> list[Start] | None:
         """Those that the record has, if it tells."""
@@ -93,30 +95,37 @@ class SavedMember:
     def go_to_last_state(self, is_strict: bool) -> None:
         """Gives the member the state of its last step: the file of a finished run holds the best one instead.
 
-        With resume="anyway", this call's frozen layers, hyperparameters and scales win over the file's if
-        the saved run never had them, since the user must then have changed them on purpose.
+        With resume="anyway", this call's frozen layers, hyperparameters, scales and masks win over the file's
+        if the saved run never had them, since the user must then have changed them on purpose.
         """
         states, starts = self.own_states(), self.starts()
         states[-1].restore()
         if is_strict or starts is None:
             return
-        model, optimizer = self.pair
+        model, optimizers = self.log.member.model, self.log.member.optimizers
         given, known = self.start_of(self.given), [*map(self.start_of, states), *starts]
         with self.given.restored():
             flags = [
                 (node, is_frozen(node)) for _, node in paths.walk(model) if isinstance(node, nnx.Variable)
             ]
-            hyperparams = dict(optimizer.hyperparams)
-            scales = editing.scale_settings(state_in(optimizer))
+            settings = [
+                (dict(each.hyperparams), editing.scale_settings(state_in(each)), masks_of(state_in(each)))
+                for each in optimizers
+            ]
         if not any(given.frozen == other.frozen for other in known):
             for variable, was_frozen in flags:
                 (freeze if was_frozen else unfreeze)(variable)
-        if not any(all_match(given.hyperparams, other.hyperparams) for other in known):
-            for name, value in hyperparams.items():
-                with contextlib.suppress(BadValueError):  # One that follows a schedule is nobody's to set.
-                    optimizer.hyperparams[name] = value
-        if not any(all_match(given.scales, other.scales) for other in known):
-            adopt(optimizer, editing.with_scale_settings(state_in(optimizer), scales))
+        for optimizer, (hyperparams, scales, masks) in zip(optimizers, settings, strict=True):
+            if not any(all_match(given.hyperparams, other.hyperparams) for other in known):
+                for name, value in hyperparams.items():
+                    with contextlib.suppress(
+                        BadValueError
+                    ):  # One that follows a schedule is nobody's to set.
+                        optimizer.hyperparams[name] = value
+            if not any(all_match(given.scales, other.scales) for other in known):
+                adopt(optimizer, editing.with_scale_settings(state_in(optimizer), scales))
+            if not any(all_match(given.masks, other.masks) for other in known):
+                optimizer.mask(dict.fromkeys(state_in(optimizer).paths) | masks)
 
     # Early stopping.
 

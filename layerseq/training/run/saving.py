@@ -121,6 +121,8 @@ class RunFile:
 
     def record(self) -> Record:
         """What has happened so far. The members must be current."""
+        for log in self.logs:  # Saving would do it, and a resumed run must find the same traces.
+            log.member.follow_edits()
         progress = [self._progress(log, starts) for log, starts in zip(self.logs, self.starts, strict=True)]
         identity, schedule = self.identity, self.schedule
         progress[0]["identity"] |= {
@@ -157,7 +159,7 @@ class RunFile:
             "stopped": log.has_ended,
             "error": None if log.error is None else str(log.error),
             "stopping": named,
-            "identity": {"starts": starts, "updates": [self.identity.update(log.member.pair[1])]},
+            "identity": {"starts": starts, "updates": list(map(self.identity.update, log.member.optimizers))},
             "run": None,
         }
         if log.logged:
@@ -203,11 +205,11 @@ class RunFile:
             go_on_from=go_on_from,
         )
         for number, member in enumerate(members):
-            state_in(member.pair[1]).bookmark.run = memory, number
+            state_in(member.lead).bookmark.run = memory, number
 
     def memory(self) -> Memory | None:
         """That of the run which left the file as it is, if these are its optimizers."""
-        runs = [state_in(log.member.pair[1]).bookmark.run or (None, 0) for log in self.logs]
+        runs = [state_in(log.member.lead).bookmark.run or (None, 0) for log in self.logs]
         memory, _ = runs[0]
         if not isinstance(memory, Memory) or len(memory.record.progress) != len(runs):
             return None

@@ -1,4 +1,4 @@
-"""One step of training, of validation and of prediction, as plain Python. The compiler traces them."""
+"""How a step calls the user's loss, and the steps of validation and prediction. The compiler traces them."""
 
 import contextlib
 import functools
@@ -12,114 +12,55 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree, Shape, describe
-from layerseq.autodiff.pure import call_with
-from layerseq.autodiff.structure import Parameters
-from layerseq.autodiff.tangent import Tangent
-from layerseq.autodiff.transforms import grad, require_scalar, value_and_grad
+from layerseq.autodiff.transforms import require_scalar
 from layerseq.compiler import Placement
 from layerseq.containers.modes import set_mode
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim.averages import averages
-from layerseq.optim.following import for_step
 from layerseq.optim.optimizer import Optimizer, state_in
-from layerseq.optim.own_slots import Accumulator
 from layerseq.paths import Keywords
-from layerseq.training.step.metrics import Metrics, entries_for, flattened, loggable, mark_idle, weight_of
-from layerseq.training.step.stats import ValuesBeforeStep, WatchFunction
+from layerseq.training.step.metrics import Metrics, entries_for, flattened, loggable, weight_of
 from layerseq.training.step.weighted_mean import Mean
-from layerseq.upstream.optax import keywords
 from layerseq.upstream.statistics import on_single_values
 
 Loss = Callable[..., Any]
+Optimizers = Optimizer | tuple[Optimizer, ...]
+# The user's function of `(model, optimizers, *batch)`, which updates and returns what a loss does.
+OwnStep = Callable[..., Any]
 # A function of the model, the optimizer, the loss, the member's seed, the batch's position, and the batch.
 StepFunction = Callable[..., Any]
 
 
-_NEGLIGIBLE_WEIGHT = 1e-20
-
-
-def train_step(
-    model: nnx.Module,
-    optimizer: Optimizer,
-    loss_fn: Loss,
-    seed: jax.Array,
-    position: jax.Array,
-    batch: PyTree,
-    watch: WatchFunction | None = None,
-) -> Metrics:
-    """Takes one step, and gives the loss and the metrics."""
-    before = None if watch is None else ValuesBeforeStep(model)
-    loss_of = loss_of_step(loss_fn, optimizer, seed)
-    (loss, metrics), tangent = value_and_grad(loss_of, has_aux=True, wrt=optimizer.wrt)(model, *batch)
-    available: Keywords = {"value": loss, "grad": tangent}
-    wanted = keywords(optimizer.tx)
-    if "value_fn" in wanted:
-        _, found = for_step(state_in(optimizer), model, Parameters(model, optimizer.wrt))
-        available["value_fn"] = lambda values: call_with(values, found, loss_of, model, *batch)[0]
-    extra = {name: value for name, value in available.items() if name in wanted}
-    weight = weight_of("loss", metrics)
-    if weight is not None and optimizer.accumulate > 1:
-        _require_constant_weight(loss_of, model, optimizer, batch)
-        # If no batch has any weight, what was added to the Mean, such as a penalty, must still count.
-        extra[Accumulator.WEIGHT] = jnp.where(weight == 0, _NEGLIGIBLE_WEIGHT, weight)
-    optimizer.update(model, tangent, **extra)
-    if before and watch:
-        metrics = flattened(before.watched(watch, tangent), taken=metrics)
-    # Optax leaves in its state the values that it has just used.
-    for name, value in optimizer.hyperparams.items():
-        if name.rpartition("/")[2] == "learning_rate":
-            metrics.setdefault(name, value)
-    if _is_idle(model, optimizer, tangent):
-        mark_idle(metrics)
-    return loggable(metrics)
-
-
-def _require_constant_weight(loss_of: Loss, model: nnx.Module, optimizer: Optimizer, batch: PyTree) -> None:
-    """The accumulator weighs each batch's gradient, and has no room for the gradient of that weight."""
-
-    def weight(model: nnx.Module) -> jax.Array:
-        _, metrics = loss_of(model, *batch)
-        return weight_of("loss", metrics)
-
-    tangent = grad(weight, wrt=optimizer.wrt, update_state=False)(model)
-    for path, flag in zip(tangent, tangent._flags, strict=True):
-        if flag is not False:
-            raise BadValueError(
-                f"the weights of the loss's Mean depend on '{path}', so accumulated batches would not equal "
-                "one large batch. Pass them through jax.lax.stop_gradient, or train without accumulate."
-            )
-
-
-def _is_idle(model: nnx.Module, optimizer: Optimizer, tangent: Tangent) -> bool:
-    """Whether the loss is known to use none of the optimizer's parameters."""
-    link = state_in(optimizer).link
-    flags = tangent._flags
-    if link is not None and link.model is not model:
-        own = set(map(id, link.variables))
-        variables = Parameters(model, optimizer.wrt).variables
-        flags = [flag for flag, variable in zip(flags, variables, strict=True) if id(variable) in own]
-    return all(flag is False for flag in flags)
+def optimizers_in(given: Optimizers | None) -> tuple[Optimizer, ...]:
+    """The optimizers that `fit` was given, of which the first counts the steps."""
+    if isinstance(given, Optimizer):
+        return (given,)
+    return given or ()
 
 
 def trained_part(
     model: nnx.Module, loss_fn: Loss, seed: jax.Array, count: jax.Array, batch: PyTree
 ) -> list[jax.Array | None]:
     """All that a step after `count` others takes from the loss: its value, and the weight of a Mean."""
-    loss, metrics = _loss_and_metrics(loss_fn, _supplied(loss_fn, count, seed, None), model, *batch)
+    loss, metrics = _loss_and_metrics(loss_fn, supplied_to(loss_fn, count, seed, None), model, *batch)
     return [loss, weight_of("loss", metrics)]
 
 
 def validation_step(
     model: nnx.Module,
-    optimizer: Optimizer | None,
+    optimizer: Optimizers | None,
     loss_fn: Loss,
     seed: jax.Array,
     position: jax.Array,
     batch: PyTree,
+    own_step: OwnStep | None = None,
 ) -> Metrics:
-    """The loss and the metrics in eval mode, with the averaged weights if there are any."""
+    """The loss and the metrics in eval mode, with the averaged weights if there are any.
+
+    It takes `own_step` only to reach the same arrays as training, so that a loop can keep those as they are.
+    """
     with averaged(model, optimizer), evaluating(model):
-        supplied = _supplied(loss_fn, _count_of(optimizer, seed), seed, position)
+        supplied = supplied_to(loss_fn, count_of(optimizer, seed), seed, position)
         _, metrics = _loss_and_metrics(loss_fn, supplied, model, *batch)
     return loggable(metrics)
 
@@ -142,17 +83,18 @@ def wanted_keywords(loss_fn: Loss) -> list[str]:
     return [name for name in required if name in ("key", "step")]
 
 
-def _count_of(optimizer: Optimizer | None, seed: jax.Array) -> jax.Array:
+def count_of(optimizer: Optimizers | None, seed: jax.Array) -> jax.Array:
+    """How many steps have been taken."""
     if optimizer is None:
         return _earlier_steps(seed)
-    return state_in(optimizer).count
+    return state_in(optimizers_in(optimizer)[0]).count
 
 
 def _earlier_steps(seed: jax.Array) -> jax.Array:
     return seed[2].astype(jnp.int32)
 
 
-def _supplied(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
+def supplied_to(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
     """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
     wanted = wanted_keywords(loss_fn)
     if not wanted:
@@ -185,15 +127,16 @@ def _loss_and_metrics(
     return metrics["loss"], metrics
 
 
-def loss_of_step(loss_fn: Loss, optimizer: Optimizer, seed: jax.Array) -> Loss:
+def loss_of_step(loss_fn: Loss, optimizer: Optimizers, seed: jax.Array) -> Loss:
     """The function of `(model, *batch)` that gives the loss and the metrics of the optimizer's next step."""
-    supplied = _supplied(loss_fn, _count_of(optimizer, seed), seed, None)
-    return functools.partial(_training_loss, loss_fn, supplied)
+    supplied = supplied_to(loss_fn, count_of(optimizer, seed), seed, None)
+    return functools.partial(training_loss, loss_fn, supplied)
 
 
-def _training_loss(
+def training_loss(
     loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
 ) -> tuple[jax.Array, Metrics]:
+    """The loss and the metrics, from a function that may update running statistics."""
     with on_single_values(functools.partial(_refuse_single_values, model)):
         return _loss_and_metrics(loss_fn, keywords, model, *batch)
 
@@ -209,9 +152,9 @@ def _refuse_single_values(model: nnx.Module, layer: nnx.Module, shape: Shape) ->
 
 
 @contextlib.contextmanager
-def averaged(model: nnx.Module, optimizer: Optimizer | None) -> Iterator[None]:
+def averaged(model: nnx.Module, optimizer: Optimizers | None) -> Iterator[None]:
     """Gives the model its averaged weights for the time of the block."""
-    pairs = list(averages(state_in(optimizer), model)) if optimizer else []
+    pairs = [pair for each in optimizers_in(optimizer) for pair in averages(state_in(each), model)]
     own = [(variable, variable.get_raw_value()) for variable, _ in pairs]
     for variable, average in pairs:
         variable.set_raw_value(average)

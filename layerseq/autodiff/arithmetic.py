@@ -109,7 +109,9 @@ def _like(result: Any, array: jax.Array, name: str) -> jax.Array:
             f"the function of map gave the shape {np.shape(result)} for '{name}', which has {array.shape}. "
             "For other shapes, write a dict comprehension over tangent.items()."
         )
-    return _cast(jnp.asarray(result), array.dtype)
+    values = jnp.asarray(result)
+    sets_dtype = jnp.issubdtype(values.dtype, jnp.floating) and not jax.typeof(values).weak_type
+    return _cast(values, jnp.promote_types(array.dtype, values.dtype) if sets_dtype else array.dtype)
 
 
 def _cast(result: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -137,7 +139,7 @@ def _applied(
             operand if packs is None else widened(on_device(packs[number]))
             for operand, packs in zip(operands, packed, strict=True)
         ]
-        result = _cast(operation(*values), lists[0][group[0]].dtype)
+        result = _cast(operation(*values), jnp.result_type(*(arrays[group[0]].dtype for arrays in lists)))
         flags = [True if used is None else used[index] for index in group]
         if not all(flag is True for flag in flags):
             result = _where_used(flags, result)

@@ -13,6 +13,7 @@ from layerseq.autodiff.structure import Parameters, path_mismatch, shape_mismatc
 from layerseq.errors import BadTypeError, StructureError
 
 STALE = " It was taken from another model, or before the model was edited: take a new gradient."
+_ONE_FOR_EACH = " Give each parameter an array of its shape. After an edit of the model, take a new gradient."
 
 # A Tangent, a mapping by path, or what `nnx.grad` or `jax.grad` gives.
 Direction = Mapping[str, Any] | nnx.State | nnx.Pytree
@@ -35,11 +36,11 @@ def in_order(
     """The array under each name. It must have the shape of the one in `like`."""
     mismatch = path_mismatch(list(by_path), names, ours, theirs)
     if mismatch:
-        raise StructureError(mismatch + STALE)
+        raise StructureError(mismatch + _ONE_FOR_EACH)
     arrays = [jnp.asarray(by_path[path]) for path in names]
     mismatch = shape_mismatch(names, arrays, like, ours, theirs)
     if mismatch:
-        raise StructureError(mismatch + STALE)
+        raise StructureError(mismatch + _ONE_FOR_EACH)
     for path, array, value in zip(names, arrays, like, strict=True):
         if jnp.iscomplexobj(array) and not jnp.iscomplexobj(value):
             raise BadTypeError(f"the tangent of '{path}' is complex, but the parameter is real.")

@@ -161,18 +161,17 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         flags = jax.device_get(self._used)
         return frozenset(path for path, used in zip(self, flags, strict=True) if not np.any(used))
 
-    def dot(self, other: "Tangent") -> jax.Array:
+    def dot(self, other: Mapping[str, ArrayLike]) -> jax.Array:
         """The real inner product with another tangent of the same model.
 
         Args:
-            other: The second tangent.
+            other: The second tangent, or a mapping such as `ls.parameters(model)`.
 
         Raises:
             StructureError: If it has other paths or shapes.
         """
-        self._require_like(other)
-        layout = Layout.of(self._arrays)
-        pairs = zip(layout.pack(self._arrays), layout.pack(other._arrays), strict=True)
+        others, layout = self._arrays_of(other), Layout.of(self._arrays)
+        pairs = zip(layout.pack(self._arrays), layout.pack(others), strict=True)
         terms = [jnp.sum(jnp.real(jnp.conj(widened(a)) * widened(b))) for a, b in pairs]
         if not terms:
             return jnp.zeros(())
@@ -193,7 +192,7 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         What is unused in all the tangents stays unused, if the function gives zeros there.
 
         Args:
-            function: It must keep the shape. Its result gets the parameter's dtype.
+            function: It must keep the shape. It may widen the floats, as from 16 bits to 32.
             *others: Tangents of the same model, or mappings such as `ls.parameters(model)`.
         """
         if not callable(function):
@@ -248,11 +247,6 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
             shown.append("...")
         return f"Tangent({counts}: {{{', '.join(shown)}}})"
 
-    def _require_like(self, other: Any) -> None:
-        if not isinstance(other, Tangent):
-            raise BadTypeError(f"dot takes a Tangent, got {describe(other)}.")
-        self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
-
     def _require_match(
         self, structure: Structure, arrays: list[jax.Array], origin: TangentOrigin | None, theirs: str
     ) -> None:
@@ -269,16 +263,19 @@ class Tangent(paths.OwnPytree, Mapping[str, jax.Array]):
         return Entries(self._arrays, self._used)
 
     def _entries_of(self, other: object) -> Entries:
+        arrays = self._arrays_of(other)
+        return Entries(arrays, other._used if isinstance(other, Tangent) else [True] * len(arrays))
+
+    def _arrays_of(self, other: object) -> list[jax.Array]:
         if isinstance(other, Tangent):
-            self._require_like(other)
-            return other._entries
+            self._require_match(other._structure, other._arrays, other._origin, "the other tangent")
+            return other._arrays
         if not isinstance(other, Mapping) or isinstance(other, nnx.State):
             raise BadTypeError(
                 "a Tangent combines with a number, a Tangent, or a mapping such as ls.parameters(model); got "
                 f"{describe(other)}. ls.Tangent.like converts the result of nnx.grad."
             )
-        arrays = in_order(other, self._structure.paths, self._arrays, "the mapping", "the tangent")
-        return Entries(arrays, [True] * len(arrays))
+        return in_order(other, self._structure.paths, self._arrays, "the mapping", "the tangent")
 
     def _operand(self, other: object) -> Operand:
         if isinstance(other, Scalar) and not np.ndim(other):

@@ -280,7 +280,9 @@ def _member(
     require_pack(pack)
     are_several = type(given) in (tuple, list)  # An Optax transformation is a subclass of tuple.
     listed: list[Any] = list(cast(Sequence[Any], given)) if are_several else [given]
-    if are_several and (train_step is None or not listed):
+    if given is None or not listed:
+        raise BadTypeError("fit needs an optimizer. For a train_step that uses none, pass optax.identity().")
+    if are_several and train_step is None:
         raise BadValueError(
             f"fit got a {type(given).__name__} of {len(listed)} optimizers. Pass one, or several with a "
             "train_step that updates them. For a transformation for each part, use optax.multi_transform."

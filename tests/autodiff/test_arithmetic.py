@@ -136,6 +136,13 @@ def test_results_keep_the_parameters_dtypes():
         assert [a.dtype for a in result.values()] == [a.dtype for a in ls.parameters(model).values()]
 
 
+def test_moments_of_16_bit_weights_can_have_32_bits():
+    g = ls.Tangent.like(linear(0, 1, 1, param_dtype=jnp.bfloat16), {"bias": [1], "kernel": [[1]]})
+    zero = (0 * g).map(lambda array: array.astype(jnp.float32))
+    v = jax.lax.fori_loop(0, 3000, lambda _, v: 0.999 * v + 0.001 * (g + zero) ** 2, zero)
+    np.testing.assert_allclose(v["bias"], 1 - 0.999**3000, rtol=1e-4)
+
+
 def test_like_takes_flaxs_gradient():
     model = siblings()
     tangent = ls.Tangent.like(model, nnx.grad(square)(model, inputs()))

@@ -163,7 +163,14 @@ def test_a_checkpoint_of_fit_resumes_under_either_version_and_only_for_its_own_r
     for other, message in others:
         with pytest.raises(ls.CheckpointError, match=message):
             zoo.fitted(8, path, **other)
-    assert_close(zoo.fitted(8, path), zoo.fitted(8, None))
+    (history, average), (unbroken, expected) = zoo.fitted(8, path), zoo.fitted(8, None)
+    assert_close(history["loss"], unbroken["loss"])
+    if number < 4:  # Their average began at the first weights, which still have 0.5**8 of it.
+        first = ls.parameters(ls.mlp([2, 4, 2], rngs=nnx.Rngs(0)))
+        expected = optax.incremental_update(first, expected, 0.5**8)
+    else:
+        assert_close(history, unbroken)
+    assert_close(average, expected)
 
 
 @pytest.mark.parametrize("version", ["0.12.8", "0.12.12"])

@@ -238,6 +238,39 @@ def test_an_optimizer_that_fit_was_not_given_is_refused(kind):
     assert_same_bits(model, before)
 
 
+def test_an_update_that_jaxs_cond_drops_is_refused_and_flaxs_cond_works():
+    def update(network, optimizer):
+        optimizer.update(network, ls.grad(square)(network, X))
+
+    def step_with(cond):
+        def train_step(model, optimizers, x, *, step):
+            update(model[0], optimizers[0])
+            cond(step % 2 == 0, update, lambda *_: None, model[1], optimizers[1])
+            return 0.0
+
+        return train_step
+
+    model = ls.Sequential(linear(0), linear(1))
+    pair = model, tuple(ls.Optimizer(part, TX) for part in model)
+    with pytest.raises(ValueError, match=r"no parameter of optimizer 1.*nnx\.cond"):
+        fit(pair, step_with(jax.lax.cond))
+    fit(pair, step_with(nnx.cond))
+    assert [each.state_of("bias")["0/count"] for each in pair[1]] == [3, 2]
+
+
+def test_each_optimizer_may_train_on_batches_of_its_own_or_be_frozen():
+    def step(model, optimizers, x, task):
+        loss, tangent = ls.value_and_grad(square)(model[task], x)
+        optimizers["abc".index(task)].update(model[task], tangent)
+        return loss
+
+    model = ls.Sequential({name: linear() for name in "abc"})
+    optimizers = tuple(ls.Optimizer(part, TX) for part in model)
+    ls.freeze(model["c"])
+    ls.fit(model, None, [(X, "a"), (X, "b")], optimizers, train_step=step)
+    assert [each.state_of("bias")["0/count"] for each in optimizers] == [1, 1, 0]
+
+
 def test_an_optimizer_that_lives_within_a_step_is_fine():
     def reptile(model, optimizer, x):
         learner = nnx.clone(model)

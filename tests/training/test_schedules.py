@@ -153,7 +153,7 @@ def test_validation_uses_the_averaged_weights():
     history = ls.fit(
         model, distance, (ONES,), ls.Optimizer(model, SGD, ema=0.5), epochs=2, validation=(ONES[:1],)
     )
-    np.testing.assert_allclose([*history["val_loss"], model.weight[...]], [3.2 - 0.5, 3.2 - 1.25, 2], 1e-6)
+    np.testing.assert_allclose([*history["val_loss"], model.weight[...]], [3.2 - 1, 3.2 - 5 / 3, 2], 1e-6)
 
 
 def test_records_and_the_plot(tmp_path):

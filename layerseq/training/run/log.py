@@ -15,7 +15,7 @@ from layerseq import paths
 from layerseq.errors import BadValueError, DivergenceError
 from layerseq.training.run.history import History
 from layerseq.training.step.member import Member
-from layerseq.training.step.metrics import by_name, is_marked_idle
+from layerseq.training.step.metrics import by_name, idle_in
 from layerseq.training.step.stats import split_name
 
 _MOST_SKIPS = 100
@@ -32,7 +32,7 @@ class Log:
         self.validated: list[int] = []
         self.paused_at = 0  # its position at the last pause that was completed
         self.has_ended = False  # by a callback, or by divergence
-        self.is_idle = True  # whether no step has used a parameter that trains
+        self.idle = set(range(len(member.optimizers)))  # the optimizers that have trained nothing yet
         self.last_loss = np.nan
         self.error: DivergenceError | None = None
         self._skips = skips
@@ -55,14 +55,14 @@ class Log:
         """Goes on from a saved history."""
         self._pieces = {name: [array] for name, array in values.items()}
         self.steps = len(values["loss"])
-        self.is_idle = False
+        self.idle = set()
         self.skipped = list(skipped)
         self.validated = list(validated)
         self.logged = {name: list(map(int, steps)) for name, steps in logged.items()}
 
     def add_steps(self, metrics: Mapping[str, np.ndarray], is_finite: bool) -> None:
         """Appends some steps' loss and metrics. Unless it `is_finite`, the last step was not applied."""
-        self.is_idle &= is_marked_idle(metrics)
+        self.idle &= idle_in(metrics)
         self.last_loss = float(metrics["loss"][-1])
         count = len(metrics["loss"])
         if not is_finite:

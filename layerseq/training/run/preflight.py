@@ -15,7 +15,7 @@ from layerseq.training.data.chunks import Source
 from layerseq.training.data.iterables import Batches
 from layerseq.training.run.identity import loss_trace
 from layerseq.training.step.member import Member
-from layerseq.training.step.metrics import is_marked_idle
+from layerseq.training.step.metrics import idle_in
 from layerseq.training.step.updates import train_step
 
 
@@ -127,8 +127,12 @@ def require_use(loop: Loop[Member], source: Source, first: Chunk) -> None:
     """Raises if no batch of the data makes the loss use a parameter that trains."""
     if isinstance(source, Batches) and not source.is_indexed:
         return  # A later batch of a stream may. `TrainingRun` sees to that at its first pause.
-    if all(is_marked_idle(loop.outputs_of(train_step, chunk)) for chunk in _all_batches(source, first)):
-        raise idle_error(loop.members[0])
+    idle = set(range(len(loop.members[0].optimizers)))
+    for chunk in _all_batches(source, first):
+        idle &= idle_in(loop.outputs_of(train_step, chunk))
+        if not idle:
+            return
+    raise idle_error(loop.members[0], min(idle))
 
 
 def _all_batches(source: Source, first: Chunk) -> Iterator[Chunk]:
@@ -137,12 +141,14 @@ def _all_batches(source: Source, first: Chunk) -> Iterator[Chunk]:
         yield from source.batches()
 
 
-def idle_error(member: Member) -> BadValueError:
-    """The error for a step that trains nothing."""
+def idle_error(member: Member, number: int) -> BadValueError:
+    """The error for a step that trains nothing with the optimizer of this number."""
     if member.own_step is not None:
+        whose = f"optimizer {number}" if len(member.optimizers) > 1 else "the optimizer"
         return BadValueError(
-            "train_step changes no parameter of the model, so nothing would train. It must differentiate "
-            "the model that it is given, and call optimizer.update or ls.move."
+            f"train_step changes no parameter of {whose}, so those would never train. It must differentiate "
+            "the model that it is given, and call update or ls.move. jax.lax.cond and JAX's loops work on "
+            "copies: use nnx.cond or nnx.scan. To leave a part alone, freeze it."
         )
     return BadValueError(
         "the loss uses none of the parameters that the optimizer trains, so nothing would. It must call the "

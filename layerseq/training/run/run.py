@@ -281,8 +281,8 @@ class TrainingRun:
         if not self._has_trained or schedule.train.is_indexed or not self._has_seen_all_batches():
             return
         for log in due:
-            if log.is_idle and not schedule.origin.batches:
-                raise preflight.idle_error(log.member)
+            if log.idle and not schedule.origin.batches:
+                raise preflight.idle_error(log.member, min(log.idle))
             if schedule.is_over and schedule.total is None:
                 preflight.require_update(log.member, log.position, to_come=0)
 

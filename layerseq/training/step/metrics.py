@@ -29,8 +29,8 @@ class _Kind(enum.Enum):
     WEIGHT = "val_: weight of "
     # A number for each of several names. One output for each layer would make the program grow.
     VECTOR = "val_: vector of "
-    # An empty array, which marks a step that trains no parameter. As an output, it stays with a cached trace.
-    IDLE = "val_: idle"
+    # An empty array, for an optimizer that the step leaves idle. As an output, it stays with a cached trace.
+    IDLE = "val_: idle "
     # One metric. It comes last, since every key has this prefix.
     VALUE = ""
 
@@ -48,8 +48,6 @@ class _Key(NamedTuple):
     def parse(cls, key: str) -> "_Key":
         kind = next(kind for kind in _Kind if key.startswith(kind.value))
         rest = key.removeprefix(kind.value)
-        if kind is _Kind.IDLE:
-            return cls(kind)
         if kind is _Kind.VECTOR:
             return cls(kind, tuple(rest.split(_BETWEEN_NAMES)))
         return cls(kind, (rest,))
@@ -158,14 +156,14 @@ def weight_of(name: str, results: Mapping[str, Any]) -> Any:
     return results.get(_Key(_Kind.WEIGHT, (name,)).encode())
 
 
-def mark_idle(metrics: Metrics) -> None:
-    """Notes that the step's loss uses no parameter that trains."""
-    metrics[_Key(_Kind.IDLE).encode()] = jnp.zeros(0)
+def mark_idle(metrics: Metrics, number: int) -> None:
+    """Notes that the step trains none of the parameters of the optimizer with this number."""
+    metrics[_Key(_Kind.IDLE, (str(number),)).encode()] = jnp.zeros(0)
 
 
-def is_marked_idle(results: Mapping[str, object]) -> bool:
-    """Whether these are the results of steps whose loss used no parameter that trains."""
-    return _Key(_Kind.IDLE).encode() in results
+def idle_in(results: Mapping[str, object]) -> set[int]:
+    """The optimizers that these steps have left idle."""
+    return {int(names[0]) for kind, names in map(_Key.parse, results) if kind is _Kind.IDLE}
 
 
 class BatchWeights:

@@ -12,12 +12,12 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree
 from layerseq.autodiff.pure import call_with
-from layerseq.autodiff.structure import Parameters
+from layerseq.autodiff.structure import Parameters, is_frozen
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, value_and_grad
 from layerseq.compiler import Graph
 from layerseq.errors import BadTypeError, BadValueError, UsageError
-from layerseq.optim.following import for_step
+from layerseq.optim.following import for_step, linked_parameters
 from layerseq.optim.masks import restore_zeros
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.optim.own_slots import Accumulator
@@ -99,7 +99,7 @@ def _gradient_update(
     if before and watch:
         metrics = flattened(before.watched(watch, tangent), taken=metrics)
     if _is_idle(model, optimizer, tangent):
-        mark_idle(metrics)
+        mark_idle(metrics, 0)
     return metrics
 
 
@@ -139,12 +139,9 @@ def _own_update(
             raise BadTypeError("train_step must return its loss, alone or with a dict of metrics.")
         return result
 
-    links = [state_in(each).link for each in optimizers_in(optimizer)]
-    weights = Parameters(model, nnx.Param).variables + [
-        each for link in links if link for each in link.variables
-    ]
+    trained = list(map(_trained_by, optimizers_in(optimizer)))
     foreign = _foreign_optimizer_state(own_step, model, optimizer)
-    weights_before, foreign_before = _values(weights), _values(foreign)
+    trained_before, foreign_before = list(map(_values, trained)), _values(foreign)
     supplied = supplied_to(own_step, count_of(optimizer, seed), seed, None)
     _, metrics = training_loss(step, supplied, model, *batch)
     if not all(map(operator.is_, _values(foreign), foreign_before)):
@@ -153,9 +150,18 @@ def _own_update(
             "would leave its state behind. Pass fit a tuple of all the ls.Optimizers, and use those "
             "in the step's second argument."
         )
-    if all(map(operator.is_, _values(weights), weights_before)):
-        mark_idle(metrics)
+    for number, (variables, before) in enumerate(zip(trained, trained_before, strict=True)):
+        if variables and all(map(operator.is_, _values(variables), before)):
+            mark_idle(metrics, number)
     return metrics
+
+
+def _trained_by(optimizer: Optimizer) -> list[nnx.Variable[Any]]:
+    state = state_in(optimizer)
+    assert state.link is not None
+    return [
+        variable for variable in linked_parameters(state, state.link).variables if not is_frozen(variable)
+    ]
 
 
 def _foreign_optimizer_state(

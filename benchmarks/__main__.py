@@ -21,6 +21,7 @@ PARTS = [
     "depth",
     "files",
     "units",
+    "checks",
 ]
 
 

@@ -20,7 +20,7 @@ def test_laws():
     testing.check_layer(Attention(4, nnx.Rngs(0)), jax.random.normal(jax.random.key(0), (2, 3, 4)))
 
 
-@settings(max_examples=10, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(testing.inputs((2, 3, 4)))
 def test_hard_inputs(x):
     testing.check_gradients(Attention(4, nnx.Rngs(0)), x)

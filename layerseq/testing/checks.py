@@ -5,9 +5,12 @@ layer alone. A *law* is a property that a sound layer has. They are in `laws.py`
 """
 
 import functools
+import math
+import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,7 +18,9 @@ from flax import nnx
 from layerseq import paths
 from layerseq.addressing.finding import layers
 from layerseq.arrays import describe
+from layerseq.compiler import Loan
 from layerseq.containers.selection import Where
+from layerseq.containers.sequential import Residual, Sequential
 from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.inspection.observe import require_callable
 from layerseq.paths import Keywords, Layer
@@ -23,12 +28,14 @@ from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.porting.from_torch import comparable
 from layerseq.testing import gradients, laws, transformed
 from layerseq.testing.laws import DoesNotApplyError
-from layerseq.testing.sites import Site, floats_in, innermost_first
+from layerseq.testing.sites import Site, innermost_first
 from layerseq.testing.vectors import Pure
 from layerseq.upstream.traces import is_tracing
 
 
-def check_gradients(fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = (), **kwargs: Any) -> None:
+def check_gradients(
+    fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = (), rtol: float | None = None, **kwargs: Any
+) -> None:
     """Raises an `AssertionError` that names the innermost layer whose derivatives are wrong or not finite.
 
     >>> testing.check_gradients(ls.mlp([2, 4, 1], rngs=nnx.Rngs(0), dropout=0.5), jnp.ones((3, 2)))
@@ -43,11 +50,12 @@ def check_gradients(fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = ()
         *inputs: Its arguments, which may be any pytrees and modules. Integers are held fixed.
         order: 1, or 2 to check the second derivatives too.
         skip: Layers whose gradient is wrong on purpose, as for `ls.layers`. They count as constants.
+        rtol: How far a derivative may be off, relative to its size, as in an adaptive solver. None is 1e-6.
         **kwargs: Keywords for the call.
     """
     if order not in (1, 2):
         raise BadValueError(f"order must be 1 or 2, got {order!r}.")
-    root = _root(fn, inputs, kwargs)
+    root = _root(fn, inputs, kwargs, rtol)
     skipped = []
     skips_nothing = isinstance(skip, list | tuple) and not skip
     if not skips_nothing:
@@ -69,7 +77,9 @@ def check_gradients(fn: Layer, /, *inputs: Any, order: int = 1, skip: Where = ()
         raise AssertionError(f"{fault}.")
 
 
-def check_layer(layer: Layer, /, *inputs: Any, skip: str | Iterable[str] = (), **kwargs: Any) -> list[str]:
+def check_layer(
+    layer: Layer, /, *inputs: Any, skip: str | Iterable[str] = (), rtol: float | None = None, **kwargs: Any
+) -> list[str]:
     """Raises an `AssertionError` that names the first law that is broken, and the innermost layer to blame.
 
     >>> testing.check_layer(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jnp.ones((4, 2)), skip="second_order")
@@ -86,10 +96,14 @@ def check_layer(layer: Layer, /, *inputs: Any, skip: str | Iterable[str] = (), *
     | jit, stack, remat | compiled, scanned and recomputed, it equals the plain call, state included |
     | save | it comes back from a file with the same output |
 
+    The laws that compare two calls are tried at other weights too, since a gate at zero would hide a fault.
+
     Args:
         layer: Any callable NNX module, or a function. It is left as it was.
         *inputs: Its arguments. The first has the examples along its first axis.
         skip: The names of laws to leave out.
+        rtol: How far derivatives and outputs may be off, relative to their size, as in an adaptive solver.
+            None allows for rounding.
         **kwargs: Keywords for the call.
 
     Returns:
@@ -99,13 +113,16 @@ def check_layer(layer: Layer, /, *inputs: Any, skip: str | Iterable[str] = (), *
     for name in skipped:
         if name not in _LAWS:
             raise BadValueError(f"there is no law {name!r}. The laws are {', '.join(_LAWS)}.")
-    sites = list(innermost_first(_root(layer, inputs, kwargs)))
+    root = _root(layer, inputs, kwargs, rtol)
+    sites = list(innermost_first(root))
     ran = []
     for name, law in _LAWS.items():
         if name in skipped:
             continue
         try:
             fault = law(sites)
+            if not fault and name in _COMPARING:
+                fault = _at_other_weights(_COMPARING[name], root)
         except DoesNotApplyError:
             continue
         if fault:
@@ -152,8 +169,7 @@ def check_port(
         raise BadTypeError("the NNX model comes first, and PyTorch's module second.")
     require_callable(model)
     original = comparable(module)
-    if rtol is not None and not 0 <= rtol < 1:
-        raise BadValueError(f"rtol must be at least 0 and below 1, got {rtol}.")
+    _require_rtol(rtol)
     skipped = list(layers(model, skip)) if skip else []
     from layerseq.porting import first_difference  # It imports PyTorch, which is an extra.
 
@@ -165,19 +181,27 @@ def check_port(
         raise AssertionError(f"{error.finding} {error.cause}") from None
 
 
-def _root(layer: Layer, inputs: tuple[Any, ...], kwargs: Keywords) -> Site:
+def _require_rtol(rtol: float | None) -> None:
+    if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 <= rtol < 1):
+        raise BadValueError(f"rtol must be at least 0 and below 1, got {rtol!r}.")
+
+
+def _root(layer: Layer, inputs: tuple[Any, ...], kwargs: Keywords, rtol: float | None) -> Site:
+    _require_rtol(rtol)
     if not callable(layer) or isinstance(layer, type):
         raise BadTypeError(f"the layer must be a function or a callable NNX module, got {describe(layer)}.")
     if is_tracing():
         raise UsageError("the checks need values. Call them outside jit and other transforms.")
     args = tuple(jnp.asarray(value) if isinstance(value, float) else value for value in inputs)
-    site = Site((), layer, args, kwargs)
+    site = Site((), layer, args, kwargs, rtol=rtol)
     # JAX narrows NumPy's float64 at the first operation, and the laws compare dtypes.
     floats = {
-        name: jnp.asarray(leaf) for name, leaf in site.float_inputs().items() if isinstance(leaf, np.ndarray)
+        name: jax.device_put(leaf)
+        for name, leaf in site.float_inputs().items()
+        if isinstance(leaf, np.ndarray)
     }
     site = site.with_inputs(floats)
-    site.output()  # An error of the plain call is no broken law.
+    site.require_callable()
     return site
 
 
@@ -200,12 +224,40 @@ def _blamed(fault_of: Callable[[Site], str | None], sites: Sequence[Site]) -> st
     return f"{root.name} {fault}"
 
 
+def _at_other_weights(fault_of: Callable[[Site], str | None], root: Site) -> str | None:
+    """The fault with parameters of a moderate size. Each entry keeps its sign; zeros become positive."""
+    graph, random = root.graph(), np.random.default_rng(0)
+    leaves, parameters = list(graph.leaves), Pure(root).parameters
+    for index in parameters:
+        old = np.asarray(leaves[index])
+        sizes = random.uniform(0.25, 0.75, old.shape) / math.sqrt(math.prod(old.shape[:-1]) or 1)
+        leaves[index] = jax.device_put(np.where(old.real < 0, -sizes, sizes).astype(old.dtype))
+    if not parameters:
+        return None
+    with Loan(graph, leaves):
+        try:
+            root.output()
+        except Exception:  # The user's layer may refuse these weights in any way.
+            return None
+        if fault_of(root) is None:
+            return None
+        return f"at other weights than its present ones, {_blamed(fault_of, list(innermost_first(root)))}"
+
+
+def _only_joins_checked_layers(site: Site, sites: Sequence[Site]) -> bool:
+    """Such a list inside the model has no code of the user's that could be wrong."""
+    if not site.parts or type(site.layer) not in (Sequential, Residual):
+        return False
+    known = {other.parts for other in sites}
+    return all((*site.parts, label) in known for label in paths.labels_of(cast(Sequential, site.layer)))
+
+
 def _wrong_derivative(order: int, sites: Sequence[Site], may_lack: bool) -> str | None:
     """Every layer is checked by itself, since a small error would drown in the whole."""
     checked: set[int] = set()
     has_run = False
     for site in sites:
-        if not (Pure(site).origin and floats_in(site.output())):
+        if _only_joins_checked_layers(site, sites) or not (Pure(site).origin and site.gives_floats):
             continue
         try:
             fault = gradients.fault_of(site, order, checked)
@@ -223,6 +275,14 @@ def _wrong_derivative(order: int, sites: Sequence[Site], may_lack: bool) -> str 
     return None
 
 
+_COMPARING: dict[str, Callable[[Site], str | None]] = {
+    "eval": laws.in_eval,
+    "batch": laws.batch,
+    "jit": transformed.jit,
+    "stack": transformed.stack,
+    "remat": transformed.remat,
+    "save": laws.save,
+}
 # In the order in which they run. A layer that draws in eval mode would confuse the later ones.
 _LAWS: dict[str, Callable[[Sequence[Site]], str | None]] = {
     "finite": functools.partial(_blamed, laws.finite),

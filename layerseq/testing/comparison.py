@@ -20,8 +20,11 @@ def _in_numpy(leaf: jax.Array) -> np.ndarray:
     return np.asarray(leaf)
 
 
-def difference(actual: PyTree, expected: PyTree, is_exact: bool = False) -> str | None:
-    """How two trees differ, or None. Floats are measured against the largest in the tree."""
+def difference(actual: PyTree, expected: PyTree, rtol: float | None = None) -> str | None:
+    """How two trees differ, or None. Floats are measured against the largest in the tree.
+
+    Without `rtol`, it allows for rounding.
+    """
     ours = [_in_numpy(leaf) for leaf in jax.tree.leaves(actual)]
     theirs = [_in_numpy(leaf) for leaf in jax.tree.leaves(expected)]
     if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs]:
@@ -34,7 +37,7 @@ def difference(actual: PyTree, expected: PyTree, is_exact: bool = False) -> str 
                 return "has other values"
             continue
         roundoff = max(float(jnp.finfo(other.dtype).eps), float(np.finfo(np.float32).eps))
-        tolerance = 0 if is_exact else min(_ROUNDINGS * roundoff, _MOST_TOLERANCE)
+        tolerance = min(_ROUNDINGS * roundoff, _MOST_TOLERANCE) if rtol is None else rtol
         one, other = one.astype(complex), other.astype(complex)
         # Where all terms cancel, the rounding errors are all that is left.
         allowed = tolerance * max(largest, _LEAST_SCALE)
@@ -45,11 +48,11 @@ def difference(actual: PyTree, expected: PyTree, is_exact: bool = False) -> str 
 
 
 def first_difference(
-    actual: Mapping[str, PyTree], expected: Mapping[str, PyTree], is_exact: bool = False
+    actual: Mapping[str, PyTree], expected: Mapping[str, PyTree], rtol: float | None = None
 ) -> str | None:
     """The name of the first entry that differs, and how; or None."""
     for name in {**expected, **actual}:
-        found = difference(actual.get(name), expected.get(name), is_exact)
+        found = difference(actual.get(name), expected.get(name), rtol)
         if found:
             return f"{name} {found}"
     return None

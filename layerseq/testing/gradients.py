@@ -5,7 +5,9 @@ a kink, such as relu's at zero, so the main comparison is made at random points 
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
-from layerseq.testing import precision
+from layerseq.testing import interpreter
+from layerseq.testing.derivatives import Traced
 from layerseq.testing.sites import NEEDS_VALUES, Site
-from layerseq.testing.vectors import Point, Pure, VectorFunction, as_vector, cpu, pullback_of
+from layerseq.testing.vectors import Point, Pure, VectorFunction, as_vector, cpu, pull, push
 
 _POINTS = 3
 _JITTER = 1e-3
 _STEPS = (1e-6, 1e-4, 1e-3, 1e-2)  # The large ones serve layers that round to float32 in a callback.
+_FINER_STEPS = (1e-8, 1e-10)  # for a large input to a layer that varies quickly, as a sine does
+_LARGE = 10  # Below this size, steps in proportion to an entry are much the same as plain ones.
 _TOLERANCE = 1e-6
 _MOST_UNCERTAINTY = 5e-3
 _ROUNDING = 1e-14
@@ -44,6 +49,7 @@ class _Derivatives(NamedTuple):
     value: VectorFunction
     reverse: Callable[[Point, Array], list[jax.Array]]
     forward: Callable[[Point, Point], jax.Array] | None  # None where there is only a rule for reverse mode
+    rtol: float = _TOLERANCE
 
 
 def fault_of(site: Site, order: int, checked: Collection[int] = ()) -> str | None:
@@ -53,7 +59,7 @@ def fault_of(site: Site, order: int, checked: Collection[int] = ()) -> str | Non
     """
     with _on_cpu_in_float64():
         function = Pure(site, np.float64)
-        derivatives = _derivatives(site, function, order)
+        derivatives = _derivatives(site, function, order)._replace(rtol=site.rtol or _TOLERANCE)
         origin = [np.asarray(value) for value in function.origin]
         names = list(function.names)
         first_parameter = len(names) - len(function.parameters)
@@ -64,7 +70,9 @@ def fault_of(site: Site, order: int, checked: Collection[int] = ()) -> str | Non
         kind = "derivative" if order == 1 else "second derivative"
         for name in dict.fromkeys(names):
             chosen = [other == name for other in names]
-            fault = _fault_nearby(derivatives, origin, chosen, random)
+            fault = _fault_nearby(derivatives, origin, chosen, random, is_relative=False)
+            if not fault and any(_sizes(value).max(initial=0) > _LARGE for value in compress(origin, chosen)):
+                fault = _fault_nearby(derivatives, origin, chosen, random, is_relative=True)
             if fault:
                 return f"has a wrong {kind} by {name}: {fault}. {_CAUSES[order]}"
             if order == 1:
@@ -105,12 +113,6 @@ def _modes(pure: Pure, order: int, is_traced: bool) -> _Derivatives:
     """The function to check is the layer at the first order, and a gradient of it at the second."""
     origin = pure.origin
 
-    def prepared(function: Callable[..., Any], *arguments: object) -> Callable[..., Any]:
-        if is_traced:
-            return precision.traced(function, arguments, widens=True)
-        function(*arguments)  # So that it fails now, if it does.
-        return function
-
     def finite_part(point: Point) -> jax.Array:
         output = pure(point)
         return jnp.where(jnp.isinf(output), 0, output)  # A layer may mask with -inf.
@@ -122,16 +124,19 @@ def _modes(pure: Pure, order: int, is_traced: bool) -> _Derivatives:
 
         return as_vector(jax.grad(weighted)(list(point)))
 
-    def push(point: Point, direction: Point) -> jax.Array:
-        return jax.jvp(function, (list(point),), (list(direction),))[1]
-
     function = finite_part if order == 1 else gradient
-    value = prepared(function, origin)
-    wide = [precision.with_floats(array, np.float64) for array in origin]
-    weights = np.zeros(value(wide).shape, jnp.finfo(origin[0].dtype).dtype)
-    reverse = prepared(pullback_of(function), origin, weights)
+    value = Traced(function, origin, widens=True) if is_traced else function
+
+    def derived(transform: Callable[..., Any], argument: object) -> Callable[..., Any]:
+        if isinstance(value, Traced):
+            return value.derived(transform, argument)
+        transform(function, origin, argument)  # So that it fails now, if it does.
+        return functools.partial(transform, function)
+
+    wide = [interpreter.with_floats(array, np.float64) for array in origin]
+    reverse = derived(pull, np.zeros(value(wide).shape, jnp.finfo(origin[0].dtype).dtype))
     try:
-        forward = prepared(push, origin, origin)
+        forward = derived(push, origin)
         forward(wide, wide)  # JAX refuses a custom_vjp only when the operation runs.
     except (TypeError, NotImplementedError):  # Reverse mode has worked, so this is a rule for it alone.
         return _Derivatives(value, reverse, None)
@@ -154,13 +159,16 @@ def _moved(point: Point, direction: Point, step: float) -> list[np.ndarray]:
     return [np.asarray(value + step * change) for value, change in zip(point, direction, strict=True)]
 
 
+def _sizes(value: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(value), np.maximum(1, np.abs(value)), 0)
+
+
 def _jittered(origin: list[np.ndarray], is_upwards: bool, random: np.random.Generator) -> list[np.ndarray]:
     """A point off the exact kinks of relu and the like. Upwards, it stays in the domain of a root."""
     changes = []
     for value in origin:
         noise = _noise(value, random)
-        size = np.where(np.isfinite(value), np.maximum(1, np.abs(value)), 0)
-        changes.append(size * (np.abs(noise) if is_upwards else noise))
+        changes.append(_sizes(value) * (np.abs(noise) if is_upwards else noise))
     return _moved(origin, changes, _JITTER)
 
 
@@ -212,18 +220,29 @@ class _Autodiff:
 
 
 def _fault_nearby(
-    derivatives: _Derivatives, origin: list[np.ndarray], chosen: list[bool], random: np.random.Generator
+    derivatives: _Derivatives,
+    origin: list[np.ndarray],
+    chosen: list[bool],
+    random: np.random.Generator,
+    is_relative: bool,
 ) -> str | None:
-    """None if some step confirms the derivative at some point. Any one of them may straddle a kink."""
+    """None if some step confirms the derivative at some point. Any one of them may straddle a kink.
+
+    With `is_relative`, each entry's step suits its size. The effect of a plain step may be lost in rounding.
+    """
     faults = []
     for attempt in range(_POINTS):
         point = _jittered(origin, attempt == _POINTS - 1, random)
         direction = _direction(point, chosen, random)
+        if is_relative:
+            direction = [_sizes(value) * change for value, change in zip(origin, direction, strict=True)]
         autodiff = _Autodiff(derivatives, point, direction, random)
-        for step in _STEPS:
+        for step in _STEPS + _FINER_STEPS * is_relative:
             slope = _slope(derivatives.value, point, direction, step)
+            if step in _FINER_STEPS and slope.rounding > _MOST_UNCERTAINTY * slope.size:
+                break  # It would confirm anything.
             uncertainty = min(slope.uncertainty, _MOST_UNCERTAINTY * slope.size)
-            fault = autodiff.against(slope, _TOLERANCE * slope.size + 4 * uncertainty + slope.rounding)
+            fault = autodiff.against(slope, derivatives.rtol * slope.size + 4 * uncertainty + slope.rounding)
             if fault is None:
                 return None
             faults.append(fault)
@@ -239,7 +258,9 @@ def _fault_at(
     slope = _slope(function, origin, direction, step)
     above, at, below = (np.asarray(function(_moved(origin, direction, h))) for h in (step, 0, -step))
     kink = float(np.linalg.norm(above - 2 * at + below)) / step
-    allowed = _TOLERANCE_AT_THE_INPUT * slope.size + 10 * (kink + slope.uncertainty + slope.rounding)
+    allowed = max(_TOLERANCE_AT_THE_INPUT, derivatives.rtol) * slope.size + 10 * (
+        kink + slope.uncertainty + slope.rounding
+    )
     is_measured = slope.size > 0 and kink + slope.uncertainty <= _TOLERANCE_AT_THE_INPUT * slope.size
     if not is_measured:
         return None

@@ -4,7 +4,9 @@ Each gives None, or what is wrong as the rest of a sentence that begins with the
 """
 
 import contextlib
+import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,20 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import PyTree, describe, is_array_type, is_inexact
+from layerseq.arrays import Array, PyTree, describe, is_array_type, is_inexact
 from layerseq.autodiff.closures import require_paths
 from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import grad
 from layerseq.checkpoint import save_load
 from layerseq.checkpoint.encode import Description
-from layerseq.compiler import Loan
 from layerseq.containers.modes import MODE_FLAGS, set_mode
 from layerseq.errors import LayerseqError, StructureError
-from layerseq.inspection.nonfinite import is_finite
-from layerseq.testing import precision
+from layerseq.testing import interpreter
 from layerseq.testing.comparison import difference, first_difference
+from layerseq.testing.derivatives import Traced
+from layerseq.testing.interpreter import computed
 from layerseq.testing.sites import NEEDS_VALUES, Site, floats_in, is_float_array
-from layerseq.testing.vectors import Pure, as_vector, pullback_of, set_dtypes
+from layerseq.testing.vectors import Pure, as_vector, pull, set_dtypes
 
 # The usual keywords for the mode, with their values in eval mode.
 _EVAL_KEYWORDS = dict.fromkeys(MODE_FLAGS, True) | dict.fromkeys(("train", "training", "is_training"), False)
@@ -43,13 +45,17 @@ def summary_of(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line.rstrip('.')}"
 
 
+def _is_finite(array: Array) -> bool:
+    return bool(np.isfinite(array).all())
+
+
 def finite(site: Site) -> str | None:
     """The output and the gradients are finite at the given input, in the layer's own dtypes."""
     function = Pure(site)
-    output = as_vector(site.output())
-    if not is_finite(output):
+    output = computed(lambda: as_vector(site.undone(Site.call)))
+    if not _is_finite(output):
         nonfinite_names = [
-            name for name, value in zip(function.names, function.origin, strict=True) if not is_finite(value)
+            name for name, value in zip(function.names, function.origin, strict=True) if not _is_finite(value)
         ]
         cause = "a division by zero, an overflow, or a root or logarithm of a negative number"
         if nonfinite_names:
@@ -58,17 +64,17 @@ def finite(site: Site) -> str | None:
     if not function.origin:
         return None
     weights = np.random.default_rng(0).normal(size=output.shape).astype(np.float32)
-    gradient = pullback_of(function)
+    gradient: Callable[..., list[jax.Array]] = functools.partial(pull, function)
     try:
         with contextlib.suppress(*NEEDS_VALUES):
-            gradient = precision.traced(gradient, (function.origin, weights), widens=False)
+            gradient = Traced(function, function.origin, widens=False).derived(pull, weights)
         arrays = gradient(function.origin, weights)
     except NEEDS_VALUES as error:
         return f"has no gradient: {summary_of(error)}. The likely cause is NumPy in place of jax.numpy"
     except Exception as error:  # The user's layer or custom rule may raise anything.
         return f"cannot be differentiated in reverse mode: {summary_of(error)}"
     for name, array in zip(function.names, arrays, strict=True):
-        if not is_finite(array):
+        if not _is_finite(array):
             return (
                 f"has a gradient by {name} that is not finite at this input. The likely cause is a root, a "
                 "norm or a division at zero, or a `where` whose other branch is not finite there. Make the "
@@ -90,9 +96,12 @@ def used(site: Site) -> str | None:
         raise DoesNotApplyError
     # The site is an argument too, so it has the very copy that is differentiated.
     gradient = grad(lambda module, site: as_vector(site.call()).sum())
+
+    def unused_in(module: nnx.Module, site: Site) -> frozenset[str]:
+        return gradient(module, site).unused
+
     for module, names in zip(modules, trained, strict=True):
-        with Loan(site.graph()):
-            unused = gradient(module, site).unused
+        unused = computed(functools.partial(site.undone, functools.partial(unused_in, module)))
         forgotten = [path for path in names if path in unused]
         if forgotten:
             return (
@@ -139,25 +148,24 @@ def _is_number(value: object) -> bool:
 def in_eval(site: Site) -> str | None:
     """In eval mode, two calls agree and no state changes."""
 
-    def check(site: Site) -> str | None:
+    def two_calls(site: Site) -> tuple[PyTree, ...]:
         site = _in_eval_mode(site)
-        before = _lasting_state(site)
-        first, second = site.call(), site.call()
-        moved = first_difference(_lasting_state(site), before, is_exact=True)
-        if moved:
-            return (
-                f"changes its state in eval mode: {moved}. The likely cause is an update that does not look "
-                "at `use_running_average`"
-            )
-        varies = difference(second, first)
-        if varies:
-            return (
-                f"gives another output at a second call in eval mode: it {varies}. The likely cause is a "
-                "random draw that does not look at `deterministic`"
-            )
-        return None
+        return _lasting_state(site), site.call(), site.call(), _lasting_state(site)
 
-    return site.undone(check)
+    before, first, second, after = computed(lambda: site.undone(two_calls))
+    moved = first_difference(after, before, rtol=0)
+    if moved:
+        return (
+            f"changes its state in eval mode: {moved}. The likely cause is an update that does not look at "
+            "`use_running_average`"
+        )
+    varies = difference(second, first, site.rtol)
+    if varies:
+        return (
+            f"gives another output at a second call in eval mode: it {varies}. The likely cause is a random "
+            "draw that does not look at `deterministic`"
+        )
+    return None
 
 
 def batch(site: Site) -> str | None:
@@ -165,16 +173,20 @@ def batch(site: Site) -> str | None:
     arrays = _with_examples(site)
     count = len(next(iter(arrays.values())))
 
-    def rows_of(inputs: dict[str, Any], example: int) -> list[jax.Array]:
+    def rows_of(example: int, changes_others: bool) -> list[jax.Array]:
+        inputs = {
+            name: _with_other_examples(array, example) for name, array in arrays.items() if changes_others
+        }
         output = site.with_inputs(inputs).undone(lambda site: _in_eval_mode(site).call())
         return [leaf[example] for leaf in jax.tree.leaves(output) if np.shape(leaf)[:1] == (count,)]
 
     for example in (0, count - 1):
-        expected = rows_of({}, example)
+        expected = computed(functools.partial(rows_of, example, changes_others=False))
         if not expected:
             raise DoesNotApplyError
-        others = {name: _with_other_examples(array, example) for name, array in arrays.items()}
-        changed = difference(rows_of(others, example), expected)
+        changed = difference(
+            computed(functools.partial(rows_of, example, changes_others=True)), expected, site.rtol
+        )
         if changed:
             return (
                 f"mixes examples: when the others change, the output of example {example} {changed}. The "
@@ -201,12 +213,13 @@ def _with_other_examples(array: Any, kept: int) -> jax.Array:
     others = jnp.broadcast_to(array[kept], array.shape)
     if is_inexact(array):
         others = others * np.random.default_rng(0).uniform(0.25, 0.75, array.shape).astype(array.dtype)
-    return others.at[kept].set(array[kept])
+    is_kept = (np.arange(len(array)) == kept).reshape(-1, *[1] * (array.ndim - 1))
+    return jnp.where(is_kept, array, others)
 
 
 def _narrowed(value: Any) -> Any:
     is_real = is_float_array(value) and not jnp.iscomplexobj(value)
-    return precision.with_floats(value, jnp.bfloat16) if is_real else value
+    return interpreter.with_floats(value, jnp.bfloat16) if is_real else value
 
 
 def dtype(site: Site) -> str | None:
@@ -230,7 +243,7 @@ def dtype(site: Site) -> str | None:
         "The likely cause is a NumPy number, a statistic, an FFT, or an array made without the input's dtype"
     )
     try:
-        output = site.undone(call)
+        output = computed(lambda: site.undone(call))
     except NotImplementedError:  # LAPACK, for one, has no bfloat16.
         raise DoesNotApplyError from None
     except Exception as error:  # Whatever the user's layer raises here breaks the law.
@@ -251,7 +264,7 @@ def save(site: Site) -> str | None:
         return f"does not come back from a file: {summary_of(error)}"
     cause = "The likely cause is state that is kept outside its attributes"
     try:
-        changed = difference(site._replace(layer=loaded).output(), site.output())
+        changed = difference(site._replace(layer=loaded).output(), site.output(), site.rtol)
     except Exception as error:  # Whatever the user's layer raises here breaks the law.
         return f"fails once it is loaded from a file: {summary_of(error)}. {cause}"
     if changed:

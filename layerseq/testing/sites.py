@@ -4,6 +4,7 @@ To name the layer that is at fault, a check must run each layer alone, on the in
 and leave the user's model as it was.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,13 +15,14 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import Leaf, PyTree, is_inexact
+from layerseq.arrays import Leaf, PyTree, is_array_type, is_inexact
 from layerseq.compiler import Graph, Loan
 from layerseq.containers.tree import tree
 from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.taps import Tapped
 from layerseq.paths import Keywords, Layer
-from layerseq.upstream.traces import is_tracer
+from layerseq.testing.interpreter import computed
+from layerseq.upstream.traces import is_tracer, is_tracing, trace_id
 
 Result = TypeVar("Result")
 # What JAX raises when Python asks a tracer for its value.
@@ -36,6 +38,8 @@ class Site(NamedTuple):
     kwargs: Keywords
     # The skipped layers inside it, by relative path. Each gives its recorded output, or ones if it has none.
     constants: Mapping[str, PyTree] = {}
+    gives_floats: bool = True
+    rtol: float | None = None  # how far its results may be off, if that is more than by rounding
 
     @property
     def name(self) -> str:
@@ -71,7 +75,21 @@ class Site(NamedTuple):
 
     def output(self) -> PyTree:
         """The layer's output. Nothing changes."""
-        return self.undone(Site.call)
+        return computed(lambda: self.undone(Site.call))
+
+    def require_callable(self) -> None:
+        """Raises what the plain call does. That is no broken law."""
+        graph = self.graph()
+
+        def call(leaves: list[Leaf], arrays: dict[str, jax.Array]) -> None:
+            # A table that the layer caches at its first call must not be a tracer.
+            with jax.ensure_compile_time_eval(), Loan(graph, leaves):
+                self.with_inputs(arrays).call()
+
+        with contextlib.suppress(Exception):  # It may only need values. If not, it raises again below.
+            jax.eval_shape(call, list(graph.leaves), self.float_inputs())
+            return
+        self.undone(Site.call)
 
     def inputs(self) -> dict[str, Any]:
         """The leaves of the arguments, by their names in an error, such as "its keyword 'mask'"."""
@@ -147,25 +165,61 @@ def innermost_first(root: Site, skipped: Sequence[str] = ()) -> Iterator[Site]:
         prefix = paths.join(parts) + "/"
         if not parts or any(prefix.startswith(f"{path}/") for path in skipped):
             continue
-        site = Site(parts, layers[parts], call.args, call.kwargs, constants_under(prefix))
+        site = Site(
+            parts,
+            layers[parts],
+            call.args,
+            call.kwargs,
+            constants_under(prefix),
+            bool(floats_in(call.output)),
+            root.rtol,
+        )
         if _runs_alone(site, call.output):
             yield site
-    yield root._replace(constants=constants_under(""))
+    output = calls[()].output if () in calls else root.output()
+    yield root._replace(constants=constants_under(""), gives_floats=bool(floats_in(output)))
 
 
 def _first_calls(root: Site) -> dict[paths.Parts, Observation]:
-    """Each layer's first call with concrete values. One inside a vmap or remat is checked via its parent."""
+    """Each layer's first call. One inside a vmap or remat has no values, and is checked via its parent."""
     if not isinstance(root.layer, nnx.Module):
         return {}
     calls: dict[paths.Parts, Observation] = {}
+    leaves: list[Any] = []
+    known = root.graph().numbers
 
-    def note(call: Observation) -> None:
-        if not any(map(is_tracer, jax.tree.leaves((call.args, call.kwargs, call.output)))):
-            calls.setdefault(call.parts, call)
+    def arrays() -> list[jax.Array]:
+        own_trace = trace_id()
+        calls.clear()
 
-    with jax.disable_jit():  # A scan is then a Python loop, so a recurrent cell has values.
-        root.undone(lambda site: observe(note, site.layer, site.args, site.kwargs))
-    return calls
+        def note(call: Observation) -> None:
+            if trace_id() == own_trace:
+                calls.setdefault(call.parts, call)
+
+        with jax.disable_jit():  # A scan is then a Python loop, so a recurrent cell has values.
+            root.undone(lambda site: observe(note, site.layer, site.args, site.kwargs))
+        leaves[:] = jax.tree.leaves(list(map(_values_of, calls.values())), is_leaf=paths.is_node)
+        if is_tracing() and not all(_is_plain(leaf) or id(leaf) in known for leaf in leaves):
+            raise TypeError("an object that was made in the call may hide a tracer")  # So it runs plainly.
+        return list(filter(is_tracer, leaves))
+
+    values = iter(computed(arrays))
+
+    def filled(call: Observation) -> Observation:
+        args, kwargs, output = jax.tree.map(
+            lambda leaf: next(values) if is_tracer(leaf) else leaf, _values_of(call), is_leaf=paths.is_node
+        )
+        return call._replace(args=args, kwargs=kwargs, output=output)
+
+    return {parts: filled(call) for parts, call in calls.items()}
+
+
+def _values_of(call: Observation) -> PyTree:
+    return call.args, call.kwargs, call.output
+
+
+def _is_plain(leaf: object) -> bool:
+    return is_array_type(type(leaf)) or isinstance(leaf, str | type | np.dtype)
 
 
 def _runs_alone(site: Site, output: PyTree) -> bool:

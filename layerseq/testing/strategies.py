@@ -333,7 +333,7 @@ class _Builder:
         if layer is None:
             return None, x
         try:
-            return layer, jax.eval_shape(lambda x: Site((), layer, (x,), {}).output(), x)
+            return layer, jax.eval_shape(lambda x: Site((), layer, (x,), {}).undone(Site.call), x)
         except Exception:
             # The user's layer may need values or a keyword. If it is broken, that is for the test to find.
             return layer, x

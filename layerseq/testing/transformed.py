@@ -1,5 +1,6 @@
 """The laws that a layer under Flax's own transforms equals the plain call, state and gradients included."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from flax import nnx
 from layerseq import paths
 from layerseq.arrays import PyTree, is_inexact
 from layerseq.testing.comparison import first_difference
+from layerseq.testing.interpreter import computed
 from layerseq.testing.laws import DoesNotApplyError, summary_of
 from layerseq.testing.sites import Site, floats_in
 from layerseq.testing.vectors import as_vector
@@ -34,16 +36,20 @@ def remat(site: Site) -> str | None:
 
 
 def _fault_under(transform: Transform, name: str, site: Site) -> str | None:
-    plain = _two_calls(site, lambda function: function)
-    return _fault(name, lambda: _two_calls(site, transform), plain)
+    return _fault(
+        name, site, lambda: _two_calls(site, transform), lambda: _two_calls(site, lambda call: call)
+    )
 
 
-def _fault(transform: str, run: Callable[[], Results], expected: Results) -> str | None:
+def _fault(
+    transform: str, site: Site, run: Callable[[], Results], plain: Callable[[], Results]
+) -> str | None:
+    expected = computed(lambda: OrderedDict(plain()))  # JAX would sort the names of a plain dict.
     try:
-        actual = run()
+        actual = computed(lambda: OrderedDict(run()))
     except Exception as error:  # The plain call has worked, so any error of the user's layer breaks the law.
         return f"fails under {transform}: {summary_of(error)}. {_UNTRACEABLE}"
-    found = first_difference(actual, expected)
+    found = first_difference(actual, expected, site.rtol)
     if found:
         return f"is not the same under {transform}: {found}. {_IN_PYTHON}"
     return None
@@ -127,7 +133,7 @@ def stack(site: Site) -> str | None:
         states = [_state(each) for each in sites]
         return {"its output": output} | {name: [state[name] for state in states] for name in known}
 
-    return _fault("a scan over stacked copies", lambda: results(scanned), results(looped))
+    return _fault("a scan over stacked copies", site, lambda: results(scanned), lambda: results(looped))
 
 
 def _types_of(tree: PyTree) -> object:

@@ -15,11 +15,11 @@ from jax.typing import DTypeLike
 from layerseq import paths
 from layerseq.arrays import Array, PyTree, is_inexact
 from layerseq.compiler import Loan
-from layerseq.testing import precision
+from layerseq.testing import interpreter
 from layerseq.testing.sites import Site, floats_in
 
 Point = Sequence[Array]  # an array for each input and parameter
-VectorFunction = Callable[[Point], jax.Array]
+VectorFunction = Callable[[Point], Array]
 
 
 def cpu() -> jax.Device:
@@ -29,10 +29,14 @@ def cpu() -> jax.Device:
 
 def as_vector(tree: PyTree) -> jax.Array:
     """All floats of a tree in a row. A complex number counts as two."""
-    parts = [jnp.zeros(0, jnp.float32)]
+    parts = []
     for leaf in floats_in(tree):
         parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
-    return jnp.concatenate([part.ravel() for part in parts])
+    if not parts:
+        return jnp.zeros(0, jnp.float32)
+    return jnp.concatenate(
+        [part.ravel().astype(jnp.promote_types(part.dtype, jnp.float32)) for part in parts]
+    )
 
 
 class Pure:
@@ -68,9 +72,9 @@ class Pure:
     def _converted(self, leaf: Any) -> Any:
         if self._real is None or not hasattr(leaf, "shape"):
             return leaf
-        if isinstance(leaf, jax.Array):
+        if isinstance(leaf, jax.Array) and not is_inexact(leaf):
             leaf = jax.device_put(leaf, cpu())
-        return precision.with_floats(leaf, self._real)
+        return interpreter.with_floats(leaf, self._real)
 
     def __call__(self, point: Point) -> jax.Array:
         count = len(self._inputs)
@@ -92,14 +96,15 @@ def set_dtypes(nodes: Sequence[paths.Node], real: DTypeLike) -> None:
         for name in ("dtype", "param_dtype"):
             dtype = vars(node).get(name)
             if isinstance(dtype, type | np.dtype) and jnp.issubdtype(dtype, jnp.inexact):
-                vars(node)[name] = precision.like(dtype, real)
+                vars(node)[name] = interpreter.like(dtype, real)
 
 
-def pullback_of(function: VectorFunction) -> Callable[[Point, Array], list[jax.Array]]:
-    """The function from a point and weights to the gradient of the weighted output."""
+def pull(function: VectorFunction, point: Point, weights: Array) -> list[jax.Array]:
+    """The gradient of the weighted output."""
+    output, pullback = jax.vjp(function, list(point))
+    return pullback(jnp.asarray(weights, output.dtype))[0]
 
-    def gradient(point: Point, weights: Array) -> list[jax.Array]:
-        output, pullback = jax.vjp(function, list(point))
-        return pullback(jnp.asarray(weights, output.dtype))[0]
 
-    return gradient
+def push(function: VectorFunction, point: Point, direction: Point) -> jax.Array:
+    """The derivative of the output along a direction."""
+    return jax.jvp(function, (list(point),), (list(direction),))[1]

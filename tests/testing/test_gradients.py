@@ -1,3 +1,4 @@
+import functools
 import os
 
 import jax
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 import layerseq as ls
 from layerseq import testing
 from layerseq.testing import gradients
-from tests.helpers import Block, arrays, assert_same_bits, blocks, inputs, linear
+from tests.helpers import Block, arrays, assert_same_bits, blocks, compilations, inputs, linear
 
 
 def backward_rule(error):
@@ -221,3 +222,60 @@ def test_float64_stays_on_the_cpu(monkeypatch):
     monkeypatch.setattr(gradients, "_slope", noting)
     testing.check_gradients(model, jax.device_put(inputs(7, 4), jax.devices()[1]))
     assert seen == {jax.devices("cpu")[0]}
+
+
+@pytest.mark.parametrize("unit", [1, 3e5, 1e9])
+def test_a_stopped_gradient_is_found_in_any_unit(unit):
+    def function(stop, a, b):
+        return 50 * jnp.sin(a) + 3e-3 * a * stop(b / unit)
+
+    a, b = inputs(), unit * (1 + 0.003 * inputs(seed=1))
+    testing.check_gradients(function, jnp.positive, a, b)
+    with pytest.raises(AssertionError, match="wrong derivative by its input 2"):
+        testing.check_gradients(function, jax.lax.stop_gradient, a, b)
+
+
+@pytest.mark.parametrize("function", [jnp.sin, lambda x: x + jnp.sin(x) ** 2, lambda x: 2 * x - jnp.floor(x)])
+@pytest.mark.parametrize("size", [3e5, 1e8])
+def test_a_function_that_varies_quickly_passes_on_large_inputs(function, size):
+    testing.check_gradients(function, size * inputs())
+
+
+def test_rtol_allows_so_much_and_no_more():
+    testing.check_gradients(backward_rule(1.001), inputs(), rtol=1e-2)
+    for rule, rtol in (backward_rule(1.001), None), (backward_rule(1.1), 1e-2):
+        with pytest.raises(AssertionError, match="wrong derivative"):
+            testing.check_gradients(rule, inputs(), rtol=rtol)
+    with pytest.raises(ValueError, match="rtol must be"):
+        testing.check_gradients(jnp.sin, inputs(), rtol=-1)
+
+
+def test_two_rules_for_one_of_jaxs_functions_are_told_apart():
+    def with_rule(error):
+        sine = jax.custom_jvp(jnp.sin)
+        sine.defjvps(lambda t, _, x: error * t * jnp.cos(x))
+        return sine
+
+    testing.check_gradients(with_rule(1.0), inputs())
+    with pytest.raises(AssertionError, match="wrong derivative"):
+        testing.check_gradients(with_rule(1.05), inputs())
+
+
+def test_a_square_that_underflows_as_in_xla_is_not_finite():
+    with pytest.raises(AssertionError, match="not finite"):
+        testing.check_gradients(jnp.linalg.norm, jnp.full(3, 1e-20))
+
+
+def test_a_table_that_a_layer_caches_stays_usable():
+    table = functools.cache(lambda width: jnp.sin(jnp.arange(width)))
+    testing.check_gradients(lambda x: x * table(x.shape[-1]), inputs())
+    np.testing.assert_allclose(table(4), np.sin(np.arange(4)), rtol=1e-6)
+
+
+def test_a_check_of_common_layers_hardly_compiles():
+    rngs = nnx.Rngs(0)
+    model = ls.Sequential(nnx.Linear(13, 7, rngs=rngs), nnx.LayerNorm(7, rngs=rngs), nnx.gelu, nnx.relu)
+    x = np.ones((3, 13))
+    with compilations() as compiled:
+        testing.check_gradients(model, x)
+    assert len(compiled) < 3

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental.ode import odeint
 
 import layerseq as ls
 from layerseq import flows, testing
@@ -211,3 +212,33 @@ def test_examples_that_are_mixed_through_a_mask_are_caught():
     testing.check_layer(lambda x, mask: x * mask, X + 1, mask=mask, skip=only("batch"))
     with pytest.raises(AssertionError, match="mixes examples"):
         testing.check_layer(lambda x, mask: x * mask[0], X + 1, mask=mask, skip=only("batch"))
+
+
+class Gated(nnx.Module):
+    def __init__(self, branch, start):
+        self.branch, self.gate = branch, nnx.Param(jnp.asarray(start))
+
+    def __call__(self, x):
+        return x + self.gate[...] * self.branch(x)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-7])
+@pytest.mark.parametrize(
+    ("branch", "law"),
+    [(lambda x: jax.nn.softmax(x, axis=0), "batch"), (lambda x: x * np.random.normal(), "eval")],
+)
+def test_a_fault_behind_a_closed_gate_is_found(branch, law, start):
+    layer = Gated(branch, start)
+    with pytest.raises(AssertionError, match=f"the law '{law}' fails: at other weights"):
+        testing.check_layer(layer, inputs())
+    assert layer.gate[...] == np.float32(start)
+    testing.check_layer(Gated(jnp.tanh, start), inputs())
+
+
+def test_an_adaptive_solver_passes_with_rtol():
+    def solved(x):
+        return odeint(lambda h, t: jnp.sin(3 * h), x, jnp.array([0.0, 1.0]), rtol=1e-4, atol=1e-4)[-1]
+
+    with pytest.raises(AssertionError, match="the law"):
+        testing.check_layer(solved, inputs(), skip=["dtype", "second_order"])
+    assert "gradients" in testing.check_layer(solved, inputs(), skip=["dtype", "second_order"], rtol=2e-2)

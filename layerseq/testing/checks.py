@@ -4,6 +4,7 @@
 layer alone. A *law* is a property that a sound layer has. They are in `laws.py` and `transformed.py`.
 """
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -28,7 +29,7 @@ from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.porting.from_torch import comparable
 from layerseq.testing import gradients, laws, transformed
 from layerseq.testing.laws import DoesNotApplyError
-from layerseq.testing.sites import Site, innermost_first
+from layerseq.testing.sites import Site, innermost_first, is_float_array
 from layerseq.testing.vectors import Pure
 from layerseq.upstream.traces import is_tracing
 
@@ -62,13 +63,12 @@ def check_gradients(
         if not isinstance(fn, nnx.Module):
             raise BadTypeError("skip names the layers of a module, but a function has none.")
         skipped = list(layers(fn, skip))
-    sites = list(innermost_first(root, skipped))
-    fault = _blamed(laws.finite, sites)
-    for each_order in range(1, order + 1):
-        if fault:
-            break
+    with root.references_kept():
+        sites = list(innermost_first(root, skipped))
+        fault = _blamed(laws.finite, sites)
         try:
-            fault = _wrong_derivative(each_order, sites, may_lack=False)
+            for each_order in range(1, order + 1):
+                fault = fault or _wrong_derivative(each_order, sites, may_lack=False)
         except DoesNotApplyError:
             is_empty = isinstance(fn, paths.Container) and not paths.layers_of(fn)
             if not is_empty:
@@ -114,13 +114,16 @@ def check_layer(
         if name not in _LAWS:
             raise BadValueError(f"there is no law {name!r}. The laws are {', '.join(_LAWS)}.")
     root = _root(layer, inputs, kwargs, rtol)
+    with root.references_kept():
+        return _laws_that_ran(root, [name for name in _LAWS if name not in skipped])
+
+
+def _laws_that_ran(root: Site, names: list[str]) -> list[str]:
     sites = list(innermost_first(root))
     ran = []
-    for name, law in _LAWS.items():
-        if name in skipped:
-            continue
+    for name in names:
         try:
-            fault = law(sites)
+            fault = _LAWS[name](sites)
             if not fault and name in _COMPARING:
                 fault = _at_other_weights(_COMPARING[name], root)
         except DoesNotApplyError:
@@ -201,7 +204,13 @@ def _root(layer: Layer, inputs: tuple[Any, ...], kwargs: Keywords, rtol: float |
         if isinstance(leaf, np.ndarray)
     }
     site = site.with_inputs(floats)
-    site.require_callable()
+    for name, leaf in site.inputs().items():
+        is_record = dataclasses.is_dataclass(leaf) and not paths.is_node(leaf)
+        if is_record and any(map(is_float_array, getattr(leaf, "__dict__", {}).values())):
+            raise BadTypeError(
+                f"{name} is a {type(leaf).__name__}, which is no pytree, so its arrays would go unchecked. "
+                "Register the class with jax.tree_util.register_dataclass, or pass a dict."
+            )
     return site
 
 

@@ -22,6 +22,7 @@ from layerseq.upstream.traces import is_tracer, is_tracing
 Result = TypeVar("Result")
 # From the operands of an equation to a sequence of its results.
 Operation = Callable[..., Sequence[Any]]
+_JAXS_OWN = frozenset(map(id, [*vars(jax.lax).values(), *vars(jax.lax.linalg).values()]))
 _SMALLEST = np.finfo(np.float32).tiny
 
 
@@ -138,18 +139,16 @@ class Interpreter:
         return functools.partial(_by_rule, rule, dtypes, equation.primitive.multiple_results)
 
     def _by_jax(self, equation: Equation, *operands: Any) -> list[Any]:
-        reads_bits = equation.primitive.name in ("bitcast_convert_type", "ffi_call")
-        if reads_bits or jaxprs.jaxprs_in(equation) or jaxprs.is_callback(equation) or not self._widens:
-            # It was made for its dtypes, and so rounds. The larger steps of the differences allow for that.
-            pairs = zip(operands, jaxprs.types_of(equation.invars), strict=True)
-            operands = tuple(
-                each.astype(kind.dtype) if type(each) is np.ndarray else each for each, kind in pairs
-            )
-        else:
-            equation = equation.replace(
-                params={key: _wide_dtype(each) for key, each in equation.params.items()}
-            )
-        return list(map(self._on_host, jaxprs.bind(equation, operands)))
+        if self._widens and _takes_any_floats(equation):
+            params = {key: _wide_dtype(each) for key, each in equation.params.items()}
+            equation, dtypes = equation.replace(params=params), [each.dtype for each in operands]
+        else:  # It was made for its dtypes, and so rounds. The larger steps of a difference allow for that.
+            dtypes = [getattr(kind, "dtype", None) for kind in jaxprs.types_of(equation.invars)]
+        arrays = [
+            jax.device_put(np.asarray(each, dtype)) if isinstance(each, np.ndarray | np.generic) else each
+            for each, dtype in zip(operands, dtypes, strict=True)
+        ]
+        return list(map(self._on_host, jaxprs.bind(equation, arrays)))
 
     def _scan(self, equation: Equation, body: "Interpreter", *operands: Any) -> list[Any]:
         constants, carry, stacks = (operands[part] for part in control_flow.scan_parts(equation))
@@ -165,6 +164,12 @@ class Interpreter:
             *carry,
             *(np.stack(each) if type(each[0]) is np.ndarray else jnp.stack(each) for each in columns),
         ]
+
+
+def _takes_any_floats(equation: Equation) -> bool:
+    """Another library's primitive may keep its types in any parameter."""
+    is_jaxs = id(equation.primitive) in _JAXS_OWN
+    return is_jaxs and equation.primitive.name != "bitcast_convert_type" and not jaxprs.jaxprs_in(equation)
 
 
 def _while(equation: Equation, test: Interpreter, body: Interpreter, *operands: Any) -> Sequence[Any]:

@@ -198,11 +198,17 @@ def batch(site: Site) -> str | None:
 def _with_examples(site: Site) -> dict[str, Any]:
     """The inputs whose first axis is that of the examples, as the first array among them tells."""
     arrays = {name: leaf for name, leaf in site.inputs().items() if is_array_type(type(leaf))}
-    shape = np.shape(next(iter(arrays.values()), 0))
+    # In a dict, JAX lists the labels first if their name comes first.
+    matrices = [
+        leaf
+        for leaf in jax.tree.leaves(site.args[:1], paths.is_node)
+        if is_array_type(type(leaf)) and np.ndim(leaf) > 1
+    ]
+    first = next((name for name, leaf in arrays.items() if not matrices or leaf is matrices[0]), "")
+    shape = np.shape(arrays.get(first, 0))
     if len(shape) < 2 or shape[0] < 2:
         raise DoesNotApplyError
     if shape[0] in shape[1:]:  # Another input may be a mask or a table that all examples share.
-        first = next(iter(arrays))
         return {first: arrays[first]}
     return {name: leaf for name, leaf in arrays.items() if np.shape(leaf)[:1] == shape[:1]}
 

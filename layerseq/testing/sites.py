@@ -22,6 +22,7 @@ from layerseq.inspection.observe import Observation, observe
 from layerseq.inspection.taps import Tapped
 from layerseq.paths import Keywords, Layer
 from layerseq.testing.interpreter import computed
+from layerseq.upstream.jaxprs import is_concrete_reference
 from layerseq.upstream.traces import is_tracer, is_tracing, trace_id
 
 Result = TypeVar("Result")
@@ -76,6 +77,17 @@ class Site(NamedTuple):
     def output(self) -> PyTree:
         """The layer's output. Nothing changes."""
         return computed(lambda: self.undone(Site.call))
+
+    @contextlib.contextmanager
+    def references_kept(self) -> Iterator[None]:
+        """Afterwards, each `jax.Ref` in reach has its value again. No loan can undo a write to one."""
+        references: list[Any] = list(filter(is_concrete_reference, self.graph().nodes))
+        before = [(reference, reference[...]) for reference in references]
+        try:
+            yield
+        finally:
+            for reference, value in before:
+                reference[...] = value
 
     def require_callable(self) -> None:
         """Raises what the plain call does. That is no broken law."""
@@ -152,6 +164,7 @@ def _has_shapes_of(one: PyTree, other: PyTree) -> bool:
 
 def innermost_first(root: Site, skipped: Sequence[str] = ()) -> Iterator[Site]:
     """The first call of each layer under `root`, and last `root`. The `skipped` paths count as constants."""
+    root.require_callable()
     calls = _first_calls(root)
     outputs = {paths.join(parts): call.output for parts, call in calls.items()}
     layers = {}

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from layerseq import paths
-from layerseq.arrays import PyTree, is_inexact
+from layerseq.arrays import PyTree, is_array_type, is_inexact
 from layerseq.testing.comparison import first_difference
 from layerseq.testing.interpreter import computed
 from layerseq.testing.laws import DoesNotApplyError, summary_of
@@ -98,7 +98,8 @@ def stack(site: Site) -> str | None:
     if not isinstance(site.layer, nnx.Module) or not site.args:
         raise DoesNotApplyError
     has_modules = any(map(paths.is_node, site.inputs().values()))
-    if has_modules or _types_of(site.output()) != _types_of(site.args[0]):
+    has_settings = not all(is_array_type(type(leaf)) for leaf in jax.tree.leaves(site.args[0]))
+    if has_modules or has_settings or _types_of(site.output()) != _types_of(site.args[0]):
         raise DoesNotApplyError
 
     def step(layer: Any, x: PyTree) -> PyTree:
@@ -138,4 +139,6 @@ def stack(site: Site) -> str | None:
 
 def _types_of(tree: PyTree) -> object:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, [(np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+    return structure, [
+        (np.shape(leaf), jnp.result_type(leaf)) if is_array_type(type(leaf)) else None for leaf in leaves
+    ]

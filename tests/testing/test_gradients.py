@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 
@@ -279,3 +280,32 @@ def test_a_check_of_common_layers_hardly_compiles():
     with compilations() as compiled:
         testing.check_gradients(model, x)
     assert len(compiled) < 3
+
+
+def test_solvers_of_other_libraries_pass():
+    diffrax, lineax = pytest.importorskip("diffrax"), pytest.importorskip("lineax")
+    term, matrix = diffrax.ODETerm(lambda t, y, _: -jnp.sin(y)), inputs(4, 4)
+    testing.check_gradients(
+        lambda y: diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.5, y, max_steps=2).ys, inputs()
+    )
+    testing.check_gradients(
+        lambda b: lineax.linear_solve(lineax.MatrixLinearOperator(matrix), b).value, inputs(4)
+    )
+
+
+def test_a_reference_keeps_its_value():
+    total = jax.new_ref(jnp.float32(0))
+
+    def counting(x):
+        total[...] += 1
+        return jnp.sin(x)
+
+    testing.check_gradients(counting, inputs())
+    assert total[...] == 0
+
+
+def test_a_dataclass_that_is_no_pytree_is_refused_if_it_has_floats():
+    batch = dataclasses.make_dataclass("Batch", ["x"])
+    with pytest.raises(TypeError, match="register_dataclass"):
+        testing.check_gradients(lambda batch: jnp.sin(batch.x), batch(inputs()))
+    testing.check_gradients(lambda x, settings: x * settings.x, inputs(), batch(2.0))

@@ -242,3 +242,10 @@ def test_an_adaptive_solver_passes_with_rtol():
     with pytest.raises(AssertionError, match="the law"):
         testing.check_layer(solved, inputs(), skip=["dtype", "second_order"])
     assert "gradients" in testing.check_layer(solved, inputs(), skip=["dtype", "second_order"], rtol=2e-2)
+
+
+def test_a_batch_may_be_a_dict_with_labels_and_strings():
+    batch = {"label": jnp.arange(5), "name": "train", "x": inputs()}
+    with pytest.raises(AssertionError, match="the law 'batch' fails"):
+        testing.check_layer(lambda batch: batch["x"] - batch["x"].mean(0), batch)
+    assert "batch" in testing.check_layer(nnx.Sequential(lambda batch: jnp.sin(batch["x"])), batch)

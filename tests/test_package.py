@@ -118,7 +118,7 @@ def test_no_private_module_of_another_library_is_imported():
     names = {name for path in sources() for name in imports_of(path)}
     private = {name for name in names if re.search(r"(^|\.)_(?!_)", name) and not name.startswith("layerseq")}
     # Each has its reason in upstream/, and tests/upstream notices if it moves.
-    assert private == {"_signal", "torch.utils._python_dispatch.TorchDispatchMode"}
+    assert private == {"_signal"}
 
 
 def test_importing_layerseq_loads_no_extra():

@@ -26,7 +26,8 @@ _NAMES_IN_A_NORM = {
 _BATCH_COUNTER = "num_batches_tracked"  # Flax's BatchNorm needs none.
 
 
-def _unchanged(array: Array) -> Array:
+def unchanged(array: Array) -> Array:
+    """For an array that has the same axes in both libraries."""
     return array
 
 
@@ -57,7 +58,7 @@ class TorchRule(NamedTuple):
     """Where PyTorch keeps one array of a layer."""
 
     names: tuple[str, ...]  # any of these
-    arrange: Callable[[Array], Array] = _unchanged  # from PyTorch's axes to the layer's
+    arrange: Callable[[Array], Array] = unchanged  # from PyTorch's axes to the layer's
 
 
 def rule_for(layer: object, attribute: str) -> TorchRule:
@@ -65,7 +66,7 @@ def rule_for(layer: object, attribute: str) -> TorchRule:
     if isinstance(layer, NORMS) and attribute in _NAMES_IN_A_NORM:
         # Over several axes, Flax keeps a scale flat.
         has_several_axes = np.size(getattr(layer, "feature_axes", -1)) > 1
-        return TorchRule(_NAMES_IN_A_NORM[attribute], _flat if has_several_axes else _unchanged)
+        return TorchRule(_NAMES_IN_A_NORM[attribute], _flat if has_several_axes else unchanged)
     match layer, attribute:
         case nnx.ConvTranspose(transpose_kernel=False), "kernel":
             return TorchRule(("weight",), _mirrored)

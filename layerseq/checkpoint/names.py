@@ -25,7 +25,7 @@ from layerseq.containers.sequential import Residual, Sequential
 from layerseq.containers.switch import Switch
 from layerseq.errors import BadTypeError, CheckpointError
 from layerseq.optim.optimizer import Optimizer
-from layerseq.ported import activations, linear, norms, shapes
+from layerseq.ported import activations, linear, norms, operators, resampling, shapes
 
 _REGISTERED: dict[str, Any] = {
     f"layerseq.{item.__name__}": item
@@ -47,15 +47,14 @@ _REGISTERED: dict[str, Any] = {
 }
 _PORTED = (
     *(linear.Conv, linear.ConvTranspose, linear.Embed, linear.Unembed),
-    *(norms.BatchNorm, norms.GroupNorm, norms.ChannelDropout),
-    *(
-        activations.LeakyReLU,
-        activations.PReLU,
-        activations.Hardtanh,
-        activations.Softplus,
-        activations.Softmax,
-    ),
-    *(shapes.MaxPool, shapes.AvgPool, shapes.AdaptivePool, shapes.Flatten, shapes.Unflatten),
+    *(norms.BatchNorm, norms.GroupNorm, norms.InstanceNorm, norms.LayerNorm, norms.RMSNorm),
+    *(norms.ChannelDropout, activations.absolute, activations.Clamp, activations.Normalize),
+    *(activations.LeakyReLU, activations.PReLU, activations.Hardtanh, activations.Softplus),
+    *(activations.Softmax, activations.In32Bits),
+    *(shapes.MaxPool, shapes.AvgPool, shapes.AdaptivePool, shapes.Flatten, shapes.Unflatten, shapes.Reshape),
+    *(resampling.Pad, resampling.PixelShuffle, resampling.Upsample),
+    *(operators.WithNumber, operators.Combine, operators.Constant, operators.Index, operators.Piece),
+    *(operators.Largest, operators.RequireSizes),
 )
 _REGISTERED.update({f"layerseq.ported.{item.__name__}": item for item in _PORTED})
 # A function with one of these in its name may read or write outside the model, so no file may name it.

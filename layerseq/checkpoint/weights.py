@@ -10,6 +10,7 @@ import functools
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -163,9 +164,7 @@ def _located(path: str | bytes | os.PathLike[str]) -> Path:
     given = Path(os.fsdecode(path)).expanduser().absolute()
     if not given.is_dir():
         return given
-    indices = sorted(given.glob("[!.]*.safetensors.index.json"))
-    shards = {shard for index in indices for shard in _shards_by_tensor(index).values()}
-    found = indices + sorted(set(given.glob("[!.]*.safetensors")) - shards)
+    found = _sets_of_weights(given)
     if not found:
         raise MissingFileError(
             f"'{given}' is a directory with no file named *.safetensors or *.safetensors.index.json. Pass a "
@@ -177,6 +176,31 @@ def _located(path: str | bytes | os.PathLike[str]) -> Path:
             f"'{given}' has {len(found)} sets of weights, such as {names}. Pass the path of one."
         )
     return found[0]
+
+
+def _sets_of_weights(folder: Path) -> list[Path]:
+    """Of those with one stem, the one that `from_pretrained` reads: the plain before a variant such as fp16,
+    and a file before an index, which an earlier save may have left.
+    """
+    names = {path.name for path in folder.glob("[!.]*.safetensors*")}
+    indices = {}
+    for name in names:
+        if match := re.fullmatch(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", name):
+            indices[name] = (
+                f"{match[1]}{match[2] or ''}.safetensors"  # the file that would stand in its place
+            )
+    shards = (
+        {name for name in names if re.fullmatch(r".+-\d+-of-\d+(\.[^.]+)?\.safetensors", name)}
+        if indices
+        else set()
+    )
+    sets = {single: name for name, single in indices.items() if single not in names}
+    shards.update(shard.name for name in sets.values() for shard in _shards_by_tensor(folder / name).values())
+    sets |= {name: name for name in names - shards if name.endswith(".safetensors")}
+    plain = {single: re.sub(r"\.(bf16|fp\d+)(?=\.safetensors$)", "", single) for single in sets}
+    return sorted(
+        folder / name for single, name in sets.items() if plain[single] == single or plain[single] not in sets
+    )
 
 
 def _is_index(path: Path) -> bool:

@@ -7,9 +7,11 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
+from layerseq.containers import channels
 from layerseq.containers.calls import call_layer, inside_layer
 from layerseq.containers.keywords import Router, require_takers, route
 from layerseq.containers.layer_list import LayerList, stored
+from layerseq.containers.merges import add
 from layerseq.errors import BadTypeError, StructureError
 from layerseq.paths import Keywords, Layer, unwrapped
 
@@ -39,7 +41,10 @@ class _Branches(LayerList):
         outputs = tuple(call_layer(self, label, branch, x, kwargs) for label, branch, x in fed)
         if self.merge is None:
             return outputs
-        return call_layer(self, "merge", self.merge, outputs, kwargs)
+        merged = call_layer(self, "merge", self.merge, outputs, kwargs)
+        if type(self.merge).__module__.startswith("layerseq") or self.merge is add:
+            channels.note_merge(outputs, merged)
+        return merged
 
 
 class Parallel(_Branches):

@@ -15,6 +15,7 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
+from layerseq.containers import channels
 from layerseq.containers.keywords import route
 from layerseq.paths import Keywords, Layer, Node
 
@@ -33,7 +34,15 @@ class _Origin(NamedTuple):
 def call_layer(container: Node, label: paths.Label, layer: Layer, x: PyTree, kwargs: Keywords) -> PyTree:
     """`layer(x)`, with those of the keywords that it takes."""
     with inside_layer(container, label, layer, x):
-        return layer(x, **route(layer, kwargs))
+        return called(layer, x, kwargs)
+
+
+def called(layer: Layer, x: PyTree, kwargs: Keywords) -> PyTree:
+    """The same, in a block that has been named already."""
+    channels.require_same_place(layer, x)
+    y = layer(x, **route(layer, kwargs))
+    channels.note_place(layer, x, y)
+    return y
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ import jax
 from layerseq import paths
 from layerseq.arrays import PyTree, describe
 from layerseq.compiler import Fold
-from layerseq.containers.calls import inside_layer
-from layerseq.containers.keywords import require_takers, route
+from layerseq.containers import channels
+from layerseq.containers.calls import called, inside_layer
+from layerseq.containers.keywords import require_takers
 from layerseq.containers.layer_list import LayerList
 from layerseq.errors import BadValueError
 from layerseq.packing import Pack, Remat, require_pack
@@ -123,7 +124,9 @@ class Residual(Chain):
         structures = {jax.tree.structure(x), jax.tree.structure(y)}
         if len(structures) > 1:
             raise BadValueError(f"Residual cannot add its layers' output {describe(y)} to {describe(x)}.")
-        return jax.tree.map(lambda a, b: a + b, x, y)
+        total = jax.tree.map(lambda a, b: a + b, x, y)
+        channels.note_merge([y], total)
+        return total
 
     def _empty(self) -> "Residual":
         return Residual(remat=self.remat, pack=self.pack)
@@ -149,7 +152,7 @@ def differentiable_reduce(
 
 
 def _call(kwargs: Keywords, x: PyTree, layer: Layer) -> PyTree:
-    return layer(x, **route(layer, kwargs))
+    return called(layer, x, kwargs)
 
 
 def _collect(outputs: list[PyTree], kwargs: Keywords, x: PyTree, layer: Layer) -> PyTree:

@@ -3,6 +3,8 @@
 A layer that starts at zero puts every value on the kink, so that derivative decides its first step.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -66,3 +68,42 @@ class Softmax(nnx.Module):
         if self.log:
             return jax.nn.log_softmax(x, axis)
         return jax.nn.softmax(x, axis)
+
+
+class Clamp(nnx.Module):
+    """Clips to a range. Unlike `Hardtanh`, it passes the gradient on at the ends."""
+
+    def __init__(self, least: float, most: float):
+        self.least = least
+        self.most = most
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = jnp.where(x < self.least, self.least, x)
+        return jnp.where(x > self.most, self.most, x)
+
+
+def absolute(x: jax.Array) -> jax.Array:
+    """`abs`, with the derivative 0 at zero."""
+    return x * jnp.sign(x)
+
+
+class Normalize(nnx.Module):
+    """Divides by the Euclidean norm along an axis, or by `epsilon` if that is larger."""
+
+    def __init__(self, axis: int, epsilon: float):
+        self.axis = axis
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        squares = jnp.square(x.astype(jnp.promote_types(x.dtype, jnp.float32))).sum(self.axis, keepdims=True)
+        return (x / jnp.sqrt(jnp.maximum(squares, self.epsilon**2))).astype(x.dtype)
+
+
+class In32Bits(nnx.Module):
+    """An activation that rounds a 16-bit result once, as PyTorch's do."""
+
+    def __init__(self, activation: Callable[[jax.Array], jax.Array]):
+        self.activation = activation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.activation(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)

@@ -14,6 +14,8 @@ Padding = tuple[tuple[int, int], ...]  # before and after, for each spatial axis
 class Conv(nnx.Conv):
     """`nnx.Conv` with the channels before the spatial axes, and any of `jnp.pad`'s modes."""
 
+    channels_first = True
+
     def __init__(self, *sizes: Any, padding: Padding, padding_mode: str, **options: Any):
         super().__init__(*sizes, padding=padding if padding_mode == "constant" else "VALID", **options)
         self.padding_mode = padding_mode
@@ -29,6 +31,8 @@ class Conv(nnx.Conv):
 
 class ConvTranspose(nnx.ConvTranspose):
     """`nnx.ConvTranspose` with the channels before the spatial axes, and with groups."""
+
+    channels_first = True
 
     def __init__(
         self, in_features: int, out_features: int, kernel_size: Sizes, *, groups: int, **options: Any

@@ -1,17 +1,20 @@
-"""Norms and dropout over channels that come before the spatial axes."""
+"""Norms, whose output has the dtype of their input, and dropout over channels that come first."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from layerseq.ported.shapes import require_floats
 from layerseq.upstream.statistics import has_frozen_statistics
 
 
 class BatchNorm(nnx.BatchNorm):
     """`nnx.BatchNorm` over axis 1, whose running variance gathers the unbiased estimate."""
+
+    channels_first = True
 
     def __init__(self, num_features: int, **options: Any):
         super().__init__(num_features, axis=1, **options)
@@ -20,7 +23,7 @@ class BatchNorm(nnx.BatchNorm):
         if use_running_average is None:
             use_running_average = self.use_running_average
         before = self.var[...]
-        y = super().__call__(x, use_running_average)
+        y = super().__call__(require_floats(self, x), use_running_average)
         if not use_running_average and not has_frozen_statistics(self):
             count = x.shape[0] * math.prod(x.shape[2:])
             gathered = self.var[...] - self.momentum * before
@@ -31,8 +34,35 @@ class BatchNorm(nnx.BatchNorm):
 class GroupNorm(nnx.GroupNorm):
     """`nnx.GroupNorm` over axis 1."""
 
+    channels_first = True
+
     def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        return jnp.moveaxis(super().__call__(jnp.moveaxis(x, 1, -1)), -1, 1)
+        y = super().__call__(jnp.moveaxis(require_floats(self, x), 1, -1))
+        return jnp.moveaxis(y, -1, 1).astype(x.dtype)
+
+
+class InstanceNorm(nnx.InstanceNorm):
+    """`nnx.InstanceNorm` that also takes one example by itself."""
+
+    channels_first = True
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        examples = require_floats(self, x).reshape(-1, *x.shape[cast(int, self.feature_axes) :])
+        return super().__call__(examples).reshape(x.shape).astype(x.dtype)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm`, whose weights may be wider than its output."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        return super().__call__(require_floats(self, x)).astype(x.dtype)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`nnx.RMSNorm`, whose weights may be wider than its output."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+        return super().__call__(require_floats(self, x)).astype(x.dtype)
 
 
 class ChannelDropout(nnx.Dropout):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,14 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from layerseq.errors import BadTypeError
 from layerseq.ported.linear import Padding, Sizes, for_all_axes
 
 
 class MaxPool(nnx.Module):
     """The maximum of each window. Of equal values, the first gets the gradient."""
+
+    channels_first = True
 
     def __init__(self, window: Sizes, strides: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool):
         self.window = window
@@ -28,7 +32,7 @@ class MaxPool(nnx.Module):
         if spans == self.window:
             return _reduce(x, True, self.window, self.strides, padding)
         # JAX cannot differentiate the maximum of a dilated window, so each of its places is a slice.
-        x = jnp.pad(x, for_all_axes(x, padding, (0, 0)), constant_values=-np.inf)
+        x = jnp.pad(x, for_all_axes(x, padding, (0, 0)), constant_values=_least(x))
         places = []
         for span, gap, stride, size in zip(
             spans, self.dilation, self.strides, x.shape[-len(spans) :], strict=True
@@ -42,6 +46,8 @@ class MaxPool(nnx.Module):
 
 class AvgPool(nnx.Module):
     """The mean of each window, or its sum over `divisor`."""
+
+    channels_first = True
 
     def __init__(
         self,
@@ -61,7 +67,7 @@ class AvgPool(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         padding = _padding(x, self.window, self.strides, self.padding, self.ceil_mode)
-        sums = _reduce(_wide(x), False, self.window, self.strides, padding)
+        sums = _reduce(_wide(require_floats(self, x)), False, self.window, self.strides, padding)
         divisor = self.divisor or self._counts(x.shape, sums.shape).astype(sums.dtype)
         return (sums / divisor).astype(x.dtype)
 
@@ -79,12 +85,14 @@ class AvgPool(nnx.Module):
 class AdaptivePool(nnx.Module):
     """The maximum or the mean of as many windows as `sizes` says. None keeps an axis as it is."""
 
+    channels_first = True
+
     def __init__(self, sizes: tuple[int | None, ...], maximum: bool):
         self.sizes = sizes
         self.maximum = maximum
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x if self.maximum else _wide(x)
+        y = x if self.maximum else _wide(require_floats(self, x))
         # From the last axis to the first, so that of equal maxima the first in memory gets the gradient.
         for back, count in enumerate(reversed(self.sizes), 1):
             y = self._along(y, -back, count or y.shape[-back])
@@ -129,6 +137,33 @@ class Unflatten(nnx.Module):
         return x.reshape(*x.shape[:axis], *self.sizes, *x.shape[axis + 1 :])
 
 
+class Reshape(nnx.Module):
+    """Gives `sizes`, of which one is -1, to the axes between the first `leading` and the last `trailing`."""
+
+    def __init__(self, leading: int, sizes: Sizes, trailing: int):
+        self.leading = leading
+        self.sizes = sizes
+        self.trailing = trailing
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[: self.leading], *self.sizes, *x.shape[x.ndim - self.trailing :])
+
+
+def require_floats(layer: nnx.Module, x: jax.Array) -> jax.Array:
+    """`x`, or an error if a result in its dtype would be cut to whole numbers."""
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        raise BadTypeError(
+            f"a ported {type(layer).__name__} takes floats, as PyTorch's does, but got {x.dtype}. Cast the "
+            'data, as with .astype("float32").'
+        )
+    return x
+
+
+def _least(x: jax.Array) -> Any:
+    dtype = jnp.result_type(x)
+    return dtype.type(np.iinfo(dtype).min) if jnp.issubdtype(dtype, jnp.integer) else -np.inf
+
+
 def _padding(x: jax.Array, spans: Sizes, strides: Sizes, margins: Sizes, ceil_mode: bool) -> Padding:
     """With `ceil_mode`, a last window may reach past the padding, unless it would begin there."""
     padding = []
@@ -145,7 +180,7 @@ def _reduce(x: jax.Array, maximum: bool, window: Sizes, strides: Sizes, padding:
     """The maximum or the sum of each window over the last axes."""
     settings = for_all_axes(x, window, 1), for_all_axes(x, strides, 1), for_all_axes(x, padding, (0, 0))
     if maximum:
-        return lax.reduce_window(x, -np.inf, lax.max, *settings)
+        return lax.reduce_window(x, _least(x), lax.max, *settings)
     return lax.reduce_window(x, 0.0, lax.add, *settings)
 
 

@@ -14,12 +14,19 @@ from torch import nn
 
 from layerseq.containers.layers import flatten
 from layerseq.paths import Layer
-from layerseq.ported import activations, linear, norms, shapes
+from layerseq.ported import activations, linear, norms, resampling, shapes
 from layerseq.ported.linear import Sizes
 
 # `Any`, because PyTorch's classes share their attributes but no public base.
 Builder = Callable[[Any], Layer]
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+# ZeroPad is a ConstantPad.
+_PADDING_CLASSES = {
+    "Constant": "constant",
+    "Reflection": "reflect",
+    "Replication": "replicate",
+    "Circular": "circular",
+}
 _BLANK = nnx.initializers.zeros
 
 
@@ -147,7 +154,7 @@ def _batch_norm(module: Any) -> Layer:
 def _instance_norm(rank: int, module: Any) -> Layer:
     if module.track_running_stats:
         raise SettingError("keeps running statistics. Build it with track_running_stats=False")
-    return nnx.InstanceNorm(module.num_features, feature_axes=-1 - rank, **_norm_options(module))
+    return norms.InstanceNorm(module.num_features, feature_axes=-1 - rank, **_norm_options(module))
 
 
 def _group_norm(module: nn.GroupNorm) -> Layer:
@@ -161,12 +168,12 @@ def _last_axes(module: nn.LayerNorm | nn.RMSNorm) -> dict[str, Any]:
 
 
 def _layer_norm(module: nn.LayerNorm) -> Layer:
-    return nnx.LayerNorm(**_last_axes(module), **_norm_options(module))
+    return norms.LayerNorm(**_last_axes(module), **_norm_options(module))
 
 
 def _rms_norm(module: nn.RMSNorm) -> Layer:
     has_scale = module.weight is not None
-    return nnx.RMSNorm(
+    return norms.RMSNorm(
         **_last_axes(module), epsilon=epsilon_of(module), use_scale=has_scale, **_options(module)
     )
 
@@ -222,6 +229,27 @@ def _flatten(module: nn.Flatten) -> Layer:
     return shapes.Flatten(module.start_dim, module.end_dim)
 
 
+def pad(amounts: Iterable[int], mode: str, value: float | None = None) -> Layer:
+    """PyTorch lists the amounts from the last axis on."""
+    padding = tuple((int(low), int(high)) for low, high in np.reshape(list(amounts), (-1, 2))[::-1])
+    if mode != "constant" and np.min(padding) < 0:
+        raise SettingError(
+            f"pads by a negative amount in the mode '{mode}'. Cut the entries off with a slice"
+        )
+    return resampling.Pad(padding, _PADDING_MODES.get(mode, mode), float(value or 0))
+
+
+def _padding(mode: str, module: Any) -> Layer:
+    return pad(module.padding, mode, getattr(module, "value", None))
+
+
+def _upsample(module: nn.Upsample) -> Layer:
+    sizes = () if module.size is None else _sizes(module.size)
+    factors = () if module.scale_factor is None else tuple(map(float, np.ravel(module.scale_factor)))
+    flags = bool(module.align_corners), bool(module.recompute_scale_factor)
+    return resampling.Upsample(sizes, factors, module.mode, *flags)
+
+
 def _by_rank(builder: Callable[..., Layer], *classes: type) -> dict[type, Builder]:
     """The builders for the classes of one, two and three spatial axes."""
     return {cls: functools.partial(builder, rank) for rank, cls in enumerate(classes, 1)}
@@ -251,6 +279,14 @@ BUILDERS: dict[type, Builder] = {
         nn.AdaptiveAvgPool2d,
         nn.AdaptiveAvgPool3d,
     ),
+    **{
+        getattr(nn, f"{name}Pad{rank}d"): functools.partial(_padding, mode)
+        for name, mode in _PADDING_CLASSES.items()
+        for rank in (1, 2, 3)
+    },
+    nn.Upsample: _upsample,
+    nn.PixelShuffle: lambda module: resampling.PixelShuffle(module.upscale_factor, is_inverse=False),
+    nn.PixelUnshuffle: lambda module: resampling.PixelShuffle(module.downscale_factor, is_inverse=True),
     nn.Flatten: _flatten,
     nn.Unflatten: lambda module: shapes.Unflatten(module.dim, _sizes(module.unflattened_size)),
     nn.Dropout: functools.partial(_dropout, nnx.Dropout, 0),
@@ -260,6 +296,10 @@ BUILDERS: dict[type, Builder] = {
     nn.Dropout3d: functools.partial(_dropout, nnx.Dropout, 3),
     nn.Identity: lambda module: jax.nn.identity,
     nn.ReLU: lambda module: jax.nn.relu,
+    nn.PReLU: lambda module: activations.PReLU(_blank(module.weight)),
+}
+# Those of several steps, each of which would round in 16 bits.
+COMPOSED: dict[type, Builder] = {
     nn.Tanh: lambda module: jnp.tanh,
     nn.Sigmoid: lambda module: jax.nn.sigmoid,
     nn.LogSigmoid: lambda module: jax.nn.log_sigmoid,
@@ -274,7 +314,6 @@ BUILDERS: dict[type, Builder] = {
     nn.CELU: lambda module: functools.partial(jax.nn.celu, alpha=float(module.alpha)),
     nn.GLU: lambda module: functools.partial(jax.nn.glu, axis=module.dim),
     nn.LeakyReLU: lambda module: activations.LeakyReLU(float(module.negative_slope)),
-    nn.PReLU: lambda module: activations.PReLU(_blank(module.weight)),
     nn.Hardtanh: lambda module: activations.Hardtanh(
         float(module.min_val), float(module.max_val)
     ),  # ReLU6 too
@@ -282,3 +321,4 @@ BUILDERS: dict[type, Builder] = {
     nn.Softmax: lambda module: activations.Softmax(module.dim, log=False),
     nn.LogSoftmax: lambda module: activations.Softmax(module.dim, log=True),
 }
+BUILDERS.update(COMPOSED)

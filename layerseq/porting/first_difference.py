@@ -7,7 +7,7 @@ the last layer is held to the same tolerance as the first.
 import collections
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -76,13 +76,18 @@ def compare(
     channels_last: bool = False,
     skip: Collection[str] = (),
     rtol: float | None = None,
+    names: Mapping[paths.Parts, str] | None = None,
 ) -> list[str]:
-    """The paths of the layers that were compared, each after those inside it. Raises a `DifferenceError`."""
+    """The paths of the layers that were compared, each after those inside it. Raises a `DifferenceError`.
+
+    `names` has the path in `module` for each layer to compare; by default that is its own.
+    """
     args, kwargs = input_for(module, (args, kwargs))
     copy = nnx.clone(model)
     set_mode(copy, evaluating=True)
-    name_of = TorchNames(copy)
-    names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
+    if names is None:
+        name_of = TorchNames(copy)
+        names = {place.parts: name_of(place.parts) for place in tree(copy).everything()}
     names = {parts: name for parts, name in names.items() if not _is_under(paths.join(parts), skip)}
     records = reference.record(module, args, kwargs, set(names.values()))
     _require_comparable_output(records[""].calls[0].output)

@@ -1,16 +1,17 @@
-"""`from_torch`: ports a PyTorch `nn.Sequential`, and checks the port against it.
+"""`from_torch`: ports a PyTorch module, and checks the port against it.
 
 `import layerseq` loads this file, and PyTorch is optional. So the files that import PyTorch are imported only
 inside the call.
 """
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
+import numpy as np
 from flax import nnx
 
 from layerseq.arrays import describe
 from layerseq.containers.sequential import Sequential
-from layerseq.errors import BadTypeError, BadValueError, UsageError
+from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice
 from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.upstream.traces import is_tracing
 
@@ -18,8 +19,14 @@ if TYPE_CHECKING:
     import torch
 
 
-def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Sequential:
-    """A `Sequential` that computes what a PyTorch `nn.Sequential` does, and trains as it does.
+def from_torch(
+    module: TorchModule,
+    x: Any,
+    rngs: nnx.Rngs | None = None,
+    *,
+    hooks: Literal["refuse", "ignore"] = "refuse",
+) -> Sequential:
+    """A `Sequential` that computes what a PyTorch module does, and trains as it does.
 
     ```python
     model = ls.from_torch(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten()), images)
@@ -29,28 +36,41 @@ def from_torch(module: TorchModule, x: Any, rngs: nnx.Rngs | None = None) -> Seq
     channels stay before the spatial axes. Each layer is compared with PyTorch's on `x`, in eval mode.
 
     Args:
-        module: Nested `nn.Sequential`s of linear layers, convolutions, embeddings, norms, pooling, flatten,
-            dropout and activations. It is left as it was.
+        module: One whose `forward` takes a tensor through standard layers and functions, in a chain with
+            skips and branches. It is left as it was.
         x: An input: a tensor, an array or a list. A few examples are enough.
         rngs: Where the random streams of dropout come from. With None, PyTorch's generator gives a seed, so
             they follow `torch.manual_seed`, and two ports have different masks.
+        hooks: With "ignore", a module that has hooks is ported without them.
 
     Raises:
-        BadTypeError: For any other module. The message has its path, and the way to port it by hand.
-        BadValueError: For a setting that cannot be ported, or a hook that does more than look.
+        BadTypeError: For any other module, or one that takes other steps in another mode or at another batch
+            size. The message has its path, and the way to port it by hand.
+        BadValueError: For a setting that cannot be ported, or a hook.
     """
     original = comparable(module)
+    require_choice("hooks", hooks, "refuse", "ignore")
     if not isinstance(rngs, nnx.Rngs | None):
         raise BadTypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {describe(rngs)}.")
     # These import PyTorch, which is an extra.
-    from layerseq.porting import first_difference, hooks, modules
+    from layerseq.porting import first_difference, modules, reference, variations, wiring
+    from layerseq.porting.hooks import removed, require_none
 
-    model, whole = modules.converted(original)
-    (example,), _ = first_difference.input_for(whole, ((x,), {}))
-    hooks.require_harmless(whole, example)
+    (example,), _ = first_difference.input_for(original, ((x,), {}))
+    if not isinstance(example, np.ndarray):
+        raise BadTypeError(f"from_torch ports a module that takes one tensor, but x is {describe(example)}.")
+    conversion = modules.Conversion(original)
+    with removed(original), variations.attributes_kept(original):
+        program = variations.program_of(original, reference.as_tensor(example), conversion)
+    model, _, originals = wiring.wired(program, conversion)
+    assert isinstance(model, Sequential)
+    if hooks == "refuse":  # Only now, since a layer with a hook for pruning or a norm has a better message.
+        require_none(original)
+    path_of = {layer: path for path, layer in reference.by_path(original)}
+    names = {parts: path_of[layer] for parts, layer in originals.items() if path_of[layer]} | {(): ""}
     try:
-        with hooks.removed(whole):  # They may need gradients, and the comparison takes none.
-            first_difference.compare(model, whole, (x,), {})
+        with removed(original), variations.attributes_kept(original):
+            first_difference.compare(model, original, (example,), {}, names=names)
     except first_difference.DifferenceError as error:
         raise BadValueError(
             f"{error.finding} A method that was replaced may change what PyTorch computes there. "

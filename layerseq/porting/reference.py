@@ -5,7 +5,6 @@ A port is compared with these records layer by layer, so that an error can name 
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +18,8 @@ from layerseq.arrays import PyTree
 from layerseq.paths import Keywords
 from layerseq.porting.builders import dtype_of
 from layerseq.training.data.conversion import map_leaves
+
+FAILS_ITSELF = "The PyTorch module itself fails on this input, in eval mode."
 
 
 class ModuleCall(NamedTuple):
@@ -66,9 +67,16 @@ def by_path(module: nn.Module, parts: paths.Parts = ()) -> Iterator[tuple[str, n
         yield from by_path(child, (*parts, label))
 
 
+def place_of(module: nn.Module, path: str) -> str:
+    """How an error names a module."""
+    place = f"'{path}'" if path else "the module"
+    return f"{place} ({type(module).__name__})"
+
+
 def float_dtypes(module: nn.Module) -> list[np.dtype]:
     """The dtype of each of the module's real weights and statistics, or float32 if it has none."""
-    tensors = itertools.chain(module.parameters(), module.buffers())
+    # The matrices come first: a norm may be wider than its input.
+    tensors = sorted([*module.parameters(), *module.buffers()], key=lambda tensor: tensor.ndim < 2)
     dtypes = [dtype_of(tensor) for tensor in tensors if tensor.is_floating_point()]
     return dtypes or [np.dtype(np.float32)]
 
@@ -92,9 +100,7 @@ def record(
         try:
             output = module(*tensors, **keywords)
         except Exception as error:  # The user's module may raise anything. It only gains a note.
-            error.add_note(
-                "The PyTorch module itself fails on this input, in eval mode and without gradients."
-            )
+            error.add_note(FAILS_ITSELF)
             raise
     records[""].calls.append(ModuleCall(args, _in_numpy(output)))
     return records

@@ -71,6 +71,15 @@ def test_an_index_or_its_folder_gives_all_shards(folder):
         assert_takes(source)
 
 
+def test_a_folder_is_read_as_from_pretrained_reads_it(folder):
+    (folder / INDEX).rename(folder / "model.safetensors.index.fp16.json")
+    assert_takes(folder)
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"0.bias": "gone-00001-of-00001.safetensors"}}))
+    safetensors.numpy.save_file({"0.weight": WEIGHT, "0.bias": BIAS}, folder / "model.safetensors")
+    safetensors.numpy.save_file({"0.bias": -BIAS}, folder / SHARDS["0.bias"])
+    assert_takes(folder)
+
+
 def test_the_links_of_hugging_faces_cache_are_followed_last(folder, tmp_path):
     for number, path in enumerate(list(folder.iterdir())):
         path.symlink_to(path.rename(tmp_path / f"blob{number}"))
@@ -96,7 +105,7 @@ FAULTS = {
     "has no such tensor": index_with(more=SHARDS["0.bias"]),
     "'../other', which lies outside": index_with(more="../other"),
     "'/other', which lies outside": index_with(more="/other"),
-    "2 sets of weights": lambda folder: (folder / "model.safetensors").touch(),
+    "2 sets of weights": lambda folder: (folder / "other.safetensors").touch(),
     "no file named": lambda folder: [path.unlink() for path in folder.glob("model*")],
 }
 

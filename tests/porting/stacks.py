@@ -1,6 +1,7 @@
 """Generates PyTorch stacks of every layer that `from_torch` takes, each with an input that fits it."""
 
 import collections
+import functools
 
 import numpy as np
 import torch
@@ -116,8 +117,46 @@ def randomize(module, seed):
     return module
 
 
+class Wired(nn.Module):
+    """Takes its input through some branches, and merges them."""
+
+    def __init__(self, merge, branches):
+        super().__init__()
+        self.merge, self.branches = merge, nn.ModuleList(branches)
+
+    def forward(self, x):
+        return self.merge(x, *[branch(x) for branch in self.branches])
+
+
+def _added_in_place(x, first, *others):
+    total = first * 1
+    for term in (*others, x):
+        total += term
+    return total.tanh_()
+
+
+MERGES = [
+    lambda x, *outputs: x + sum(outputs) / 2,
+    lambda x, *outputs: functools.reduce(torch.mul, outputs, x.sigmoid()),
+    lambda x, *outputs: torch.cat([*outputs, x], 1),
+    lambda x, *outputs: x - torch.stack(outputs).mean(0).view(x.size(0), -1).reshape(x.shape),
+    _added_in_place,
+]
+
+
+def wired(draw, shape, depth=2):
+    """Its branches keep the shape."""
+    branches = []
+    for _ in range(draw(st.integers(1, 3))):
+        kinds = [linear, activation, norm, dropout, *[convolution] * (2 < len(shape) < 6)]
+        kinds += [functools.partial(wired, depth=depth - 1)] * depth
+        layers = [draw(st.sampled_from(kinds))(draw, shape) for _ in range(draw(st.integers(0, 2)))]
+        branches.append(nn.Sequential(*[layer for layer in layers if output_shape(layer, shape) == shape]))
+    return Wired(draw(st.sampled_from(MERGES)), branches)
+
+
 @st.composite
-def stacks(draw):
+def stacks(draw, own_forward=False):
     """A float64 stack with nesting, names, repeats, frozen weights and layers in eval mode, and an input."""
     seed = draw(st.integers(0, 1000))
     generator = np.random.default_rng(seed)
@@ -130,6 +169,8 @@ def stacks(draw):
         kinds = [linear, activation, norm, reshaping, dropout]
         if 2 < len(shape) < 6:
             kinds = [convolution, pooling, convolution, pooling, *kinds]
+        if own_forward:
+            kinds = [wired] * len(kinds) + kinds
         layer = draw(st.sampled_from(kinds))(draw, shape)
         after = output_shape(layer, shape)
         if after is None:

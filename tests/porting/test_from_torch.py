@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import os
 
 import jax
@@ -17,84 +18,37 @@ from torch import nn
 import layerseq as ls
 from layerseq import testing
 from tests.helpers import arrays, assert_same_bits, products, run_python
+from tests.porting.compared import assert_near, assert_trains_alike, normal
 from tests.porting.stacks import ACTIVATIONS, of_rank, randomize, stacks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel lengths")
 EXAMPLES = int(os.environ.get("LAYERSEQ_STACKS", 40))
 
 
-def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
-
-
-def assert_near(actual, expected, tolerance=1e-5):
-    expected = expected.detach().numpy()
-    assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * max(1, abs(expected).max()))
-
-
-def in_torch_layout(path, array):
-    """Undoes the layout by PyTorch's documented shapes, apart from the code under test."""
-    if path.endswith("kernel"):
-        return np.moveaxis(array, (-1, -2), (0, 1))
-    return np.asarray(array)
-
-
-def torch_name(path):
-    layer, _, name = path.rpartition("/")
-    names = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
-    names |= {"mean": "running_mean", "var": "running_var"}
-    return f"{layer.replace('/', '.')}.{names.get(name, name)}"
-
-
-def assert_trains_alike(module, x, tolerance):
-    """The output, the gradients, and the state after one step of SGD with weight decay."""
-    model = ls.from_torch(module, x)
-    tensor = torch.tensor(x, requires_grad=x.dtype.kind == "f")
-    expected = module(tensor.clone())
-    target = normal(*expected.shape, dtype=expected.dtype)
-    ((expected - target) ** 2).mean().backward()
-
-    def loss_fn(model, x):
-        output = model(x)
-        return ((output - target.numpy()) ** 2).mean(), output
-
-    argnums = (0, 1) if tensor.requires_grad else (0,)
-    gradient = ls.grad(loss_fn, argnums=argnums, has_aux=True, update_state=False)
-    (tangent, *by_input), output = ls.jit(gradient)(model, x)
-    assert_near(output, expected, tolerance)
-    for found in by_input:
-        assert_near(found, tensor.grad, tolerance)
-    theirs = module.state_dict(keep_vars=True)
-    assert len(tangent) == len(list(module.parameters()))
-    for path, array in tangent.items():
-        grad = theirs[torch_name(path)].grad
-        assert (grad is None) == (path in tangent.unused)
-        if grad is not None:
-            assert_near(in_torch_layout(path, array).reshape(grad.shape), grad, tolerance)
-    if tangent.unused == set(tangent):
-        return
-
-    torch.optim.SGD(module.parameters(), 0.1, weight_decay=0.1).step()
-    tx = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1))
-    ls.fit(model, lambda model, x: loss_fn(model, x)[0], (x,), tx, shuffle=False, allow_eval=True)
-    for path, array in ls.parameters(model, (nnx.Param, nnx.BatchStat)).items():
-        after = theirs[torch_name(path)]
-        assert_near(in_torch_layout(path, array).reshape(after.shape), after, tolerance)
-    return model
-
-
 @settings(max_examples=EXAMPLES)
 @given(stacks())
 def test_generated_stacks_give_the_same_outputs_gradients_and_step(tmp_path_factory, stack):
     module, x = stack
+    assert_port_holds(tmp_path_factory, module, x, x)
+
+
+@settings(max_examples=EXAMPLES)
+@given(stacks(own_forward=True))
+def test_generated_stacks_with_skips_and_branches_hold_in_both_modes_and_batch_sizes(tmp_path_factory, stack):
+    module, x = stack
+    assert_port_holds(tmp_path_factory, module, np.concatenate([x, x[::-1, ::-1]])[:5], x)
+
+
+def assert_port_holds(tmp_path_factory, module, x, example):
     with jax.enable_x64(True):
         # PyTorch's Hardsigmoid has a float32 sixth in its derivative.
-        model = assert_trains_alike(module, x, 1e-6)
+        model = assert_trains_alike(module, x, 1e-6, example)
         if model is not None:
             path = tmp_path_factory.mktemp("stack") / "model.safetensors"
             ls.save(path, model)
-            assert_same_bits(ls.predict(ls.load(path), x), ls.predict(model, x))
+            output = ls.predict(model, x)
+            assert_same_bits(ls.predict(ls.load(path), x), output)
+            assert_near(output, module.eval()(torch.tensor(x)), 1e-6)
 
 
 @pytest.mark.parametrize("make", ACTIVATIONS, ids=lambda make: repr(make()))
@@ -313,20 +267,9 @@ np.save("y.npy", ls.load("file")(np.load("x.npy")))
     assert_near(np.load(tmp_path / "y.npy"), module(IMAGES))
 
 
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 class Shifted(nn.Conv1d):
     def _conv_forward(self, *args):
         return super()._conv_forward(*args) + 0.01
-
-
-def hooked():
-    layer = nn.Linear(3, 3)
-    layer.register_forward_hook(lambda module, args, output: output + 0.01)
-    return layer
 
 
 def aliased():
@@ -337,9 +280,7 @@ def aliased():
 
 REFUSED = [
     (lambda: nn.LSTM(3, 3), TypeError, r"'1/0' \(LSTM\).*layout=.torch.*check_port"),
-    (lambda: nn.DataParallel(nn.Sequential()), TypeError, "'1/0'.*only wraps its Sequential 'module'"),
-    (lambda: Doubled(3, 3), TypeError, r"'1/0' \(Doubled\) is not among"),
-    (hooked, ValueError, r"'1/0' \(Linear\) has a hook that returns"),
+    (lambda: nn.DataParallel(nn.Sequential()), TypeError, "'1/0'.*only wraps 'module'"),
     (lambda: Shifted(2, 2, 1), ValueError, r"'1/0' \(Conv\) differs.*A method that was replaced"),
     (aliased, ValueError, "'1/0/1'.*in the memory of one of '1/0/0'"),
     (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*weight_norm"),
@@ -364,10 +305,99 @@ def test_what_would_behave_otherwise_is_refused_by_path_and_draws_nothing(make, 
     assert_same_bits(rngs, nnx.Rngs(0))
 
 
-def test_a_hook_that_only_looks_is_let_through():
-    module, seen = nn.Sequential(nn.Linear(3, 3)), []
-    module[0].register_forward_hook(lambda module, args, output: seen.append(output))
-    assert_near(ls.from_torch(module, normal(2, 3))(normal(2, 3).numpy()), seen[0])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.BatchNorm2d(3),
+        nn.GroupNorm(1, 3),
+        nn.LayerNorm(8),
+        nn.InstanceNorm2d(3),
+        nn.AvgPool2d(2),
+        nn.AdaptiveAvgPool2d(2),
+    ],
+    ids=repr,
+)
+def test_a_norm_or_a_mean_refuses_integers_and_keeps_the_dtype_of_its_input(layer):
+    model = ls.from_torch(layer, IMAGES)
+    with pytest.raises(TypeError, match="takes floats"):
+        model(np.ones(IMAGES.shape, np.uint8))
+    expected = layer(IMAGES.bfloat16())
+    actual = model(jnp.asarray(IMAGES, "bfloat16"))
+    assert (actual.dtype, expected.dtype) == (jnp.bfloat16, torch.bfloat16)
+    assert_near(actual.astype("float32"), expected.float(), 0.01)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, 1, 1, dilation=2)], ids=repr)
+def test_a_maximum_takes_integers(pool):
+    x = (10 * IMAGES).long() - 100
+    assert_near(ls.from_torch(pool, IMAGES)(x.numpy()), pool(x), 0)
+
+
+def test_norms_may_be_wider_than_the_other_layers():
+    module = nn.Sequential(
+        nn.BatchNorm2d(3), nn.Conv2d(3, 4, 1).bfloat16(), nn.LayerNorm(8), nn.Linear(8, 2).bfloat16()
+    )
+    output = ls.from_torch(module, IMAGES.bfloat16())(jnp.asarray(IMAGES, "bfloat16"))
+    assert output.dtype == jnp.bfloat16
+    assert_near(output.astype("float32"), module(IMAGES.bfloat16()).float(), 0.03)
+
+
+def test_one_example_may_come_without_a_batch_axis():
+    module = nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"), nn.InstanceNorm2d(4, affine=True)),
+        *(nn.ConvTranspose2d(4, 4, 2), nn.ConvTranspose2d(4, 4, 2, groups=2), nn.MaxPool2d(2)),
+        *(nn.PixelShuffle(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(2), nn.Flatten(0), nn.PReLU()),
+    )
+    for example in IMAGES, IMAGES[0]:
+        assert_near(ls.from_torch(randomize(module, 0), example)(IMAGES[0].numpy()), module(IMAGES[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_activation_is_ported_in_16_bits(dtype):
+    x = 4 * normal(16, 64)
+    for make in ACTIVATIONS:
+        module = nn.Sequential(nn.Linear(64, 64), make()).to(dtype)
+        assert ls.predict(ls.from_torch(module, x), x.to(dtype)).itemsize == 2
+
+
+RESAMPLERS = [
+    nn.Upsample(scale_factor=2),
+    nn.Upsample(scale_factor=(1.7, 0.6), mode="nearest-exact"),
+    nn.Upsample((11, 5)),
+    nn.Upsample(scale_factor=1.7, mode="bilinear"),
+    nn.Upsample(scale_factor=1.05, mode="bilinear"),
+    nn.Upsample(scale_factor=1.7, mode="bilinear", recompute_scale_factor=True),
+    nn.UpsamplingBilinear2d((1, 13)),
+    nn.Upsample(scale_factor=1.5, mode="bicubic"),
+    nn.Upsample(5, mode="bicubic", align_corners=True),
+    nn.Upsample(3, mode="area"),
+    nn.Sequential(nn.Flatten(2), nn.Upsample(scale_factor=0.3, mode="linear")),
+    nn.Sequential(nn.Unflatten(1, (1, 3)), nn.Upsample(scale_factor=2, mode="trilinear")),
+    nn.Sequential(nn.PixelUnshuffle(4), nn.PixelShuffle(2)),
+    nn.ZeroPad2d((1, 2, -1, 0)),
+    nn.ConstantPad3d(1, 2.5),
+    nn.ReflectionPad2d((1, 2, 3, 0)),
+    nn.ReplicationPad2d(2),
+    nn.CircularPad2d((0, 2, 1, 1)),
+]
+
+
+@pytest.mark.parametrize("layer", RESAMPLERS, ids=repr)
+def test_resampling_and_padding_train_alike(layer):
+    assert_trains_alike(nn.Sequential(layer), IMAGES.numpy(), 1e-5)
+
+
+def test_a_flax_layer_beside_a_ported_one_is_refused_unless_the_channels_are_moved():
+    x, rngs = normal(2, 4, 4, 4).numpy(), nnx.Rngs(0)
+    port = ls.from_torch(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.GELU(), nn.Dropout(0))), x)
+    conv = nnx.Conv(4, 4, (1, 1), rngs=rngs)
+    skipping = ls.Sequential(ls.Residual(port), ls.Parallel(port, port, merge=ls.add))
+    for layers in [port, conv], [skipping, nnx.BatchNorm(4, rngs=rngs)], [conv, nnx.relu, port]:
+        for call in ls.Sequential(layers), functools.partial(ls.predict, ls.Sequential(layers)):
+            with pytest.raises(ls.StructureError, match="takes its channels"):
+                call(x)
+    moved = ls.Sequential(port, lambda x: jnp.moveaxis(x, 1, -1), conv)
+    assert_same_bits(moved(x), conv(jnp.moveaxis(port(x), 1, -1)))
 
 
 def test_bad_arguments_are_named():

@@ -1,4 +1,4 @@
-"""Fails when PyTorch keeps its hooks elsewhere, no longer reads those tables, or hides a write."""
+"""Fails when PyTorch keeps its hooks elsewhere, or no longer reads those tables."""
 
 import pytest
 
@@ -6,34 +6,27 @@ from layerseq.upstream import loaders
 
 torch = pytest.importorskip("torch")
 
-from layerseq.upstream.torch import (  # noqa: E402 (It imports PyTorch.)
-    BeforeWrites,
-    global_hooks,
-    gradient_hooks,
-    has_accumulation_hook,
-    module_hooks,
-)
+from layerseq.upstream.torch import global_hooks, module_hooks, parameter_hooks  # noqa: E402
 
 
 def test_each_kind_of_hook_is_listed_and_stops_when_its_table_is_cleared():
     layer, calls = torch.nn.Linear(2, 2), []
-    assert not any([*module_hooks(layer), gradient_hooks(layer.weight), has_accumulation_hook(layer.bias)])
+    assert not any([*module_hooks(layer), *parameter_hooks(layer.weight)])
     for register in (
         layer.register_forward_pre_hook,
         layer.register_forward_hook,
         layer.register_full_backward_pre_hook,
         layer.register_full_backward_hook,
         layer.weight.register_hook,
+        layer.weight.register_post_accumulate_grad_hook,
     ):
         register(lambda *args: calls.append(None))
-    tables = [*module_hooks(layer), gradient_hooks(layer.weight)]
-    for left in range(5, -1, -1):
+    tables = [*module_hooks(layer), *parameter_hooks(layer.weight)]
+    for left in range(6, -1, -1):
         calls.clear()
         layer(torch.ones(2, requires_grad=True)).sum().backward()
         assert len(calls) == left
         tables[left - 1].clear()
-    layer.bias.register_post_accumulate_grad_hook(print)
-    assert has_accumulation_hook(layer.bias)
 
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
@@ -45,17 +38,6 @@ def test_a_hook_for_all_modules_is_listed_and_stops_when_its_table_is_cleared(ki
             torch.nn.Tanh()(torch.ones(2, requires_grad=True)).sum().backward()
             table.clear()
     assert len(calls) == 1
-
-
-def test_each_kind_of_write_is_announced_before_it_happens_and_no_read_is():
-    tensor, seen = torch.ones(1), []
-    with BeforeWrites(lambda written: seen.append(written.item())):
-        tensor.view(1, 1).exp().sum()
-        tensor.data.add_(1)
-        torch.add(tensor, 1, out=tensor)
-        tensor[0] = 4
-        torch._foreach_mul_([tensor], 2)
-    assert (seen, tensor.item()) == ([1, 2, 3, 4], 8)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -113,8 +113,16 @@ def join(parts: Iterable[object]) -> str:
 
 def suggestion(path: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that names the known path which is nearest to `path`."""
-    nearest = difflib.get_close_matches(path, list(known), 1, cutoff=0)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    if "." in path:  # as PyTorch writes it
+        return f" A path has slashes, as in '{path.replace('.', '/')}'."
+
+    def nearness(other: str) -> tuple[float, int]:
+        """Of two that are as near, the one that begins alike lies in the same block."""
+        matcher = difflib.SequenceMatcher(None, other, path)
+        return matcher.ratio(), sum(ours == theirs for ours, theirs in zip(path, other, strict=False))
+
+    nearest = difflib.get_close_matches(path, list(known), 100, cutoff=0)
+    return f" Did you mean '{max(nearest, key=nearness)}'?" if nearest else ""
 
 
 def name_of(layer: Any) -> str:
@@ -237,3 +245,8 @@ def ids_under(root: Node) -> set[int]:
 def locate(root: Node, node: Node) -> Parts | None:
     """The first path of `node` under `root`, or None."""
     return next((parts for parts, found in walk(root) if found is node), None)
+
+
+def visits(root: Node) -> Iterator[Visit]:
+    """All that is under `root`, down to Variables and arrays, at each of its paths."""
+    return traverse(root, _down_to_variables, each_path=True)

@@ -22,9 +22,9 @@ from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import LazyArray
 from layerseq.containers import locations
 from layerseq.errors import BadTypeError, BadValueError, StructureError, require_choice
-from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.training.data.conversion import as_array
 from layerseq.upstream import flax
+from layerseq.upstream.packages import TorchModule, is_torch_module
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_tracer
 

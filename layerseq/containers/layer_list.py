@@ -20,6 +20,7 @@ from layerseq.containers.keywords import Router
 from layerseq.errors import BadIndexError, BadKeyError, BadTypeError, BadValueError, UsageError
 from layerseq.paths import Layer, unwrapped
 from layerseq.upstream import pickling
+from layerseq.upstream.packages import is_torch_module
 from layerseq.upstream.traces import is_tracing, trace_id
 
 pickling.register()
@@ -41,6 +42,8 @@ def stored(layer: object, place: str) -> Any:
     """`layer` in the form in which a module can hold it, or an error that names `place`."""
     if isinstance(layer, type):
         raise BadTypeError(f"{place} is the class {layer.__name__}. Pass an instance: {layer.__name__}(...).")
+    if is_torch_module(layer):
+        raise BadTypeError(f"{place} is PyTorch's {type(layer).__name__}. Port it with ls.from_torch first.")
     if not callable(layer):
         raise BadTypeError(
             f"{place} is not callable: got {type(layer).__name__}. A layer is an NNX module or a function."

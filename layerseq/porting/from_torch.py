@@ -12,7 +12,7 @@ from flax import nnx
 from layerseq.arrays import describe
 from layerseq.containers.sequential import Sequential
 from layerseq.errors import BadTypeError, BadValueError, UsageError, require_choice
-from layerseq.ported.protocol import TorchModule, is_torch_module
+from layerseq.upstream.packages import TorchModule, is_torch_module
 from layerseq.upstream.traces import is_tracing
 
 if TYPE_CHECKING:
@@ -73,8 +73,8 @@ def from_torch(
             first_difference.compare(model, original, (example,), {}, names=names)
     except first_difference.DifferenceError as error:
         raise BadValueError(
-            f"{error.finding} A method that was replaced may change what PyTorch computes there. "
-            "Remove it, or port that module by hand."
+            f"{error.finding} A replaced method, or integers that overflow, may change what PyTorch computes "
+            "there. Remove the cause, or port that module by hand."
         ) from None
     modules.add_dropout_streams(model, rngs)  # Last, so that a call that fails draws nothing.
     return model

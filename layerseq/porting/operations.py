@@ -172,8 +172,10 @@ def _index(x: Tensor, index: Any) -> Layer:
 
 def _split(x: Tensor, split_size: Any, dim: int = 0) -> list[Layer]:
     ends = np.cumsum([piece.shape[dim] for piece in x.split(split_size, dim)]).tolist()
-    before = ((None,),) * (dim % x.ndim)
-    return [operators.Index((*before, span)) for span in zip([0, *ends], ends, strict=False)]
+    whole = (None,)
+    before = [whole] * dim if dim >= 0 else ["..."]
+    after = [whole] * (-dim - 1)
+    return [operators.Index((*before, span, *after)) for span in zip([0, *ends], ends, strict=False)]
 
 
 def _in_three_ranks(name: str, rule: Callable[[Any], Rule], cls: str) -> dict[str, Rule]:

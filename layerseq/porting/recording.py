@@ -386,7 +386,8 @@ class _Recorder(TorchFunctionMode):
         try:
             source = operations.RULES[name](*args, **options)
         except TypeError:
-            self._refuse(f"calls '{name}' with arguments that from_torch cannot port")
+            keywords = "".join(f", {option}=" for option in options)
+            self._refuse(f"calls '{name}' with arguments that from_torch cannot port: {name}(...{keywords})")
         except builders.SettingError as error:
             self._refuse(str(error))
         meta_args, meta_kwargs = _mapped(_on_meta, (args, kwargs))

@@ -9,7 +9,7 @@ import itertools
 import math
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -27,15 +27,23 @@ from layerseq.porting.operations import Reshaping
 from layerseq.porting.recording import Node, Recording, record
 
 # A recording costs the same at any size. The first is a prime, which no other axis is likely to have.
-_BATCH_SIZES = (1_000_003, 1, 2, 3, 8, 32, 64, 128, 256)
-_OTHER_FACTORS = (2, 64, 1 / 2)
+_BATCH_SIZES = (1_000_003, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+# One more has another remainder, by which padding may be computed.
+_OTHER_SIZES: tuple[Callable[[int], int], ...] = (
+    lambda size: size + 1,
+    lambda size: size * 2,
+    lambda size: size * 64,
+    lambda size: math.ceil(size / 2),
+    lambda size: 1,
+)
 
 
 class Program(NamedTuple):
     """What a `forward` does, with a layer for each reshape."""
 
     nodes: list[Node]
-    sizes: tuple[int | None, ...]  # for each axis of the input, the size that it depends on, if any
+    # For each axis of the input, the size that the steps depend on, if any. None if they suit any input.
+    sizes: tuple[int | None, ...] | None
 
 
 @contextlib.contextmanager
@@ -76,9 +84,8 @@ def program_of(root: nn.Module, x: torch.Tensor, conversion: Conversion) -> Prog
             error.add_note(reference.FAILS_ITSELF)
         raise
     nodes = evaluated.nodes
-    sizes: list[int | None] = [None] * x.ndim
     if all(module in conversion.classes or _is_plain_sequential(module) for module in modes):
-        return Program(nodes, tuple(sizes))
+        return Program(nodes, None)
 
     numbers = _numbers_in(root)
     _require_same(nodes, tried(x.shape), "from one call to the next")
@@ -99,10 +106,13 @@ def program_of(root: nn.Module, x: torch.Tensor, conversion: Conversion) -> Prog
     for number, node in enumerate(nodes):
         if isinstance(node.source, Reshaping):
             node.source = _reshape_for(number, [*batches, nodes, *trained], alike, node.source)
-    for axes, other in resized:
-        if _first_difference(nodes, other) is not None or not _reshapes_fit(nodes, other):
-            sizes = [x.shape[axis] if axis in axes else size for axis, size in enumerate(sizes)]
-    return Program(nodes, tuple(sizes))
+    unsuited = [
+        axes for axes, other in resized if _first_difference(nodes, other) or not _reshapes_fit(nodes, other)
+    ]
+    if not unsuited:
+        return Program(nodes, None)
+    fixed = set(itertools.chain(*unsuited))
+    return Program(nodes, tuple(size if axis in fixed else None for axis, size in enumerate(x.shape)))
 
 
 def _is_plain_sequential(module: nn.Module) -> bool:
@@ -177,15 +187,14 @@ def _follow_modes(evaluated: list[Node], trained: list[Node], present: list[Node
 
 
 def _other_shapes(shape: Sequence[int]) -> Iterator[tuple[range, Shape]]:
-    """Each axis after the first with other sizes, and all of an image's together."""
-    for axes in dict.fromkeys(
-        [*(range(axis, axis + 1) for axis in range(1, len(shape))), range(2, len(shape))]
-    ):
-        for factor in _OTHER_FACTORS if axes else ():
-            yield (
-                axes,
-                tuple(math.ceil(size * factor) if axis in axes else size for axis, size in enumerate(shape)),
-            )
+    """Other shapes, each with the axes that have changed: one, all of an image's, or only their number."""
+    single_axes = [range(axis, axis + 1) for axis in range(1, len(shape))]
+    image = [range(2, len(shape))] if len(shape) > 3 else []
+    for axes, resize in itertools.product(single_axes + image, _OTHER_SIZES):
+        yield axes, tuple(resize(size) if axis in axes else size for axis, size in enumerate(shape))
+    yield range(0), (*shape[:1], 2, *shape[1:])
+    if len(shape) > 2:
+        yield range(0), (shape[0], *shape[2:])
 
 
 def _cuts_examples_up(nodes: list[Node], others: list[Node]) -> bool:

@@ -46,7 +46,7 @@ def wired(program: Program, conversion: Conversion) -> Wired:
     readers[program.nodes[-1]] += 1
     nodes = _collapsed(nodes, 1, readers)
     layers = _Wiring(first.runs[0], first, nodes, readers).chain(first, program.nodes[-1])
-    if any(program.sizes):
+    if program.sizes is not None:
         layers.insert(0, Wired(RequireSizes(program.sizes)))
     return _container(Sequential(), layers)
 

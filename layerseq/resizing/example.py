@@ -17,7 +17,6 @@ from layerseq.compiler import Graph, Loan
 from layerseq.inspection.taps import Tapped
 from layerseq.paths import Keywords, Private
 from layerseq.resizing.equations import LayerMark, Steps
-from layerseq.resizing.places import visits
 from layerseq.upstream.traces import fresh_caches
 
 Attributes = Sequence[tuple[nnx.Pytree, Mapping[str, object]]]
@@ -105,7 +104,7 @@ class Example:
         return log.called
 
     def _layer(self, path: str) -> str:
-        for visit in visits(self.model):
+        for visit in paths.visits(self.model):
             if path and paths.join(visit.parts) == path:
                 return f"layer '{path}' ({paths.name_of(visit.value)})"
         return f"the model's own code ({paths.name_of(self.model)})"
@@ -128,7 +127,7 @@ class Example:
                 raise
 
         hooks = {}
-        for visit in visits(self.model):
+        for visit in paths.visits(self.model):
             is_listed = visit.above is not None and isinstance(visit.above.value, paths.Container)
             is_layer = isinstance(visit.value, nnx.Module) or (is_listed and not paths.is_node(visit.value))
             if visit.parts and is_layer and callable(visit.value):

@@ -15,11 +15,11 @@ from layerseq.compiler import Graph
 from layerseq.containers.layers import NORMS
 from layerseq.errors import StructureError
 from layerseq.optim.optimizer import serving, state_in
-from layerseq.paths import Visit, join
+from layerseq.paths import Visit, join, visits
 from layerseq.resizing.equations import Axis, FlatStep, Steps
 from layerseq.resizing.example import Example, TracedCall
 from layerseq.resizing.layouts import UnitLayout, labels_of, length_of
-from layerseq.resizing.places import places_in, visits
+from layerseq.resizing.places import places_in
 from layerseq.resizing.rules import Relations
 from layerseq.resizing.sizes import is_depthwise
 from layerseq.resizing.spread import ObstacleError, UnitSpread

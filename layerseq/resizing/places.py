@@ -1,11 +1,9 @@
 """Translates between the user's paths, such as 'body/0', and the numbered arrays that a trace works on."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
 from flax import nnx
 
 from layerseq import paths
@@ -23,17 +21,6 @@ class ArrayPlace(NamedTuple):
     module: Any  # what holds it
     variable: nnx.Variable[Any] | None
     visits: list[Visit]  # one for each of its paths
-
-
-def visits(model: nnx.Module) -> Iterator[Visit]:
-    """All that is in the model, at each of its paths."""
-    return paths.traverse(model, _below, each_path=True)
-
-
-def _below(visit: Visit) -> Sequence[paths.Child]:
-    if isinstance(visit.value, nnx.Variable | jax.Array | np.ndarray):
-        return ()
-    return paths.children(visit.value)
 
 
 def places_in(everything: Sequence[Visit], graph: Graph) -> dict[int, ArrayPlace]:
@@ -59,7 +46,7 @@ def kernel_at(model: nnx.Module, path: str) -> nnx.Variable[Any]:
     """The Variable at a path, or the kernel of the layer there."""
     if not isinstance(path, str):
         raise BadTypeError(f"the path must be a string, such as 'body/0'; got {type(path).__name__}.")
-    known = {paths.join(visit.parts): visit.value for visit in visits(model)}
+    known = {paths.join(visit.parts): visit.value for visit in paths.visits(model)}
     if path not in known:
         raise BadKeyError(f"the model has nothing at '{path}'.{paths.suggestion(path, known)}")
     layer = known[path]
@@ -82,7 +69,7 @@ def kernel_at(model: nnx.Module, path: str) -> nnx.Variable[Any]:
 
 def output_axis(model: nnx.Module, path: str) -> int | None:
     """The axis on which the kernel at a path has its outputs, or None if its layer's class does not tell."""
-    visit = next(visit for visit in visits(model) if paths.join(visit.parts) == path)
+    visit = next(visit for visit in paths.visits(model) if paths.join(visit.parts) == path)
     layer = visit.value
     if not isinstance(layer, nnx.Module):  # The path names a Variable.
         holder = visit.above.value if visit.above else None

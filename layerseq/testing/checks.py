@@ -25,12 +25,12 @@ from layerseq.containers.sequential import Residual, Sequential
 from layerseq.errors import BadTypeError, BadValueError, UsageError
 from layerseq.inspection.observe import require_callable
 from layerseq.paths import Keywords, Layer
-from layerseq.ported.protocol import TorchModule, is_torch_module
 from layerseq.porting.from_torch import comparable
 from layerseq.testing import gradients, laws, transformed
 from layerseq.testing.laws import DoesNotApplyError
 from layerseq.testing.sites import Site, innermost_first, is_float_array
 from layerseq.testing.vectors import Pure
+from layerseq.upstream.packages import TorchModule, is_torch_module
 from layerseq.upstream.traces import is_tracing
 
 

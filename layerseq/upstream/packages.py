@@ -7,8 +7,10 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Protocol, TypeGuard
 
 # layerseq cannot run beside a user's module of one of these names.
 _CORE = frozenset({"flax", "jax", "jaxlib", "layerseq", "ml_dtypes", "numpy", "optax"})
@@ -153,3 +155,15 @@ def _is_large_and_apart_from_jax(package: str) -> bool:
     values = (value for module in _loaded_modules(package) for value in list(vars(module).values()))
     imported = {package_of(vars(value).get("__name__")) for value in values if type(value) is ModuleType}
     return imported.isdisjoint({"flax", "jax", "layerseq", "optax"})
+
+
+class TorchModule(Protocol):
+    """A `torch.nn.Module`, for code that must work without PyTorch."""
+
+    def state_dict(self, *, keep_vars: bool = ...) -> Mapping[str, Any]: ...
+
+
+def is_torch_module(value: object) -> TypeGuard[TorchModule]:
+    """Whether `value` is a `torch.nn.Module`. There is none until someone has imported PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)

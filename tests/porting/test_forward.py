@@ -332,3 +332,33 @@ def test_a_rare_draw_in_python_is_refused():
     with pytest.raises(ls.BadTypeError, match="draws from"):
         ls.from_torch(Net(lambda net, x: x.relu() if random.random() > 1e-9 else x), X)
     assert random.getstate() == state
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "other"),
+    [
+        (lambda net, x: nn.functional.pad(x, (0, -x.size(3) % 4)).mean(3), (2, 2, 8, 8), (2, 2, 8, 11)),
+        (lambda net, x: (x.mean(1) if x.dim() == 3 else x).relu(), (2, 4), (3, 5, 4)),
+        (lambda net, x: (x * 3 if x.size(1) == 1 else x).sum(1), (2, 3, 4), (2, 1, 4)),
+    ],
+    ids=["remainder", "rank", "one channel"],
+)
+def test_a_port_refuses_a_shape_for_which_the_forward_takes_other_steps(function, example, other):
+    model = ls.from_torch(Net(function), normal(*example))
+    with pytest.raises(ValueError, match="computes with those sizes"):
+        model(normal(*other).numpy())
+
+
+def test_an_axis_that_is_counted_from_the_end_stays_so_at_another_rank():
+    module, x = Net(lambda net, x: x.split(2, -1)[1].relu()), normal(3, 5, 4)
+    assert_near(ls.from_torch(module, normal(2, 4))(x.numpy()), module(x))
+
+
+def test_the_slips_of_a_pytorch_user_are_named():
+    model = ls.Sequential({"layer1": ls.Sequential([ls.Residual(ls.Sequential({"conv": abs}))] * 2)})
+    with pytest.raises(KeyError, match="Did you mean 'layer1/0/0/conv'"):
+        model["layer1/0/conv"]
+    with pytest.raises(KeyError, match="as in 'layer1/0'"):
+        model["layer1.0"]
+    with pytest.raises(TypeError, match="PyTorch's ReLU"):
+        model.append(nn.ReLU())

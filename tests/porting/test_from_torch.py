@@ -281,7 +281,7 @@ def aliased():
 REFUSED = [
     (lambda: nn.LSTM(3, 3), TypeError, r"'1/0' \(LSTM\).*layout=.torch.*check_port"),
     (lambda: nn.DataParallel(nn.Sequential()), TypeError, "'1/0'.*only wraps 'module'"),
-    (lambda: Shifted(2, 2, 1), ValueError, r"'1/0' \(Conv\) differs.*A method that was replaced"),
+    (lambda: Shifted(2, 2, 1), ValueError, r"'1/0' \(Conv\) differs.*A replaced method"),
     (aliased, ValueError, "'1/0/1'.*in the memory of one of '1/0/0'"),
     (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*weight_norm"),
     (lambda: nn.utils.spectral_norm(nn.Linear(3, 3)), ValueError, "'1/0'.*'weight_orig'"),

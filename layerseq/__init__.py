@@ -9,6 +9,7 @@ from layerseq.addressing.finding import layers, replace
 from layerseq.autodiff.parameters import freeze, move, parameters, unfreeze, zero_tangent
 from layerseq.autodiff.tangent import Tangent
 from layerseq.autodiff.transforms import grad, jvp, value_and_grad, vjp
+from layerseq.autodiff.weighted_mean import Mean
 from layerseq.checkpoint.save_load import load, save
 from layerseq.compiler import hold, jit
 from layerseq.containers.branches import Parallel, Splat, Zip
@@ -41,7 +42,6 @@ from layerseq.training.inference import evaluate, predict
 from layerseq.training.run.history import History
 from layerseq.training.run.stopping import EarlyStopping
 from layerseq.training.step.stats import layer_stats
-from layerseq.training.step.weighted_mean import Mean
 from layerseq.version import VERSION as _VERSION
 
 # These are imported on first use. A function cannot be: pdoc looks for it in the module's `__dict__`.

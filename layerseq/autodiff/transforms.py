@@ -18,6 +18,7 @@ from layerseq.autodiff.parameters import align, covered_by
 from layerseq.autodiff.pure import PureCall, conjugated
 from layerseq.autodiff.structure import Filter, Parameters
 from layerseq.autodiff.tangent import Tangent
+from layerseq.autodiff.weighted_mean import Mean
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.paths import is_node
 
@@ -29,14 +30,14 @@ Argnums = int | Sequence[int]
 LeafIndex = tuple[int, int]
 
 
-def require_scalar(loss: Any, hint: str = "") -> None:
-    """Raises unless `loss` is one real floating-point number. `hint` is the fix for a tuple."""
+def scalar_of(loss: Any, hint: str = "") -> jax.Array:
+    """The loss or a Mean's value, which must be one real float. `hint` is the fix for a tuple."""
+    if isinstance(loss, Mean):
+        return loss.value
     is_scalar = is_array_type(type(loss)) and np.ndim(loss) == 0
     if is_scalar and jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-        return
+        return jnp.asarray(loss)
     fix = "Reduce it to one float, with .mean() for example."
-    if hasattr(loss, "value"):
-        fix = "Return its `.value`."
     if hint and isinstance(loss, tuple):
         fix = hint
     raise BadTypeError(f"the loss must be a real scalar, got {describe(loss)}. {fix}")
@@ -96,7 +97,7 @@ def value_and_grad(
     Complex gradients are conjugated, so that minus the tangent descends.
 
     Args:
-        f: A function of `(model, *args, **kwargs)` that gives a real scalar.
+        f: A function of `(model, *args, **kwargs)` that gives a real scalar or an `ls.Mean`.
         has_aux: Whether `f` gives `(loss, aux)`.
         wrt: An NNX filter for the Variables that count as parameters.
         argnums: The position of the argument to differentiate, or a tuple of positions for a tuple of
@@ -126,8 +127,7 @@ def value_and_grad(
         def evaluate(arguments: Any, free: PyTree) -> tuple[Any, Any]:
             fixed, kwargs = arguments
             loss, aux = _loss_and_aux(f(*chosen.rebuilt(fixed, free), **kwargs), has_aux)
-            require_scalar(loss, "To return more than the loss, pass has_aux=True.")
-            return jnp.asarray(loss), aux
+            return scalar_of(loss, "To return more than the loss, pass has_aux=True."), aux
 
         def apply(run: Callable[..., Any], primals: tuple[PyTree, ...]) -> tuple[Any, ...]:
             loss, pullback, aux = jax.vjp(run, *primals, has_aux=True)
@@ -198,7 +198,7 @@ def grad(
     [[1.0], [1.0]]
 
     Args:
-        f: A function of `(model, *args, **kwargs)` that gives a real scalar.
+        f: A function of `(model, *args, **kwargs)` that gives a real scalar or an `ls.Mean`.
         has_aux: Whether `f` gives `(loss, aux)`.
         wrt: An NNX filter for the Variables that count as parameters.
         argnums: As for `value_and_grad`.

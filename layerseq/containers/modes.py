@@ -13,6 +13,9 @@ from layerseq.upstream import functions
 from layerseq.upstream.statistics import has_frozen_statistics
 
 MODE_FLAGS = ("deterministic", "use_running_average")
+TRAIN_FLAGS = ("train", "training", "is_training")
+# The usual keywords for the mode, with their values in eval mode.
+EVAL_KEYWORDS = dict.fromkeys(MODE_FLAGS, True) | dict.fromkeys(TRAIN_FLAGS, False)
 
 
 def set_view(layer: object, evaluating: bool) -> None:

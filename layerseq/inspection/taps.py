@@ -50,9 +50,13 @@ class Tapped:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         output = self.model(*args, **kwargs)
+        self.write_back()
+        return output
+
+    def write_back(self) -> None:
+        """Does to the original's attributes what calls of `model` have done to the copies'."""
         for copy in self._copies:
             copy.write_back()
-        return output
 
     def _tap(self, value: Any, hooks: _Hooks) -> Any:
         """What stands in for `value`. The paths of `hooks` start there."""

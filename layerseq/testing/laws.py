@@ -22,7 +22,7 @@ from layerseq.autodiff.structure import Parameters
 from layerseq.autodiff.transforms import grad
 from layerseq.checkpoint import save_load
 from layerseq.checkpoint.encode import Description
-from layerseq.containers.modes import MODE_FLAGS, set_mode
+from layerseq.containers.modes import EVAL_KEYWORDS, set_mode
 from layerseq.errors import LayerseqError, StructureError
 from layerseq.testing import interpreter
 from layerseq.testing.comparison import difference, first_difference
@@ -30,9 +30,6 @@ from layerseq.testing.derivatives import Traced
 from layerseq.testing.interpreter import computed
 from layerseq.testing.sites import NEEDS_VALUES, Site, floats_in, is_float_array
 from layerseq.testing.vectors import Pure, as_vector, pull, set_dtypes
-
-# The usual keywords for the mode, with their values in eval mode.
-_EVAL_KEYWORDS = dict.fromkeys(MODE_FLAGS, True) | dict.fromkeys(("train", "training", "is_training"), False)
 
 
 class DoesNotApplyError(Exception):
@@ -123,7 +120,7 @@ def _in_eval_mode(site: Site) -> Site:
         if isinstance(node, nnx.Module) and id(node) not in done:
             set_mode(node, evaluating=True)
             done |= paths.ids_under(node)
-    flags = {name: value for name, value in _EVAL_KEYWORDS.items() if type(site.kwargs.get(name)) is bool}
+    flags = {name: value for name, value in EVAL_KEYWORDS.items() if type(site.kwargs.get(name)) is bool}
     return site._replace(kwargs=site.kwargs | flags)
 
 

@@ -71,8 +71,9 @@ def fit(
     Args:
         model: Any NNX module.
         loss_fn: A function of `(model, *batch)` that returns a scalar or an `ls.Mean`, alone or with a dict
-            of metrics. If it has keyword-only parameters `key` or `step` without defaults, it gets a new
-            random key, and the count of steps. With a `train_step` it only validates, and may be None.
+            of metrics. It may have keyword-only parameters without defaults: `key` gets a new random key,
+            `step` the count of steps, and `train` is False in validation. With a `train_step` it only
+            validates, and may be None.
         data: A tuple or a dict of arrays, or any other iterable of batches.
         optimizer: An `ls.Optimizer`, or an Optax transformation for a fresh one. That goes on in the data
             from the model's last `fit`. With a `train_step`, it may be a tuple of optimizers.

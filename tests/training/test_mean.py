@@ -62,8 +62,6 @@ def test_a_masked_value_may_be_nan_and_unclear_weights_are_refused():
         ls.Mean(jnp.ones((3, 3)), jnp.ones(3))
     with pytest.raises(ls.BadTypeError, match="Two Means"):
         ls.Mean(X) + ls.Mean(X)
-    with pytest.raises(ls.BadTypeError, match=r"Return its `\.value`"):
-        ls.grad(lambda model: ls.Mean(model(X)))(linear())
 
 
 def test_a_negative_weight_gives_nan():
@@ -87,3 +85,12 @@ def test_a_penalty_counts_where_no_batch_has_any_weight():
     loss = lambda model, x: ls.Mean(model(x), 0) / 2 + (model.bias[...] ** 2).sum()  # noqa: E731
     ls.fit(model, loss, (X,), ls.Optimizer(model, optax.sgd(0.1), accumulate=2), batch_size=8)
     assert_close(model.bias[...], 0.8 * start)
+
+
+@pytest.mark.parametrize("compile", [lambda function: function, ls.jit])
+def test_grad_takes_a_mean(compile):
+    model = linear(4, 4)
+    weights = model.kernel[...], model.bias[...]
+    (loss, _), tangent = compile(ls.value_and_grad(masked, has_aux=True))(model, *DATA)
+    expected, gradients = jax.value_and_grad(lambda weights: closed_form(weights)[0])(weights)
+    assert_close((loss, tangent["kernel"], tangent["bias"]), (expected, *gradients))

@@ -86,3 +86,61 @@ def test_a_schedule_free_optimizer_is_validated_at_its_evaluation_point(name):
     assert history["val_loss"][-1] == pytest.approx(float(square(twin, x)), rel=1e-5)
     assert_close(ls.parameters(optimizer.averaged(model)), point)
     assert_close(ls.parameters(model), values)
+
+
+class ByTrain(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(jnp.ones(()))
+
+    def __call__(self, x, train=True):
+        return self.gain * x + 10 * train
+
+
+class ByDeterministic(ByTrain):
+    def __call__(self, x, *, deterministic=False):
+        return super().__call__(x, not deterministic)
+
+
+class Around(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.List([ByTrain()] * 2)
+
+    def __call__(self, x):
+        return self.layers[1](self.layers[0](x))
+
+
+@pytest.mark.parametrize("make", [ByTrain, ByDeterministic, Around, lambda: ls.Sequential(ByTrain())])
+def test_a_mode_that_a_call_leaves_out_is_eval(make):
+    model, x = make(), jnp.ones((4, 1))
+
+    def loss_fn(model, x):
+        return model(x).mean()
+
+    assert (ls.predict(model, x) == 1).all()
+    assert ls.evaluate(model, loss_fn, (x,)) == {"loss": 1}
+    history = ls.fit(model, loss_fn, (x,), optax.sgd(0.0), validation=(x,))
+    assert history["loss"][0] >= 11
+    assert history["val_loss"][0] == 1
+
+
+def test_predict_follows_a_mode_that_it_is_given():
+    assert (ls.predict(ByTrain(), jnp.ones((4, 1)), train=True) == 11).all()
+
+
+@pytest.mark.parametrize("call", [lambda model, x: model(x, train=True), lambda model, x: model(x, True)])
+def test_a_loss_that_always_trains_is_not_validated(call):
+    model, x = ByTrain(), jnp.ones((4, 1))
+    with pytest.raises(ls.UsageError, match="the model is called with train=True"):
+        ls.fit(model, lambda model, x: call(model, x).mean(), (x,), optax.sgd(0.1), validation=(x,))
+    assert model.gain[...] == 1
+
+
+def test_a_loss_is_told_whether_it_trains():
+    model, x = ByTrain(), jnp.ones((4, 1))
+
+    def loss_fn(model, x, *, train):
+        return model(x, train=train).mean()
+
+    history = ls.fit(model, loss_fn, (x,), optax.sgd(0.0), validation=(x,))
+    assert (history["loss"][0], history["val_loss"][0]) == (11, 1)
+    assert ls.evaluate(model, loss_fn, (x,)) == {"loss": 1}

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import describe, is_array_type
+from layerseq.autodiff.weighted_mean import Mean
 from layerseq.compiler import Chunk
 from layerseq.errors import BadTypeError, BadValueError
-from layerseq.training.step.weighted_mean import Mean
 
 Metrics = dict[str, jax.Array]
 

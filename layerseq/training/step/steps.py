@@ -12,15 +12,15 @@ from flax import nnx
 
 from layerseq import paths
 from layerseq.arrays import PyTree, Shape, describe
-from layerseq.autodiff.transforms import require_scalar
+from layerseq.autodiff.transforms import scalar_of
 from layerseq.compiler import Placement
 from layerseq.containers.modes import set_mode
 from layerseq.errors import BadTypeError, BadValueError
 from layerseq.optim.averages import averages
 from layerseq.optim.optimizer import Optimizer, state_in
 from layerseq.paths import Keywords
+from layerseq.training.step.eval_keywords import with_eval_keywords
 from layerseq.training.step.metrics import Metrics, entries_for, flattened, loggable, weight_of
-from layerseq.training.step.weighted_mean import Mean
 from layerseq.upstream.statistics import on_single_values
 
 Loss = Callable[..., Any]
@@ -59,9 +59,13 @@ def validation_step(
 
     It takes `own_step` only to reach the same arrays as training, so that a loop can keep those as they are.
     """
-    with averaged(model, optimizer), evaluating(model):
+    with (
+        averaged(model, optimizer),
+        evaluating(model),
+        with_eval_keywords(model, refuses_train=True) as evaluated,
+    ):
         supplied = supplied_to(loss_fn, count_of(optimizer, seed), seed, position)
-        _, metrics = _loss_and_metrics(loss_fn, supplied, model, *batch)
+        _, metrics = _loss_and_metrics(loss_fn, supplied, evaluated, *batch)
     return loggable(metrics)
 
 
@@ -69,18 +73,18 @@ def prediction_step(
     model: nnx.Module, optimizer: None, call: Loss, seed: jax.Array, position: jax.Array, batch: PyTree
 ) -> PyTree:
     """The model's output in eval mode, each array as one output of the program."""
-    with evaluating(model):
-        return jax.tree.map(jnp.copy, Placement.call(call, model, batch, {}))
+    with evaluating(model), with_eval_keywords(model, refuses_train=False) as evaluated:
+        return jax.tree.map(jnp.copy, Placement.call(call, evaluated, batch, {}))
 
 
 def wanted_keywords(loss_fn: Loss) -> list[str]:
-    """Which of `key` and `step` a loss asks for."""
+    """Which of `key`, `step` and `train` a loss asks for."""
     try:
         parameters = inspect.signature(loss_fn).parameters.values()
     except (TypeError, ValueError):  # Some builtins have no signature.
         return []
     required = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
-    return [name for name in required if name in ("key", "step")]
+    return [name for name in required if name in ("key", "step", "train")]
 
 
 def count_of(optimizer: Optimizers | None, seed: jax.Array) -> jax.Array:
@@ -95,7 +99,7 @@ def _earlier_steps(seed: jax.Array) -> jax.Array:
 
 
 def supplied_to(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.Array | None) -> Keywords:
-    """The `key` and `step` for a loss: of a training step, or of the validation batch at `position`."""
+    """The keywords that a loss asks for: of a training step, or of the validation batch at `position`."""
     wanted = wanted_keywords(loss_fn)
     if not wanted:
         return {}
@@ -105,7 +109,7 @@ def supplied_to(loss_fn: Loss, count: jax.Array, seed: jax.Array, position: jax.
         key = jax.random.fold_in(jax.random.fold_in(root, 0), _earlier_steps(seed) + count)
     else:
         key = jax.random.fold_in(jax.random.fold_in(root, 1), position)
-    values = {"key": key, "step": count}
+    values = {"key": key, "step": count, "train": position is None}
     return {name: values[name] for name in wanted}
 
 
@@ -122,7 +126,7 @@ def _loss_and_metrics(
         raise BadTypeError(
             f"loss_fn returns a scalar, or a scalar and a dict of metrics; got {describe(result)}."
         )
-    require_scalar(loss.value if isinstance(loss, Mean) else loss)
+    scalar_of(loss)
     metrics = flattened(nested, taken=entries_for("loss", loss))
     return metrics["loss"], metrics
 

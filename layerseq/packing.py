@@ -10,7 +10,7 @@ Pack = bool | Literal["auto"]
 Remat = Literal["layer", "sqrt"] | Callable[..., bool] | None
 
 LONGEST_PATTERN = 32
-# What "auto" asks of a run. docs/packing.md gives the reasons.
+# What "auto" asks of a run. docs/internals/rolling.md gives the reasons.
 FEWEST_REPEATS = 4
 _WIDE_BYTES = 1 << 20
 _FEWEST_WIDE_REPEATS = 48

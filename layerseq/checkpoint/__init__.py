@@ -1,4 +1,4 @@
-"""The checkpoint file format. docs/checkpoint-format.md describes it.
+"""The checkpoint file format. docs/internals/checkpoint-format.md describes it.
 
 A file is safetensors, with the *architecture* as JSON in its header. That has a *record* for each *node* (a
 module, a Variable or an optimizer), and an *entry* for each value. An entry is null, a bool, an int, a

@@ -105,7 +105,8 @@ def test_numpy_data_goes_straight_to_the_models_device():
     x, seen = np.ones((23, 4), np.float32), set()
 
     def look(*_):
-        seen.update(d.id for array in jax.live_arrays() if array.shape == x.shape for d in array.devices())
+        copies = [array for array in jax.live_arrays() if array.shape[1:] == (4,) and len(array) >= len(x)]
+        seen.update(device.id for array in copies for device in array.devices())
 
     ls.fit(moved(linear(), 1), square, (x,), optax.sgd(0.1), batch_size=8, callbacks=[look])
     assert seen == {1}

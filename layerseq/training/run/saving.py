@@ -1,4 +1,4 @@
-"""`RunFile`: the checkpoint that `fit` writes as it goes. docs/checkpoint-format.md has its keys."""
+"""`RunFile`: the checkpoint that `fit` writes. docs/internals/checkpoint-format.md has its keys."""
 
 import contextlib
 import json

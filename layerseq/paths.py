@@ -169,7 +169,7 @@ def children(value: Any) -> list[Child]:
             del attributes[name]
         layers = list(zip(labels_of(value), layers_of(value), strict=True))
     named = [
-        (int(k) if k.isdecimal() else k, v.function if type(v) is Bare else v) for k, v in attributes.items()
+        (int(name) if name.isdecimal() else name, unwrapped(value)) for name, value in attributes.items()
     ]
     return layers + _by_label(named)
 

@@ -1,3 +1,3 @@
 """The version. It has a file of its own, since checkpoints record it."""
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"

@@ -7,7 +7,7 @@ is written last, when every check has passed.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from layerseq.checkpoint import weights
 from layerseq.checkpoint.weights import LazyArray
 from layerseq.containers import locations
 from layerseq.errors import BadTypeError, BadValueError, StructureError, require_choice
+from layerseq.training.data import columns
 from layerseq.training.data.conversion import as_array
 from layerseq.upstream import flax
 from layerseq.upstream.packages import TorchModule, is_torch_module
@@ -58,7 +59,8 @@ def assign(
     [7.0]
 
     Values are copied exactly, into the dtype and the sharding that the model has. Freezing, train or eval
-    mode and random streams stay. It runs no code from a file, and reads only the tensors that it takes.
+    mode and random streams stay. The names of the columns that a source was trained on come along. It runs no
+    code from a file, and reads only the tensors that it takes.
 
     Args:
         model: Any NNX module.
@@ -97,13 +99,33 @@ def assign(
             values.append(casts.converted(array, target.value))
     for target in taken:
         flax.require_writable(target.variable)
+    names = _column_names(source, under.rstrip("/")) if _sets_input_layer(model, taken) else ()
     with uninterrupted():
+        if names:
+            columns.give_names(model, names)
         for target, value in zip(taken, values, strict=True):
             if target.variable is None:
                 locations.at(model, target.path).set(value)
             else:
                 target.variable.set_raw_value(value)
     return report
+
+
+def _sets_input_layer(model: nnx.Module, taken: Iterable[Target]) -> bool:
+    """Whether the weights that read the input are among these. The names of the columns belong to those."""
+    own = [node for _, node in paths.walk(columns.input_layer_of(model)) if isinstance(node, nnx.Param)]
+    # A bias fits any input.
+    readers = [variable for variable in own if np.ndim(value_of(variable)) > 1] or own
+    return not readers or not {id(target.variable) for target in taken}.isdisjoint(map(id, readers))
+
+
+def _column_names(source: WeightSource, under: str) -> columns.Names:
+    """Those of the frames that the source was trained on."""
+    if isinstance(source, str | bytes | os.PathLike):
+        return weights.attribute_under(source, under, paths.COLUMNS) or ()
+    if isinstance(source, nnx.Module):
+        return columns.names_of(locations.at(source, under).value if under else source)
+    return ()
 
 
 def _require_layout(source: WeightSource, layout: SourceLayout) -> None:

@@ -24,7 +24,8 @@ class Mean:
     large batch. It may be multiplied by a number, and a number such as a penalty may be added.
 
     Args:
-        values: An array. Where its weight is zero, it may be NaN.
+        values: An array. Where its weight is zero, a NaN does not spoil the mean, but it spoils the gradient
+            of whatever computed it. So fill in missing targets first, as with `jnp.nan_to_num`.
         weights: A mask or weights that broadcast to the values, with as many axes. By default all are 1.
 
     Attributes:
@@ -78,6 +79,9 @@ class Mean:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+    def __float__(self) -> float:
+        return float(self.value)
 
     def __repr__(self) -> str:
         return f"Mean(value={self.value}, weight={self.weight})"

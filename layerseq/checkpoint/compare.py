@@ -26,7 +26,7 @@ _KEPT = ("pack", "remat")
 
 ADVICE = (
     " Load into the architecture that was saved, load without into=, or take only the weights with "
-    "ls.assign(model, path)."
+    'ls.assign(model, path), or from a file of fit with ls.assign(model, path, under="model").'
 )
 
 Compare = Callable[[Json, Json, str], None]  # of the saved entry, the target's, and their path

@@ -267,7 +267,7 @@ def _add_missing_counts(pieces: dict[PieceKey, jax.Array]) -> None:
     """In an older file, an average goes on at its last rate, and each accumulated gradient weighs 1."""
     for slot, owner in list(pieces):
         if slot == Average.NAME and (Average.UPDATES, owner) not in pieces:
-            pieces[Average.UPDATES, owner] = devices.full((), Average.SETTLED, np.float32)
+            pieces[Average.UPDATES, owner] = devices.full((), Average.MOST_UPDATES, np.float32)
     calls = pieces.get((Accumulator.CALLS, None))
     # With abstract=True the count is only a shape.
     if _WEIGHT not in pieces and isinstance(calls, jax.Array):

@@ -13,13 +13,15 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from layerseq.arrays import Array
 from layerseq.checkpoint import file, tensors
+from layerseq.checkpoint.decode import Decoder
+from layerseq.checkpoint.names import Resolver
 from layerseq.checkpoint.tensors import Json, JsonObject
 from layerseq.errors import BadValueError, CheckpointError, MissingFileError, StorageError
 
@@ -39,6 +41,11 @@ _DTYPES = {
 }
 _LENGTH_BYTES = 8  # A file begins with the length of its header.
 _NO_WEIGHTS = ("nnx.RngKey", "nnx.RngCount", "nnx.RngState", "nnx.Intermediate")
+# How Hugging Face names its files.
+_INDEX = re.compile(r"(?P<stem>.+)\.safetensors\.index(?P<variant>\.[^.]+)?\.json")
+_SHARD = re.compile(r".+-\d+-of-\d+(\.[^.]+)?\.safetensors")
+_VARIANT = re.compile(r"\.(bf16|fp\d+)(?=\.safetensors$)")
+
 _SHOWN = 4  # how many files an error names
 
 
@@ -67,6 +74,22 @@ def open_weights(path: str | bytes | os.PathLike[str]) -> Iterator[dict[str, Laz
                     "The index and the shards may be of different versions: fetch them all again."
                 )
         yield {name: contents[shard][name] for name, shard in shards.items()}
+
+
+def attribute_under(path: str | bytes | os.PathLike[str], under: str, name: str) -> Any:
+    """A plain attribute of the first module that has it, at or under a path. None in another's file."""
+    source = file.as_path(_located(path))
+    if _is_index(_located(path)):
+        return None
+    with file.as_corrupt(source), file.opened_plain(source) as handle:
+        if not file.is_ours(handle):
+            return None
+        reader = file.Reader(source, handle)
+        for record in reader.architecture["nodes"]:
+            is_under = not under or f"{record['path']}/".startswith(f"{under}/")
+            if is_under and name in record.get("attributes", ()):
+                return Decoder(reader, Resolver([], ()), False, None).plain(record["attributes"][name])
+    return None
 
 
 def _in_file(path: Path, open_files: contextlib.ExitStack) -> dict[str, LazyArray]:
@@ -179,28 +202,26 @@ def _located(path: str | bytes | os.PathLike[str]) -> Path:
 
 
 def _sets_of_weights(folder: Path) -> list[Path]:
-    """Of those with one stem, the one that `from_pretrained` reads: the plain before a variant such as fp16,
-    and a file before an index, which an earlier save may have left.
+    """The files and indices that each give a whole model. Of like ones, that which `from_pretrained` reads.
+
+    It prefers the plain one to a variant such as fp16, and a file to an index, which may be an older one.
     """
     names = {path.name for path in folder.glob("[!.]*.safetensors*")}
-    indices = {}
-    for name in names:
-        if match := re.fullmatch(r"(.+)\.safetensors\.index(\.[^.]+)?\.json", name):
-            indices[name] = (
-                f"{match[1]}{match[2] or ''}.safetensors"  # the file that would stand in its place
-            )
-    shards = (
-        {name for name in names if re.fullmatch(r".+-\d+-of-\d+(\.[^.]+)?\.safetensors", name)}
-        if indices
-        else set()
-    )
-    sets = {single: name for name, single in indices.items() if single not in names}
-    shards.update(shard.name for name in sets.values() for shard in _shards_by_tensor(folder / name).values())
+    sets: dict[str, str] = {}  # by the name that each has, or would have, as a single file
+    shards: set[str] = set()
+    for index in filter(None, map(_INDEX.fullmatch, names)):
+        shards.update(filter(_SHARD.fullmatch, names))
+        single = f"{index['stem']}{index['variant'] or ''}.safetensors"
+        if single not in names:
+            sets[single] = index.string
+            shards.update(shard.name for shard in _shards_by_tensor(folder / index.string).values())
     sets |= {name: name for name in names - shards if name.endswith(".safetensors")}
-    plain = {single: re.sub(r"\.(bf16|fp\d+)(?=\.safetensors$)", "", single) for single in sets}
-    return sorted(
-        folder / name for single, name in sets.items() if plain[single] == single or plain[single] not in sets
-    )
+
+    def has_plain_twin(single: str) -> bool:
+        plain = _VARIANT.sub("", single)
+        return plain != single and plain in sets
+
+    return sorted(folder / name for single, name in sets.items() if not has_plain_twin(single))
 
 
 def _is_index(path: Path) -> bool:

@@ -18,13 +18,13 @@ from layerseq.arrays import Leaf, PyTree
 from layerseq.compiler.graph import uncopyable
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.graph import Graph
-from layerseq.compiler.graph.kinds import is_generator
 from layerseq.compiler.graph.loan import Lending, Loan
 from layerseq.compiler.graph.specs import Branch
 from layerseq.compiler.packs.layout import Layout
 from layerseq.compiler.rolling import flow, replay, scope
 from layerseq.compiler.rolling.planner import Planner
 from layerseq.errors import UsageError
+from layerseq.generators import is_generator
 from layerseq.upstream import traces
 
 Result = TypeVar("Result")

@@ -18,6 +18,7 @@ from layerseq.arrays import PyTree, describe
 from layerseq.containers import channels
 from layerseq.containers.keywords import route
 from layerseq.paths import Keywords, Layer, Node
+from layerseq.upstream.packages import is_a
 
 _ATTRIBUTE = "_layerseq_origin"
 
@@ -66,6 +67,8 @@ def inside_layer(
 def _annotate(error: Exception, container: Node, label: paths.Label, layer: Layer, x: PyTree) -> None:
     parts: paths.Parts = (label,)
     details = f"({paths.name_of(layer)}), called with {describe(x)}"
+    if is_a(x, "torch", "Tensor"):
+        details += ". That is PyTorch's: pass x.numpy()"
     origins = vars(error).get(_ATTRIBUTE)
     if origins:  # A container further in has left a note, which gives way to one with the longer path.
         [inner] = origins

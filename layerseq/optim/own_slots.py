@@ -186,8 +186,8 @@ class Average(OwnSlots):
     """
 
     NAME = "ema"
-    UPDATES = "ema/updates"  # how many the mean is over. As a float, it stops growing at `SETTLED`.
-    SETTLED = 2.0**24
+    UPDATES = "ema/updates"  # how many the mean is over. As a float, it stops growing at `MOST_UPDATES`.
+    MOST_UPDATES = 2.0**24
     names = (NAME, UPDATES)
     copies_weights = True
 

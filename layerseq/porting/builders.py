@@ -314,9 +314,8 @@ COMPOSED: dict[type, Builder] = {
     nn.CELU: lambda module: functools.partial(jax.nn.celu, alpha=float(module.alpha)),
     nn.GLU: lambda module: functools.partial(jax.nn.glu, axis=module.dim),
     nn.LeakyReLU: lambda module: activations.LeakyReLU(float(module.negative_slope)),
-    nn.Hardtanh: lambda module: activations.Hardtanh(
-        float(module.min_val), float(module.max_val)
-    ),  # ReLU6 too
+    # ReLU6 is a Hardtanh.
+    nn.Hardtanh: lambda module: activations.Hardtanh(float(module.min_val), float(module.max_val)),
     nn.Softplus: lambda module: activations.Softplus(float(module.beta), float(module.threshold)),
     nn.Softmax: lambda module: activations.Softmax(module.dim, log=False),
     nn.LogSoftmax: lambda module: activations.Softmax(module.dim, log=True),

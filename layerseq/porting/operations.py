@@ -84,9 +84,9 @@ def _normalize(x: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: N
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Layer:
-    return activations.Clamp(
-        -math.inf if min is None else _number(min), math.inf if max is None else _number(max)
-    )
+    least = -math.inf if min is None else _number(min)
+    most = math.inf if max is None else _number(max)
+    return activations.Clamp(least, most)
 
 
 def _number(value: object) -> float:

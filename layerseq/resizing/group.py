@@ -58,9 +58,7 @@ class UnitGroup:
             if value in self.places:
                 self.members.setdefault(value, {})[number] = self.layouts[value, number]
         self._require_only_model_arrays()
-        self._exact = {
-            leaf for leaf in self.members if not is_inexact(graph.leaves[leaf])
-        }  # integers and flags
+        self._integers = {leaf for leaf in self.members if not is_inexact(graph.leaves[leaf])}
         trained = [state_in(each).link for each in serving(self.variables())]
         self._trained = {id(variable) for link in trained if link for variable in link.variables}
         self._require_all_readers(everything)
@@ -91,7 +89,7 @@ class UnitGroup:
     def is_fixed(self, leaf: int) -> bool:
         """Whether an array is neither a parameter nor a statistic, and so gets no new values, as a mask."""
         is_statistic = isinstance(self.places[leaf].variable, nnx.BatchStat)
-        return not (is_statistic or self.is_parameter(leaf)) or leaf in self._exact
+        return not (is_statistic or self.is_parameter(leaf)) or leaf in self._integers
 
     def refusal(self, problem: str, advice: str = "") -> StructureError:
         """The error for an edit that is not possible."""

@@ -384,11 +384,13 @@ class Units:
             self._refuse_inexact(self._group.roles.mixing[0], "combines the new units with the others")
         if not has_incoming(self._group):
             problem = "their incoming weights are also their outgoing ones, and at zero they could not learn"
-            raise self._group.refusal(problem, "Pass exact=False for fresh ones, which change the output.")
+            advice = "Pass exact=False to the edit for fresh ones, which change the output."
+            raise self._group.refusal(problem, advice)
 
     def _refuse_inexact(self, step: int, problem: str) -> None:
         where = self._example.describe(self._graph, step)
-        raise self._group.refusal(f"{where} {problem}", "Pass exact=False to let that change the output.")
+        advice = "Pass exact=False to grow, reset or keep, to let that change the output."
+        raise self._group.refusal(f"{where} {problem}", advice)
 
 
 def _shapes_in(graph: Graph) -> list[Shape]:

@@ -48,10 +48,9 @@ class Traced:
         return self._derivatives[transform]
 
     def _derive(self, transform: Callable[..., PyTree], argument: PyTree) -> Derivative:
-        """Replays the trace where it can.
+        """Replays the trace where it can, which is several times quicker than running the function again.
 
-        That the trace is several times quicker than running the function again. But the user's own
-        derivative rules run only now, and may need what their function had around it.
+        The user's own derivative rules run only now, and may need what their function had around it.
         """
         has_own_rule = jaxprs.contains(self._jaxpr, _has_users_rule)
         function = self._function if has_own_rule else lambda point: _replayed(self._jaxpr, point)[0]

@@ -36,6 +36,7 @@ _CAUSES = {
     1: "The likely cause is a custom rule, or a stop_gradient",
     2: "The likely cause is a custom rule that uses a stop_gradient, or a value that JAX cannot follow",
 }
+_ELSEWHERE = "at other weights than its present ones"
 _AT_INPUT = "The likely cause is a `where`, `abs` or `maximum` that changes its branch exactly here"
 
 
@@ -79,7 +80,28 @@ def fault_of(site: Site, order: int, checked: Collection[int] = ()) -> str | Non
                 fault = _fault_at(derivatives, origin, chosen, random)
             if fault:
                 return f"is smooth at this input, but has a wrong {kind} by {name}: {fault}. {_AT_INPUT}"
+        others = [
+            *origin[:first_parameter],
+            *(_other_weights(each, random) for each in origin[first_parameter:]),
+        ]
+        if function.parameters and _has_fault_at(derivatives, others, random):
+            for name in dict.fromkeys(names):
+                chosen = [other == name for other in names]
+                if fault := _fault_nearby(derivatives, others, chosen, random, is_relative=False):
+                    return f"has a wrong {kind} by {name} {_ELSEWHERE}: {fault}. {_CAUSES[order]}"
     return None
+
+
+def _other_weights(weights: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A rule that lacks a factor is right while that is 1, as it is at first. Each entry keeps its sign."""
+    return np.asarray(np.where(weights == 0, 0.1, weights) * random.uniform(0.6, 0.9, weights.shape))
+
+
+def _has_fault_at(derivatives: _Derivatives, point: list[np.ndarray], random: np.random.Generator) -> bool:
+    """By all arrays together. A point outside the layer's domain shows nothing."""
+    if not np.isfinite(derivatives.value(point)).all():
+        return False
+    return _fault_nearby(derivatives, point, [True] * len(point), random, is_relative=False) is not None
 
 
 @contextlib.contextmanager

@@ -28,9 +28,8 @@ _SMALLEST = np.finfo(np.float32).tiny
 
 def computed(function: Callable[[], Result]) -> Result:
     """`function()`, with its arrays computed in NumPy. It must change nothing, as it may be called twice."""
-    seen: list[
-        Any
-    ] = []  # The result may have other leaves than arrays, so the traced function cannot return it.
+    # The result may have other leaves than arrays, so the traced function cannot return it.
+    seen: list[Any] = []
 
     def tracers() -> list[jax.Array]:
         seen.extend(jax.tree.flatten(function()))

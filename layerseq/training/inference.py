@@ -19,6 +19,7 @@ from layerseq.paths import Keywords
 from layerseq.training.data import datasets
 from layerseq.training.data.chunks import Data, Source
 from layerseq.training.data.columns import Columns
+from layerseq.training.data.conversion import labels_of
 from layerseq.training.data.examples import Examples
 from layerseq.training.data.sources import is_one_array, source_of
 from layerseq.training.run.diagnosis import require_indices_in_range
@@ -135,13 +136,15 @@ def predict(
 
 
 def _has_batches(data: object) -> bool:
-    """A list of numbers or of arrays is one array. One of dicts, or of tuples of arrays, has batches."""
+    """A list of numbers or of arrays is one array. One of dicts, frames or tuples of arrays has batches."""
     if is_one_array(data) or not isinstance(data, Iterable):
         return False
     if not isinstance(data, Sequence):
         return True
     first = data[0] if len(data) else None
-    return isinstance(first, Mapping) or (isinstance(first, tuple) and any(map(is_one_array, first)))
+    if isinstance(first, tuple):
+        return any(map(is_one_array, first))
+    return isinstance(first, Mapping) or labels_of(first) is not None
 
 
 class _Outputs:
@@ -207,8 +210,9 @@ def _call(kwargs: Keywords, model: Any, *inputs: Any) -> Any:
         return model(*inputs, **kwargs)
     except (TypeError, ValueError) as error:
         error.add_note(
-            f"predict has called the model with the arguments {describe(inputs)}. A batch holds just those, "
-            "without any targets, as in (x for x, y in loader)."
+            f"predict has called the model with the arguments {describe(inputs)} and the keywords "
+            f"{sorted(kwargs)}. A batch holds just those arguments, without any targets, as in "
+            "(x for x, y in loader). The model's keywords are those that you give predict."
         )
         raise
 

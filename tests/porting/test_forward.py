@@ -362,3 +362,5 @@ def test_the_slips_of_a_pytorch_user_are_named():
         model["layer1.0"]
     with pytest.raises(TypeError, match="PyTorch's ReLU"):
         model.append(nn.ReLU())
+    with pytest.raises(TypeError, match=r"pass x\.numpy\(\)"):
+        ls.from_torch(conv(), X)(X)

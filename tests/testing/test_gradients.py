@@ -309,3 +309,22 @@ def test_a_dataclass_that_is_no_pytree_is_refused_if_it_has_floats():
     with pytest.raises(TypeError, match="register_dataclass"):
         testing.check_gradients(lambda batch: jnp.sin(batch.x), batch(inputs()))
     testing.check_gradients(lambda x, settings: x * settings.x, inputs(), batch(2.0))
+
+
+def test_a_missing_factor_that_starts_at_one_is_found():
+    @jax.custom_jvp
+    def wave(x, frequency):
+        return jnp.sin(frequency * x)
+
+    wave.defjvps(lambda dx, y, x, f: jnp.cos(f * x) * dx, lambda df, y, x, f: x * jnp.cos(f * x) * df)
+
+    class Wave(nnx.Module):
+        def __init__(self):
+            self.frequency = nnx.Param(jnp.ones(()))
+
+        def __call__(self, x):
+            return wave(x, self.frequency[...])
+
+    for seed in range(5):
+        with pytest.raises(AssertionError, match="wrong derivative by its input"):
+            testing.check_gradients(Wave(), 4 * jax.random.normal(jax.random.key(seed), (2, 3)))

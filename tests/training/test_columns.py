@@ -142,3 +142,24 @@ def test_a_run_does_not_go_on_with_its_columns_in_another_order(tmp_path):
     trained((FRAME,), checkpoint=tmp_path / "run")
     with pytest.raises(ls.BadValueError, match=r"in the order \['a', 'b', 'c', 'd'\]"):
         trained((MIXED,), checkpoint=tmp_path / "run", epochs=2, resume="anyway")
+
+
+def test_assign_takes_the_names_with_the_weights_of_the_first_layer(tmp_path):
+    def build(inputs=4, outputs=2):
+        return ls.mlp([inputs, 3, outputs], rngs=nnx.Rngs(0))
+
+    source = trained((FRAME,), model=build(), checkpoint=tmp_path / "run")
+    for given, under in (source, ""), (tmp_path / "run", "model"), (nnx.Dict(net=source), "net"):
+        model = trained((MIXED,), model=build())
+        ls.assign(model, given, under=under)
+        assert_close(ls.predict(model, MIXED), source(X))
+    other_head, other_input = build(outputs=5), build(inputs=2)
+    for model in other_head, other_input:
+        ls.assign(model, source, strict=False)
+    assert_close(ls.predict(other_head, MIXED), other_head(X))
+    assert_close(ls.predict(other_input, FRAME[["b", "a"]]), other_input(X[:, [1, 0]]))
+
+
+def test_predict_takes_a_list_of_frames_as_batches():
+    model = trained((FRAME,))
+    assert_close(ls.predict(model, [MIXED[:3], FRAME[3:]]), model(X))

@@ -143,3 +143,15 @@ def test_a_failure_on_the_device_leaves_the_last_good_step(fault, way):
     assert way != "fit" or len(caught.value.history["loss"]) == 3
     train(way, total, [(np.ones(1),)], *run)
     assert steps_taken(*run) == 4
+
+
+def test_an_exception_that_leaves_jax_in_a_trace_does_not_spoil_the_next_fit():
+    def interrupted_inside_jax(*_):
+        jax.extend.core.take_current_trace().__enter__()
+        raise KeyboardInterrupt
+
+    model, optimizer = build()
+    with pytest.raises(KeyboardInterrupt):
+        ls.fit(model, total, [(np.ones(1),)], optimizer, callbacks=[interrupted_inside_jax])
+    train("fit", total, [(np.ones(1),)], model, optimizer)
+    assert steps_taken(model, optimizer) == 2

@@ -58,6 +58,7 @@ def test_accumulated_batches_equal_one_large_batch_also_through_a_file(has_mesh,
 
 def test_a_masked_value_may_be_nan_and_unclear_weights_are_refused():
     assert ls.Mean(jnp.array([1.0, np.nan, 4.0]), jnp.array([2, 0, 1])).value == 2
+    assert float(ls.Mean(jnp.array([1.0, 4.0]))) == 2.5
     with pytest.raises(ls.BadValueError, match=r"mask\[..., None\]"):
         ls.Mean(jnp.ones((3, 3)), jnp.ones(3))
     with pytest.raises(ls.BadTypeError, match="Two Means"):

@@ -123,6 +123,14 @@ def test_a_mode_that_a_call_leaves_out_is_eval(make):
     assert history["val_loss"][0] == 1
 
 
+def test_predict_supplies_a_mode_that_has_no_default():
+    class Required(ByTrain):
+        def __call__(self, x, *, train):
+            return super().__call__(x, train)
+
+    assert (ls.predict(Required(), jnp.ones((4, 1))) == 1).all()
+
+
 def test_predict_follows_a_mode_that_it_is_given():
     assert (ls.predict(ByTrain(), jnp.ones((4, 1)), train=True) == 11).all()
 

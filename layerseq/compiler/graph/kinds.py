@@ -163,11 +163,6 @@ class TorchGenerator(Sealed):
         return digest(node.get_state().numpy())
 
 
-def is_generator(node: object) -> bool:
-    """Whether a node is a random generator of Python, NumPy or PyTorch."""
-    return isinstance(node, _GENERATORS) or type(kind_of(node)) is TorchGenerator
-
-
 class NumPyArray(Sealed):
     """A NumPy array counts by its bytes, unless nothing can write to it."""
 

@@ -9,14 +9,13 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from layerseq import paths
-from layerseq.compiler.graph import kinds
 from layerseq.compiler.graph.difference import numbers_in
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.rehearsal import Rehearsal, undo_own_writes
 from layerseq.compiler.runtime.state import State
 from layerseq.compiler.runtime.tracing import Trace, is_same_trace
 from layerseq.errors import UsageError
-from layerseq.generators import global_generators, state_of
+from layerseq.generators import global_generators, is_generator, state_of
 
 _MOST_ROUNDS = 8
 _MOST_SECONDS = 2.0  # It ends only the rounds that can prove nothing for certain.
@@ -70,7 +69,7 @@ class FirstTrace:
         """Whether an iterator or an array has moved. Those have no copies, so no rehearsal may follow."""
         graph = self._before.graph
         moved = graph.moved_since(self._before.fingerprints)
-        return any(not kinds.is_generator(graph.nodes[number]) for number in moved)
+        return any(not is_generator(graph.nodes[number]) for number in moved)
 
     def require_no_counter(self) -> None:
         """Raises if the function advances one number or iterator each time it runs."""
@@ -163,5 +162,5 @@ def _positions(state: State) -> Positions:
     graph = state.graph
     positions: Positions = {Place(False, path): value for path, value in numbers_in(graph).items()}
     for number, fingerprint in zip(graph.fingerprinted, state.fingerprints, strict=True):
-        positions[Place(kinds.is_generator(graph.nodes[number]), graph.paths[number])] = fingerprint
+        positions[Place(is_generator(graph.nodes[number]), graph.paths[number])] = fingerprint
     return positions

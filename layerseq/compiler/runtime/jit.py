@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import inspect
-import operator
-import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from types import MethodType
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,68 +13,21 @@ from layerseq.compiler.graph.batches import apply_writes, is_batch
 from layerseq.compiler.graph.encoder import Mode
 from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.rolling import scope
-from layerseq.compiler.runtime import lifetimes
+from layerseq.compiler.runtime import lifetimes, turns
 from layerseq.compiler.runtime.call import Call
 from layerseq.compiler.runtime.executor import Launch, Outcome, prepare
 from layerseq.compiler.runtime.hold import suspended
 from layerseq.compiler.runtime.holding import HeldError
-from layerseq.compiler.runtime.tracker import Traced, Tracker, Trackers
-from layerseq.errors import BadTypeError, BadValueError, UsageError
+from layerseq.compiler.runtime.static_arguments import Names, Positions, Static
+from layerseq.compiler.runtime.tracker import Tracker, Trackers
+from layerseq.errors import BadTypeError, UsageError
 from layerseq.packing import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
 from layerseq.upstream.traces import is_on, is_tracing
 
-Names = Iterable[str] | str | None
-Positions = Iterable[int] | int | None
-
 _PLACING = frozenset({"backend", "device", "in_shardings", "out_shardings"})
-
-
-class Static(NamedTuple):
-    """The static arguments of a function, however a call passes them."""
-
-    names: frozenset[str]
-    positions: frozenset[int]  # A negative one counts from the end of a call's arguments.
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], names: Names, positions: Positions) -> "Static":
-        named = {names} if isinstance(names, str) else set(names or ())
-        numbered = _numbers(positions)
-        if not named and not numbered:
-            return cls(frozenset(), frozenset())
-        parameters = inspect.signature(function).parameters
-        kinds = {parameter.kind for parameter in parameters.values()}
-        in_order = [
-            name for name, parameter in parameters.items() if parameter.kind < parameter.VAR_POSITIONAL
-        ]
-
-        unknown = sorted(named - parameters.keys())
-        if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
-            raise BadValueError(f"static_argnames has {unknown}, but the function takes {list(parameters)}.")
-        outside = sorted(number for number in numbered if not -len(in_order) <= number < len(in_order))
-        if outside and inspect.Parameter.VAR_POSITIONAL not in kinds:
-            raise BadValueError(f"static_argnums has {outside}, but the function takes {in_order}.")
-
-        for position, name in enumerate(in_order):
-            if name in named or position in numbered:
-                named.add(name)
-                numbered.add(position)
-        return cls(frozenset(named), frozenset(numbered))
-
-    def positions_among(self, count: int) -> set[int]:
-        """Which of so many positional arguments are static."""
-        return {position % count for position in self.positions if -count <= position < count}
-
-
-def _numbers(positions: Any) -> set[int]:
-    if positions is None:
-        return set()
-    try:
-        return set(map(operator.index, positions if isinstance(positions, Iterable) else [positions]))
-    except TypeError:
-        raise BadTypeError(f"static_argnums takes a position or several, got {positions!r}.") from None
 
 
 def _refuse_options(options: Collection[str]) -> None:
@@ -90,32 +40,6 @@ def _refuse_options(options: Collection[str]) -> None:
         )
     if options:
         raise BadTypeError(f"ls.jit has no option {min(options)}. Leave it out, or see help(ls.jit).")
-
-
-# Threads take turns at changing the same objects, so that none of their steps is lost.
-_TURN_ENDED = threading.Condition(Graph.LOCK)
-# By thread, the ids of the objects that its call is about to change.
-_CHANGING: dict[int, set[int]] = {}
-
-
-def _take_turn(traced: Traced) -> bool:
-    """With the lock, takes the turn at all that a call changes. False if another thread has it."""
-    # A host callback may make a call that changes the same objects, and must not wait for its own caller.
-    if traced.trace.is_personal or not traced.trace.effects.changed:
-        return True
-    wanted = {id(traced.state.node_of(group)) for group in traced.trace.effects.changed}
-    thread = threading.get_ident()
-    if any(other != thread and not wanted.isdisjoint(ids) for other, ids in _CHANGING.items()):
-        return False
-    _CHANGING[thread] = wanted
-    return True
-
-
-def _end_turn() -> None:
-    """Ends this thread's turn, if it has one."""
-    with Graph.LOCK:
-        if _CHANGING.pop(threading.get_ident(), None) is not None:
-            _TURN_ENDED.notify_all()
 
 
 Arguments = ParamSpec("Arguments")
@@ -227,7 +151,7 @@ class Jitted(Generic[Arguments, Result]):
             with uninterrupted() if launch.is_in_place else contextlib.nullcontext():
                 return self._commit(call, launch, launch.run(may_return_early=True))
         finally:
-            _end_turn()
+            turns.end()
 
     def _prepare(self, call: Call) -> Launch:
         with Graph.LOCK:
@@ -237,10 +161,10 @@ class Jitted(Generic[Arguments, Result]):
                     tracker.trace(call, _read_state(tracker, call)) as traced,
                 ):
                     launch = prepare(traced, call.leaves)
-                    if _take_turn(traced):
+                    if turns.take(traced):
                         traced.keep()
                         return launch
-                _TURN_ENDED.wait()  # This lets go of the lock, so the state is read again.
+                turns.wait()  # This lets go of the lock, so the state is read again.
 
     def _commit(self, call: Call, launch: Launch, outcome: Outcome) -> Any:
         with Graph.LOCK, outcome.state.attached(call.roots):

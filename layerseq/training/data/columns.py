@@ -1,8 +1,7 @@
 """Matches the columns of data frames by name, since a model knows them only by position.
 
 The names that a model was trained on are an attribute of it, as in scikit-learn. So they go wherever the
-model
-goes: into its copies and its files.
+model goes: into its copies and its files.
 """
 
 import functools
@@ -76,7 +75,7 @@ class Columns:
                     f"the run in the file takes the columns in the order {list(labels)}. Pass them so."
                 )
         before = [(keeper, vars(keeper).get(COLUMNS, ())) for keeper in _keepers_of(model)]
-        _set_names((keeper, tuple(self._learnt.items())) for keeper, _ in before)
+        give_names(model, tuple(self._learnt.items()))
         return functools.partial(_set_names, before)
 
     def _order(self, labels: Labels, place: FramePath, name: str, trains: bool) -> Labels:
@@ -122,6 +121,17 @@ def _keepers_of(model: object) -> Iterator[nnx.Pytree]:
 def names_of(model: object) -> Names:
     """The columns of each frame that a model was last trained on."""
     return next((vars(keeper)[COLUMNS] for keeper in _keepers_of(model) if COLUMNS in vars(keeper)), ())
+
+
+def input_layer_of(model: object) -> nnx.Pytree | None:
+    """The innermost module that is known to get the model's whole input."""
+    keepers = list(_keepers_of(model))
+    return keepers[-1] if keepers else None
+
+
+def give_names(model: object, names: Names) -> None:
+    """Lets a model know these columns, in place of any others."""
+    _set_names((keeper, names) for keeper in _keepers_of(model))
 
 
 def _set_names(keepers: Iterable[tuple[nnx.Pytree, Names]]) -> None:

@@ -47,9 +47,8 @@ def as_array(value: Any, name: str) -> Any:
     if labels is not None and not is_a(value, "pandas"):
         _require_numbers(value, labels, name)
     array = value if isinstance(value, np.memmap) else np.asarray(value)
-    if array.dtype.kind in "OMm" and hasattr(
-        value, "iloc"
-    ):  # pandas shows in the dtype that there is a need.
+    # pandas gives objects or times if any column is not numeric, so only then must each be looked at.
+    if array.dtype.kind in "OMm" and hasattr(value, "iloc"):
         frame = value.to_frame() if labels is None else value
         _require_numbers(frame, tuple(frame.columns), name)
         array = value.to_numpy(dtype=float)

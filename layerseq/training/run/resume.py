@@ -99,8 +99,7 @@ class Resumption:
             raise StructureError(
                 f"'{self._path}' cannot be resumed: {str(error).removesuffix(compare.ADVICE)} If the model "
                 "was edited in that run, load it and the optimizer from the file, and pass those to fit. "
-                "For any "
-                'other model, name another file or pass resume="never"; ls.assign takes the weights.'
+                'For any other model, name another file or pass resume="never"; ls.assign takes the weights.'
             ) from None
         entries = loaded["members"] if self._file.is_ensemble else [loaded]
         with file.as_corrupt(self._path):

@@ -66,7 +66,9 @@ class TrainingRun:
             try:
                 if self._file:
                     stack.enter_context(locked(self._file.path))
-                self._train()
+                # A signal handler that raises inside JAX can leave it in a trace. This block resets that.
+                with jax.core.eval_context():
+                    self._train()
             except BaseException as error:  # Even after Ctrl-C, this saves the steps and raises it again.
                 self._release()  # A signal may have cut `_train`'s own release short.
                 histories = [log.history() for log in self.logs.values()]
@@ -414,8 +416,7 @@ class TrainingRun:
         except Exception as failure:  # Saving runs the code of the user's classes too.
             error.add_note(f"The last steps could not be saved: {failure}")
         if record is not None:
-            with contextlib.suppress(
-                LayerseqError
-            ):  # The file cannot be read, and the next call will say so.
+            # If the file cannot be read, the next call will say so.
+            with contextlib.suppress(LayerseqError):
                 is_cut_short = record is self._before_pause
                 self._file.leave_memory(record, self._before_callbacks, False, is_cut_short)

@@ -118,9 +118,7 @@ class SavedMember:
         for optimizer, (hyperparams, scales, masks) in zip(optimizers, settings, strict=True):
             if not any(all_match(given.hyperparams, other.hyperparams) for other in known):
                 for name, value in hyperparams.items():
-                    with contextlib.suppress(
-                        BadValueError
-                    ):  # One that follows a schedule is nobody's to set.
+                    with contextlib.suppress(BadValueError):  # One that follows a schedule cannot be set.
                         optimizer.hyperparams[name] = value
             if not any(all_match(given.scales, other.scales) for other in known):
                 adopt(optimizer, editing.with_scale_settings(state_in(optimizer), scales))

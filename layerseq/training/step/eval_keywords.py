@@ -62,9 +62,9 @@ def _call_in_eval_mode(
                 f"on. Write the loss as `loss_fn(model, *batch, *, train)` and pass `{name}=train`: it is "
                 "True in training and False in validation. A keyword of another name is left alone."
             )
-    left_out = {
-        name: EVAL_KEYWORDS[name]
-        for name, parameter in signature.parameters.items()
-        if name in EVAL_KEYWORDS and name not in given and isinstance(parameter.default, bool)
-    }
+    left_out = {}
+    for name in (signature.parameters.keys() & EVAL_KEYWORDS.keys()) - given.keys():
+        default = signature.parameters[name].default
+        if isinstance(default, bool) or default is inspect.Parameter.empty:
+            left_out[name] = EVAL_KEYWORDS[name]
     return call(*args, **kwargs, **left_out)

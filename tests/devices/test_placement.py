@@ -103,9 +103,11 @@ def test_an_eager_update_leaves_layers_on_their_devices(homes, depth):
 
 def test_numpy_data_goes_straight_to_the_models_device():
     x, seen = np.ones((23, 4), np.float32), set()
+    of_other_tests = {id(array): array for array in jax.live_arrays()}
 
     def look(*_):
-        copies = [array for array in jax.live_arrays() if array.shape[1:] == (4,) and len(array) >= len(x)]
+        arrays = [array for array in jax.live_arrays() if id(array) not in of_other_tests]
+        copies = [array for array in arrays if array.shape[1:] == (4,) and len(array) >= len(x)]
         seen.update(device.id for array in copies for device in array.devices())
 
     ls.fit(moved(linear(), 1), square, (x,), optax.sgd(0.1), batch_size=8, callbacks=[look])

@@ -263,6 +263,8 @@ class Runs(stateful.RuleBasedStateMachine):
             call = dataclasses.replace(call, unit="steps")
         else:
             call = dataclasses.replace(call, length=call.length // 2)
+        if self.kind == "random loader" and call.unit == "steps" and self.plain.position % EPOCH:
+            call = dataclasses.replace(call, restarts=False)  # No file has the open pass's draws.
         path = Path(self.folder.name, "run")
         path.unlink(missing_ok=True)
         first_read = self.read
@@ -422,3 +424,15 @@ def test_the_three_laws_hold(part):
         stateful.run_state_machine_as_test(Runs, settings=settings)
     print(f"{Runs.finished} sequences that trained held")
     assert Runs.finished
+
+
+def test_a_file_that_began_in_an_earlier_calls_random_pass_is_refused_in_new_objects(tmp_path):
+    path, loader = tmp_path / "run", RandomLoader()
+    with jax.enable_x64(True):
+        model = ls.Sequential(Layer(0))
+        optimizer = ls.Optimizer(model, plain.TX)
+        ls.fit(model, loss_fn, loader, optimizer, steps=1)
+        ls.fit(model, loss_fn, loader, optimizer, steps=1, checkpoint=path)
+        saved = ls.load(path, allow=[Layer], tx=plain.TX)
+        with pytest.raises(ls.CheckpointError, match="does not give the batches"):
+            ls.fit(saved["model"], loss_fn, RandomLoader(), saved["optimizer"], steps=2, checkpoint=path)

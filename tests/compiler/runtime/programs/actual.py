@@ -218,7 +218,7 @@ class Actual:
         self._prepare(0)
         data = (self.program.input(),)
         options = {"epochs": calls, "callbacks": [between_epochs], "pack": self.program.pack}
-        history = ls.fit(self.model, self.loss_fn, data, self.optimizer, **options)
+        history = ls.fit(self.model, self.loss_fn, data, self.optimizer, allow_eval=True, **options)
         self.results.update({f"call {call}": loss for call, loss in enumerate(history["loss"])})
 
     def _hold(self, calls):

@@ -8,6 +8,7 @@ too. Rolled afterwards, the gradient took five times the memory.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -57,9 +58,8 @@ class Differentiation:
 
     def call(self, evaluate: Callable[[Any], Result]) -> Result:
         """`evaluate` of a copy of the arguments that has the values. Nothing is changed."""
-        with Loan(self._graph, self._leaves_with(self._values), self._copied) as loan:
-            arguments, _ = loan.root
-            return evaluate(arguments)
+        loan = Loan(self._graph, self._leaves_with(self._values), self._copied)
+        return loan.run(lambda: evaluate(loan.root[0]))
 
     def transform(
         self,
@@ -81,13 +81,11 @@ class Differentiation:
 
             def borrow(loan: Loan) -> tuple[PyTree, Any]:
                 arguments, function = loan.root
-                with contextlib.ExitStack() as stack:
-                    if not update_state:  # An inner loan undoes the changes before the outer one sees them.
-                        stack.enter_context(Loan(_graph_of(function, arguments)))
-                    stack.enter_context(
-                        uncopyable.refused(self._graph, self._numbers, [self._given], [self._closed_over])
-                    )
-                    value, result = evaluate(arguments, *more)
+                call = functools.partial(self._guarded, lambda: evaluate(arguments, *more))
+                if update_state:
+                    value, result = call()
+                else:  # An inner loan undoes the changes before the outer one sees them.
+                    value, result = Loan(_graph_of(function, arguments)).run(call)
                 returned.append(result)
                 return value, result
 
@@ -109,6 +107,9 @@ class Differentiation:
         with scope.suspecting_the_roller(), marking:
             yield
 
+    def _guarded(self, call: Callable[[], Result]) -> Result:
+        return uncopyable.refused(self._graph, self._numbers, [self._given], [self._closed_over], call)
+
     def _leaves_with(self, values: Sequence[jax.Array]) -> list[Leaf]:
         return self._graph.leaves_with(zip(self._variables, values, strict=True))
 
@@ -123,8 +124,7 @@ class Differentiation:
         inner = outer._replace(order=outer.order + (1 if scope.is_direct() else 2))
 
         def traced(*primals: PyTree) -> Any:
-            with scope.entered(inner):
-                return function(*primals)
+            return scope.within(inner, lambda: function(*primals))
 
         def rolled(*primals: PyTree) -> Any:
             return jax.tree.unflatten(jax.tree.structure(shape), replay.run(plan, jax.tree.leaves(primals)))

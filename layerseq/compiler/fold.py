@@ -84,11 +84,10 @@ def find_loops(function: Callable[..., Any], *arguments: object) -> tuple[list[F
 
     def trace(traced: dict[int, Leaf]) -> list[Leaf]:
         copy = graph.copy([traced.get(index, leaf) for index, leaf in enumerate(graph.leaves)])
-        with scope.entered(settings):
-            before = Graph(copy)
-            # What the call writes to the copies is an output too, or it would be dead code.
-            _, leaves = Loan(before).changes(function(*copy))
-            return [leaf for leaf in leaves if traces.is_tracer(leaf)]
+        loan = Loan(Graph(copy))
+        # What the call writes to the copies is an output too, or it would be dead code.
+        _, leaves = loan.changes(scope.within(settings, lambda: function(*copy)))
+        return [leaf for leaf in leaves if traces.is_tracer(leaf)]
 
     found: list[FoundLoop] = []
     with traces.fresh_caches():

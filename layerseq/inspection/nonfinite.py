@@ -107,8 +107,8 @@ def in_forward_pass(use: ModelCall, model: nnx.Module, inputs: PyTree, forgives:
             found.clear()
         return output
 
-    with Loan(Graph((model, inputs, use), skip_data=True)):
-        result = use(tap_every_layer(model, hook).model, inputs)
+    loan = Loan(Graph((model, inputs, use), skip_data=True))
+    result = loan.run(lambda: use(tap_every_layer(model, hook).model, inputs))
     if found:
         return Location(found[0])
     if not is_finite(result):
@@ -138,8 +138,7 @@ def in_backward_pass(
     def weighted(values: list[jax.Array], free: dict[int, jax.Array]) -> jax.Array:
         lent = graph.leaves_with(zip(variables, values, strict=True))
         given = jax.tree.unflatten(structure, [free.get(n, leaf) for n, leaf in enumerate(leaves)])
-        with Loan(graph, lent):
-            return _weighted_sum(use(tap_every_layer(model, hook).model, given))
+        return Loan(graph, lent).run(lambda: _weighted_sum(use(tap_every_layer(model, hook).model, given)))
 
     values = parameters.values()
     gradients, _ = jax.grad(weighted, (0, 1))([values[number] for number in trained], free)

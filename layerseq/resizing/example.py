@@ -141,11 +141,14 @@ class Example:
         def lent(leaves: list[Leaf], arrays: dict[int, jax.Array]) -> list[Leaf]:
             items = self._others | arrays
             inputs, kwargs = jax.tree.unflatten(self._tree, [items[position] for position in sorted(items)])
-            with Loan(graph, leaves):
+
+            def call() -> tuple[PyTree, dict[int, Leaf]]:
                 for module, attributes in stand_ins.attributes:
                     vars(module).update(attributes)
                 result = run(*inputs, **kwargs)
-                now = {index: graph.current_leaf(index) for index in graph.variables}
+                return result, {index: graph.current_leaf(index) for index in graph.variables}
+
+            result, now = Loan(graph, leaves).run(call)
             for index, leaf in now.items():
                 if leaf is not leaves[index] and isinstance(leaf, jax.Array):
                     targets.append(index)

@@ -243,7 +243,8 @@ def _at_other_weights(fault_of: Callable[[Site], str | None], root: Site) -> str
         leaves[index] = jax.device_put(np.where(old.real < 0, -sizes, sizes).astype(old.dtype))
     if not parameters:
         return None
-    with Loan(graph, leaves):
+
+    def fault() -> str | None:
         try:
             root.output()
         except Exception:  # The user's layer may refuse these weights in any way.
@@ -251,6 +252,8 @@ def _at_other_weights(fault_of: Callable[[Site], str | None], root: Site) -> str
         if fault_of(root) is None:
             return None
         return f"at other weights than its present ones, {_blamed(fault_of, list(innermost_first(root)))}"
+
+    return Loan(graph, leaves).run(fault)
 
 
 def _only_joins_checked_layers(site: Site, sites: Sequence[Site]) -> bool:

@@ -71,8 +71,7 @@ class Site(NamedTuple):
 
     def undone(self, function: Callable[["Site"], Result]) -> Result:
         """`function(self)`, with all that it does to modules and Variables undone."""
-        with Loan(self.graph()):
-            return function(self)
+        return Loan(self.graph()).run(lambda: function(self))
 
     def output(self) -> PyTree:
         """The layer's output. Nothing changes."""
@@ -95,8 +94,8 @@ class Site(NamedTuple):
 
         def call(leaves: list[Leaf], arrays: dict[str, jax.Array]) -> None:
             # A table that the layer caches at its first call must not be a tracer.
-            with jax.ensure_compile_time_eval(), Loan(graph, leaves):
-                self.with_inputs(arrays).call()
+            with jax.ensure_compile_time_eval():
+                Loan(graph, leaves).run(lambda: self.with_inputs(arrays).call())
 
         with contextlib.suppress(Exception):  # It may only need values. If not, it raises again below.
             jax.eval_shape(call, list(graph.leaves), self.float_inputs())

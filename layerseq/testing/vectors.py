@@ -82,10 +82,13 @@ class Pure:
         for index, value in zip(self.parameters, point[count:], strict=True):
             leaves[index] = value
         site = self._site.with_inputs(self._arrays | dict(zip(self._inputs, point, strict=False)))
-        with Loan(self._graph, leaves):
+
+        def call() -> jax.Array:
             if self._real is not None:
                 set_dtypes(self._graph.nodes, self._real)
             return as_vector(site.call())
+
+        return Loan(self._graph, leaves).run(call)
 
 
 def set_dtypes(nodes: Sequence[paths.Node], real: DTypeLike) -> None:

@@ -1,4 +1,4 @@
-"""Holds signals back while weights are changing hands."""
+"""Holds signals back while weights are changing hands, and undoes changes whenever a handler raises."""
 
 # `signal` wraps these functions, and tries to turn each handler into an enum. That costs more than all the
 # rest of a block, which runs in every step.
@@ -9,9 +9,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import FrameType
+from typing import TypeVar
 
 Handler = Callable[[int, FrameType | None], object]
+Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 _SIGNALS = sorted(int(number) for number in signal.valid_signals() if isinstance(number, signal.Signals))
 # Not empty while the main thread is in a block. The last entry says whether signals pass all the same.
@@ -25,6 +29,30 @@ if os.name == "posix":
     _sigaction = ctypes.PyDLL(None).sigaction
 
 
+def while_changed(
+    change: Callable[[], object], undo: Callable[[], object], function: Callable[[], Result]
+) -> Result:
+    """`function()`, between `change()` and `undo()`. `undo` may run twice, or after half a change.
+
+    A `with` block cannot promise as much: a signal's handler may raise before the first line of `__exit__`.
+    """
+    try:
+        change()
+        return function()
+    finally:
+        try:
+            undo()
+        except BaseException:  # A signal's handler has cut it short.
+            undo()
+            raise
+
+
+def while_set(variable: ContextVar[Value], value: Value, function: Callable[[], Result]) -> Result:
+    """`function()`, with this value in the variable."""
+    before = variable.get()
+    return while_changed(lambda: variable.set(value), lambda: variable.set(before), function)
+
+
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Runs the Python handler of a signal that arrives during the block when the block has ended."""
@@ -32,8 +60,12 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     if _OPEN:
-        with _letting_through(False):
+        before = _OPEN[-1]
+        try:
+            _let_through(False)
             yield
+        finally:
+            _let_through(before)
         return
     handlers = _python_handlers()
     waiting: dict[int, FrameType | None] = {}
@@ -64,21 +96,16 @@ def uninterrupted() -> Iterator[None]:
             handlers[arrived](arrived, frame)
 
 
-def interruptible() -> contextlib.AbstractContextManager[None]:
-    """Lets signals through in a part of an `uninterrupted` block. The caller must catch what they raise."""
-    if _OPEN and threading.current_thread() is threading.main_thread():
-        return _letting_through(True)
-    return contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _letting_through(passes: bool) -> Iterator[None]:
+def interruptible(function: Callable[[], Result]) -> Result:
+    """`function()`, with signals let through an `uninterrupted` block. The caller catches what they raise."""
+    if not _OPEN or threading.current_thread() is not threading.main_thread():
+        return function()
     before = _OPEN[-1]
-    try:
-        _OPEN[-1] = passes
-        yield
-    finally:
-        _OPEN[-1] = before
+    return while_changed(lambda: _let_through(True), lambda: _let_through(before), function)
+
+
+def _let_through(passes: bool) -> None:
+    _OPEN[-1] = passes
 
 
 def _python_handlers() -> dict[int, Handler]:

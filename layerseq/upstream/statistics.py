@@ -9,17 +9,20 @@ The second guard also lets `fit` see the input of a BatchNorm, since Flax takes 
 silently.
 """
 
-import contextlib
 import contextvars
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from flax import nnx
+
+from layerseq.upstream.signals import while_set
+
+Result = TypeVar("Result")
 
 FROZEN = "frozen"
 _FLAG = "use_running_average"
@@ -104,14 +107,9 @@ def _guarded(call: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-@contextlib.contextmanager
-def on_single_values(refuse: _Refusal) -> Iterator[None]:
-    """In the block, `refuse` gets each BatchNorm that is to take a variance of one value, and that shape."""
-    token = _ON_SINGLE_VALUES.set(refuse)
-    try:
-        yield
-    finally:
-        _ON_SINGLE_VALUES.reset(token)
+def on_single_values(refuse: _Refusal, function: Callable[[], Result]) -> Result:
+    """`function()`. `refuse` gets each BatchNorm that is to take a variance of one value, and that shape."""
+    return while_set(_ON_SINGLE_VALUES, refuse, function)
 
 
 def _check_values(layer: nnx.BatchNorm, arguments: Mapping[str, Any], refuse: _Refusal) -> None:

@@ -1,8 +1,10 @@
 """After any exception, the model and the optimizer hold a completed step, and the history says which."""
 
 import contextlib
+import gc
 import pkgutil
 import signal
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
+from layerseq.upstream.signals import while_changed
 
 
 class Gain(nnx.Module):
@@ -47,10 +50,38 @@ def train(way, loss, batches, model, optimizer):
             optimizer,
             **{"batch_size": 1, "shuffle": False} if type(batches) is tuple else {},
         )
-    step = ls.jit(lambda model, optimizer, x: optimizer.update(model, ls.grad(loss)(model, x)))
+    compiled = (lambda function: function) if way == "eager" else ls.jit
+    step = compiled(lambda model, optimizer, x: optimizer.update(model, ls.grad(loss)(model, x)))
     with ls.hold(model, optimizer) if way == "hold" else contextlib.nullcontext():
         for (x,) in zip(*batches, strict=True) if type(batches) is tuple else batches:
             step(model, optimizer, x)
+
+
+class PreemptedError(Exception):
+    pass
+
+
+def preempt(*_):
+    raise PreemptedError
+
+
+def is_preempted(error):
+    """JAX answers with an error of its own: `tree_map` chains ours to it, and a cache only quotes ours."""
+    return error is not None and ("PreemptedError" in repr(error) or is_preempted(error.__context__))
+
+
+def test_the_handlers_error_is_recognized_after_jax_has_replaced_it():
+    class Key:
+        __eq__ = preempt
+
+        def __hash__(self):
+            return 0
+
+    function = jax.jit(lambda key: 0, static_argnums=0)
+    function(Key())
+    with pytest.raises(check=is_preempted):
+        function(Key())
+    assert not is_preempted(ValueError("another fault"))
 
 
 @pytest.mark.parametrize(
@@ -59,33 +90,67 @@ def train(way, loss, batches, model, optimizer):
 # Python drops an exception from a finalizer or a callback of the collector, so the timer repeats.
 @pytest.mark.filterwarnings("ignore:(?s).*PreemptedError:pytest.PytestUnraisableExceptionWarning")
 def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
-    class PreemptedError(Exception):
-        pass
-
-    def handler(*_):
-        raise PreemptedError
-
-    def is_preempted(error):
-        """JAX's `tree_map` answers any exception with one of its own."""
-        return error is not None and (isinstance(error, PreemptedError) or is_preempted(error.__context__))
-
     if donated:
         monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)
-    batches, previous = [(np.ones(1),)] * 10**6, signal.signal(signal.SIGALRM, handler)
+    batches, previous = [(np.ones(1),)] * 10**6, signal.signal(signal.SIGALRM, preempt)
     train(way, total, batches[:2], *build())
     try:
         for delay in np.random.default_rng(0).uniform(0.001, 0.02, 25):
             run = build()
-            with pytest.raises(check=is_preempted) as caught:
+            with pytest.raises(Exception) as caught:
                 signal.setitimer(signal.ITIMER_REAL, delay, 0.5)
                 train(way, total, batches, *run)
             signal.setitimer(signal.ITIMER_REAL, 0)
+            if not is_preempted(caught.value):
+                raise caught.value
             done = steps_taken(*run)
             assert way != "fit" or done == len(getattr(caught.value, "history", {"loss": []})["loss"])
-        assert signal.getsignal(signal.SIGALRM) is handler
+        assert signal.getsignal(signal.SIGALRM) is preempt
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+def clean_up_at(frame):
+    """The place, if layerseq begins to leave a `with` block or to undo a change with this frame."""
+    caller = frame.f_back
+    if caller.f_code is while_changed.__code__:
+        return frame.f_code if frame.f_code is caller.f_locals["undo"].__code__ else None
+    if frame.f_code.co_name != "__exit__":
+        return None
+    owner = caller.f_back if caller.f_globals["__name__"] == "contextlib" else caller
+    is_ours = owner.f_globals["__name__"].startswith("layerseq.")
+    return (owner.f_code, owner.f_lineno, frame.f_code) if is_ours else None
+
+
+@pytest.mark.parametrize("way", ["fit", "hold", "eager"])
+def test_ctrl_c_as_a_clean_up_begins_leaves_nothing_behind(way):
+    batches, places, errors = [(np.ones(1),)] * 2, [], []
+
+    def interrupt_at_a_new_place(frame, event, _):
+        place = clean_up_at(frame) if event == "call" else None
+        if place and place not in places:
+            places.append(place)
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    train(way, total, batches, *build())
+    while True:
+        run = build()
+        try:
+            sys.setprofile(interrupt_at_a_new_place)
+            train(way, total, batches, *run)
+            break
+        except KeyboardInterrupt as error:
+            errors.append(error)  # A notebook keeps it too, and with it any unfinished generator.
+        finally:
+            sys.setprofile(None)
+        done = steps_taken(*run)
+        train("hold", total, batches, *run)
+        assert steps_taken(*run) == done + 2, places[-1]
+        assert gc.isenabled(), places[-1]
+        nnx.BatchNorm(2, rngs=nnx.Rngs(0))(jnp.ones((1, 2)))  # Only `fit` refuses a single row.
+    assert len(errors) == len(places) > 0
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Lends the objects of a graph to a transform, and brings out what was done to them.
 
-with Loan(graph, tracers) as loan:           # inside: the real objects hold tracers, and may be changed
-    changes, leaves = loan.changes(f())      # they are as before once the block ends
-result = changes.apply(graph, leaves)        # outside
+loan = Loan(graph, tracers)                            # the real objects will hold tracers, and may change
+changes, leaves = loan.run(lambda: loan.changes(f()))  # they are as before once this has ended
+result = changes.apply(graph, leaves)                  # outside the transform
 
 A transform lets only arrays out. So `Lending` brings the changes out in two halves: their arrays through the
 transform, and their description around it.
@@ -11,7 +11,7 @@ transform, and their description around it.
 import argparse
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -26,7 +26,10 @@ from layerseq.compiler.packs.layout import Restore, traced_arrays
 from layerseq.paths import Node
 from layerseq.upstream import flax, functions
 from layerseq.upstream.packages import package_of
+from layerseq.upstream.signals import while_changed
 from layerseq.upstream.traces import is_tracer
+
+Result = TypeVar("Result")
 
 
 class Kept(Placeholder):
@@ -70,7 +73,7 @@ class Changes(NamedTuple):
 
 
 class Loan:
-    """While it is open, the state of `graph` belongs to the present trace, and holds `leaves`.
+    """During `run`, the state of `graph` belongs to the present trace, and holds `leaves`.
 
     The nodes in `copied` are left alone, and copies stand in their places.
     """
@@ -93,26 +96,18 @@ class Loan:
         """The graph's root, made of the nodes and the leaves of the loan."""
         return decode(self._graph.root, iter(self._leaves), self.nodes)
 
-    def __enter__(self) -> Self:
-        graph, ties = self._graph, flax.present_ties()
-        try:
-            for number in self._lent:
-                flax.tie(self.nodes[number], ties)
-            new = [i for i, leaf in enumerate(self._leaves) if leaf is not graph.leaves[i]]
-            graph.replace(
-                {index: self._leaves[index] for index in new if graph.node_of_leaf[index] not in self._copied}
-            )
-        except BaseException:  # No `__exit__` follows a failed `__enter__`.
-            self._restore()
-            raise
-        return self
+    def run(self, function: Callable[[], Result]) -> Result:
+        """`function()`. However that ends, the objects are as they were before."""
+        return while_changed(self._lend, self._restore, function)
 
-    def __exit__(self, *exception: object) -> None:
-        try:
-            self._restore()
-        except BaseException:  # A signal handler raised, and tracers must not stay in the model.
-            self._restore()
-            raise
+    def _lend(self) -> None:
+        graph, ties = self._graph, flax.present_ties()
+        for number in self._lent:
+            flax.tie(self.nodes[number], ties)
+        new = [i for i, leaf in enumerate(self._leaves) if leaf is not graph.leaves[i]]
+        graph.replace(
+            {index: self._leaves[index] for index in new if graph.node_of_leaf[index] not in self._copied}
+        )
 
     def _restore(self) -> None:
         graph = self._graph
@@ -231,10 +226,13 @@ def lend(
 
     The nodes in `copied` are left alone. `function` finds their copies under `loan.root`.
     """
-    with Loan(graph, leaves, copied) as loan:
+    loan = Loan(graph, leaves, copied)
+
+    def borrow() -> Lent:
         value, result = function(loan)
-        changes, new_leaves = loan.changes(result)
-    return Lent(value, changes, new_leaves)
+        return Lent(value, *loan.changes(result))
+
+    return loan.run(borrow)
 
 
 class Lending:

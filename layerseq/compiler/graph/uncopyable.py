@@ -4,9 +4,8 @@ A derivative is taken in a copy of the model. A weak reference or a `jax.jit` fu
 the real weights, which are constants there, and part of the gradient would be missing.
 """
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
-from typing import cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from flax import nnx
 
@@ -15,6 +14,9 @@ from layerseq.compiler.graph.graph import Graph
 from layerseq.compiler.graph.specs import Spec, nodes_in
 from layerseq.errors import UsageError
 from layerseq.upstream import flax
+from layerseq.upstream.signals import while_changed
+
+Result = TypeVar("Result")
 
 
 class _OutOfReach(Unreadable):
@@ -31,11 +33,14 @@ class _OutOfReach(Unreadable):
         )
 
 
-@contextlib.contextmanager
 def refused(
-    graph: Graph, variables: Collection[int], model: Sequence[Spec], function: Sequence[Spec]
-) -> Iterator[None]:
-    """In the block, reading one of these Variables by such a way is an error. An unused way does no harm."""
+    graph: Graph,
+    variables: Collection[int],
+    model: Sequence[Spec],
+    function: Sequence[Spec],
+    call: Callable[[], Result],
+) -> Result:
+    """`call()`, in which reading one of these Variables by such a way is an error. An unused way is none."""
     found = _behind_uncopyable(graph, set(variables), model)
     real = {number: cast("nnx.Variable[Leaf]", graph.nodes[number]) for number in found}
     values = {number: flax.value_of(variable) for number, variable in real.items()}
@@ -44,13 +49,12 @@ def refused(
         # A function that closes over the model must see the real weights, so nothing can tell the two apart.
         for number in graph.reached_from(nodes_in(function)) & found.keys():
             stand_ins[number].refuse()
-    try:
+
+    def put(new: Mapping[int, Any]) -> None:
         for number, variable in real.items():
-            flax.set_value(variable, stand_ins[number])
-        yield
-    finally:
-        for number, variable in real.items():
-            flax.set_value(variable, values[number])
+            flax.set_value(variable, new[number])
+
+    return while_changed(lambda: put(stand_ins), lambda: put(values), call)
 
 
 def _behind_uncopyable(graph: Graph, variables: set[int], model: Sequence[Spec]) -> dict[int, int]:

@@ -4,12 +4,15 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from layerseq.packing import Pack, Remat
+from layerseq.upstream.signals import while_set
 from layerseq.upstream.traces import trace_id
+
+Result = TypeVar("Result")
 
 
 class Scope(NamedTuple):
@@ -27,14 +30,9 @@ _SCOPE: ContextVar[Scope | None] = ContextVar("layerseq_scope", default=None)
 current: Callable[[], Scope | None] = _SCOPE.get
 
 
-@contextlib.contextmanager
-def entered(scope: Scope) -> Iterator[None]:
-    """Makes `scope` that of the present JAX trace."""
-    token = _SCOPE.set(scope._replace(trace=trace_id()))
-    try:
-        yield
-    finally:
-        _SCOPE.reset(token)
+def within(scope: Scope, function: Callable[[], Result]) -> Result:
+    """`function()`, with `scope` as that of the present JAX trace."""
+    return while_set(_SCOPE, scope._replace(trace=trace_id()), function)
 
 
 def is_direct() -> bool:

@@ -42,7 +42,7 @@ class Follower:
             raise HeldError
 
 
-@lifetimes.collector_paused()
+@lifetimes.collector_paused
 def state_after_following(roots: Sequence[object], pack: Pack, held_twice: bool) -> State:
     """A new state of `roots`, once every follower that they reach is up to date."""
     state = State(roots, pack, held_twice)

@@ -143,7 +143,7 @@ class Jitted(Generic[Arguments, Result]):
         )
 
     # Each held row gets a new placeholder before its old one goes. A collection then would age them.
-    @lifetimes.collector_paused()
+    @lifetimes.collector_paused
     def _execute(self, call: Call) -> Any:
         try:
             launch = self._prepare(call)

@@ -5,12 +5,15 @@ with a cycle does, and then neither ever would. Python has no weak form of that.
 as a full collection begins, which is the moment at which a cycle is freed anyway.
 """
 
-import contextlib
+import functools
 import gc
 import types
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, Protocol, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _MOST_OBJECTS_SEARCHED = 10_000
 _OLDEST_GENERATION = 2
@@ -61,13 +64,17 @@ def _referents(item: object) -> list[object]:
     return gc.get_referents(item)
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Puts off the search for cycles until the block has ended. That about halves a deep model's trace."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def collector_paused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Puts off the search for cycles until each call has ended. That about halves a deep model's trace."""
+
+    @functools.wraps(function)
+    def paused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        was_on = gc.isenabled()
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            if was_on:
+                gc.enable()
+
+    return paused

@@ -38,8 +38,7 @@ def _rolled(staged: Staged) -> Staged:
         return staged
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
-        with scope.entered(staged.settings):
-            return replay.run(plan, arrays)
+        return scope.within(staged.settings, lambda: replay.run(plan, arrays))
 
     return staged._replace(jaxpr=jax.make_jaxpr(function)(*staged.jaxpr.in_avals))
 

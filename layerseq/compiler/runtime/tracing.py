@@ -93,8 +93,8 @@ def observe(state: State, call: Call, arrays: Sequence[Leaf]) -> tuple[list[jax.
     graph.read_values()
     try:
         lent = state.layout.unpack(arrays[:count])
-        with Loan(graph, lent) as loan:
-            changes, found = loan.changes(call(arrays[count:]))
+        loan = Loan(graph, lent)
+        changes, found = loan.run(lambda: loan.changes(call(arrays[count:])))
     finally:
         graph.forget_values()
     leaves: list[Any] = [leaf if isinstance(leaf, jax.Array | Kept) else jnp.asarray(leaf) for leaf in found]
@@ -158,8 +158,7 @@ def plain_trace(
     observed: list[Effects] = []
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
-        with scope.entered(settings):
-            outputs, effects = observe(state, call, arrays)
+        outputs, effects = scope.within(settings, lambda: observe(state, call, arrays))
         observed.append(effects)
         return outputs
 

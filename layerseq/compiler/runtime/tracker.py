@@ -103,7 +103,7 @@ class Tracker(Private):
         self.slowness.note_trace(outdated or traced.before_writes, traced.state, _setting(call, form))
         return traced
 
-    @lifetimes.collector_paused()
+    @lifetimes.collector_paused
     def _learn(self, state: State, call: Call, form: Form, arrays: list[jax.Array]) -> Traced:
         generators = freezing.global_positions()
         trace = tracing.trace(state, call, form.types, form.order)

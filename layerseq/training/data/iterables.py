@@ -228,8 +228,8 @@ class _ReadAhead(Iterator[Batch]):
         if self.count or self._ready or self._thread is not None or self._is_spent():
             return
         try:
-            with interruptible():  # The source may be waiting for something that never comes.
-                self._ready.append(next(self._items))
+            # The source may be waiting for something that never comes.
+            interruptible(lambda: self._ready.append(next(self._items)))
         except BaseException as error:  # It is the user's code, and `__next__` raises this again.
             self._note_end(error)
 

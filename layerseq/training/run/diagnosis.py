@@ -1,8 +1,8 @@
 """Takes a step that was not finite again, without compiling, to say where it went wrong."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from layerseq.training.step.member import Member
 from layerseq.training.step.steps import loss_of_step, validation_step
 from layerseq.training.step.updates import train_step
 
+Result = TypeVar("Result")
+
 _SMALLER_STEPS = "Try a lower learning rate or gradient clipping."
 _UNKNOWN = "Try a lower learning rate or gradient clipping, and check the data for NaN."
 
@@ -31,8 +33,8 @@ def diagnosis(member: Member) -> str:
     if member.diverged_on is None or jax.process_count() > 1:  # The other processes would not join in.
         return _UNKNOWN
     try:
-        with _on_one_device(member, *member.diverged_on) as batch:
-            return " ".join(_sentences(member, batch)) or _UNKNOWN
+        sentences = _on_one_device(member, *member.diverged_on, lambda batch: _sentences(member, batch))
+        return " ".join(sentences) or _UNKNOWN
     except Exception as error:  # The user's code may fail uncompiled. That must not hide the divergence.
         return f"The search for its layer failed with {type(error).__name__}. {_UNKNOWN}"
 
@@ -40,26 +42,27 @@ def diagnosis(member: Member) -> str:
 def require_indices_in_range(name: str, member: Member, chunk: Chunk, number: int) -> None:
     """Raises if an index is why a batch has the loss NaN in eval mode. The member must be current."""
 
-    def loss() -> jax.Array:
+    def loss(batch: PyTree) -> jax.Array:
         step = validation_step(member.model, None, member.loss_fn, jnp.asarray(member.seed), position, batch)
         return step["loss"]
 
+    def search(batch: PyTree) -> str | None:
+        return bad_index(member.model, lambda: loss(batch))
+
     position, index = jnp.int32(chunk.first + number), None
     # The user's code may fail uncompiled. The NaN is the result then.
-    with contextlib.suppress(Exception), _on_one_device(member, chunk, number) as batch:
-        index = bad_index(member.model, loss)
+    with contextlib.suppress(Exception):
+        index = _on_one_device(member, chunk, number, search)
     if index:
         raise BadValueError(f"the loss is NaN on batch {chunk.first + number} of {name}. {index}")
 
 
-@contextlib.contextmanager
-def _on_one_device(member: Member, chunk: Chunk, number: int) -> Iterator[PyTree]:
-    """Gives a batch. Outside its mesh, JAX cannot differentiate by an array with Explicit axes."""
+def _on_one_device(member: Member, chunk: Chunk, number: int, use: Callable[[PyTree], Result]) -> Result:
+    """`use` of a batch. Outside its mesh, JAX cannot differentiate by an array with Explicit axes."""
     arrays = [through_host(array, jnp.asarray) for array in chunk.arrays_of(number)]
     graph = Graph((member.model, member.optimizer, member.loss_fn, member.own_step), skip_data=True)
     leaves = [through_host(leaf, jnp.asarray) if spread_of(leaf) else leaf for leaf in graph.leaves]  # type: ignore[arg-type]
-    with Loan(graph, leaves):
-        yield chunk.batch_with(arrays)
+    return Loan(graph, leaves).run(lambda: use(chunk.batch_with(arrays)))
 
 
 def _sentences(member: Member, batch: PyTree) -> list[str]:
@@ -72,8 +75,8 @@ def _sentences(member: Member, batch: PyTree) -> list[str]:
     def use(model: Any, batch: PyTree) -> jax.Array:
         return loss_of(model, *batch)[0]
 
-    with Loan(Graph((model, batch, use), skip_data=True)):
-        has_finite_loss = is_finite(use(model, batch))
+    loan = Loan(Graph((model, batch, use), skip_data=True))
+    has_finite_loss = loan.run(lambda: is_finite(use(model, batch)))
     index = None if has_finite_loss else bad_index(model, lambda: use(model, batch))
     if index:
         return [index]
@@ -110,13 +113,16 @@ def _named(found: Location) -> str:
 
 def _first_bad_update(member: Member, batch: PyTree) -> list[str]:
     """A sentence on the first value that the step makes not finite, if there is one."""
-    with Loan(Graph((*member.pair, member.loss_fn, member.own_step), skip_data=True)):
-        was_finite = {name: is_finite(value) for name, value in _values(member).items()}
+
+    def values_after_the_step() -> dict[str, jax.Array]:
         train_step(
             *member.pair, member.loss_fn, jnp.asarray(member.seed), jnp.int32(0), batch, member.own_step
         )
-        values = _values(member)
-    for name, value in values.items():
+        return _values(member)
+
+    was_finite = {name: is_finite(value) for name, value in _values(member).items()}
+    loan = Loan(Graph((*member.pair, member.loss_fn, member.own_step), skip_data=True))
+    for name, value in loan.run(values_after_the_step).items():
         if was_finite.get(name, True) and not is_finite(value):
             return [f"The first update that is not finite is that of {name}."]
     return []

@@ -30,9 +30,12 @@ def trace_of(graph: Graph, function: Callable[..., Any], arguments: Sequence[PyT
         leaves = list(graph.leaves)
         for index, array in zip(own, arrays, strict=True):
             leaves[index] = array
-        with Loan(graph, leaves):
+
+        def call() -> tuple[PyTree, list[Leaf]]:
             result = function(*arguments)
-            after = [graph.current_leaf(index) for index in own if index in graph.variables]
+            return result, [graph.current_leaf(index) for index in own if index in graph.variables]
+
+        result, after = Loan(graph, leaves).run(call)
         lent = set(map(id, arrays))
         return result, [leaf for leaf in after if id(leaf) not in lent]
 

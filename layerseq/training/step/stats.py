@@ -92,11 +92,14 @@ class ValuesBeforeStep:
         for index, variable in graph.variables.items():
             if id(variable) in self._values:
                 _, leaves[index] = self._values[id(variable)]
-        with Loan(graph, leaves):
+
+        def before_the_step() -> object:
             before = found.values()
             changes = Layout.map(lambda old, new: on_device(new) - on_device(old), before, after)
             update = Tangent(found.structure, changes, list(map(operator.is_not, after, before)), None)
-            metrics = watch(self._model, tangent, update)
+            return watch(self._model, tangent, update)
+
+        metrics = Loan(graph, leaves).run(before_the_step)
         if not isinstance(metrics, Mapping):
             raise BadTypeError(f"watch returns a dict of metrics, got {describe(metrics)}.")
         return metrics

@@ -141,8 +141,8 @@ def training_loss(
     loss_fn: Loss, keywords: Keywords, model: nnx.Module, *batch: PyTree
 ) -> tuple[jax.Array, Metrics]:
     """The loss and the metrics, from a function that may update running statistics."""
-    with on_single_values(functools.partial(_refuse_single_values, model)):
-        return _loss_and_metrics(loss_fn, keywords, model, *batch)
+    refuse = functools.partial(_refuse_single_values, model)
+    return on_single_values(refuse, lambda: _loss_and_metrics(loss_fn, keywords, model, *batch))
 
 
 def _refuse_single_values(model: nnx.Module, layer: nnx.Module, shape: Shape) -> NoReturn:

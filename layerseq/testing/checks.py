@@ -63,7 +63,8 @@ def check_gradients(
         if not isinstance(fn, nnx.Module):
             raise BadTypeError("skip names the layers of a module, but a function has none.")
         skipped = list(layers(fn, skip))
-    with root.references_kept():
+
+    def first_fault() -> str | None:
         sites = list(innermost_first(root, skipped))
         fault = _blamed(laws.finite, sites)
         try:
@@ -73,6 +74,9 @@ def check_gradients(
             is_empty = isinstance(fn, paths.Container) and not paths.layers_of(fn)
             if not is_empty:
                 fault = "there is nothing to check: no layer maps floats or parameters to floats"
+        return fault
+
+    fault = root.keeping_references(first_fault)
     if fault:
         raise AssertionError(f"{fault}.")
 
@@ -114,8 +118,8 @@ def check_layer(
         if name not in _LAWS:
             raise BadValueError(f"there is no law {name!r}. The laws are {', '.join(_LAWS)}.")
     root = _root(layer, inputs, kwargs, rtol)
-    with root.references_kept():
-        return _laws_that_ran(root, [name for name in _LAWS if name not in skipped])
+    names = [name for name in _LAWS if name not in skipped]
+    return root.keeping_references(lambda: _laws_that_ran(root, names))
 
 
 def _laws_that_ran(root: Site, names: list[str]) -> list[str]:

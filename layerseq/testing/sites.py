@@ -77,13 +77,12 @@ class Site(NamedTuple):
         """The layer's output. Nothing changes."""
         return computed(lambda: self.undone(Site.call))
 
-    @contextlib.contextmanager
-    def references_kept(self) -> Iterator[None]:
-        """Afterwards, each `jax.Ref` in reach has its value again. No loan can undo a write to one."""
+    def keeping_references(self, function: Callable[[], Result]) -> Result:
+        """`function()`. Then each `jax.Ref` in reach has its value again. No loan can undo a write to one."""
         references: list[Any] = list(filter(is_concrete_reference, self.graph().nodes))
         before = [(reference, reference[...]) for reference in references]
         try:
-            yield
+            return function()
         finally:
             for reference, value in before:
                 reference[...] = value

@@ -10,6 +10,8 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun, jaxprs_in_params, primitives
 from jax.extend.core import Jaxpr as OpenJaxpr
 
+from layerseq.upstream.traces import eagerly
+
 Equation = JaxprEqn
 Jaxpr = ClosedJaxpr  # JAX 0.12 has one class for open and closed ones.
 Atom = Var | Literal
@@ -203,7 +205,7 @@ def with_own_constants(jaxpr: Jaxpr) -> Jaxpr:
             copies.append(np.array(constant))
         elif constant.nbytes <= room and constant.is_fully_addressable:
             room -= constant.nbytes
-            with jax.core.eval_context():
+            with eagerly():
                 copies.append(jax.device_put(constant, may_alias=False))
         else:
             copies.append(constant)

@@ -11,6 +11,8 @@ from jax.sharding import NamedSharding
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
+    with take_current_trace() as trace:
+        _EAGER_TRACE = trace
 
 _EPOCH = jax.make_user_context()
 _epochs = itertools.count()
@@ -30,6 +32,15 @@ def active_trace() -> object:
     """The trace that operations go to now."""
     with take_current_trace() as trace:
         return trace
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Runs the block outside every transform.
+
+    `jax.core.eval_context` is a generator. If a signal's handler leaves it unfinished, the collector ends it
+    later, and with it whichever trace is active then.
+    """
+    return set_current_trace(_EAGER_TRACE)
 
 
 def resumed(trace: object) -> contextlib.AbstractContextManager[None]:

@@ -84,6 +84,15 @@ def test_the_handlers_error_is_recognized_after_jax_has_replaced_it():
     assert not is_preempted(ValueError("another fault"))
 
 
+@pytest.fixture
+def _jax_put_back():
+    """A handler can cut JAX's own blocks short. The tests that follow must not inherit those."""
+    with jax.core.eval_context():
+        yield
+        gc.collect()
+
+
+@pytest.mark.usefixtures("_jax_put_back")
 @pytest.mark.parametrize(
     ("way", "donated"), [("fit", False), ("fit", True), ("jit", False), ("hold", False), ("hold", True)]
 )
@@ -123,8 +132,9 @@ def clean_up_at(frame):
     return (owner.f_code, owner.f_lineno, frame.f_code) if is_ours else None
 
 
-@pytest.mark.parametrize("way", ["fit", "hold", "eager"])
-def test_ctrl_c_as_a_clean_up_begins_leaves_nothing_behind(way):
+@pytest.mark.parametrize("way", ["fit", "resume", "hold", "eager"])
+@pytest.mark.usefixtures("_jax_put_back")
+def test_ctrl_c_as_a_clean_up_begins_leaves_nothing_behind(way, tmp_path):
     batches, places, errors = [(np.ones(1),)] * 2, [], []
 
     def interrupt_at_a_new_place(frame, event, _):
@@ -134,12 +144,25 @@ def test_ctrl_c_as_a_clean_up_begins_leaves_nothing_behind(way):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
-    train(way, total, batches, *build())
+    def start(model, optimizer):
+        if way == "resume":  # The first call writes the file, and the others find it finished.
+            ls.fit(model, total, batches, optimizer, checkpoint=tmp_path / "run")
+        else:
+            train(way, total, batches, model, optimizer)
+
+    def drop_the_error(x):
+        """The collector closes unfinished generators at a moment of its own, such as in a trace."""
+        errors.clear()
+        gc.collect()
+        return x + 1
+
+    start(*build())
+    interrupts = 0
     while True:
         run = build()
         try:
             sys.setprofile(interrupt_at_a_new_place)
-            train(way, total, batches, *run)
+            start(*run)
             break
         except KeyboardInterrupt as error:
             errors.append(error)  # A notebook keeps it too, and with it any unfinished generator.
@@ -150,7 +173,11 @@ def test_ctrl_c_as_a_clean_up_begins_leaves_nothing_behind(way):
         assert steps_taken(*run) == done + 2, places[-1]
         assert gc.isenabled(), places[-1]
         nnx.BatchNorm(2, rngs=nnx.Rngs(0))(jnp.ones((1, 2)))  # Only `fit` refuses a single row.
-    assert len(errors) == len(places) > 0
+        assert not (tmp_path / ".run.lock").exists(), places[-1]
+        assert jax.jit(lambda x: drop_the_error(x))(1) == 2
+        assert steps_taken(*run) == done + 2, places[-1]
+        interrupts += 1
+    assert interrupts == len(places) > 0
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from layerseq.upstream.custom_rules import CustomRule, rule_of, users_parts
 from layerseq.upstream.jaxprs import Atom, Body, Equation, Jaxpr
 from layerseq.upstream.packages import is_framework_module, package_of
 from layerseq.upstream.primitives import MakeError, alarm_p
-from layerseq.upstream.traces import is_tracer
+from layerseq.upstream.traces import eagerly, is_tracer
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range, types.EllipsisType})
 
@@ -32,7 +32,7 @@ def constant_key(value: Any) -> Hashable:
     if not getattr(value, "is_fully_addressable", True):
         return Identity(value)
     if isinstance(value, jax.Array) and is_key(value):
-        with jax.core.eval_context():
+        with eagerly():
             return value.dtype, constant_key(jax.random.key_data(value))
     return digest(np.asarray(value))
 

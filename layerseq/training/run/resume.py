@@ -4,8 +4,7 @@ The record comes from the file. The optimizers that wrote that file have it in m
 loading or comparing anything.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from layerseq import paths
@@ -39,22 +38,21 @@ class Resumption:
         self._optimizers = [member.lead for member in self._members]
         self._sameness = Sameness(run_file, self._members)
 
-    @contextlib.contextmanager
-    def undone_on_failure(self) -> Iterator[None]:
-        """Whatever stops a resume, the user's objects must be left as they came."""
+    def prepare_undo(self) -> Callable[[], None]:
+        """A function that puts the user's objects back as they came."""
         owners = [*self._file.callbacks.with_state, *filter(state.has_state, [self._source.given])]
         positions = self._file.generators.positions()
         states = list(map(state.saved_state, owners))
         self._file.generators.restore(positions)  # A loader may draw when it is asked for its state.
-        try:
-            yield
-        except BaseException:  # It is raised again.
+
+        def undo() -> None:
             for member in self._members:
                 member.given.restore()
             for owner, saved in zip(owners, states, strict=True):
                 state.load_state(owner, saved)
             self._file.generators.restore(positions)
-            raise
+
+        return undo
 
     def run(self) -> bool:
         """Resumes. Tells whether the run is finished, so that there is nothing to do."""

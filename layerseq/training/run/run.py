@@ -19,7 +19,7 @@ from layerseq.training.run.log import Log
 from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.progress import Progress
 from layerseq.training.run.resume import Resumption
-from layerseq.training.run.saving import Record, RunFile, locked
+from layerseq.training.run.saving import Record, RunFile, while_locked
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import require_monitored
 from layerseq.training.step.member import Member
@@ -27,7 +27,7 @@ from layerseq.training.step.metrics import BatchWeights, Means, names_in
 from layerseq.training.step.steps import validation_step
 from layerseq.training.step.updates import train_step
 from layerseq.upstream.signals import uninterrupted
-from layerseq.upstream.traces import is_on
+from layerseq.upstream.traces import eagerly, is_on
 
 
 class TrainingRun:
@@ -62,19 +62,25 @@ class TrainingRun:
 
     def train(self) -> None:
         """Trains. However it ends, the models hold their last step, and an exception has the `history`."""
-        with contextlib.ExitStack() as stack:
-            try:
-                if self._file:
-                    stack.enter_context(locked(self._file.path))
-                # A signal handler that raises inside JAX can leave it in a trace. This block resets that.
-                with jax.core.eval_context():
-                    self._train()
-            except BaseException as error:  # Even after Ctrl-C, this saves the steps and raises it again.
-                self._release()  # A signal may have cut `_train`'s own release short.
-                histories = [log.history() for log in self.logs.values()]
-                vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
-                self._save_on_the_way_out(error)
-                raise
+        try:
+            if self._file:
+                while_locked(self._file.path, self._train_or_save)
+            else:
+                self._train_or_save()
+        except BaseException as error:  # It is raised again.
+            histories = [log.history() for log in self.logs.values()]
+            vars(error).setdefault("history", histories if self._is_ensemble else histories[0])
+            raise
+
+    def _train_or_save(self) -> None:
+        try:
+            # A signal handler that raises inside JAX can leave it in a trace. This block resets that.
+            with eagerly():
+                self._train()
+        except BaseException as error:  # Even after Ctrl-C, this saves the steps and raises it again.
+            self._release()  # A signal may have cut `_train`'s own release short.
+            self._save_on_the_way_out(error)
+            raise
 
     def _train(self) -> None:
         try:
@@ -118,13 +124,16 @@ class TrainingRun:
         return False
 
     def _resume(self, resumption: Resumption) -> bool:
-        with resumption.undone_on_failure():
+        undo = resumption.prepare_undo()
+        try:
+            is_finished = resumption.run()
+            self._check()
+        except BaseException:  # Whatever stops a resume, the user's objects must be left as they came.
             try:
-                is_finished = resumption.run()
-                self._check()
-            except BaseException:  # The models must have their arrays before they can be put back.
-                self._release()
-                raise
+                self._release()  # The models must have their arrays before they can be put back.
+            finally:
+                undo()
+            raise
         self._was_resumed = self._is_unsaved = not is_finished
         return is_finished
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from layerseq.training.run.member_snapshot import Snapshot
 from layerseq.training.run.schedule import Schedule
 from layerseq.training.run.stopping import StopperState
 from layerseq.training.step.member import Member
+from layerseq.upstream.signals import while_changed
 
 _MOST_SECONDS_UNSAVED = 600
 
@@ -243,30 +244,38 @@ def _states(
     return saved
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keeps other runs off a path. The system ends the lock with its process, however that ends."""
+def while_locked(path: Path, function: Callable[[], None]) -> None:
+    """`function()`, with other runs kept off a path. The system ends the lock with its process too."""
     import filelock  # It takes 80 ms, which a run without a checkpoint need not spend.
 
     file.require_writable(path)
     if jax.process_index() != 0:
-        yield
+        function()
         return
     lock_path = path.with_name(f".{path.name}.lock")
     lock = filelock.FileLock(lock_path, blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise CheckpointError(
-            f"another run is using '{path}', and each would overwrite the other, whatever resume= says. "
-            "Give each run a checkpoint of its own, or wait for that one to end. If it was killed on another "
-            f"machine, delete its lock '{lock_path}'."
-        ) from None
-    except OSError:  # Some network file systems have no locks, and a run there must still be saved.
-        pass
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # Windows cannot remove an open file.
-            lock_path.unlink()
+    is_ours = False
+
+    def acquire() -> None:
+        nonlocal is_ours
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"another run is using '{path}', and each would overwrite the other, whatever resume= says. "
+                "Give each run a checkpoint of its own, or wait for that one to end. If it was killed on "
+                f"another machine, delete its lock '{lock_path}'."
+            ) from None
+        except OSError:  # Some network file systems have no locks, and a run there must still be saved.
+            pass
+        is_ours = True
+
+    def release() -> None:
+        nonlocal is_ours
+        if is_ours:
+            is_ours = False
+            with contextlib.suppress(OSError):  # Windows cannot remove an open file.
+                lock_path.unlink()
         lock.release()
+
+    while_changed(acquire, release, function)

@@ -237,11 +237,22 @@ def test_a_failure_on_the_device_leaves_the_last_good_step(fault, way):
     assert steps_taken(*run) == 4
 
 
-def test_an_exception_that_leaves_jax_in_a_trace_does_not_spoil_the_next_fit():
-    def interrupted_inside_jax(*_):
-        jax.extend.core.take_current_trace().__enter__()
-        raise KeyboardInterrupt
+def interrupted_inside_jax(*_):
+    jax.extend.core.take_current_trace().__enter__()
+    raise KeyboardInterrupt
 
+
+@pytest.mark.usefixtures("_jax_put_back")
+def test_an_exception_that_leaves_jax_in_a_trace_does_not_spoil_the_next_jit_call(monkeypatch):
+    run, batches = build(), [(np.ones(1),)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("layerseq.compiler.runtime.jit.prepare", interrupted_inside_jax)
+        train("jit", total, batches, *run)
+    train("hold", total, batches, *run)
+    assert steps_taken(*run) == 1
+
+
+def test_an_exception_that_leaves_jax_in_a_trace_does_not_spoil_the_next_fit():
     model, optimizer = build()
     with pytest.raises(KeyboardInterrupt):
         ls.fit(model, total, [(np.ones(1),)], optimizer, callbacks=[interrupted_inside_jax])

@@ -25,7 +25,7 @@ from layerseq.packing import Pack, require_pack
 from layerseq.paths import Keywords
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
-from layerseq.upstream.traces import is_on, is_tracing
+from layerseq.upstream.traces import eagerly, is_on, is_tracing
 
 _PLACING = frozenset({"backend", "device", "in_shardings", "out_shardings"})
 
@@ -74,7 +74,9 @@ class Jitted(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
-            return self._on_call(lambda call: apply_writes(call.batches, self._result(call)), args, kwargs)
+            # A signal's handler that raises inside JAX can leave it in a trace. This block resets that.
+            with contextlib.nullcontext() if is_tracing() else eagerly():
+                return self._on_call(self._run, args, kwargs)
         except jax.errors.JAXTypeError as error:  # JAX's own advice names our flat list of arrays.
             if any(type(value) in (int, float) for value in (*args, *kwargs.values())):
                 error.add_note("ls.jit traces a number that static_argnames or static_argnums does not list.")
@@ -126,6 +128,9 @@ class Jitted(Generic[Arguments, Result]):
 
     def _is_method_of(self, instance: object) -> bool:
         return getattr(type(instance), getattr(self._function, "__name__", ""), None) is self
+
+    def _run(self, call: Call) -> Any:
+        return apply_writes(call.batches, self._result(call))
 
     def _result(self, call: Call) -> Any:
         if is_on("disable_jit"):

@@ -15,6 +15,7 @@ from flax import nnx
 
 import layerseq as ls
 from layerseq.upstream.signals import while_changed
+from layerseq.upstream.traces import active_trace
 
 
 class Gain(nnx.Module):
@@ -238,8 +239,27 @@ def test_a_failure_on_the_device_leaves_the_last_good_step(fault, way):
 
 
 def interrupted_inside_jax(*_):
-    jax.extend.core.take_current_trace().__enter__()
+    """Leaves JAX in a trace that has ended, as a signal does just before `make_jaxpr` returns."""
+    traces = []
+    jax.make_jaxpr(lambda: traces.append(active_trace()))()
+    jax.extend.core.set_current_trace(traces[0]).__enter__()
     raise KeyboardInterrupt
+
+
+@pytest.mark.usefixtures("_jax_put_back")
+@pytest.mark.parametrize("way", ["fit", "hold"])
+def test_held_weights_come_back_though_jax_is_left_in_a_trace(way, monkeypatch):
+    monkeypatch.setattr("layerseq.compiler.runtime.holding.MOST_BYTES_KEPT", 0)
+    run, batches = build(), [(np.ones(1),)] * 2
+    train("fit", total, batches, *run)
+    monkeypatch.setattr("layerseq.compiler.runtime.tracing.trace", interrupted_inside_jax)
+    with jax.core.eval_context(), pytest.raises(KeyboardInterrupt):
+        if way == "fit":
+            train(way, lambda model, x: total(model, x), batches, *run)
+        else:
+            with ls.hold(*run):
+                interrupted_inside_jax()
+    assert steps_taken(*run) == 2
 
 
 @pytest.mark.usefixtures("_jax_put_back")

@@ -17,7 +17,7 @@ from layerseq.compiler.runtime.tracker import Trackers
 from layerseq.errors import BadTypeError, UsageError
 from layerseq.upstream import flax
 from layerseq.upstream.signals import uninterrupted
-from layerseq.upstream.traces import is_tracing
+from layerseq.upstream.traces import eagerly, is_tracing
 
 
 class Holder:
@@ -69,7 +69,8 @@ class Holder:
 
         If a call that was still running fails, they get the step before it, and its error is raised.
         """
-        with uninterrupted():
+        # A signal may have left JAX in a trace, in which the weights would come back as tracers.
+        with uninterrupted(), eagerly():
             try:
                 pending.confirm(pending.of(self._holdings))
             finally:

@@ -126,8 +126,9 @@ class TrainingRun:
     def _resume(self, resumption: Resumption) -> bool:
         undo = resumption.prepare_undo()
         try:
-            is_finished = resumption.run()
-            self._check()
+            with eagerly():  # The undoing must not happen in a trace that a signal has left open.
+                is_finished = resumption.run()
+                self._check()
         except BaseException:  # Whatever stops a resume, the user's objects must be left as they came.
             try:
                 self._release()  # The models must have their arrays before they can be put back.

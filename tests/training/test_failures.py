@@ -113,12 +113,29 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
             signal.setitimer(signal.ITIMER_REAL, 0)
             if not is_preempted(caught.value):
                 raise caught.value
+            if way == "hold":  # A signal just as the block begins leaves it open while the exception lives.
+                del caught
             done = steps_taken(*run)
             assert way != "fit" or done == len(getattr(caught.value, "history", {"loss": []})["loss"])
         assert signal.getsignal(signal.SIGALRM) is preempt
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.usefixtures("_jax_put_back")
+def test_a_hold_that_is_interrupted_as_it_begins_ends_with_the_exception():
+    def interrupt(frame, event, function):
+        if event == "c_return" and function is next and frame.f_back is own_frame:
+            raise KeyboardInterrupt
+
+    run, own_frame = build(), sys._getframe()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        sys.setprofile(interrupt)  # Python removes it as it raises.
+        with ls.hold(*run):
+            sys.setprofile(None)
+    del caught
+    assert steps_taken(*run) == 0
 
 
 def clean_up_at(frame):

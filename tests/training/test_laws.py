@@ -436,3 +436,54 @@ def test_a_file_that_began_in_an_earlier_calls_random_pass_is_refused_in_new_obj
         saved = ls.load(path, allow=[Layer], tx=plain.TX)
         with pytest.raises(ls.CheckpointError, match="does not give the batches"):
             ls.fit(saved["model"], loss_fn, RandomLoader(), saved["optimizer"], steps=2, checkpoint=path)
+
+
+@pytest.mark.parametrize(("earlier", "length", "pause"), [(2, 2, 0), (1, 3, 0), (2, 5, 1)])
+def test_a_run_that_began_in_an_earlier_calls_random_pass_goes_on_after_a_pause(earlier, length, pause):
+    call = Call("steps", earlier, None, None, None, stopper_first=False, interruption=None, restarts=False)
+    with jax.enable_x64(True):
+        runs = Runs()
+        runs.begin("random loader", "short", HeldOut(), 1, None, None, [], call)
+        runs.fit(dataclasses.replace(call, length=length, interruption=("callback", pause)))
+        runs.teardown()
+
+
+def test_it_also_goes_on_after_ctrl_c_in_a_save(tmp_path, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def losses(is_interrupted):
+        np.random.seed(0)
+        model, loader, path = ls.Sequential(Layer(0)), RandomLoader(), tmp_path / str(is_interrupted)
+        run = functools.partial(ls.fit, model, loss_fn, loader, ls.Optimizer(model, plain.TX))
+        run(steps=2)
+        if is_interrupted:
+            monkeypatch.setattr("layerseq.training.run.saving.RunFile.save", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                run(steps=5, checkpoint=path)
+        return run(steps=5, checkpoint=path)["loss"]
+
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(losses(True), losses(False), rtol=1e-7)
+
+
+@pytest.mark.parametrize("way_on", ["anyway", "another loader", "no randomness"])
+def test_it_is_refused_after_ctrl_c_in_the_loader(way_on, tmp_path):
+    np.random.seed(0)
+    loader = Loader() if way_on == "no randomness" else RandomLoader()
+    with jax.enable_x64(True):
+        model = ls.Sequential(Layer(0))
+        optimizer = ls.Optimizer(model, plain.TX)
+        ls.fit(model, loss_fn, loader, optimizer, steps=1)
+        run = functools.partial(ls.fit, model, loss_fn, steps=6, checkpoint=tmp_path / "run")
+        loader.failing_after = 3
+        with pytest.raises(KeyboardInterrupt):
+            run(loader, optimizer)
+        loader.failing_after = None
+        for _ in range(0 if way_on == "no randomness" else 2):
+            with pytest.raises(ls.CheckpointError, match="random pass of an earlier call"):
+                run(loader, optimizer)
+        data = RandomLoader() if way_on == "another loader" else loader
+        history = run(data, optimizer, resume="anyway" if way_on == "anyway" else "same")
+    assert len(history["loss"]) == 6

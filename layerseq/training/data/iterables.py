@@ -32,6 +32,7 @@ class Batches(Source):
         self.prefetch = prefetch
         self.on_pass: Callable[[], None] | None = None  # is called before each new iterator is made
         self.on_batch: Callable[[Chunk], None] | None = None  # sees each batch before it is given out
+        self.has_ended_pass = False  # whether it has read a pass to its end, and has not begun another
         self._data = data
         self._arguments_of = arguments_of
         self._peeked: Chunk | None = None
@@ -58,6 +59,7 @@ class Batches(Source):
             elif self.index:
                 self._open = None
                 self.seek(self.epoch + 1, 0, self.done)
+                self.has_ended_pass = True
             else:
                 raise self._empty()
 
@@ -76,6 +78,7 @@ class Batches(Source):
     def _next(self) -> Chunk | None:
         self._last = None
         self.has_read = True
+        self.has_ended_pass = False
         try:
             if self._open is None:
                 if self.on_pass:

@@ -30,6 +30,7 @@ class Reader(NamedTuple):
     data: Callable[[], object]  # gives the user's object, or None once that is gone
     stands_at: RunOrigin
     source: Batches | None  # with the open iterator
+    has_ended_pass: bool = False
 
 
 @dataclasses.dataclass
@@ -125,6 +126,7 @@ def leave_reader(member: Member, source: Source, origin: RunOrigin) -> None:
     source.on_batch = source.on_pass = None
     stands_at = RunOrigin(origin.batches + source.done, source.epoch, source.index)
     with contextlib.suppress(TypeError):  # Builtin iterators have no weak references, and need no note.
-        bookmark.reader = last.reader = Reader(weakref.ref(source.given), stands_at, None)
+        reader = Reader(weakref.ref(source.given), stands_at, None, source.has_ended_pass)
+        bookmark.reader = last.reader = reader
     if source.is_left_open:
         bookmark.reader = Reader(lambda: source.given, stands_at, source)

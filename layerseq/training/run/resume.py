@@ -249,8 +249,10 @@ class Resumption:
             if reader is None or reader.stands_at.batches != self._schedule.origin.batches + done:
                 return False
             assert isinstance(source, Batches)
-            # An exception has ended its pass, which may have drawn even before its first batch.
-            is_broken = reader.stands_at.place or not memory.is_finished
+            # A pass that an exception has ended may have drawn even before its first batch. And a callback
+            # that was cut short may have changed a loader's own state.
+            is_as_left = reader.has_ended_pass and not state.has_state(source.given)
+            is_broken = reader.stands_at.place or not (memory.is_finished or is_as_left)
             if reader.source is None and is_broken and not source.is_iterator:
                 return False
             source.seek(reader.stands_at.epoch, reader.stands_at.place, done)
@@ -266,6 +268,7 @@ class Resumption:
         """Goes on in a stream that is not the run's own: from where it is, if it cannot start again."""
         if self._is_strict:
             self._sameness.refuse_stream()
+        self._require_first_pass()
         source = self._source
         if not (isinstance(source, Batches) and source.is_iterator):
             source.leave_pass()
@@ -273,6 +276,19 @@ class Resumption:
             source.go_back(max(0, source.done - 1))  # Its first batch is still to be trained on.
         self._seek(saved, done)
         self._file.journal.begin()
+
+    def _require_first_pass(self) -> None:
+        """The run's own loader is not other data, though a pass that an earlier call drew is gone."""
+        reader = position.last_fit_of(self._first.pair[0]).reader
+        if self._memory is None or self._memory.is_finished or reader is None:
+            return
+        is_same_loader = reader.data() is self._source.given
+        if is_same_loader and self._schedule.origin.place and self._schedule.resume == "same":
+            raise CheckpointError(
+                f"the run in '{self._path}' cannot go on with the same batches: an exception ended its "
+                "loader's pass, and it began in a random pass of an earlier call of fit, which cannot be "
+                'read again. Pass resume="anyway" to go on in a newly drawn pass.'
+            )
 
     def _wind_older_file(self, saved: dict[str, Any], done: int, epoch: int) -> None:
         """Such a file has no randomness, so a stream is read from its start."""

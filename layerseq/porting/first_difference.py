@@ -5,6 +5,7 @@ the last layer is held to the same tolerance as the first.
 """
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -147,6 +148,10 @@ def _is_traced(tree: PyTree) -> bool:
     return any(map(is_tracer, jax.tree.leaves(tree)))
 
 
+class _ReachedError(Exception):
+    """Ends a run at the layer that it was made for."""
+
+
 class _Comparison(Private):
     """Pairs the n-th call of a module with the n-th call of the layers at its paths."""
 
@@ -160,10 +165,12 @@ class _Comparison(Private):
         self._calls: collections.Counter[CallRecord] = collections.Counter()
         self.compared: list[str] = []
         self._is_paused = False
+        self._handed_on: list[PyTree] = []  # by each call that was compared
 
     def run(self, model: nnx.Module, args: tuple[Any, ...], kwargs: Keywords) -> list[str]:
+        self._given = model, args, kwargs
         self._drop_unequal_counts(model, args, kwargs)
-        tap_every_layer(model, self._compare)(*args, **kwargs)
+        tap_every_layer(nnx.clone(model), self._compare)(*args, **kwargs)
         return list(dict.fromkeys(self.compared))
 
     def _drop_unequal_counts(self, model: nnx.Module, args: tuple[Any, ...], kwargs: Keywords) -> None:
@@ -208,10 +215,11 @@ class _Comparison(Private):
         for number, (actual, expected) in enumerate(pairs):
             form = self._nearest_form(place, actual, expected)
             noise = functools.partial(self._noise, functools.partial(call, **kwargs), args, theirs, number)
+            earlier_noise = functools.partial(self._earlier_noise, actual, theirs, number)
             name = type(record.module).__name__
             if form is None:
                 fault = f"gives {describe(actual)}, and PyTorch's {name} gives {describe(expected)}"
-            elif not self._is_near(actual, form, args, noise):
+            elif not any(self._is_near(actual, form, args, each) for each in (noise, earlier_noise)):
                 fault = f"differs from PyTorch's {name} by up to {agreement.gap(actual, form).max():.2g}"
             else:
                 if output is actual:
@@ -220,6 +228,7 @@ class _Comparison(Private):
             raise DifferenceError(place, fault, self._cause(place, record, args, theirs, actual.shape))
         if pairs and not is_whole:
             self.compared.append(paths.join(place.parts))
+        self._handed_on.append(output)
         return output
 
     def _nearest_form(self, place: Place, actual: Array, expected: Array) -> np.ndarray | None:
@@ -254,8 +263,35 @@ class _Comparison(Private):
         finally:
             self._is_paused = False
         plain, *others = [agreement.pairs_of(output, theirs.output)[number][0] for output in outputs]
-        gaps = np.array([agreement.gap(other, plain) for other in others])
-        return np.nan_to_num(gaps, posinf=0).max(axis=0)
+        return _largest_moves(plain, others)
+
+    def _earlier_noise(self, actual: Array, theirs: ModuleCall, number: int) -> np.ndarray:
+        """The same for a rounding of all that was handed on: terms may cancel between two layers too."""
+        outputs = [output for seed in range(_TRIES) for output in self._perturbed_output(seed)]
+        others = [agreement.pairs_of(output, theirs.output)[number][0] for output in outputs]
+        return _largest_moves(actual, others)
+
+    def _perturbed_output(self, seed: int) -> list[PyTree]:
+        """The present call's output in such a run of the model, if that comes so far."""
+        model, args, kwargs = self._given
+        earlier = collections.deque(self._handed_on)
+        reached = []
+
+        def hand_on(
+            place: Place, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Keywords
+        ) -> PyTree:
+            output = call(*args, **kwargs)
+            if place.parts not in self._paired or _is_traced(output):
+                return output
+            if earlier:
+                return agreement.perturbed(earlier.popleft(), self._roundoff, seed)
+            reached.append(output)
+            raise _ReachedError
+
+        first = agreement.perturbed(args[:1], self._roundoff, seed)
+        with contextlib.suppress(_ReachedError):
+            tap_every_layer(nnx.clone(model), hand_on)(*first, *args[1:], **kwargs)
+        return reached
 
     def _cause(
         self,
@@ -286,6 +322,11 @@ class _Comparison(Private):
             actual.shape == expected.shape
             and not agreement.excess(actual, expected, actual, self._rtol).any()
         )
+
+
+def _largest_moves(plain: Array, others: list[Array]) -> np.ndarray:
+    gaps = np.array([agreement.gap(other, plain) for other in (plain, *others)])
+    return np.nan_to_num(gaps, posinf=0).max(axis=0)
 
 
 def _is_flax_convolution(layer: object) -> bool:

@@ -39,6 +39,39 @@ def test_generated_stacks_with_skips_and_branches_hold_in_both_modes_and_batch_s
     assert_port_holds(tmp_path_factory, module, np.concatenate([x, x[::-1, ::-1]])[:5], x)
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(50, 50)
+
+    def forward(self, x):
+        return self.linear(x - x.mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize("before", [[], [nn.ReLU()]], ids=["first", "later"])
+@pytest.mark.parametrize("offset", [100, 10_000])
+def test_terms_may_cancel_between_two_layers_and_a_wrong_weight_still_shows(before, offset):
+    module = randomize(nn.Sequential(*before, Centred()), 0)
+    x = (offset + np.random.default_rng(0).normal(size=(4, 50))).astype("float32")
+    model = ls.from_torch(module, x)
+    fresh = x - np.float32(offset)
+    assert_near(model(fresh), module(torch.tensor(fresh)), 1e-5)
+
+    class ByHand(nnx.Module):
+        def __init__(self):
+            self.linear = nnx.Linear(50, 50, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.linear(x - x.mean(1, keepdims=True))
+
+    by_hand = ByHand()
+    ls.assign(by_hand, module[-1], layout="torch")
+    testing.check_port(by_hand, module[-1], x)
+    by_hand.linear.kernel[...] *= 1 + offset * 1e-4
+    with pytest.raises(AssertionError, match="'linear'"):
+        testing.check_port(by_hand, module[-1], x)
+
+
 def assert_port_holds(tmp_path_factory, module, x, example):
     with jax.enable_x64(True):
         # PyTorch's Hardsigmoid has a float32 sixth in its derivative.

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import pkgutil
 import signal
 import sys
@@ -14,6 +15,8 @@ import pytest
 from flax import nnx
 
 import layerseq as ls
+from layerseq.compiler.keys import Key
+from layerseq.compiler.runtime import program
 from layerseq.upstream.signals import while_changed
 from layerseq.upstream.traces import active_trace
 
@@ -121,6 +124,27 @@ def test_a_signal_handler_that_raises_at_any_moment(way, donated, monkeypatch):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+def test_an_exception_while_any_key_is_hashed_comes_out_as_it_is(monkeypatch):
+    monkeypatch.setattr("layerseq.compiler.runtime.program._RECENT", type(program._RECENT)())
+    batches, real_hash = [(np.ones(1),)], Key.__hash__
+    train("jit", total, batches, *build())
+    for moment in itertools.count():
+        hashes, run = itertools.count(), build()
+
+        def interrupted_hash(key, hashes=hashes, moment=moment):
+            # Python drops an exception from a weak reference's callback.
+            if sys._getframe(1).f_code.co_name != "remove" and next(hashes) == moment:
+                raise KeyboardInterrupt
+            return real_hash(key)
+
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(Key, "__hash__", interrupted_hash)
+            train("jit", total, batches, *run)
+            break
+        assert steps_taken(*run) in (0, 1)
+    assert 0 < next(hashes) <= moment  # The last call had no interrupt to swallow.
 
 
 @pytest.mark.usefixtures("_jax_put_back")

@@ -1,6 +1,5 @@
 """`Program`: a rolled jaxpr with its compiled forms. Equal traces share one."""
 
-import collections
 import contextlib
 import gc
 import threading
@@ -130,7 +129,8 @@ _ALIVE: weakref.WeakSet[Program] = weakref.WeakSet()
 _SHARED: weakref.WeakValueDictionary[Key, Program] = weakref.WeakValueDictionary()
 # A program lives as long as a trace uses it. The recent ones that hold nothing of the user's live longer, so
 # that the next model of a sweep compiles nothing.
-_RECENT: collections.OrderedDict[Key, Program] = collections.OrderedDict()
+# An OrderedDict hashes its keys as it is iterated, and turns a Ctrl-C at that moment into a KeyError.
+_RECENT: dict[Key, Program] = {}
 
 
 def shared_program(jaxpr: Jaxpr, order: int, name: str, failures: list[str]) -> Program:
@@ -167,10 +167,10 @@ def _new_program(jaxpr: Jaxpr, name: str, tokens: Tokens | None) -> Program:
 
 
 def _keep_as_recent(key: Key, program: Program) -> None:
+    _RECENT.pop(key, None)
     _RECENT[key] = program
-    _RECENT.move_to_end(key)
     while len(_RECENT) > _MOST_RECENT or sum(kept.size for kept in _RECENT.values()) > _MOST_RECENT_EQUATIONS:
-        _RECENT.popitem(last=False)
+        _RECENT.pop(next(iter(_RECENT)), None)
 
 
 def _is_short_of_memory_maps() -> bool:

@@ -325,6 +325,7 @@ class _Comparison(Private):
 
 
 def _largest_moves(plain: Array, others: list[Array]) -> np.ndarray:
+    """For each entry. `plain` is compared with itself too, since there may be no others."""
     gaps = np.array([agreement.gap(other, plain) for other in (plain, *others)])
     return np.nan_to_num(gaps, posinf=0).max(axis=0)
 

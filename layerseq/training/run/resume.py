@@ -279,6 +279,7 @@ class Resumption:
 
     def _require_first_pass(self) -> None:
         """The run's own loader is not other data, though a pass that an earlier call drew is gone."""
+        # Not `reader_of`: a refusal clears the optimizer's reader, and the next try must be refused too.
         reader = position.last_fit_of(self._first.pair[0]).reader
         if self._memory is None or self._memory.is_finished or reader is None:
             return
